@@ -1,0 +1,3 @@
+from trainmem.cli import app
+
+app(prog_name="trainmem")

@@ -1,0 +1,1 @@
+"""Does a script resume exactly from its checkpoint, and if not, why?"""

@@ -1,0 +1,15 @@
+"""The command line. Commands import their work when they run, so that --help is quick."""
+
+import typer
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.callback()
+def _main() -> None:
+    """Find out what a training run remembers."""

@@ -1,0 +1,1 @@
+"""The Learner, and the engines that branch its training."""

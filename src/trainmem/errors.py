@@ -1,0 +1,33 @@
+"""What trainmem raises and warns with."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+from numbers import Integral
+
+
+class InputError(ValueError):
+    """A mistake in what the user passed. The message names the cause and the fix."""
+
+
+class TrainmemWarning(UserWarning):
+    """Something that makes a result less trustworthy than it looks."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, TrainmemWarning, stacklevel=2)
+
+
+def check_choice(kind: str, given: object, valid: Iterable[str]) -> None:
+    """Refuse a name that is not among the valid ones, listing them and the closest."""
+    names = list(valid)
+    if given in names:
+        return
+    close = difflib.get_close_matches(str(given).lower(), names, n=1)
+    hint = f" (did you mean {close[0]!r}?)" if close else ""
+    raise InputError(f"Unknown {kind} {given!r}{hint}; choose from: {', '.join(names)}.")
+
+
+def check_count(name: str, given: object, least: int = 1) -> None:
+    if isinstance(given, bool) or not isinstance(given, Integral) or int(given) < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {given!r}.")

@@ -1,0 +1,1 @@
+"""Measurements of training memory, written over the verbs of an engine."""

@@ -1,0 +1,1 @@
+"""Result objects, the run folder, plots and the page. Knows tables, not models."""

@@ -1,0 +1,58 @@
+"""One look for every plot, without touching the user's matplotlib settings."""
+
+import base64
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+from cycler import cycler
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#8e5ea2", "#e69f00", "#56b4e9", "#cc79a7", "#666666")
+INK, FAINT = "#1c2430", "#8a93a0"
+PANEL = (4.8, 3.3)  # inches; two fit side by side on the page, and one is legible on a phone
+
+_SETTINGS: dict[Any, Any] = {
+    "text.parse_math": False,  # users' labels may hold "$"
+    "text.usetex": False,
+    "font.size": 10,
+    "axes.prop_cycle": cycler(color=COLOURS),
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlesize": 11,
+    "axes.titlelocation": "left",
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+    "svg.hashsalt": "trainmem",
+}
+
+
+class Plot(Figure):
+    """A figure that keeps its style whenever it is drawn, and shows itself in a notebook."""
+
+    def draw(self, renderer: Any) -> None:
+        with matplotlib.rc_context(_SETTINGS):  # tick labels are only made when drawing
+            super().draw(renderer)
+
+    def _repr_png_(self) -> bytes:
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png", dpi=130)
+        return buffer.getvalue()
+
+
+@contextmanager
+def panel(size: tuple[float, float] = PANEL) -> Iterator[tuple[Figure, Axes]]:
+    """Yield a new figure and its axes. Draw inside the block."""
+    with matplotlib.rc_context(_SETTINGS):
+        figure = Plot(figsize=size, layout="constrained")
+        yield figure, figure.add_subplot()
+
+
+def data_url(figure: Figure) -> str:
+    buffer = io.BytesIO()
+    with matplotlib.rc_context(_SETTINGS):
+        figure.savefig(buffer, format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()

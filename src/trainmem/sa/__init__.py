@@ -1,0 +1,1 @@
+"""Stochastic approximation under noise with memory."""

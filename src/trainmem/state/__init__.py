@@ -1,0 +1,1 @@
+"""The carriers of a training state: read, copy, compare and restore them."""

@@ -1,0 +1,1 @@
+"""Memory in a logged sequence."""

@@ -1,0 +1,1 @@
+"""Grids of measurements: the study file and its executors."""

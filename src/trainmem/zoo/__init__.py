@@ -1,0 +1,1 @@
+"""Built-in data, models, augmentations and regimes."""

@@ -1,0 +1,16 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# The suite runs one process a core; more threads than that only fight.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of reference material beside the checkout, which is not part of the project."""
+    folder = Path(__file__).parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("the reference material in ../shared is absent")
+    return folder
