@@ -1,0 +1,65 @@
+"""The vocabulary: what can carry history, and how one value of a state is named."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from trainmem.errors import check_choice
+
+CARRIERS = (
+    "weights",
+    "buffers",
+    "gradients",
+    "optimizer",
+    "schedule",
+    "scaler",
+    "average",
+    "rng",
+    "data",
+    "other",
+)
+# Not a value but a connection: which tensors an optimizer holds, a tie, `requires_grad`.
+WIRING = "wiring"
+
+
+class Key(NamedTuple):
+    """One value of a state, such as ("optimizer", "opt", "0.weight", "exp_avg")."""
+
+    carrier: str
+    owner: str  # the name of the live object
+    name: str = ""  # a parameter, buffer, group or entry of that object
+    slot: str = ""
+
+    @property
+    def path(self) -> str:
+        return ".".join(part for part in self[1:] if part)
+
+    @property
+    def selectors(self) -> set[str]:
+        """Every way to select this value: by its carrier, or by "carrier.slot"."""
+        parts = (self.slot or self.name.rpartition(".")[2], self.owner)
+        return {self.carrier} | {f"{self.carrier}.{part}" for part in parts if part}
+
+
+def as_selectors(given: str | Iterable[str]) -> tuple[str, ...]:
+    """Check the carriers' names. Slots are only known once there is a state."""
+    selectors = (given,) if isinstance(given, str) else tuple(given)
+    for selector in selectors:
+        check_choice("carrier", str(selector).partition(".")[0], CARRIERS)
+    return selectors
+
+
+def select(keys: Iterable[Key], selectors: str | Iterable[str]) -> list[Key]:
+    wanted = set(as_selectors(selectors))
+    if not any("." in selector for selector in wanted):
+        return [key for key in keys if key.carrier in wanted]
+    return [key for key in keys if key.selectors & wanted]
+
+
+def check_slots(keys: Iterable[Key], selectors: str | Iterable[str]) -> None:
+    """Refuse a slot that the state does not have, which would silently select nothing."""
+    known = {selector for key in keys for selector in key.selectors}
+    for selector in as_selectors(selectors):
+        carrier, dot, _ = selector.partition(".")
+        if dot:
+            slots = sorted(name for name in known if name.startswith(f"{carrier}."))
+            check_choice("slot", selector, [carrier, *slots])

@@ -1,0 +1,101 @@
+"""The state of a module: weights, gradients, buffers and plain attributes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainmem.state.carriers import WIRING, Key
+from trainmem.state.values import SCALARS, copied, overwritten
+
+_TORCH_OWN = frozenset(vars(nn.Module())) - {"training"}
+
+
+class ModuleHolder:
+    """Walks the module itself: `state_dict` omits `.grad` and non-persistent buffers.
+
+    `keep` says which parameters belong to the state. With `carrier`, as for an averaged
+    model, every value goes under that one carrier.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        owner: str,
+        *,
+        carrier: str | None = None,
+        keep: Callable[[Tensor], bool] = lambda parameter: True,
+    ) -> None:
+        def key(usual: str, name: str, slot: str = "") -> Key:
+            return Key(carrier or usual, owner, name, slot)
+
+        self._all = list(module.parameters())
+        self._trainable = Key(WIRING, owner, slot="requires_grad")
+        self._parameters = [
+            (key("weights", name), key("gradients", name, "grad"), parameter)
+            for name, parameter in module.named_parameters()
+            if keep(parameter)
+        ]
+        self._buffers = [
+            (key("buffers", f"{prefix}.{name}".lstrip(".")), child, name)
+            for prefix, child in module.named_modules()
+            for name in child._buffers
+        ]
+        self._attributes = [
+            (key("other", prefix, "attributes"), child) for prefix, child in module.named_modules()
+        ]
+        self._extra = [
+            (key("other", prefix, "extra_state"), child)
+            for prefix, child in module.named_modules()
+            if type(child).get_extra_state is not nn.Module.get_extra_state
+        ]
+
+    def read(self) -> dict[Key, Any]:
+        values: dict[Key, Any] = {self._trainable: tuple(p.requires_grad for p in self._all)}
+        for weight, gradient, parameter in self._parameters:
+            values[weight] = parameter.detach()
+            if parameter.grad is not None:
+                values[gradient] = parameter.grad
+        values.update((key, child._buffers[name]) for key, child, name in self._buffers)
+        values.update((key, _attributes(child)) for key, child in self._attributes)
+        values.update((key, child.get_extra_state()) for key, child in self._extra)
+        return values
+
+    def write(self, values: Mapping[Key, Any]) -> None:
+        for parameter, trainable in zip(self._all, values[self._trainable], strict=True):
+            parameter.requires_grad = trainable
+        for weight, gradient, parameter in self._parameters:
+            parameter.data.copy_(values[weight])
+            parameter.grad = copied(values[gradient]) if gradient in values else None
+        for key, child, name in self._buffers:
+            child._buffers[name] = overwritten(child._buffers[name], values[key])
+        for key, child in self._attributes:
+            _write_attributes(child, values[key])
+        for key, child in self._extra:
+            child.set_extra_state(copied(values[key]))
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    """The mode, counters, flags and plain tensors, such as a recurrent layer's last state.
+
+    Lists and dicts are left out: the caller may share them with other code.
+    """
+    return {n: value for n, value in vars(module).items() if n not in _TORCH_OWN and _plain(value)}
+
+
+def _plain(value: Any) -> bool:
+    if isinstance(value, SCALARS):
+        return True
+    if isinstance(value, Tensor):
+        return not value.requires_grad  # else it is a view or a function of the weights
+    return type(value) is tuple and all(map(_plain, value))
+
+
+def _write_attributes(module: nn.Module, values: Mapping[str, Any]) -> None:
+    live = vars(module)
+    for name in live.keys() - values.keys() - _TORCH_OWN:
+        if _plain(live[name]):
+            del live[name]
+    for name, value in values.items():
+        if name not in live or live[name] is not value:
+            live[name] = overwritten(live.get(name), value)

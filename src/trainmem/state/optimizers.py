@@ -1,0 +1,150 @@
+"""The state of an optimizer: slots by parameter name, hyperparameters, a wrapper's attributes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from trainmem.state.carriers import Key
+from trainmem.state.values import copied, is_data, map_leaves, overwritten
+
+_NOT_STATE = frozenset({"defaults", "param_groups", "state"})
+# Bookkeeping of torch.optim, of its schedulers and of GradScaler.
+_TORCH_OWN = ("_optimizer_", "_opt_called", "_zero_grad_", "_warned_", "_numel_cache")
+
+
+def is_optimizer(candidate: Any) -> bool:
+    """True for wrappers too, which need not inherit from `torch.optim.Optimizer`."""
+    steps = callable(getattr(candidate, "step", None)) and not isinstance(candidate, type)
+    return steps and isinstance(getattr(candidate, "param_groups", None), list)
+
+
+def wrapped(optimizer: Any) -> dict[str, Any]:
+    """The optimizers directly inside a wrapper, by attribute."""
+    return {name: value for name, value in vars(optimizer).items() if is_optimizer(value)}
+
+
+def innermost(optimizer: Any) -> list[Any]:
+    inner = wrapped(optimizer).values()
+    return [core for each in inner for core in innermost(each)] or [optimizer]
+
+
+def held_parameters(optimizer: Any) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class _Reference:
+    """Stands for a parameter inside a copied value, which must go on pointing at the live one."""
+
+    def __init__(self, parameter: Tensor) -> None:
+        self._parameter = parameter
+
+    def __call__(self) -> Tensor:
+        return self._parameter
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Reference) and other() is self()
+
+
+class OptimizerHolder:
+    """Assigns into `optimizer.state`: `load_state_dict` casts, aliases and matches by position.
+
+    `names` maps the id of a parameter to its name. Others are named by their position.
+    """
+
+    def __init__(self, optimizer: Any, owner: str, names: Mapping[int, str]) -> None:
+        self.optimizer, self.owner = optimizer, owner
+        self.inner = [
+            OptimizerHolder(inner, f"{owner}.{attribute}", names)
+            for attribute, inner in wrapped(optimizer).items()
+        ]
+        self.parameters = {
+            names.get(id(parameter), f"params[{index}]"): parameter
+            for index, parameter in enumerate(held_parameters(optimizer))
+        }
+        self._held = {id(parameter) for parameter in self.parameters.values()}
+
+    def _own(self, value: Any) -> bool:
+        """Wrappers often alias the inner optimizer's state and groups, which it holds itself."""
+        inner = (holder.optimizer for holder in self.inner)
+        return not any(value is i.param_groups or value is getattr(i, "state", None) for i in inner)
+
+    @property
+    def slots(self) -> dict[Any, Any] | None:
+        state = getattr(self.optimizer, "state", None)
+        return state if isinstance(state, dict) and self._own(state) else None
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        inner = {id(group) for holder in self.inner for group in holder.optimizer.param_groups}
+        return [group for group in self.optimizer.param_groups if id(group) not in inner]
+
+    def attributes(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in vars(self.optimizer).items()
+            if name not in _NOT_STATE
+            and not name.startswith(_TORCH_OWN)
+            and self._own(value)
+            and is_data(value)
+        }
+
+    def read(self) -> dict[Key, Any]:
+        values: dict[Key, Any] = {}
+        slots = self.slots or {}
+        for name, parameter in self.parameters.items():
+            for slot, value in slots.get(parameter, {}).items():  # indexing would add an entry
+                values[Key("optimizer", self.owner, name, slot)] = value
+        if unbound := {key: value for key, value in slots.items() if id(key) not in self._held}:
+            values[Key("optimizer", self.owner, slot="state")] = unbound
+        for name, value in self.attributes().items():
+            values[Key("optimizer", self.owner, slot=name)] = map_leaves(self._referenced, value)
+        for index, group in enumerate(self.groups):
+            for field in _fields(group):
+                values[Key("schedule", self.owner, f"param_groups[{index}]", field)] = group[field]
+        for holder in self.inner:
+            values.update(holder.read())
+        return values
+
+    def _referenced(self, leaf: Any) -> Any:
+        return _Reference(leaf) if id(leaf) in self._held else leaf
+
+    def write(self, values: Mapping[Key, Any]) -> None:
+        entries: dict[str, dict[str, Any]] = {}
+        for key in values:
+            if key.owner == self.owner and key.carrier in ("optimizer", "schedule"):
+                entries.setdefault(key.name, {})[key.slot] = values[key]
+        attributes = entries.get("", {})
+        if (slots := self.slots) is not None:
+            slots.clear()
+            slots.update(copied(attributes.pop("state", {})))
+            slots.update(
+                (p, copied(entries[n])) for n, p in self.parameters.items() if n in entries
+            )
+        self._write_attributes(attributes)
+        for index, group in enumerate(self.groups):
+            _write_group(group, entries.get(f"param_groups[{index}]", {}))
+        for holder in self.inner:
+            holder.write(values)
+
+    def _write_attributes(self, attributes: Mapping[str, Any]) -> None:
+        live = vars(self.optimizer)
+        for name in self.attributes().keys() - attributes.keys():
+            del live[name]
+        for name, value in attributes.items():
+            live[name] = map_leaves(
+                lambda x: x() if isinstance(x, _Reference) else x, copied(value)
+            )
+
+
+def _fields(group: Mapping[str, Any]) -> list[str]:
+    return [field for field in group if field not in ("params", "param_names")]
+
+
+def _write_group(group: dict[str, Any], fields: Mapping[str, Any]) -> None:
+    for field in _fields(group):
+        if field not in fields:
+            del group[field]
+    for field, value in fields.items():
+        if field not in group or group[field] is not value:
+            group[field] = overwritten(group.get(field), value)
