@@ -9,7 +9,7 @@ import torch
 from trainmem.errors import InputError, warn
 from trainmem.state.carriers import Key
 from trainmem.state.optimizers import OptimizerHolder, wrapped
-from trainmem.state.values import SCALARS, identical, map_leaves
+from trainmem.state.values import SCALARS, copied, identical, map_leaves
 
 # Slots that do not start at zero: at a constant, or at the value of a hyperparameter.
 _STARTS: dict[str, float | str] = {
@@ -43,6 +43,13 @@ def refresh(holder: OptimizerHolder, handed_over: Mapping[Key, Any]) -> None:
         return
     if slots is not None:
         slots.update(new.state)
+    _adopt(holder, new, arguments, defaulted)
+
+
+def _adopt(
+    holder: OptimizerHolder, new: Any, arguments: Mapping[str, Any], defaulted: list[Any]
+) -> None:
+    """Take what a new instance keeps outside its slots, but none of its hyperparameters."""
     for name in holder.attributes():
         if name not in vars(new):
             delattr(holder.optimizer, name)
@@ -106,7 +113,7 @@ def slot_at_start(key: Key, value: Any, holder: OptimizerHolder) -> Any:
 
     def filled(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            return torch.full_like(leaf, start)
+            return copied(leaf).fill_(start)
         return type(leaf)(start) if isinstance(leaf, int | float) else leaf
 
     return map_leaves(filled, value)

@@ -1,6 +1,6 @@
 """A training state as a value: captured from live objects, mixed, and restored into them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -46,6 +46,8 @@ class State(Mapping[Key, Any]):
 
     def take_keys(self, keys: Iterable[Key], *, source: "State") -> "State":
         """As `take`, by key. A key that `source` lacks is absent from the result too."""
+        if not (keys := list(keys)):
+            return self
         values = dict(self._values)
         for key in keys:
             if key in source:
@@ -62,10 +64,10 @@ class State(Mapping[Key, Any]):
         ]
 
 
-def capture(holders: Iterable[Holder]) -> State:
+def capture(holders: Iterable[Holder], copy: Callable[[Any], Any] = copied) -> State:
     # Under inference mode a copy would be an inference tensor, and crash the next step.
     with torch.inference_mode(False):
-        return State({key: copied(value) for h in holders for key, value in h.read().items()})
+        return State(copy({key: value for h in holders for key, value in h.read().items()}))
 
 
 def restore(holders: Iterable[Holder], state: Mapping[Key, Any]) -> None:

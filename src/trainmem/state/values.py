@@ -12,6 +12,7 @@ from torch import Tensor
 
 SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
 _SEQUENCES = (list, tuple, deque)
+HOME = "_trainmem_home"  # set on a tensor that is kept off its device; copies go back there
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
@@ -55,7 +56,7 @@ def copied(value: Any) -> Any:
 
 def _copied_leaf(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
-        return leaf.detach().clone()
+        return leaf.detach().to(getattr(leaf, HOME, leaf.device), copy=True)
     if isinstance(leaf, (*SCALARS, torch.optim.Optimizer)) or callable(leaf):
         return leaf
     return copy.deepcopy(leaf)

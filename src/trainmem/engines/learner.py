@@ -1,0 +1,244 @@
+"""A model with everything that trains it."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainmem.engines.batches import default_loss, default_predict
+from trainmem.engines.distances import OUTPUTS
+from trainmem.errors import InputError, check_choice, check_count
+from trainmem.state.carriers import Key
+from trainmem.state.modules import ModuleHolder
+from trainmem.state.objects import AttributeHolder, holder_for
+from trainmem.state.optimizers import OptimizerHolder, held_parameters, is_optimizer
+from trainmem.state.places import PLACES
+from trainmem.state.rng import GENERATORS, global_generators
+from trainmem.state.snapshot import Holder
+
+OnBatch = Callable[[Any, Any], Any]
+
+
+class Learner:
+    """The user's own objects, and how they take one step on a batch.
+
+    Args:
+        model: A `torch.nn.Module`. Steps run in the modes that its modules are in now.
+        optimizer: One optimizer, or a list of them.
+        loss: `loss(model, batch)`, a scalar. By default cross-entropy on `(x, y)` batches, and
+            the model's own loss on dict batches.
+        predict: `predict(model, batch)`, of shape (..., classes), or that with a mask of
+            shape (...). By default the model's output.
+        outputs: What `predict` gives: "logits", "probabilities" or "values".
+        scheduler: One or a list, stepped after each update.
+        scaler: A `GradScaler`.
+        average: An `AveragedModel`, or any object with `update(model)`, updated after each update.
+        extras: Further state by name: objects with `state_dict`, and random generators.
+        clip: The largest gradient norm.
+        accumulate: Batches in one update.
+        autocast: The dtype that the loss is computed in.
+        step: `step(model, batch)`, which replaces the whole default step.
+        snapshots: Where branches wait: "device", "cpu" or "disk".
+        copy_frozen: Put frozen weights in snapshots, for large ones that a step writes to.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Any,
+        *,
+        loss: OnBatch | None = None,
+        predict: OnBatch | None = None,
+        outputs: str = "logits",
+        scheduler: Any = None,
+        scaler: torch.amp.GradScaler | None = None,
+        average: Any = None,
+        extras: Mapping[str, Any] | None = None,
+        clip: float | None = None,
+        accumulate: int = 1,
+        autocast: torch.dtype | None = None,
+        step: OnBatch | None = None,
+        snapshots: str = "device",
+        copy_frozen: bool = False,
+    ) -> None:
+        self.model, self.optimizers, self.schedulers = model, _many(optimizer), _many(scheduler)
+        self.loss, self.predict = loss or default_loss, predict or default_predict
+        self.outputs, self.scaler, self.average = outputs, scaler, average
+        self.extras = extras or {}
+        self.clip, self.accumulate, self.autocast, self.step = clip, accumulate, autocast, step
+        self.snapshots, self.copy_frozen = snapshots, copy_frozen
+        self.accumulation = SimpleNamespace(pending=0)  # batches since the last update
+        _check_arguments(self)
+        _check_default_step(self)
+        _check_wiring(self)
+
+    @classmethod
+    def from_checkpoint(
+        cls,
+        path: str | Path,
+        model: nn.Module,
+        optimizer: Any,
+        *,
+        allow_pickle: bool = False,
+        **options: Any,
+    ) -> "Learner":
+        """Load a torch, Lightning or `Trainer` checkpoint into `model`, and rebuild its optimizer.
+
+        `optimizer` is a class, such as `torch.optim.AdamW`, whose parameter groups are then
+        worked out from the checkpoint; or an instance with the groups that were saved.
+        `scheduler` may be a function of the optimizer. Other options are those of `Learner`.
+        """
+        from trainmem.engines.loading import load_training
+
+        optimizers, options = load_training(Path(path), model, optimizer, allow_pickle, options)
+        return cls(model, optimizers, **options)
+
+    @property
+    def device(self) -> torch.device:
+        return held_parameters(self.optimizers[0])[0].device
+
+    @property
+    def modules(self) -> dict[str, nn.Module]:
+        named = {"model": self.model, "average": self.average, **self.extras}
+        return {name: part for name, part in named.items() if isinstance(part, nn.Module)}
+
+    @property
+    def generators(self) -> dict[str, Any]:
+        """The global random generators, those in `extras`, and those that modules own."""
+        owned = {
+            ".".join(filter(None, (owner, path, name))): value
+            for owner, module in self.modules.items()
+            for path, child in module.named_modules()
+            for name, value in vars(child).items()
+            if isinstance(value, GENERATORS)
+        }
+        given = {f"extras.{n}": v for n, v in self.extras.items() if isinstance(v, GENERATORS)}
+        return {**global_generators(), **owned, **given}
+
+    @property
+    def frozen(self) -> dict[Key, Tensor]:
+        """The weights that `holders` leaves out."""
+        return {
+            Key("weights", "model", name): parameter
+            for name, parameter in self.model.named_parameters()
+            if not (self.copy_frozen or parameter.requires_grad)
+        }
+
+    @property
+    def holders(self) -> list[Holder]:
+        """Holders for all of the training state but `frozen` and `generators`."""
+        frozen = {id(parameter) for parameter in self.frozen.values()}
+        holders: list[Holder] = [
+            ModuleHolder(self.model, "model", keep=lambda p: id(p) not in frozen)
+        ]
+        if loose := _loose_parameters(self):
+            shelf = nn.Module()
+            shelf._parameters.update((str(index), p) for index, p in enumerate(loose))
+            holders.append(ModuleHolder(shelf, "parameters"))
+        names = {id(p): name for name, p in self.model.named_parameters()}
+        holders += [OptimizerHolder(o, n, names) for n, o in _named("optimizer", self.optimizers)]
+        holders += [holder_for(s, "schedule", n) for n, s in _named("scheduler", self.schedulers)]
+        for carrier, live in (("scaler", self.scaler), ("average", self.average)):
+            if live is not None:
+                holders.append(holder_for(live, carrier, carrier))
+        for name, live in self.extras.items():
+            if not isinstance(live, GENERATORS):
+                holders.append(holder_for(live, "other", name))
+        if self.accumulate > 1:
+            holders.append(AttributeHolder(self.accumulation, "gradients", "accumulation"))
+        return holders
+
+
+def needs_closure(optimizer: Any) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+def _many(given: Any) -> list[Any]:
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _named(kind: str, parts: Sequence[Any]) -> list[tuple[str, Any]]:
+    return [(kind if len(parts) == 1 else f"{kind}[{i}]", part) for i, part in enumerate(parts)]
+
+
+def _loose_parameters(learner: Learner) -> list[Any]:
+    """Tensors that are trained but belong to no module, such as a loss's temperature."""
+    known = {id(p) for module in learner.modules.values() for p in module.parameters()}
+    return [p for o in learner.optimizers for p in held_parameters(o) if id(p) not in known]
+
+
+def _check_arguments(learner: Learner) -> None:
+    if not isinstance(learner.model, nn.Module):
+        raise InputError(f"model must be a torch.nn.Module, not {type(learner.model).__name__}.")
+    if not learner.optimizers or not all(map(is_optimizer, learner.optimizers)):
+        raise InputError("optimizer must be a built optimizer, or a list of them.")
+    check_choice("kind of outputs", learner.outputs, OUTPUTS)
+    check_choice("place for snapshots", learner.snapshots, PLACES)
+    check_count("accumulate", learner.accumulate)
+    if learner.clip is not None and not learner.clip > 0:
+        raise InputError(f"clip must be a positive gradient norm, not {learner.clip!r}.")
+    if not (learner.autocast is None or isinstance(learner.autocast, torch.dtype)):
+        raise InputError("autocast must be a dtype, such as torch.bfloat16.")
+    if not isinstance(learner.extras, Mapping) or {"model", "average"} & set(learner.extras):
+        raise InputError("extras must be a dict of objects, by names other than model and average.")
+    for name, live in learner.extras.items():
+        if not isinstance(live, GENERATORS) and not hasattr(live, "__dict__"):
+            raise InputError(f"extras[{name!r}] needs state_dict and load_state_dict methods.")
+    for name in ("loss", "predict", "step"):
+        _check_takes_model_and_batch(name, getattr(learner, name))
+
+
+def _check_takes_model_and_batch(name: str, function: Any) -> None:
+    if function is None:
+        return
+    try:
+        inspect.signature(function).bind("model", "batch")
+        fits = not isinstance(function, nn.modules.loss._Loss)
+    except (TypeError, ValueError):
+        fits = False
+    if not fits or getattr(function, "__module__", "") == "torch.nn.functional":
+        raise InputError(
+            f"{name} must be a function of the model and a batch: {name}(model, batch)."
+        )
+
+
+def _check_default_step(learner: Learner) -> None:
+    if learner.step is not None:
+        if learner.clip or learner.autocast or learner.accumulate > 1:
+            raise InputError("A custom step does its own clipping, accumulation and autocast.")
+        return
+    defaults = (learner.loss, learner.predict) == (default_loss, default_predict)
+    if learner.outputs != "logits" and defaults:
+        raise InputError(f"The default loss reads logits; with {learner.outputs} pass loss= too.")
+    if any(isinstance(s, torch.optim.lr_scheduler.ReduceLROnPlateau) for s in learner.schedulers):
+        raise InputError("ReduceLROnPlateau needs a metric; leave it out, or step it in step=.")
+    updates = hasattr(learner.average, "update_parameters") or hasattr(learner.average, "update")
+    if learner.average is not None and not updates:
+        raise InputError("average has no update_parameters(model) or update(model); pass step=.")
+    if any(map(needs_closure, learner.optimizers)) and (learner.scaler or learner.accumulate > 1):
+        raise InputError("An optimizer that needs a closure works with no scaler or accumulation.")
+
+
+def _check_wiring(learner: Learner) -> None:
+    named = dict(learner.model.named_parameters())
+    if any(isinstance(p, nn.parameter.UninitializedParameter) for p in named.values()):
+        raise InputError("The model has lazy parameters; run one forward pass first.")
+    held = {id(p) for optimizer in learner.optimizers for p in held_parameters(optimizer)}
+    missed = [name for name, p in named.items() if p.requires_grad and id(p) not in held]
+    if not any(id(p) in held for p in named.values()):
+        raise InputError(
+            "The optimizer holds none of the model's parameters; build it from "
+            "model.parameters() after the model is copied, moved or loaded."
+        )
+    if missed and _loose_parameters(learner):
+        raise InputError(
+            f"The optimizer holds tensors that are not the model's parameters, and misses "
+            f"{missed[0]}; build it again after replacing a layer."
+        )

@@ -1,0 +1,212 @@
+"""The fixed probe: its batches, and what one trial pass shows about the outputs."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from trainmem.engines.batches import (
+    IGNORED_LABEL,
+    default_loss,
+    labels_of,
+    listed,
+    next_token_labels,
+)
+from trainmem.engines.distances import as_response
+from trainmem.engines.learner import Learner
+from trainmem.errors import InputError, warn
+from trainmem.state.rng import global_generators, preserved, reseed
+from trainmem.state.values import tensors
+
+DATASET_BATCH = 256
+SLICE = 2**17  # values that go through a distance at once; a few such arrays fit in the cache
+
+
+def materialised(probe: Any, what: str = "The probe") -> list[Any]:
+    """Draw the probe's batches once. Even an unshuffled loader takes a random number."""
+    if isinstance(probe, Dataset) and not isinstance(probe, IterableDataset):
+        probe = DataLoader(probe, batch_size=DATASET_BATCH)
+    with preserved(global_generators()):
+        reseed(global_generators().values(), 0)
+        return listed(probe, what)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One batch of the probe. A row is one prediction: an example, or one of its tokens."""
+
+    batch: Any
+    shape: tuple[int, ...]  # of the outputs, as (positions, classes)
+    kept: Tensor | None  # the positions that the mask keeps
+    examples: np.ndarray  # for each row, its example within the batch
+    loss: float | None
+    labels: Tensor | None  # by row, if the loss is the cross-entropy of the outputs with them
+
+    @property
+    def values(self) -> int:
+        return len(self.examples) * self.shape[-1]
+
+    def rows(self, outputs: Tensor, replicas: int) -> Tensor:
+        flat = outputs.reshape(replicas, *self.shape)
+        return flat if self.kept is None else flat[:, self.kept]
+
+
+def unmasked(predicted: Any) -> Tensor:
+    return predicted[0] if isinstance(predicted, tuple) else predicted
+
+
+def examine(learner: Learner, batch: Any, predicted: Any, loss: float | None) -> Chunk:
+    """Check one batch's outputs, and note how to turn them into rows."""
+    outputs, mask = _outputs_and_mask(predicted)
+    _check_shape(outputs, batch, learner.outputs)
+    if outputs.ndim < 2:
+        outputs = outputs.reshape(-1, 1)
+    if mask is not None and mask.shape != outputs.shape[:-1]:
+        raise InputError(
+            f"predict gave a mask of shape {tuple(mask.shape)} for outputs of shape "
+            f"{tuple(outputs.shape)}; it must have their shape without the classes."
+        )
+    flat = outputs.reshape(-1, outputs.shape[-1])
+    kept = None if mask is None or mask.all() else mask.reshape(-1).nonzero()[:, 0]
+    examples = np.repeat(np.arange(len(outputs)), math.prod(outputs.shape[1:-1]))
+    rows = flat
+    if kept is not None:
+        examples, rows = examples[kept.cpu().numpy()], flat[kept]
+    _check_values(rows, learner.outputs)
+    labels = _matching_labels(labels_of(batch), outputs.shape[:-1], kept, rows, learner, loss)
+    return Chunk(batch, tuple(flat.shape), kept, examples, loss, labels)
+
+
+def trial_loss(learner: Learner, batch: Any) -> float | None:
+    """The loss on a probe batch, or None where the batch has no labels that it can use."""
+    labels = labels_of(batch)
+    if learner.loss is default_loss:
+        # Beside a custom step, cross-entropy is only a guess, and a wrong one for real targets.
+        if labels is None or (learner.step and labels.is_floating_point()):
+            return None
+    elif len(tensors(batch)) < 2:
+        return None
+    try:
+        return float(learner.loss(learner.model, batch))
+    except (LookupError, TypeError, ValueError, RuntimeError, AttributeError):
+        return None
+
+
+def row_slices(rows: Tensor) -> Iterator[tuple[slice, slice]]:
+    """Cut (replicas, rows, classes) into pieces of about `SLICE` values."""
+    replicas, count, classes = rows.shape
+    size = SLICE if rows.device.type == "cpu" else 64 * SLICE
+    down, across = max(1, size // max(1, count * classes)), max(1, size // classes)
+    for first in range(0, replicas, down):
+        for start in range(0, count, across):
+            yield slice(first, first + down), slice(start, start + across)
+
+
+def cross_entropies(probabilities: Tensor, labels: Tensor) -> Tensor:
+    """The sum over the labelled rows, for each replica."""
+    index = labels.clamp(min=0).expand(probabilities.shape[:-1]).unsqueeze(-1)
+    logs = probabilities.gather(-1, index).squeeze(-1).log_()
+    return -logs.masked_fill_(labels == IGNORED_LABEL, 0).sum(-1)
+
+
+def check_together(chunks: Sequence[Chunk]) -> None:
+    if not any(chunk.values for chunk in chunks):
+        raise InputError("The probe is empty: it has no rows, or its mask keeps none.")
+    if len(widths := sorted({chunk.shape[-1] for chunk in chunks})) > 1:
+        raise InputError(
+            f"The last axis of the outputs has size {widths[0]} for one probe batch and "
+            f"{widths[-1]} for another; predict must give the shape (..., classes)."
+        )
+
+
+def _outputs_and_mask(predicted: Any) -> tuple[Tensor, Tensor | None]:
+    pair = isinstance(predicted, tuple) and len(predicted) == 2
+    outputs, mask = predicted if pair else (predicted, None)
+    if not isinstance(outputs, Tensor) or not (mask is None or isinstance(mask, Tensor)):
+        raise InputError(
+            f"The prediction is a {type(predicted).__name__}; pass a predict= that returns a "
+            "tensor of shape (..., classes), or that tensor and a mask."
+        )
+    if not outputs.is_floating_point():
+        raise InputError(
+            f"predict gave {outputs.dtype} of shape {tuple(outputs.shape)}; it must give "
+            "floating-point outputs of shape (..., classes), not class indices."
+        )
+    return outputs, mask
+
+
+def _check_shape(outputs: Tensor, batch: Any, kind: str) -> None:
+    if kind == "values":
+        return
+    shape, labels = tuple(outputs.shape), labels_of(batch)
+    if outputs.ndim == 1 and len(outputs) > 1:
+        raise InputError(
+            f"Outputs of shape {shape} could be rows or classes; give them the shape "
+            "(..., classes), with unsqueeze(-1) for one logit a row, or declare outputs='values'."
+        )
+    sizes = {len(tensor) for tensor in tensors(batch) if tensor.ndim}
+    transposed = len(shape) == 2 and sizes == {shape[1]} and shape[0] != shape[1] > 1
+    channels_first = (
+        labels is not None
+        and len(shape) > 2
+        and labels.shape == (shape[0], *shape[2:]) != shape[:-1]
+    )
+    if (transposed and labels is not None) or channels_first:
+        raise InputError(
+            f"Outputs of shape {shape} do not have their classes on the last axis; pass a "
+            "predict= that gives the shape (..., classes)."
+        )
+
+
+def _check_values(rows: Tensor, kind: str) -> None:
+    if not rows.numel():
+        return
+    low, high = (float(end) for end in rows.aminmax())
+    if math.isnan(high) or high == math.inf:
+        return  # a model that has diverged: its repeats are counted as failed
+    in_range, single = low >= 0 and high <= 1, rows.shape[-1] == 1
+    tolerance = max(1e-4, 4 * torch.finfo(rows.dtype).eps)
+    normalised = in_range and bool(((rows.sum(-1) - 1).abs() < tolerance).all())
+    if kind == "probabilities" and not (in_range if single else normalised):
+        raise InputError(
+            "The outputs are declared as probabilities but are not rows in [0, 1] that sum "
+            "to 1; use outputs='logits' or 'values'."
+        )
+    if kind == "logits" and normalised and not single:
+        raise InputError(
+            "The outputs are probabilities (each row sums to 1) but are read as logits; "
+            "return logits, or pass outputs='probabilities' to the Learner."
+        )
+    if kind == "logits" and in_range and single and len(rows) >= 32 and high - low > 0.5:
+        warn("Every logit lies in [0, 1]; after a sigmoid, pass outputs='probabilities'.")
+
+
+def _matching_labels(
+    labels: Tensor | None,
+    positions: torch.Size,
+    kept: Tensor | None,
+    rows: Tensor,
+    learner: Learner,
+    loss: float | None,
+) -> Tensor | None:
+    """Labels with which the outputs give the loss, which saves it a forward pass of its own."""
+    usable = labels is not None and labels.dtype == torch.int64 and labels.shape == positions
+    if labels is None or loss is None or not usable or learner.outputs == "values":
+        return None
+    for candidate in (labels, next_token_labels(labels))[: min(labels.ndim, 2)]:
+        flat = candidate.reshape(-1) if kept is None else candidate.reshape(-1)[kept]
+        count = int((flat != IGNORED_LABEL).sum())
+        if not count or int(flat.max()) >= max(2, rows.shape[-1]):
+            continue
+        total = sum(
+            float(cross_entropies(as_response(rows[part], learner.outputs), flat[part]))
+            for _, part in row_slices(rows[None])
+        )
+        if math.isclose(total / count, loss, rel_tol=1e-5):
+            return flat
+    return None
