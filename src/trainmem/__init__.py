@@ -8,6 +8,11 @@ __version__ = "0.1.0"
 # Exports load on first use, so that importing the package loads neither torch nor numba.
 # A target is "module" or "module:name".
 _EXPORTS = {
+    "Learner": "engines.learner:Learner",
+    "Phase": "engines.phase:Phase",
+    "backflow": "measure.backflow:backflow",
+    "histories": "measure.histories",
+    "load": "results.loading:load",
     "InputError": "errors:InputError",
     "TrainmemWarning": "errors:TrainmemWarning",
 }

@@ -39,7 +39,7 @@ class FrozenHolder:
             if not identical(before, _checksum(self._frozen[key])):
                 raise InputError(
                     f"Training changed the frozen weight {key.path}, which snapshots leave out "
-                    "and so could not put back; reload it, and pass copy_frozen=True to the Learner."
+                    "and so could not put back; reload it, and give the Learner copy_frozen=True."
                 )
 
 

@@ -1,0 +1,301 @@
+"""Many repeats at once: weights get a leading replica axis, and the model runs under `vmap`.
+
+The update is the user's own optimizer class, stepped on the stacked tensors. That is right for
+every optimizer that treats each element of a parameter alone.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn, optim
+from torch.func import functional_call, vmap
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from trainmem.engines.batches import private_copy
+from trainmem.engines.engine import Engine, Reading
+from trainmem.engines.learner import Learner
+from trainmem.engines.loop import LoopEngine, alike, check_horizon
+from trainmem.engines.phase import Draw, Phase, Step, overridden, steps
+from trainmem.engines.probe import Chunk, unmasked
+from trainmem.state.carriers import Key
+from trainmem.state.optimizers import held_parameters
+from trainmem.state.snapshot import State, capture
+from trainmem.state.values import identical, leaves, map_leaves
+
+ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad, optim.Adadelta),
+    *(optim.Adamax, optim.NAdam, optim.RAdam, optim.Rprop, optim.ASGD),
+)
+_COMMON_SLOTS = ("step", "mu_product", "eta", "mu")  # functions of the step count alone
+
+Tensors = dict[Key, Tensor]
+Groups = list[list[dict[str, Any]]]  # the hyperparameters of each optimizer's groups
+
+
+class NotBatchable(Exception):
+    """The message completes "The batched engine cannot run this, because ..."."""
+
+
+def check_batchable(learner: Learner) -> None:
+    parts = {
+        "a custom step": learner.step,
+        "a scaler or autocast": learner.scaler or learner.autocast,
+        "an average or extras": learner.average is not None or learner.extras,
+        "gradient accumulation": learner.accumulate > 1,
+        "snapshots off the device": learner.snapshots != "device",
+    }
+    for name, present in parts.items():
+        if present:
+            raise NotBatchable(f"the Learner has {name}")
+    own = {id(parameter) for parameter in learner.model.parameters()}
+    for optimizer in learner.optimizers:
+        if type(optimizer) not in ELEMENTWISE:
+            raise NotBatchable(
+                f"{type(optimizer).__name__} is not known to work element by element"
+            )
+        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+            raise NotBatchable("the optimizer has step hooks")
+        if not all(id(parameter) in own for parameter in held_parameters(optimizer)):
+            raise NotBatchable("the optimizer trains tensors outside the model")
+
+
+class _Caller(nn.Module):
+    """Lets `functional_call` run a function of the model, not only its `forward`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[[nn.Module], Any]) -> Any:
+        return function(self.model)
+
+
+class BatchedEngine(Engine):
+    def __init__(self, loop: LoopEngine) -> None:
+        check_batchable(loop.learner)
+        self.loop, self.learner = loop, loop.learner
+        self.probe, self.metrics = loop.probe, loop.metrics
+        self._caller = _Caller(self.learner.model)
+        self._names = {id(p): name for name, p in self.learner.model.named_parameters()}
+        self._weights = list(loop.base.only("weights"))
+        self._buffers = [k for k, value in loop.base.only("buffers").items() if value is not None]
+        # Built on a dummy: every step replaces the groups and the state.
+        self._shadows = [type(o)([torch.zeros(1)], lr=1.0) for o in self.learner.optimizers]
+
+    def start(self, replicas: int) -> State:
+        return self._lifted(self.loop.base, replicas)
+
+    def _lifted(self, state: State, replicas: int) -> State:
+        stacked = {k: v.expand(replicas, *v.shape) for k, v in state.items() if _is_stacked(k, v)}
+        kept = {key: value for key, value in state.items() if key.carrier != "gradients"}
+        return State({**kept, **stacked})
+
+    def reset(self, state: State, carriers: str | Iterable[str]) -> State:
+        replicas = len(state[self._weights[0]])
+        first = State({k: v[0] if _is_stacked(k, v) else v for k, v in state.items()})
+        after = self.loop.reset(first, carriers)
+        # What a reset writes is the same for every replica, so one replica shows all of it.
+        touched = [k for k in {**first, **after} if k not in first or after.get(k) is not first[k]]
+        return state.take_keys(touched, source=self._lifted(after, replicas))
+
+    def mix(self, state: State, taken: Mapping[Key, np.ndarray], source: State) -> State:
+        values = dict(
+            state.take_keys([k for k, mask in taken.items() if mask.all()], source=source)
+        )
+        for key, mask in taken.items():
+            if mask.any() and not mask.all():
+                if not (_is_stacked(key, state.get(key)) and key in source):
+                    raise NotBatchable(f"its repeats would differ in {key.path}")
+                where = torch.as_tensor(mask, device=state[key].device)
+                where = where.view(-1, *[1] * (state[key].ndim - 1))
+                values[key] = torch.where(where, source[key], state[key])
+        return State(values)
+
+    def advance(self, states: Sequence[State], phases: Sequence[Phase], draw: Draw) -> list[State]:
+        plan = _common_steps(phases)
+        batches = [_stack(column, self.loop.device) for column in zip(*phases, strict=True)]
+        ends, schedules = {}, []
+        for family in alike(states):
+            first = None
+            for state in family:
+                known = (s for before, s in schedules if identical(before, state.only("schedule")))
+                groups, schedule = next(known, None) or self._schedule(state, plan)
+                schedules.append((state.only("schedule"), (groups, schedule)))
+                first = first or self._gradient(state, batches[0])
+                ends[id(state)] = State({**self._train(state, first, batches, groups), **schedule})
+        return [ends[id(state)] for state in states]
+
+    def _schedule(self, state: State, plan: Sequence[Step]) -> tuple[list[Groups], dict[Key, Any]]:
+        """Each step's hyperparameters, from the real schedulers stepping without gradients."""
+        learner, by_step = self.learner, []
+        self.loop.load(
+            self.loop.base.take("schedule", source=state).take("gradients", source=state)
+        )
+        check_horizon(learner, plan)
+        for step in plan:
+            with overridden(learner.optimizers, learner.schedulers, step):
+                by_step.append([[_fields(g) for g in o.param_groups] for o in learner.optimizers])
+                for part in (
+                    (*learner.optimizers, *learner.schedulers) if learner.schedulers else ()
+                ):
+                    part.step()
+        return by_step, capture(self.loop.holders).only("schedule")
+
+    def _gradient(self, values: Any, batch: tuple[Any, list[Tensor]]) -> tuple[Tensors, Tensors]:
+        """The gradients of the weights, and the buffers after the forward pass."""
+        weights = {key: values[key].detach().requires_grad_() for key in self._weights}
+        buffers = {key: _dense(values[key]) for key in self._buffers}
+        template, stacked = batch
+
+        def loss(model: nn.Module, *own: Tensor) -> Tensor:
+            return self.learner.loss(model, _filled(template, own))
+
+        total = self._each_replica(loss, {**weights, **buffers}, stacked).sum()
+        found = torch.autograd.grad(total, list(weights.values()), allow_unused=True)
+        gradients = {key: g for key, g in zip(weights, found, strict=True) if g is not None}
+        return self._clipped(gradients), buffers
+
+    def _clipped(self, gradients: Tensors) -> Tensors:
+        if not self.learner.clip:
+            return gradients
+        held = {name for holder in self.loop.optimizers for name in holder.parameters}
+        trained = {key: g for key, g in gradients.items() if key.name in held}
+        norms = torch.stack([g.reshape(len(g), -1).norm(dim=1) for g in trained.values()])
+        factor = (self.learner.clip / (norms.norm(dim=0) + 1e-6)).clamp(max=1)
+        return {key: g * factor.view(-1, *[1] * (g.ndim - 1)) for key, g in trained.items()}
+
+    def _train(
+        self,
+        state: State,
+        first: tuple[Tensors, Tensors],
+        batches: Sequence[tuple[Any, list[Tensor]]],
+        groups: Sequence[Groups],
+    ) -> dict[Key, Any]:
+        values = {k: v for k, v in state.items() if k.carrier != "optimizer"}
+        weights = {key.name: _dense(state[key]) for key in self._weights}
+        values.update((key, weights[key.name]) for key in self._weights)
+        owners = [holder.owner for holder in self.loop.optimizers]
+        for shadow in self._shadows:
+            shadow.state.clear()
+        for key, value in state.only("optimizer").items():
+            if key.name in weights:
+                self._shadows[owners.index(key.owner)].state[weights[key.name]][key.slot] = _dense(
+                    value
+                )
+        for index, batch in enumerate(batches):
+            gradients, buffers = self._gradient(values, batch) if index else first
+            values.update(buffers)
+            for key in self._weights:
+                gradient = gradients.get(key)
+                weights[key.name].grad = (
+                    None if gradient is None else _laid_out(gradient, not index)
+                )
+            self._update(weights, groups[index])
+        for name, weight in weights.items():
+            weight.grad = None
+            for owner, shadow in zip(owners, self._shadows, strict=True):
+                slots = shadow.state.get(weight, {})
+                values.update((Key("optimizer", owner, name, slot), v) for slot, v in slots.items())
+        return values
+
+    def _update(self, weights: dict[str, Tensor], groups: Groups) -> None:
+        for shadow, real, fields in zip(
+            self._shadows, self.learner.optimizers, groups, strict=True
+        ):
+            held = ([self._names[id(p)] for p in group["params"]] for group in real.param_groups)
+            shadow.param_groups = [
+                {**own, "params": [weights[name] for name in names if name in weights]}
+                for own, names in zip(fields, held, strict=True)
+            ]
+            shadow.step()
+
+    def _each_replica(
+        self, function: Callable[..., Tensor], values: Tensors, inputs: Sequence[Tensor] = ()
+    ) -> Tensor:
+        def one(named: dict[str, Tensor], own: Sequence[Tensor]) -> Tensor:
+            return functional_call(self._caller, named, lambda model: function(model, *own))
+
+        with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no batching rule
+            return vmap(one)({f"model.{key.name}": v for key, v in values.items()}, inputs)
+
+    def read(self, state: State, chunks: Sequence[Chunk], losses: bool) -> Reading:
+        learner, device = self.learner, self.loop.device
+        values = {key: state[key] for key in self._weights}
+        values.update((key, _dense(state[key])) for key in self._buffers)
+
+        def on(function: Callable[[nn.Module, Any], Any], chunk: Chunk) -> Tensor:
+            batch = private_copy(chunk.batch, device)
+            return self._each_replica(lambda model: unmasked(function(model, batch)), values)
+
+        with self.loop.probing(self.loop.base):
+            replicas = len(values[self._weights[0]])
+            rows = [chunk.rows(on(learner.predict, chunk), replicas) for chunk in chunks]
+            sums = [on(learner.loss, c).double() * len(c.examples) for c in chunks if losses]
+        total = torch.stack(sums).sum(0).reshape(replicas) if losses else None
+        return Reading(rows[0] if len(rows) == 1 else torch.cat(rows, dim=1), total)
+
+
+def _is_stacked(key: Key, value: Any) -> bool:
+    slot = key.carrier == "optimizer" and bool(key.name) and key.slot not in _COMMON_SLOTS
+    return isinstance(value, Tensor) and (slot or key.carrier in ("weights", "buffers"))
+
+
+def _dense(value: Any) -> Any:
+    return (
+        value.clone(memory_format=torch.contiguous_format) if isinstance(value, Tensor) else value
+    )
+
+
+def _laid_out(gradient: Tensor, shared: bool) -> Tensor:
+    """In the weights' layout, as fused updates assume; copied if shared, as some write to it."""
+    return _dense(gradient) if shared else gradient.contiguous()
+
+
+def _fields(group: dict[str, Any]) -> dict[str, Any]:
+    return {field: _dense(value) for field, value in group.items() if field != "params"}
+
+
+def _common_steps(phases: Sequence[Phase]) -> list[Step]:
+    first = phases[0]
+    if any(
+        (len(p), p.overrides, p._factors) != (len(first), first.overrides, first._factors)
+        for p in phases
+    ):
+        raise NotBatchable("the repeats differ in their number of steps or their hyperparameters")
+    return steps(first)
+
+
+class _Slot:
+    """Marks where a replica's own tensor goes in a batch."""
+
+
+def _stack(batches: Sequence[Any], device: torch.device) -> tuple[Any, list[Tensor]]:
+    """One batch's structure with slots in it, and for each slot the replicas' tensors, stacked."""
+    flat = [list(leaves(batch)) for batch in batches]
+    if len({len(own) for own in flat}) > 1:
+        raise NotBatchable("the repeats' batches differ in structure")
+    columns, stacked = iter(zip(*flat, strict=True)), []
+
+    def slot(first: Any) -> Any:
+        column = next(columns)
+        if isinstance(first, Tensor):
+            if len({(getattr(t, "shape", None), getattr(t, "dtype", None)) for t in column}) > 1:
+                raise NotBatchable("the repeats' batches differ in shape")
+            stacked.append(torch.stack(column).to(device))
+        elif all(identical(first, other) for other in column):
+            return first
+        elif all(isinstance(number, Real) for number in column):
+            stacked.append(torch.as_tensor(np.array(column), device=device))
+        else:
+            raise NotBatchable(f"the batches hold {type(first).__name__} values, not tensors")
+        return _Slot
+
+    return map_leaves(slot, batches[0]), stacked
+
+
+def _filled(template: Any, own: Sequence[Tensor]) -> Any:
+    remaining = iter(own)
+    return map_leaves(lambda leaf: next(remaining).clone() if leaf is _Slot else leaf, template)

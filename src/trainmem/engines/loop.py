@@ -1,0 +1,260 @@
+"""The reference engine: restore a state into the user's own objects, and run their real step."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import OneCycleLR
+
+from trainmem.engines.batches import default_loss, private_copy
+from trainmem.engines.engine import SKIPPED, Engine, Reading, groups
+from trainmem.engines.learner import Learner
+from trainmem.engines.phase import Draw, Phase, Step, overridden, steps
+from trainmem.engines.probe import Chunk, check_together, examine, trial_loss, unmasked
+from trainmem.engines.stepping import Stepper
+from trainmem.errors import InputError, check_choice
+from trainmem.state import fresh
+from trainmem.state.carriers import Key, as_selectors, check_slots, select
+from trainmem.state.frozen import FrozenHolder
+from trainmem.state.optimizers import OptimizerHolder
+from trainmem.state.places import Place
+from trainmem.state.rng import preserved, reseed, seed_for
+from trainmem.state.snapshot import State, capture, restore
+from trainmem.state.values import identical
+
+_NOT_READ_BY_A_GRADIENT = ("optimizer", "schedule")
+
+
+@contextmanager
+def borrowed(
+    learner: Learner, probe: Sequence[Any], metrics: Sequence[str] | None = None
+) -> Iterator["LoopEngine"]:
+    """Lend the learner to an engine. However the block ends, everything is put back."""
+    with ExitStack() as stack:
+        # The caller may be inside any of these, as a callback often is.
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast(learner.device.type, enabled=False))
+        stack.enter_context(preserved(learner.generators))
+        engine = LoopEngine(learner, metrics)
+        stack.callback(engine.give_back)
+        engine.probe, engine.first_reading = engine.examine(probe)
+        yield engine
+        engine.frozen.check()
+
+
+class LoopEngine(Engine):
+    first_reading: Reading  # of the probe's first group, before any training
+
+    def __init__(self, learner: Learner, metrics: Sequence[str] | None) -> None:
+        self.learner, self.device = learner, learner.device
+        self.metrics = _checked_metrics(metrics, learner.outputs)
+        self.stepper, self.place = Stepper(learner), Place(learner.snapshots)
+        self.frozen = FrozenHolder(learner.frozen)
+        self.holders = [*learner.holders, self.frozen]
+        self.optimizers = [h for h in self.holders if isinstance(h, OptimizerHolder)]
+        self.generators = list(learner.generators.values())
+        # Schedule-free optimizers keep other weights for evaluation than for training.
+        self.swapping = [
+            o for o in learner.optimizers if hasattr(o, "eval") and hasattr(o, "train")
+        ]
+        self._shares: bool | None = learner.loss is default_loss or None
+        self.base = self.capture(skipped=0)
+
+    def capture(self, skipped: int) -> State:
+        return State({**capture(self.holders, self.place.copy), SKIPPED: skipped})
+
+    def load(self, state: State) -> None:
+        restore(self.holders, state)
+        self.place.release()
+
+    def give_back(self) -> None:
+        try:
+            self.load(self.base)
+        except KeyboardInterrupt:  # a second Ctrl-C must not leave half a model
+            self.give_back()
+            raise
+
+    def start(self, replicas: int) -> State:
+        return self.base
+
+    def advance(self, states: Sequence[State], phases: Sequence[Phase], draw: Draw) -> list[State]:
+        (phase,) = phases
+        plan, ends = steps(phase), {}
+        for family in alike(states):
+            shared = self._shared_gradient(family, plan[0], draw)
+            for state in family:
+                entering = (
+                    state if shared is None else shared.take(_NOT_READ_BY_A_GRADIENT, source=state)
+                )
+                ends[id(state)] = self._train(entering, plan, draw, has_gradient=shared is not None)
+        return [ends[id(state)] for state in states]
+
+    def _train(self, state: State, plan: Sequence[Step], draw: Draw, has_gradient: bool) -> State:
+        learner, skipped = self.learner, state[SKIPPED]
+        self.load(state)
+        check_horizon(learner, plan)
+        for optimizer in self.swapping:
+            optimizer.train()
+        for step in plan:
+            scale = learner.scaler and learner.scaler.get_scale()
+            with overridden(learner.optimizers, learner.schedulers, step):
+                if has_gradient and step is plan[0]:
+                    self.stepper.update(None)
+                else:
+                    self.stepper.step(self.seeded_batch(step, draw))
+            skipped += bool(learner.scaler and learner.scaler.get_scale() < scale)
+        return self.capture(skipped)
+
+    def seeded_batch(self, step: Step, draw: Draw) -> Any:
+        """Keyed by step, so that batches of other shapes do not shift later dropout masks."""
+        (repeat,) = draw.repeats
+        reseed(self.generators, seed_for(draw.seed, repeat, draw.phase, step.index_in_phase))
+        return private_copy(step.batch, self.device)
+
+    def with_gradient(self, state: State, step: Step, draw: Draw) -> State:
+        """The state halfway through a step: after the backward pass, before the update."""
+        self.load(state)
+        with overridden(self.learner.optimizers, self.learner.schedulers, step):
+            self.stepper.backward(self.seeded_batch(step, draw))
+        others = [holder for holder in self.holders if holder not in self.optimizers]
+        halfway = State({**capture(others, self.place.copy), SKIPPED: state[SKIPPED]})
+        return halfway.take(_NOT_READ_BY_A_GRADIENT, source=state)
+
+    def _shared_gradient(self, family: Sequence[State], step: Step, draw: Draw) -> State | None:
+        if len(family) < 2 or not self.stepper.separable or self._shares is False:
+            return None
+        shared = self.with_gradient(family[0], step, draw)
+        if self._shares is None:  # a user's loss may read the optimizer; find out once
+            others = (self.with_gradient(state, step, draw) for state in family[1:])
+            self._shares = all(
+                identical(shared.only("gradients"), o.only("gradients")) for o in others
+            )
+        return shared if self._shares else None
+
+    def reset(self, state: State, carriers: str | Iterable[str]) -> State:
+        selectors = as_selectors(carriers)
+        check_slots({**self.base, **state}, selectors)
+        chosen = select({**self.base, **state}, selectors)
+        state = state.take_keys([k for k in chosen if k.carrier != "optimizer"], source=self.base)
+        state = state.take_keys(
+            [k for k in chosen if k.carrier == "gradients" and k.slot], source=State({})
+        )
+        for holder in self.optimizers:
+            own = {key for key in state.only("optimizer") if _belongs(key, holder)}
+            if own <= set(chosen) and (own or "optimizer" in selectors):
+                state = self._fresh(state, holder, own)
+            elif some := own & set(chosen):
+                fresh.warn_if_unbalanced({key.slot for key in some}, {key.slot for key in own})
+                starts = {key: fresh.slot_at_start(key, state[key], holder) for key in some}
+                state = State({**state, **self.place.copy(starts)})
+        return state
+
+    def _fresh(self, state: State, holder: OptimizerHolder, own: set[Key]) -> State:
+        if fresh.starts_empty(holder):
+            return state.take_keys(own, source=State({}))
+        self.load(state)
+        for (
+            optimizer
+        ) in self.swapping:  # a new instance starts from the weights that one would save
+            optimizer.eval()
+        fresh.refresh(holder, self.base)
+        renewed = self.capture(state[SKIPPED])
+        return state.take_keys(state.differences(renewed), source=renewed)
+
+    def mix(self, state: State, taken: Mapping[Key, np.ndarray], source: State) -> State:
+        return state.take_keys([key for key, mask in taken.items() if mask[0]], source=source)
+
+    @contextmanager
+    def probing(self, state: State, seed: int = 0) -> Iterator[None]:
+        """Eval mode. The modes are part of the state, so the next `load` puts each one back."""
+        self.load(state)
+        for module in self.learner.modules.values():
+            module.eval()
+        for optimizer in self.swapping:
+            optimizer.eval()
+        reseed(self.generators, seed)
+        with torch.no_grad():
+            yield
+
+    def read(self, state: State, chunks: Sequence[Chunk], losses: bool, seed: int = 0) -> Reading:
+        learner, rows, total = self.learner, [], 0.0
+        with self.probing(state, seed):
+            for chunk in chunks:
+                outputs = learner.predict(learner.model, private_copy(chunk.batch, self.device))
+                rows.append(chunk.rows(unmasked(outputs), 1))
+            for chunk in chunks if losses else ():
+                loss = learner.loss(learner.model, private_copy(chunk.batch, self.device))
+                total += float(loss) * len(chunk.examples)
+            # `cat` also copies: an output may be a view of a weight, which the next load changes.
+            joined = torch.cat(rows, dim=1)
+        return Reading(joined, torch.tensor([total], dtype=torch.float64) if losses else None)
+
+    def examine(self, batches: Sequence[Any]) -> tuple[list[Chunk], Reading]:
+        """A trial pass, which refuses outputs that cannot be measured."""
+        learner, chunks = self.learner, []
+        with self.probing(self.base):
+            for batch in batches:
+                on_device = private_copy(batch, self.device)
+                predicted = learner.predict(learner.model, private_copy(batch, self.device))
+                loss = trial_loss(learner, private_copy(batch, self.device))
+                chunks.append(examine(learner, on_device, predicted, loss))
+        check_together(chunks)
+        chunks = [chunk for chunk in chunks if chunk.values]
+        return chunks, self.read(self.base, next(groups(chunks)), False)
+
+    def cautions(self) -> list[str]:
+        self.load(self.base)
+        layers = list(self.learner.model.modules())
+        if self.learner.step or any(m.training for m in layers) or not any(map(_has_modes, layers)):
+            return []
+        return [
+            "The whole model is in eval mode, so its steps run without dropout and with frozen "
+            "BatchNorm statistics; call model.train() first unless that is how it trains."
+        ]
+
+
+def alike(states: Sequence[State]) -> list[list[State]]:
+    """The distinct states, in families that differ only in what no gradient depends on."""
+    families: dict[frozenset[tuple[Key, int]], dict[int, State]] = {}
+    for state in states:
+        mark = frozenset(
+            (k, id(state[k])) for k in state if k.carrier not in _NOT_READ_BY_A_GRADIENT
+        )
+        families.setdefault(mark, {})[id(state)] = state
+    return [list(family.values()) for family in families.values()]
+
+
+def check_horizon(learner: Learner, plan: Sequence[Step]) -> None:
+    if learner.step or not plan[0].scheduled:
+        return
+    updates = (learner.accumulation.pending + len(plan)) // learner.accumulate
+    for scheduler in learner.schedulers:
+        if (
+            isinstance(scheduler, OneCycleLR)
+            and scheduler.last_epoch + updates > scheduler.total_steps
+        ):
+            raise InputError(
+                f"The OneCycleLR schedule is spent: it ends at step {scheduler.total_steps}, and "
+                f"these histories need step {scheduler.last_epoch + updates}; measure earlier, "
+                "or leave the scheduler out and set lr in a Phase."
+            )
+
+
+def _belongs(key: Key, holder: OptimizerHolder) -> bool:
+    return key.owner == holder.owner or key.owner.startswith(f"{holder.owner}.")
+
+
+def _has_modes(module: nn.Module) -> bool:
+    drops = isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0
+    return drops or getattr(module, "track_running_stats", False)
+
+
+def _checked_metrics(metrics: Sequence[str] | None, outputs: str) -> tuple[str, ...]:
+    valid = ("rms",) if outputs == "values" else ("tv", "js", "hellinger", "rms")
+    for metric in metrics or ():
+        check_choice(f"metric for {outputs}", metric, valid)
+    return tuple(metrics or valid[:3])

@@ -1,0 +1,258 @@
+"""The result of `backflow`: verdicts, paired contrasts, and the finding in plain words."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from trainmem.results.page import Finding, Section
+from trainmem.results.plots import dot_plot
+from trainmem.results.result import Result, number
+from trainmem.stats.intervals import NO_VERDICT, verdict
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_BACKFLOW = {
+    "amplifies": "Yes. The same further training drove the two branches further apart.",
+    "attenuates": "No back-flow. The same further training brought the two branches closer.",
+    "negligible": "No back-flow. The same further training left their distance as it was.",
+    "inconclusive": "Cannot tell from this many seeds and repeats.",
+}
+_SUMMARY_COLUMNS = ["mean", "low", "high", "unit", "n", "verdict", "p", "noise_floor", "failed"]
+_MEANINGS = (
+    "carry: training as it is. reset: both branches get fresh optimizer state before B. "
+    "equalize: both get branch A's hidden state. transplant: both get branch A's weights, so "
+    "only hidden state differs."
+)
+
+
+class BackflowResult(Result):
+    measurement, value, title = "backflow", "delta", "Does this training remember?"
+
+    def _judged(self, rows: pd.DataFrame, metric: str) -> dict[str, Any]:
+        estimate, floor = self.estimate(rows, "delta"), self.noise_floor[metric]
+        judged = NO_VERDICT if self.unsound(rows) else verdict(estimate, self.margin(metric), floor)
+        return {
+            **self.figures_for(rows, "delta"),
+            **{"verdict": judged, "p": estimate.p, "noise_floor": floor},
+            "failed": int(rows["delta"].isna().sum()),
+        }
+
+    @cached_property
+    def _rows(self) -> dict[tuple[str, str], pd.DataFrame]:
+        return dict(iter(self.frame.groupby(["condition", "metric"], sort=False)))
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        """Δ by condition and metric, with the mean D1 and D2 of the same repeats."""
+        table = []
+        for (condition, metric), rows in self._rows.items():
+            finite = rows[rows["delta"].notna()]
+            distances = {name: self.estimate(finite, name).mean for name in ("d1", "d2")}
+            table.append(
+                {
+                    "condition": condition,
+                    "metric": metric,
+                    **self._judged(rows, metric),
+                    **distances,
+                }
+            )
+        return pd.DataFrame(table)
+
+    @cached_property
+    def _paired(self) -> dict[tuple[str, str], pd.DataFrame]:
+        paired = {}
+        for (condition, metric), rows in self._rows.items():
+            if condition != "carry" and (carry := self._rows.get(("carry", metric))) is not None:
+                delta = carry["delta"].to_numpy() - rows["delta"].to_numpy()
+                stalled = carry["stalled"].where(carry["stalled"] != "", rows["stalled"].to_numpy())
+                paired[condition, metric] = carry.assign(delta=delta, stalled=stalled)
+        return paired
+
+    @cached_property
+    def contrasts(self) -> pd.DataFrame:
+        """Δ under `carry` minus Δ under each other condition, paired repeat by repeat."""
+        table = [
+            {
+                "contrast": f"carry - {c}",
+                "condition": c,
+                "metric": metric,
+                **self._judged(rows, metric),
+            }
+            for (c, metric), rows in self._paired.items()
+        ]
+        return pd.DataFrame(table, columns=["contrast", "condition", "metric", *_SUMMARY_COLUMNS])
+
+    @cached_property
+    def losses(self) -> pd.DataFrame:
+        """The probe's loss in each branch, with an interval for A′B − AB. Empty without labels."""
+        names = {"loss1": "A", "loss1_prime": "A′", "loss2": "AB", "loss2_prime": "A′B"}
+        table = [
+            {
+                "condition": condition,
+                **{name: self.estimate(rows, column).mean for column, name in names.items()},
+                **self.figures_for(rows.assign(gap=rows["loss2_prime"] - rows["loss2"]), "gap"),
+            }
+            for (condition, metric), rows in self._rows.items()
+            if metric == self.metric and rows["loss1"].notna().any()
+        ]
+        return pd.DataFrame(table)
+
+    def headline(self, condition: str, table: pd.DataFrame | None = None) -> pd.Series | None:
+        table = self.summary if table is None else table
+        rows = table[(table["condition"] == condition) & (table["metric"] == self.metric)]
+        return rows.iloc[0] if len(rows) else None
+
+    @property
+    def hidden_memory(self) -> str:
+        """ "yes", "no", "cannot tell", "no verdict" or "not measured"."""
+        row = self.headline("transplant")
+        if row is None or row["verdict"] == NO_VERDICT:
+            return "not measured" if row is None else NO_VERDICT
+        # This Δ is a distance, so being above zero is no evidence; it has to clear the margin.
+        if row["low"] > max(self.margin(self.metric) or 0, row["noise_floor"]):
+            return "yes"
+        return "no" if row["verdict"] == "negligible" or row["high"] == 0 else "cannot tell"
+
+    def findings(self) -> list[Finding]:
+        return [
+            Finding("Does training remember (back-flow)?", *self._backflow()),
+            Finding("Does hidden state carry the history?", *self._hidden()),
+            Finding("What this does not show.", "", self._limits()),
+        ]
+
+    def _withheld(self, condition: str) -> tuple[str, str]:
+        reason = self.unsound(self._rows[condition, self.metric])
+        return "No verdict.", f"{reason[0].upper()}{reason[1:]}."
+
+    def _backflow(self) -> tuple[str, str]:
+        if (row := self.headline("carry")) is None:
+            return "Not measured.", "That takes the carry condition."
+        if row["verdict"] == NO_VERDICT:
+            return self._withheld("carry")
+        detail = (
+            f"Their {self.metric} distance went from {number(row['d1'], False)} before B to "
+            f"{number(row['d2'], False)} after it: Δ = {self.phrase(row)}."
+        )
+        if self.metric == "rms" and row["verdict"] == "amplifies":
+            return "The two branches moved apart, but rms certifies nothing.", detail
+        if row["verdict"] == "inconclusive" and row["noise_floor"] >= abs(row["mean"]) > 0:
+            return "Cannot tell: the effect is within the noise floor.", detail
+        return _BACKFLOW[row["verdict"]], detail
+
+    def _hidden(self) -> tuple[str, str]:
+        if (row := self.headline("transplant")) is None:
+            return "Not measured.", "That takes the transplant condition."
+        if row["verdict"] == NO_VERDICT:
+            return self._withheld("transplant")
+        carriers = ", ".join(
+            sorted({c for cell in self.frame["hidden"].unique() for c in cell.split(", ") if c})
+        )
+        if not carriers and not row["noise_floor"]:
+            return "No.", "The two histories left no difference outside what the probe can see."
+        detail = (
+            f"From equal weights, hidden state alone ({carriers or 'none differed'}) moved the "
+            f"predictions apart by {self.phrase(row, signed=False)}"
+        )
+        margin = self.margin(self.metric)
+        detail += f"; below {margin:g} counts as negligible." if margin else "."
+        answers = {
+            "yes": "Yes.",
+            "no": "Not to a degree that matters.",
+            "cannot tell": "Cannot tell.",
+        }
+        return answers[self.hidden_memory], " ".join([detail, *self._cause()])
+
+    def _cause(self) -> list[str]:
+        carry, equalize = self.headline("carry"), self.headline("equalize")
+        gap = self.headline("equalize", self.contrasts)
+        if carry is None or equalize is None or gap is None or gap["verdict"] == NO_VERDICT:
+            return []
+        sentences = [f"In real training that difference adds {self.phrase(gap)} to Δ."]
+        if carry["verdict"] == equalize["verdict"] == "amplifies":
+            sentences.append("Back-flow remains without it, so it is not the only cause.")
+        elif (
+            carry["verdict"] == gap["verdict"] == "amplifies"
+            and equalize["verdict"] != "inconclusive"
+        ):
+            sentences.append("Without it the back-flow is gone, so it is the cause.")
+        return sentences
+
+    def _limits(self) -> str:
+        return (
+            "Back-flow alone does not point to the optimizer: plain gradient descent can show "
+            "it. Finding nothing only means that these histories, this probe and this horizon "
+            f"exposed nothing, and memory is not in itself good or bad for accuracy. {self.scope()}"
+        )
+
+    def cautions(self) -> list[str]:
+        cautions, frame = super().cautions(), self.frame
+        if frame["retried"].any():
+            count = self._count(frame[frame["retried"]])
+            cautions.append(
+                f"{count} repeats were not finite and ran again at half the learning rate."
+            )
+        if (skipped := frame[frame["skipped"] + frame["skipped_prime"] > 0]).size:
+            cautions.append(f"The GradScaler skipped steps in {self._count(skipped)} repeats.")
+        design, row = self.manifest["design"], self.headline("carry")
+        if (
+            design
+            and row is not None
+            and (half := (row["high"] - row["low"]) / 2) > design["target"]
+        ):
+            cautions.append(
+                f"The interval's half-width is {half:.2g}, above the target {design['target']:g}: "
+                "a small pilot chose the counts, which stay fixed to keep the interval honest."
+            )
+        return cautions
+
+    def brief(self) -> pd.DataFrame:
+        columns = ["condition", "metric", "d1", "d2", "mean", "low", "high", "unit", "n", "verdict"]
+        columns += [name for name in ("noise_floor", "failed") if self.summary[name].any()]
+        return self.summary.loc[self.summary["metric"] == self.metric, columns].rename(
+            columns={"mean": "Δ"}
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        contrasts = self.contrasts.to_dict("records")
+        return {**super().to_dict(), "hidden_memory": self.hidden_memory, "contrasts": contrasts}
+
+    def plot(self) -> "Figure":
+        """Δ under each condition, with a dot for each unit."""
+        return self._dots(self._rows, self.metric, "Back-flow by condition", "{}")
+
+    def _dots(
+        self, groups: dict[tuple[str, str], pd.DataFrame], metric: str, title: str, name: str
+    ) -> "Figure":
+        lines = {
+            name.format(condition): (self.units(rows, "delta"), self.estimate(rows, "delta"))
+            for (condition, own), rows in groups.items()
+            if own == metric
+        }
+        return dot_plot(lines, title, f"Δ in {metric}", self.noise_floor[metric])
+
+    def sections(self) -> list[Section]:
+        legend = f"Each dot is one {self.unit}; the diamond is the mean, with its 95% interval."
+        figures = [(self.plot(), f"Right of zero, B drove the branches apart. {legend}")]
+        if self._paired:
+            figure = self._dots(
+                self._paired, self.metric, "What each break takes away", "carry − {}"
+            )
+            caption = (
+"carry − equalize is hidden state's part. carry − reset also holds the change in "
+"step size that a reset causes.")
+            figures.append((figure, caption))
+        sections = [
+            Section("The measurement", _MEANINGS, figures),
+            Section("Back-flow", "The mean is of Δ = d2 − d1.", table=self.summary),
+        ]
+        if len(self.contrasts):
+            text = "Paired on the same batches; amplifies means that Δ is larger under carry."
+            sections.append(
+                Section("Contrasts", text, table=self.contrasts.drop(columns="condition"))
+            )
+        if len(self.losses):
+            text = "The probe's loss in each branch. The mean and its interval are of A′B − AB."
+            sections.append(Section("Loss", text, table=self.losses))
+        return [*sections, self.controls_section()]

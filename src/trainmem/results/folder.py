@@ -1,0 +1,84 @@
+"""The run folder: manifest.json, measurements.parquet, summary.csv and report.html."""
+
+import hashlib
+import io
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from trainmem.errors import InputError
+from trainmem.files import to_json, write_atomically
+
+FORMAT, VERSION = "trainmem-run", 1
+MANIFEST, SUMMARY, REPORT = "manifest.json", "summary.csv", "report.html"
+MEASUREMENTS = "measurements.parquet"
+JOURNAL = "parts/journal.json"  # present where the run can be continued
+
+
+def write_data(
+    folder: Path, manifest: Mapping[str, Any], tables: Mapping[str, pd.DataFrame]
+) -> None:
+    """The manifest goes last and holds each table's hash, so a torn save cannot pass as whole."""
+    hashes = {}
+    for name, table in tables.items():
+        content = table.to_parquet(index=False)
+        hashes[name] = hashlib.sha256(content).hexdigest()
+        write_atomically(folder / name, content)
+    header = {"format": FORMAT, "format_version": VERSION}
+    write_atomically(folder / MANIFEST, to_json({**header, **manifest, "tables": hashes}))
+
+
+def read_data(folder: Path) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
+    if not (folder / MANIFEST).is_file():
+        if (folder / JOURNAL).is_file():
+            raise InputError(f"The run in {folder} is unfinished; run the same command again.")
+        raise InputError(f"{folder} is not a run folder: it has no {MANIFEST}.")
+    manifest, tables = read_versioned(folder / MANIFEST, FORMAT, VERSION), {}
+    for name, expected in manifest.pop("tables", {MEASUREMENTS: None}).items():
+        file = folder / Path(name).name
+        content = file.read_bytes() if file.is_file() else b""
+        if hashlib.sha256(content).hexdigest() != expected:
+            raise InputError(
+                f"{file} is missing, truncated or changed since it was saved; restore it, or "
+                "run the same command again."
+            )
+        tables[name] = pd.read_parquet(io.BytesIO(content))
+    del manifest["format"], manifest["format_version"]
+    return manifest, tables
+
+
+def read_versioned(file: Path, kind: str, newest: int) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{file} is truncated or not JSON ({error}).") from None
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if not isinstance(version, int) or content.get("format") != kind:
+        raise InputError(f"{file} was not written by trainmem as a {kind} file.")
+    if version > newest:
+        raise InputError(
+            f"{file} has format version {version}, and this trainmem reads up to {newest}; "
+            "upgrade trainmem."
+        )
+    return dict(content)
+
+
+def check_free(folder: Path) -> None:
+    for name in (MANIFEST, MEASUREMENTS, SUMMARY, REPORT):
+        if (folder / name).exists():
+            raise InputError(
+                f"{folder} already holds a {name} that would be lost; use another folder."
+            )
+
+
+def check_replaceable(folder: Path) -> None:
+    """A saved result may be saved over. Other people's files, and a run's journal, may not."""
+    if (folder / JOURNAL).exists():
+        raise InputError(f"{folder} belongs to a run that can be continued; use another folder.")
+    if (folder / MANIFEST).exists():
+        read_versioned(folder / MANIFEST, FORMAT, VERSION)
+    else:
+        check_free(folder)

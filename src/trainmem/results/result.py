@@ -1,0 +1,298 @@
+"""What every measurement returns: a tidy table and a manifest, and all else derived from them."""
+
+import html
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from trainmem.errors import InputError, check_choice
+from trainmem.files import write_atomically
+from trainmem.results import folder
+from trainmem.results.page import Finding, Page, Section, findings_text
+from trainmem.results.tables import csv_text, table_text
+from trainmem.stats.intervals import Estimate, pooled_bootstrap, t_interval
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+INTERVALS = ("t", "pooled-bootstrap")
+MARGINS = {"tv": 1e-3, "hellinger": 1e-3, "js": 1e-6, "rms": None}  # js is quadratic in the gap
+
+
+class Report(ABC):
+    """Prints, saves and plots. `frame` has the raw measurements, `summary` their intervals."""
+
+    title: ClassVar[str]
+
+    def __init__(self, frame: pd.DataFrame, manifest: dict[str, Any]) -> None:
+        self.frame, self.manifest = frame, manifest
+
+    @property
+    @abstractmethod
+    def summary(self) -> pd.DataFrame: ...
+
+    @abstractmethod
+    def findings(self) -> list[Finding]: ...
+
+    @abstractmethod
+    def cautions(self) -> list[str]: ...
+
+    @abstractmethod
+    def sections(self) -> list[Section]: ...
+
+    @abstractmethod
+    def settings(self) -> dict[str, object]: ...
+
+    @abstractmethod
+    def brief(self) -> pd.DataFrame:
+        """The part of the summary that is printed."""
+
+    def plot(self) -> "Figure":
+        """The report's first figure."""
+        return next(figure for section in self.sections() for figure, _ in section.figures)
+
+    def page(self) -> Page:
+        return Page(self.title, self.findings(), self.cautions(), self.sections(), self.settings())
+
+    def report(self, path: str | Path = folder.REPORT) -> Path:
+        """Write the self-contained page to a file, or into a folder."""
+        path = Path(path)
+        return self.page().write(
+            path if path.suffix and not path.is_dir() else path / folder.REPORT
+        )
+
+    def save(self, path: str | Path) -> Path:
+        """Write a run folder, which `trainmem.load` reads back."""
+        folder.check_replaceable(Path(path))
+        self.write(Path(path))
+        return Path(path)
+
+    def write(self, path: Path) -> None:
+        folder.write_data(path, self.manifest, self.stored_tables())
+        self.write_derived(path)
+
+    def write_derived(self, path: Path) -> None:
+        write_atomically(path / folder.SUMMARY, csv_text(self.summary))
+        self.report(path / folder.REPORT)
+
+    def stored_tables(self) -> dict[str, pd.DataFrame]:
+        return {folder.MEASUREMENTS: self.frame}
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "measurement": self.manifest["measurement"],
+            "findings": [vars(finding) for finding in self.findings()],
+            "cautions": self.cautions(),
+            "summary": self.summary.to_dict("records"),
+        }
+
+    def __repr__(self) -> str:
+        return f"{findings_text(self.findings(), self.cautions())}\n\n{table_text(self.brief())}"
+
+    def _repr_html_(self) -> str:
+        # In a frame of its own, so that the page's style and the notebook's stay apart.
+        page = html.escape(self.page().html())
+        return f'<iframe srcdoc="{page}" style="width:100%;height:40rem;border:0"></iframe>'
+
+
+class Result(Report):
+    """One measurement of one set-up, over seeds and repeats."""
+
+    measurement: ClassVar[str]
+    value: ClassVar[str]  # the column that is NaN where a repeat failed
+
+    @cached_property
+    def _models(self) -> dict[int, str]:
+        return {model["seed"]: model["fingerprint"] for model in self.manifest["models"]}
+
+    @cached_property
+    def unit(self) -> str:
+        """What the intervals count as independent: "seed", or "repeat" for a single model."""
+        return "seed" if len(set(self._models.values())) > 1 and not self._pooled else "repeat"
+
+    @property
+    def _pooled(self) -> bool:
+        return self.manifest["analysis"].get("interval") == "pooled-bootstrap"
+
+    @property
+    def metric(self) -> str:
+        return str(self.frame["metric"].iloc[0])
+
+    @property
+    def noise_floor(self) -> dict[str, float]:
+        """By metric, the largest distance that a control gave where there should be none."""
+        probe, placebo = (self.manifest["controls"][name] for name in ("probe", "placebo"))
+        return {m: max(probe.get(m, 0.0), placebo.get(m, 0.0)) for m in {**probe, **placebo}}
+
+    def margin(self, metric: str) -> float | None:
+        given = self.manifest["analysis"].get("margin")
+        if isinstance(given, Mapping):
+            return given.get(metric, MARGINS.get(metric))
+        return MARGINS.get(metric) if given is None else float(given)
+
+    def unit_of(self, rows: pd.DataFrame) -> np.ndarray:
+        """A number for each row's unit. Seeds that gave one model are one unit."""
+        seeds = rows["seed"].to_numpy()
+        if self.unit == "repeat":
+            return seeds * 2**20 + rows["repeat"].to_numpy()
+        first = {model: seed for seed, model in reversed(self._models.items())}
+        return rows["seed"].map({s: first[model] for s, model in self._models.items()}).to_numpy()
+
+    def units(self, rows: pd.DataFrame, column: str) -> np.ndarray:
+        """The mean of each unit's finite values."""
+        values = rows[column].to_numpy(dtype=float)
+        finite = np.isfinite(values)
+        _, codes = np.unique(self.unit_of(rows)[finite], return_inverse=True)
+        if not len(codes):
+            return np.empty(0)
+        # About one of the values, so that equal values give exactly that value.
+        origin = values[finite][0]
+        return origin + np.bincount(codes, values[finite] - origin) / np.bincount(codes)
+
+    def estimate(self, rows: pd.DataFrame, column: str) -> Estimate:
+        return (pooled_bootstrap if self._pooled else t_interval)(self.units(rows, column))
+
+    def figures_for(self, rows: pd.DataFrame, column: str) -> dict[str, Any]:
+        """The columns that every summary has."""
+        mean, low, high, *_ = self.estimate(rows, column)
+        count = len(self.units(rows, column))
+        return {"mean": mean, "low": low, "high": high, "unit": self.unit, "n": count}
+
+    def summarised(self, frame: pd.DataFrame, by: Sequence[str], column: str) -> pd.DataFrame:
+        rows = [
+            {**dict(zip(by, key, strict=True)), **self.figures_for(group, column)}
+            for key, group in frame.groupby(list(by), sort=False)
+        ]
+        table = pd.DataFrame(rows, columns=[*by, "mean", "low", "high", "unit", "n"])
+        if "metric" in by:
+            table["noise_floor"] = table["metric"].map(self.noise_floor)
+        return table
+
+    def phrase(self, row: Any, metric: str | None = None, signed: bool = True) -> str:
+        """A figure with its interval and, if there is one, the noise floor."""
+        text = number(row["mean"], signed)
+        notes = []
+        if not math.isnan(row["low"]):
+            notes.append(
+                f"95% interval {number(row['low'], signed)} to {number(row['high'], signed)}"
+            )
+        if floor := self.noise_floor.get(metric or self.metric):
+            notes.append(f"noise floor {number(floor, False)}")
+        return f"{text} ({'; '.join(notes)})" if notes else text
+
+    def scope(self) -> str:
+        """What the intervals are intervals for."""
+        models, repeats = len(set(self._models.values())), self._count(self.frame)
+        if self._pooled:
+            return (
+                f"The intervals are a bootstrap over all {repeats} repeats pooled, so they are "
+                "conditional on these trained models, and too narrow for a new one."
+            )
+        if models > 1:
+            return f"The intervals are over {models} separately trained models ({repeats} repeats)."
+        if repeats == 1:
+            return "One repeat gives no interval, and holds for this one checkpoint only."
+        return f"The intervals are over {repeats} repeats, and hold for this one checkpoint only."
+
+    @staticmethod
+    def _count(rows: pd.DataFrame) -> int:
+        return len(np.unique(rows["seed"].to_numpy() * 2**20 + rows["repeat"].to_numpy()))
+
+    def unsound(self, rows: pd.DataFrame, column: str | None = None) -> str:
+        """Why these rows support no verdict, or ""."""
+        if 2 * rows[column or self.value].isna().sum() > len(rows):
+            return "most repeats were not finite"
+        if "stalled" in rows and 2 * (rows["stalled"] != "").sum() >= len(rows):
+            return f"B left the weights unchanged: {rows['stalled'].max()}"
+        return ""
+
+    def doubts(self) -> list[str]:
+        """What the controls and the table show to be wrong. These are also raised as warnings."""
+        frame, doubts = self.frame, list(self.manifest["controls"]["faults"])
+        if doubts:
+            floors = ", ".join(f"{name} {number(v, False)}" for name, v in self.noise_floor.items())
+            doubts[-1] += f" The noise floor is {floors}."
+        total = self._count(frame)
+        if (failed := frame[self.value].isna()).any():
+            doubts.append(
+                f"{self._count(frame[failed])} of {total} repeats failed with non-finite "
+                "predictions; the figures describe the finite ones only. Try a lower learning rate."
+            )
+        if "stalled" in frame and (stalled := frame["stalled"] != "").any():
+            rows = frame[stalled]
+            under = f" under {', '.join(rows['condition'].unique())}" if "condition" in rows else ""
+            doubts.append(
+                f"B left the weights unchanged in {self._count(rows)} of {total} repeats{under}: "
+                f"{rows['stalled'].iloc[0]}."
+            )
+        return doubts
+
+    def cautions(self) -> list[str]:
+        cautions = [*self.doubts(), *self.manifest["cautions"]]
+        seeds, models = len(self._models), len(set(self._models.values()))
+        if models < seeds:
+            cautions.append(
+                f"The {seeds} seeds gave only {models} distinct model{'s' * (models > 1)}, and "
+                "equal models count as one; make build(seed) depend on its seed."
+            )
+        return cautions
+
+    def controls_section(self) -> Section:
+        controls = self.manifest["controls"]
+        table = pd.DataFrame(
+            [
+                {"control": "probe evaluated twice", **controls["probe"]},
+                {"control": "placebo (same history in both branches)", **controls["placebo"]},
+            ]
+        )
+        outcome = "They did not: see the cautions above." if controls["faults"] else "They did."
+        return Section(
+            "Controls", f"Both must give exactly 0, for every seed. {outcome}", table=table
+        )
+
+    def settings(self) -> dict[str, object]:
+        manifest, engine = self.manifest, self.manifest["engine"]
+        return {
+            **{name: listing(v) for name, v in manifest["settings"].items() if v not in (None, [])},
+            **{name: listing(v) for name, v in manifest["analysis"].items() if v is not None},
+            "learner": listing(manifest["learner"]),
+            "histories": manifest["histories"],
+            "phases": listing(manifest["phases"]),
+            "probe": listing(manifest["probe"]),
+            "data": listing(manifest["data"]),
+            "engine": f"{engine['name']} ({engine['reason']}), {engine['threads']} threads",
+            "device": manifest["device"],
+            "versions": listing(manifest["versions"]),
+        }
+
+
+def checked_analysis(interval: str, margin: float | Mapping[str, float] | None) -> dict[str, Any]:
+    check_choice("interval", interval, INTERVALS)
+    for metric in margin if isinstance(margin, Mapping) else ():
+        check_choice("metric", metric, MARGINS)
+    sizes = margin.values() if isinstance(margin, Mapping) else [] if margin is None else [margin]
+    if not all(size > 0 for size in sizes):
+        raise InputError(f"A margin must be positive, not {margin!r}.")
+    return {"interval": interval, "margin": margin}
+
+
+def number(value: float, signed: bool = True) -> str:
+    if math.isnan(value):
+        return "not available"
+    return "0" if value == 0 else format(value, "+.3g" if signed else ".3g")
+
+
+def listing(value: Any, nested: bool = False) -> str:
+    if isinstance(value, Mapping):
+        text = ", ".join(f"{name} {listing(item, True)}" for name, item in value.items())
+    elif isinstance(value, list):
+        text = ", ".join(listing(item, True) for item in value)
+    else:
+        return str(value)
+    return f"({text})" if nested else text

@@ -1,0 +1,53 @@
+"""Checksums cheap enough to take at every step. They detect accidents, not forgeries."""
+
+import hashlib
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainmem.state.values import _bytes, fingerprint, leaves
+
+# A large tensor is first summed into this many 64-bit columns, in one pass on its own device.
+# The number is prime, so that reordering rows of any usual width moves them to other columns.
+_COLUMNS = 1021
+_FOLD_FROM = 32 * 1024  # bytes
+
+
+def tensor_checksum(tensor: Tensor) -> int:
+    start = zlib.crc32(f"{tensor.dtype}{tensor.shape}".encode())
+    if tensor.is_meta:
+        return start
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    usual = tensor.dtype is torch.float32 and tensor.is_cpu and tensor.layout is torch.strided
+    if usual and tensor.nbytes < _FOLD_FROM:
+        return zlib.crc32(tensor.detach().numpy().tobytes(), start)
+    raw = _bytes(tensor)
+    if len(raw) >= _FOLD_FROM:
+        if raw.storage_offset() % 8:
+            raw = raw.clone()
+        whole = len(raw) - len(raw) % (8 * _COLUMNS)
+        columns = raw[:whole].view(torch.int64).view(-1, _COLUMNS).sum(0)
+        start, raw = zlib.crc32(columns.cpu().numpy().data, start), raw[whole:]
+    return zlib.crc32(raw.cpu().numpy().data, start)
+
+
+def combined(parts: Iterable[Any]) -> str:
+    """One checksum of several checksums or scalars, in order."""
+    return hashlib.blake2b(repr(list(parts)).encode(), digest_size=8).hexdigest()
+
+
+def checksum(value: Any) -> str:
+    """A checksum of the data in `value` that is the same in every process."""
+    return combined(map(_leaf_checksum, leaves(value)))
+
+
+def _leaf_checksum(leaf: Any) -> Any:
+    if type(leaf) in (int, float, bool, str):
+        return leaf
+    if isinstance(leaf, set | frozenset):
+        return sorted(map(checksum, leaf))
+    return tensor_checksum(leaf) if isinstance(leaf, Tensor) else fingerprint(leaf)

@@ -1,0 +1,81 @@
+"""Intervals, tests and verdicts on plain arrays. The caller decides what a unit is."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import stdtr, stdtrit
+
+BOOTSTRAP_SAMPLES = 2000
+NO_VERDICT = "no verdict"
+
+
+class Estimate(NamedTuple):
+    mean: float
+    low: float = math.nan
+    high: float = math.nan
+    p: float = math.nan  # two-sided, against zero
+    reach: float = math.nan  # the least margin inside which TOST at 5% finds the mean
+
+
+def t_interval(units: ArrayLike, level: float = 0.95) -> Estimate:
+    """Student's t on independent units. One unit has no interval."""
+    values = np.asarray(units, dtype=float)
+    if len(values) < 2:
+        return Estimate(float(values[0]) if len(values) else math.nan)
+    if values.min() == values.max():
+        return _certain(float(values[0]))
+    error = values.std(ddof=1) / math.sqrt(len(values))
+    return _student(float(values.mean()), float(error), len(values) - 1, level)
+
+
+def jackknife(units: ArrayLike, statistic: Callable[[np.ndarray], float]) -> Estimate:
+    """A t interval for a smooth function of the units' mean, such as a curve's half-life."""
+    values = np.asarray(units, dtype=float)
+    whole, n = statistic(values.mean(axis=0)), len(values)
+    if n < 2 or not math.isfinite(whole):
+        return Estimate(whole)
+    left_out = np.array([statistic(np.delete(values, i, axis=0).mean(axis=0)) for i in range(n)])
+    if not np.isfinite(left_out).all():
+        return Estimate(whole)
+    error = math.sqrt((n - 1) * left_out.var())
+    return _student(whole, error, n - 1, 0.95)
+
+
+def pooled_bootstrap(repeats: ArrayLike) -> Estimate:
+    """The percentile bootstrap over all repeats. It is conditional on the trained models."""
+    values = np.asarray(repeats, dtype=float)
+    if len(values) < 2 or values.min() == values.max():
+        return t_interval(values)
+    rng = np.random.default_rng(0)
+    means = np.array([rng.choice(values, len(values)).mean() for _ in range(BOOTSTRAP_SAMPLES)])
+    low, inner_low, inner_high, high = np.quantile(means, [0.025, 0.05, 0.95, 0.975])
+    beyond = min((means <= 0).sum(), (means >= 0).sum())
+    p = min(1.0, 2 * (beyond + 1) / (BOOTSTRAP_SAMPLES + 1))
+    return Estimate(*map(float, (values.mean(), low, high, p, max(-inner_low, inner_high))))
+
+
+def verdict(estimate: Estimate, margin: float | None, noise_floor: float = 0.0) -> str:
+    """An effect must clear the noise floor, and a floor above the margin hides a small one."""
+    if margin is not None and estimate.reach < margin and noise_floor < margin:
+        return "negligible"
+    if estimate.low > noise_floor:
+        return "amplifies"
+    if estimate.high < -noise_floor:
+        return "attenuates"
+    return "inconclusive"
+
+
+def _student(mean: float, error: float, freedom: int, level: float) -> Estimate:
+    if error == 0:
+        return _certain(mean)
+    half = float(stdtrit(freedom, (1 + level) / 2)) * error
+    p = 2 * float(stdtr(freedom, -abs(mean) / error))
+    reach = abs(mean) + float(stdtrit(freedom, 0.95)) * error
+    return Estimate(mean, mean - half, mean + half, p, reach)
+
+
+def _certain(value: float) -> Estimate:
+    return Estimate(value, value, value, float(value == 0), abs(value))
