@@ -1,0 +1,77 @@
+"""`trainmem stream`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trainmem.cli.common import Json, show, working
+from trainmem.errors import InputError
+from trainmem.files import to_json, write_atomically
+
+
+def stream(
+    file: Annotated[Path, typer.Argument(help="CSV, TSV, Parquet, JSON Lines or .npy.")],
+    column: Annotated[
+        list[str] | None,
+        typer.Option(help="The column of states; repeat it to join several. [default: state]"),
+    ] = None,
+    group: Annotated[str | None, typer.Option(help="The column that tells runs apart.")] = None,
+    time: Annotated[str | None, typer.Option(help="The column that orders the rows.")] = None,
+    action: Annotated[
+        str | None, typer.Option(help="The column of actions: judge the environment alone.")
+    ] = None,
+    done: Annotated[
+        str | None, typer.Option(help="The column that is true where an episode really ends.")
+    ] = None,
+    value: Annotated[
+        str | None, typer.Option(help="A numeric column whose mean gets an error bar.")
+    ] = None,
+    bins: Annotated[
+        str | None, typer.Option(help="Cut numbers into this many bins, or at edges like 0.0,2.5.")
+    ] = None,
+    missing: Annotated[
+        list[str] | None, typer.Option(help="A label that means no value, such as NA.")
+    ] = None,
+    order: Annotated[int, typer.Option(help="The order of the mimic.")] = 1,
+    max_order: Annotated[int, typer.Option(help="The highest order to look for.")] = 4,
+    seed: Annotated[int, typer.Option(help="For the Monte Carlo p-values.")] = 0,
+    out: Annotated[
+        Path | None, typer.Option(help="Write report.html and stream.json in this folder.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Find the memory in a logged sequence."""
+    with working():
+        from trainmem.streams import analysis
+
+        result = analysis.stream(
+            file,
+            column=column,
+            group=group,
+            time=time,
+            action=action,
+            done=done,
+            value=value,
+            bins=_bins(bins),
+            missing=missing or (),
+            order=order,
+            max_order=max_order,
+            seed=seed,
+        )
+        data = result.to_dict()
+        if out is not None:
+            write_atomically(out / "stream.json", to_json(data))
+            typer.echo(f"Report: {result.report(out / 'report.html')}", err=True)
+    show(str(result), data, as_json)
+
+
+def _bins(text: str | None) -> int | list[float] | None:
+    if text is None:
+        return None
+    try:
+        return int(text) if text.strip().isdigit() else [float(edge) for edge in text.split(",")]
+    except ValueError:
+        raise InputError(
+            f"--bins takes a count such as 4, or edges such as 0.0,2.5, not {text!r}."
+        ) from None

@@ -1,0 +1,54 @@
+"""Let a noise source choose the batches of a training history."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from trainmem.errors import InputError, check_count
+from trainmem.sa.source import Noise, Walker, as_point, check_noise
+
+History = tuple[list[Any], list[Any], list[Any]]
+
+
+def histories(
+    noise: Noise,
+    batch: Callable[[Any, np.random.Generator], Any] | Sequence[Any],
+    *,
+    steps: int,
+    then: int | None = None,
+    x: Any = 0.0,
+) -> Callable[[np.random.Generator], History]:
+    """Histories for `tm.backflow` and its like, with batches chosen by the noise at a frozen x.
+
+    A and A′ are two independent runs of the noise, each `steps` long. B is a third, `then` steps
+    long (as long as A by default), that both go on to share. `batch(z, rng)` makes the batch for
+    a value of Z; a list gives one fixed batch for each symbol. For a replayed log, A and A′ are
+    two different runs of it.
+    """
+    check_count("steps", steps)
+    then = steps if then is None else then
+    check_count("then", then)
+    check_noise(noise, max(steps, then))
+    x, logged = as_point(x, "x"), noise.extent[0] if noise.extent else 3
+    if logged < 2:
+        raise InputError("A and A′ need two runs of the log to differ; replay it with group=.")
+
+    def make(z: Any, rng: np.random.Generator) -> Any:
+        if callable(batch):
+            return batch(z, rng)
+        if np.ndim(z) or z not in range(len(batch)):
+            raise InputError(
+                f"The noise gave {z}, and there are {len(batch)} batches; pass a function."
+            )
+        return batch[int(z)]
+
+    def phase(run: int, length: int, rng: np.random.Generator) -> list[Any]:
+        walker = Walker(noise, x, rng, run)
+        return [make(walker.advance(x, int(n > 0), rng), rng) for n in range(length)]
+
+    def draw(rng: np.random.Generator) -> History:
+        first, second, third = np.resize(rng.permutation(logged), 3).tolist()
+        return phase(first, steps, rng), phase(second, steps, rng), phase(third, then, rng)
+
+    return draw

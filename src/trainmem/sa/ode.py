@@ -1,0 +1,194 @@
+"""A limit ODE ẏ = Σ h(y, z)·ψ_y(z): its paths, its equilibria and where it ends."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import integrate, optimize, spatial
+
+from trainmem.errors import InputError
+from trainmem.sa.iteration import Problem
+
+BUDGET = 30_000  # evaluations of the field for one question about it
+NUDGE = 1e-3  # how near a boundary the projection starts to act
+
+
+class _GaveUp(Exception):
+    """The field is undefined here, or too rough to integrate."""
+
+
+@dataclass(frozen=True)
+class LimitSet:
+    kind: str  # "point", "cycle", "diverges" or "unresolved"
+    points: np.ndarray  # one row, or a row for each sample of the cycle
+    stability: str = ""  # of a point: "stable", "unstable", "saddle" or "neutral"
+    period: float | None = None
+
+    def distance(self, points: np.ndarray) -> np.ndarray:
+        if self.kind not in ("point", "cycle"):
+            return np.full(len(points), np.inf)
+        return spatial.KDTree(self.points).query(np.nan_to_num(points, nan=1e150))[0]
+
+    def same_as(self, other: "LimitSet") -> bool:
+        if self.kind != other.kind or self.kind not in ("point", "cycle"):
+            return self.kind == other.kind
+        room = 1e-4 * _scale(self.points) + 0.05 * np.ptp(self.points, axis=0).max()
+        return bool(self.distance(other.points).max() <= room)
+
+
+@dataclass(frozen=True)
+class Field:
+    """The mean of h under `law(x)`, a weight for each of `values`."""
+
+    task: Problem
+    values: np.ndarray
+    law: Callable[[Any], np.ndarray]
+
+    def projected(self, y: np.ndarray) -> np.ndarray:
+        task = self.task
+        y = y if task.bounds is None else np.clip(y, *task.bounds)
+        return y if task.project is None else np.atleast_1d(task.project(task.point(y)))
+
+    def __call__(self, y: np.ndarray) -> np.ndarray:
+        x = self.task.point(self.projected(y))
+        try:
+            weights = self.law(x)
+            used = np.flatnonzero(weights)
+            with np.errstate(all="ignore"):
+                drifts = [self.task.h(x, self.values[index]) for index in used]
+        except (InputError, ArithmeticError, ValueError):  # a search may leave h's domain
+            raise _GaveUp from None
+        mean = np.atleast_1d(weights[used] @ np.array(drifts, dtype=float))
+        if not np.isfinite(mean).all():
+            raise _GaveUp
+        if self.task.bounds is None and self.task.project is None:
+            return mean
+        ahead = y + NUDGE * mean
+        return mean + (self.projected(ahead) - ahead) / NUDGE
+
+
+def _scale(y: np.ndarray) -> float:
+    return max(1.0, float(np.abs(y).max()))
+
+
+def _rationed(field: Field) -> Callable[[float, np.ndarray], np.ndarray]:
+    calls = iter(range(BUDGET))
+
+    def slope(t: float, y: np.ndarray) -> np.ndarray:
+        if next(calls, None) is None:
+            raise _GaveUp
+        return field(y)
+
+    return slope
+
+
+def _solve(slope: Any, y: np.ndarray, span: float, **options: Any) -> Any:
+    return integrate.solve_ivp(slope, (0, span), y, "LSODA", rtol=1e-9, atol=1e-11, **options)
+
+
+def path(field: Field, y: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """The solution at rising times from 0. It is NaN from where it could not be followed."""
+    found = np.full((len(times), len(y)), np.nan)
+    found[times == 0] = y
+    solver = integrate.LSODA(_rationed(field), 0, y, times[-1], rtol=1e-7, atol=1e-10)
+    try:
+        while solver.status == "running" and times[-1] > 0 and np.abs(solver.y).max() < 1e15:
+            solver.step()
+            if (inside := (times > solver.t_old) & (times <= solver.t)).any():
+                found[inside] = solver.dense_output()(times[inside]).T
+    except _GaveUp:
+        pass
+    return found
+
+
+def follow(field: Field, y: np.ndarray) -> LimitSet:
+    """Integrate over ever longer spans, until the path stops, closes or runs away."""
+    slope, far = _rationed(field), 1e9 * _scale(y)
+
+    def escape(t: float, y: np.ndarray) -> float:
+        return far - np.abs(y).max()
+
+    escape.terminal = True  # type: ignore[attr-defined]
+    try:
+        pace = max(np.abs(_jacobian(field, y)).max(), np.abs(field(y)).max() / _scale(y))
+        span = 10 / pace if pace > 1e-14 else 10.0
+        for _ in range(30):
+            solution = _solve(slope, y, span, events=escape)
+            y = solution.y[:, -1]
+            if solution.status == 1 or (solution.status < 0 and np.abs(y).max() > far / 1e4):
+                return LimitSet("diverges", y[None])
+            if np.ptp(solution.y, axis=1).max() <= 1e-7 * _scale(y) and solution.status == 0:
+                return LimitSet("point", y[None], stability(field, y))
+            if len(y) > 1 and (cycle := _cycle(slope, y, span)):
+                return cycle
+            span *= 3
+    except _GaveUp:
+        pass
+    return LimitSet("unresolved", y[None])
+
+
+def _cycle(slope: Any, y: np.ndarray, span: float) -> LimitSet | None:
+    """The orbit through y, if the path comes back to y through the plane across it."""
+    across = slope(0, y)
+    solution = _solve(slope, y, span, dense_output=True)
+    size = np.ptp(solution.y, axis=1).max()
+    if size < 1e-4 * _scale(y) or np.abs(solution.y).max() > 1e9 * _scale(y):
+        return None
+    side = across @ (solution.y - y[:, None])
+    for index in np.flatnonzero((side[:-1] < 0) & (side[1:] >= 0)):
+        period = optimize.brentq(
+            lambda t: across @ (solution.sol(t) - y), *solution.t[index : index + 2]
+        )
+        if np.abs(solution.sol(period) - y).max() < 1e-6 * size:
+            return LimitSet(
+                "cycle", solution.sol(np.linspace(0, period, 1000, endpoint=False)).T, period=period
+            )
+    return None
+
+
+def _jacobian(field: Field, y: np.ndarray) -> np.ndarray:
+    return np.atleast_2d(optimize.approx_fprime(y, field, 1e-7 * _scale(y)))
+
+
+def stability(field: Field, y: np.ndarray) -> str:
+    try:
+        jacobian = _jacobian(field, y)
+        rates, flat = np.linalg.eigvals(jacobian).real, 1e-6 * max(np.abs(jacobian).max(), 1e-3)
+        if rates.max() > flat:
+            return "saddle" if rates.min() < -flat else "unstable"
+        if rates.max() < -flat:
+            return "stable"
+        if len(y) == 1:  # the slope vanishes, but the signs on either side decide
+            step = 1e-3 * _scale(y)
+            signs = np.sign([field(y - step)[0], field(y + step)[0]]).tolist()
+            return {(1, -1): "stable", (0, 0): "neutral"}.get(tuple(signs), "unstable")
+    except _GaveUp:
+        pass
+    return "neutral"
+
+
+def zero_near(field: Field, y: np.ndarray) -> np.ndarray | None:
+    try:
+        found = optimize.root(field, y, options={"maxfev": 50 * (len(y) + 1)})
+        slope = np.abs(_jacobian(field, found.x)).max()
+    except _GaveUp:
+        return None
+    return found.x if np.abs(found.fun).max() <= 1e-8 * slope * _scale(found.x) else None
+
+
+def equilibria(field: Field, anchors: np.ndarray, rng: np.random.Generator) -> list[LimitSet]:
+    """Zeros found from the anchors and from points scattered round them. Some may be missed."""
+    reach = np.geomspace(0.1, 5, 30)[:, None] * _scale(anchors)
+    scattered = anchors[rng.integers(len(anchors), size=30)] + reach * rng.normal(
+        size=(30, anchors.shape[1])
+    )
+    found: list[LimitSet] = []
+    for start in (*anchors, *scattered):
+        zero = zero_near(field, field.projected(start))
+        if zero is not None and np.abs(zero).max() < 1e3 * _scale(anchors):
+            point = LimitSet("point", zero[None], stability(field, zero))
+            line = point.stability == "neutral" and any(o.stability == "neutral" for o in found)
+            if not line and not any(point.same_as(other) for other in found):
+                found.append(point)
+    return sorted(found, key=lambda point: point.points[0].tolist())

@@ -1,0 +1,126 @@
+"""Plots of iterations."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from trainmem.results.style import COLOURS, INK, panel
+from trainmem.sa.results import Figures, Prediction, Simulation
+
+SHOWN_RUNS = 25
+
+
+def path_figures(
+    true: Simulation | None, mimic: Simulation | None, prediction: Prediction | None
+) -> Figures:
+    runs = {name: s for name, s in (("true noise", true), ("mimic", mimic)) if s is not None}
+    paths = prediction.paths if prediction else []
+    width = max([s.points.shape[2] for s in runs.values()] + [p.shape[1] for p in paths] + [1])
+    figures = [(_paths(runs, prediction, width), f"Up to {SHOWN_RUNS} runs, and each limit ODE.")]
+    if width == 2:
+        figures.append((_plane(runs, prediction), "Where the runs end, in the plane."))
+    elif runs:
+        figures.append((_ends(runs, prediction, width), "Where all the runs end."))
+    return figures
+
+
+def _legend(figure: Figure, axes: Axes) -> None:
+    named = dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
+    legend = figure.legend(named.values(), named.keys(), loc="outside lower center", ncols=3)
+    for handle in filter(None, legend.legend_handles):
+        handle.set_alpha(1)
+
+
+def _paths(runs: Mapping[str, Simulation], prediction: Prediction | None, width: int) -> Figure:
+    with panel() as (figure, axes):
+        for colour, (name, simulation) in zip(COLOURS, runs.items(), strict=False):
+            shown = simulation.points[:SHOWN_RUNS, 1:, 0].T
+            above = 2.1 if name == "true noise" else 2
+            look: dict[str, Any] = {
+                "color": colour,
+                "alpha": 0.35,
+                "linewidth": 0.8,
+                "zorder": above,
+            }
+            axes.plot(simulation.steps[1:], shown, label=[name] * shown.shape[1], **look)
+        for path in prediction.paths if prediction else ():
+            assert prediction is not None
+            axes.plot(prediction.steps[1:], path[1:, 0], "--", color=INK, label="ODE", zorder=3)
+        axes.set(xscale="log", xlabel="step", ylabel="x" if width == 1 else "x[0]", title="Paths")
+        _legend(figure, axes)
+    return figure
+
+
+def _ends(runs: Mapping[str, Simulation], prediction: Prediction | None, width: int) -> Figure:
+    ends = {name: s.points[~s.diverged, -1, 0] for name, s in runs.items()}
+    everything = np.concatenate(list(ends.values()))
+    spread = len(everything) and np.ptp(everything) > 1e-9 * np.abs(everything).max()
+    bins = np.histogram_bin_edges(everything if spread else everything[:1], 40).tolist()
+    with panel() as (figure, axes):
+        for name, values in ends.items():
+            axes.hist(values, bins, alpha=0.6, label=name)
+        for limit in prediction.limits if prediction else ():
+            if limit.kind == "point":
+                axes.axvline(limit.place.points[0, 0], color=INK, linestyle="--", label="predicted")
+        if prediction and prediction.continuum is not None:
+            spots = prediction.continuum[:, 0]
+            weights = np.full(len(spots), len(ends["true noise"]) / len(spots))
+            axes.hist(spots, bins, weights=weights, histtype="step", color=INK, label="predicted")
+        axes.set(xlabel="final x" if width == 1 else "final x[0]", ylabel="runs", title="Ends")
+        _legend(figure, axes)
+    return figure
+
+
+def _plane(runs: Mapping[str, Simulation], prediction: Prediction | None) -> Figure:
+    with panel() as (figure, axes):
+        for name, simulation in runs.items():
+            ends = simulation.points[:500, -1]
+            axes.scatter(ends[:, 0], ends[:, 1], s=9, alpha=0.5, label=name)
+        for limit in prediction.limits if prediction else ():
+            if limit.x is not None:
+                style = "--" if limit.kind == "cycle" else "x"
+                axes.plot(*limit.place.points.T, style, color=INK, label="predicted")
+        axes.set(xlabel="x[0]", ylabel="x[1]", title="Ends")
+        _legend(figure, axes)
+    return figure
+
+
+def lines(
+    x: Any,
+    series: Mapping[str, Any],
+    title: str,
+    xlabel: str,
+    ylabel: str,
+    log: str = "",
+    predicted: Sequence[Any] = (),
+) -> Figure:
+    """Observed series in colour, and predicted ones dashed. `log` names the logarithmic axes."""
+    with panel() as (figure, axes):
+        for name, values in series.items():
+            if np.isfinite(values).any():
+                axes.plot(x, values, marker="o" if len(x) <= 30 else None, markersize=4, label=name)
+        for values in predicted:
+            axes.plot(x, np.broadcast_to(values, len(x)), "--", color=INK, lw=1, label="predicted")
+        positive = any((np.asarray(values) > 0).any() for values in series.values())
+        axes.set_xscale("log" if "x" in log else "linear")
+        axes.set_yscale("log" if "y" in log and positive else "linear")
+        axes.set(title=title, xlabel=xlabel, ylabel=ylabel)
+        _legend(figure, axes)
+    return figure
+
+
+def bars(labels: Sequence[str], series: Mapping[str, Any], title: str, unit: str) -> Figure:
+    """Several numbers for each label, side by side."""
+    with panel() as (figure, axes):
+        rows, height = np.arange(len(labels)), 0.8 / len(series)
+        for index, (name, values) in enumerate(series.items()):
+            axes.barh(rows - 0.4 + (index + 0.5) * height, values, height, label=name)
+        axes.set_yticks(rows, labels)
+        axes.invert_yaxis()
+        axes.axvline(0, color=INK, linewidth=0.8)
+        axes.set(title=title, xlabel=unit)
+        _legend(figure, axes)
+    return figure

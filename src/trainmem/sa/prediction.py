@@ -1,0 +1,234 @@
+"""Where an iteration ends according to its limit ODEs, and the simulation beside that."""
+
+from dataclasses import replace
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from trainmem.errors import InputError, warn
+from trainmem.sa import ode, validity
+from trainmem.sa.finite import markov
+from trainmem.sa.frozen import exact_kernel, mimic_of
+from trainmem.sa.iteration import Problem, Update, problem, run
+from trainmem.sa.ode import Field, LimitSet
+from trainmem.sa.regimes import Regime, Regimes, later_regimes, regimes_of
+from trainmem.sa.results import Comparison, Limit, Prediction, Simulation, nearest_limit
+from trainmem.sa.source import FiniteModel, Noise
+
+TRACKED_RUNS, GRID = 12, 129
+
+
+def predict(h: Update, noise: Noise, x0: Any, **options: Any) -> Prediction:
+    """The limits of the iteration and their probabilities, from one ODE for each class.
+
+    Takes the options of `simulate`. They say whether the noise mixes fast enough for the steps,
+    and set the simulation that gives the probabilities where theory does not.
+    """
+    prediction = _predict(problem(h, noise, x0, **options), noise)[0]
+    for caution in prediction.cautions:
+        warn(caution)
+    return prediction
+
+
+def compare(h: Update, noise: Noise, x0: Any, **options: Any) -> Comparison:
+    """`predict`, beside `simulate` under the true noise and under its pooled Markov mimic."""
+    task = problem(h, noise, x0, **options)
+    true = run(task, noise)
+    prediction, regimes, fields = _predict(task, noise, true)
+    stand_in, cautions = _mimic_noise(noise, regimes, task, true)
+    mimic = None if stand_in is None else run(replace(task, seed=task.seed + 2), stand_in)
+    windows = _windows(task.times)
+    own, imitated = (_tracking_error(fields, runs, windows) for runs in (true, mimic))
+    cautions = list(dict.fromkeys([*prediction.cautions, *true.cautions, *cautions]))
+    for caution in cautions:
+        warn(caution)
+    return Comparison(prediction, true, mimic, task.kept[windows[1:]], own, imitated, cautions)
+
+
+def _predict(
+    task: Problem, noise: Noise, simulation: Simulation | None = None
+) -> tuple[Prediction, Regimes, list[Field]]:
+    simulated = cache(lambda: simulation or run(task, noise))
+    regimes, start = regimes_of(noise, task), np.atleast_1d(task.x0)
+    fields = [Field(task, regimes.values, regime.law) for regime in regimes.each]
+    paths = [ode.path(field, start, task.times) for field in fields]
+    ends = [ode.follow(field, start) for field in fields]
+    cautions = [*task.cautions, *regimes.cautions]
+    if regimes.continuum is not None:
+        spread = _continuum(fields[0], regimes.continuum, ends[0], cautions)
+        return Prediction([], [], "", spread, task.kept, paths, cautions), regimes, fields
+
+    rng = np.random.default_rng(task.seed)
+    zeros = [_equilibria(f, start, end, rng) for f, end in zip(fields, ends, strict=True)]
+    attractors = [_attractors(*parts, rng) for parts in zip(fields, ends, zeros, strict=True)]
+    reason = None
+    if noise.model and noise.reads_x:
+        visited = simulated().points[:8, :: max(1, len(task.kept) // 25)].reshape(-1, len(start))
+        reason = validity.changing_classes(noise.model, task, np.vstack([*paths, visited]))
+    if reason is None and any(len(found) > 1 for found in attractors):
+        reason = "A limit ODE has several attractors, and early noise chooses among them."
+    each = list(regimes.each)
+    if noise.model and noise.reads_x and reason:
+        finals = simulated().points[~simulated().diverged, -1]
+        finals = finals[np.argsort(finals[:, 0])][:: max(1, len(finals) // 12)]
+        for regime, y in later_regimes(noise.model, task, finals):
+            field = Field(task, regimes.values, regime.law)
+            end = ode.follow(field, y)
+            if end.kind != "unresolved" and not any(end.same_as(a) for s in attractors for a in s):
+                each, fields, attractors = [*each, regime], [*fields, field], [*attractors, [end]]
+    limits = _merged(each, attractors)
+    basis = "sampled noise" if regimes.estimated else "absorption"
+    if reason:
+        basis, reached = "simulation", nearest_limit(limits, simulated())
+        limits = [
+            replace(x, probability=float(np.mean(reached == i))) for i, x in enumerate(limits)
+        ]
+        cautions.append(f"{reason} The probabilities come from {task.runs:,} simulated runs.")
+    limits = [limit for limit in limits if limit.probability > 0]
+    cautions += _doubts(noise, task, regimes.each, paths, ends)
+    return Prediction(limits, zeros, basis, None, task.kept, paths, cautions), regimes, fields
+
+
+def _equilibria(field: Field, start: np.ndarray, end: LimitSet, rng: Any) -> list[LimitSet]:
+    more = [end.points.mean(axis=0)] if end.kind in ("point", "cycle") else []
+    return ode.equilibria(field, np.array([*more, start]), rng)
+
+
+def _attractors(field: Field, end: LimitSet, zeros: list[LimitSet], rng: Any) -> list[LimitSet]:
+    """Where the path from x0 ends, the stable zeros, and where paths from unstable zeros end."""
+    found = [zero for zero in zeros if zero.stability == "stable"] + [end]
+    for zero in [z for z in (end, *zeros) if z.stability in ("unstable", "saddle")][:4]:
+        push = 0.02 * rng.normal(size=zero.points.shape[1])
+        beyond = [ode.follow(field, field.projected(zero.points[0] + s * push)) for s in (1, -1)]
+        found += [limit for limit in beyond if limit.kind != "unresolved"]
+    distinct: list[LimitSet] = []
+    for limit in found:
+        if limit.stability not in ("unstable", "saddle") and not any(map(limit.same_as, distinct)):
+            distinct.append(limit)
+    return distinct or [end]
+
+
+def _merged(regimes: list[Regime], attractors: list[list[LimitSet]]) -> list[Limit]:
+    """Classes that lead to the same place are one limit."""
+    limits: list[Limit] = []
+    for number, (regime, found) in enumerate(zip(regimes, attractors, strict=True), start=1):
+        for place in found:
+            twin = next((limit for limit in limits if limit.place.same_as(place)), None)
+            limits = [limit for limit in limits if limit is not twin]
+            classes, before = (twin.classes, twin.probability) if twin else ([], 0.0)
+            limits.append(Limit(place, before + regime.probability, [*classes, number]))
+    return sorted(limits, key=lambda limit: limit.place.points.mean(axis=0).round(6).tolist())
+
+
+def _continuum(pooled: Field, laws: np.ndarray, end: LimitSet, cautions: list[str]) -> np.ndarray:
+    """The limit under each of a sample of laws. NaN where it is not a point."""
+    start, found = np.atleast_1d(pooled.task.x0), []
+    for law in laws:
+        field = replace(pooled, law=Regime.constant(1.0, law).law)
+        zero = ode.zero_near(field, end.points[0])
+        if zero is None or ode.stability(field, zero) != "stable":
+            limit = ode.follow(field, start)
+            zero = limit.points[0] if limit.kind == "point" else start * np.nan
+        found.append(zero)
+    cautions.append(
+        "The noise settles into one of a continuum of laws. Its pooled mimic, and the one ODE "
+        "drawn, describe the average run and no single one."
+    )
+    zeros = _equilibria(pooled, start, end, np.random.default_rng(0))
+    if sum(zero.stability == "stable" for zero in zeros) > 1:
+        cautions.append("The ODE also has several attractors, and only the nearest was followed.")
+    return np.array(found)
+
+
+def _doubts(
+    noise: Noise,
+    task: Problem,
+    regimes: list[Regime],
+    paths: list[np.ndarray],
+    ends: list[LimitSet],
+) -> list[str]:
+    found = []
+    if any(end.kind == "unresolved" for end in ends):
+        found.append(
+            "A limit ODE settled on neither a point nor a cycle. It may be chaotic, jump, or leave "
+            "the region where h and the kernel are defined."
+        )
+    if any(end.stability == "neutral" for end in ends):
+        found.append(
+            "An equilibrium does not attract in every direction, so runs may end beside it."
+        )
+    for end, path in zip(ends, paths, strict=True):
+        left, whole = end.distance(path[[-1, 0]])
+        if np.isfinite(whole) and left > 0.1 * whole > 1e-6:
+            found.append(
+                f"The step sizes sum to only {task.times[-1]:.3g}, and by then the ODE is still "
+                f"{left:.2g} from its limit. Runs need more steps, or larger ones, to get there."
+            )
+            break
+    if model := noise.model:
+        slow = (
+            validity.slow_mixing(model, task, regime, path, noise.reads_x)
+            for regime, path in zip(regimes, paths, strict=True)
+        )
+        found += next(filter(None, slow), [])
+        found += validity.slow_absorption(model, task)
+        found += validity.misleading_mimic(model, task, regimes, ends)
+    return found
+
+
+def _mimic_noise(
+    noise: Noise, regimes: Regimes, task: Problem, true: Simulation
+) -> tuple[Noise | None, list[str]]:
+    source = regimes.source
+    if source is None:
+        return None, []
+    if not isinstance(source, FiniteModel) or not noise.reads_x:
+        return mimic_of(source, task.x0).noise, []
+    if np.array_equal(source.symbols, np.arange(len(source.values))):
+        return noise, []
+    if np.ndim(task.x0):
+        return None, ["The mimic was not simulated: it depends on x, and x is a vector."]
+    # Working out the mimic at every step would be too slow, so interpolate it over a grid of x.
+    size, low, high = len(source.values), np.nanmin(true.paths), np.nanmax(true.paths) + 1e-12
+    try:
+        kernels = [exact_kernel(source, x, 1)[0] for x in np.linspace(low, high, GRID)]
+    except InputError:
+        return None, ["The mimic was not simulated: the kernel is not defined at every x visited."]
+    grid = np.nan_to_num(np.array(kernels), nan=1 / size)
+
+    def kernel(x: float) -> np.ndarray:
+        spot = min(max((x - low) / (high - low), 0.0), 1 - 1e-9) * (GRID - 1)
+        return grid[int(spot)] * (1 - spot % 1) + grid[int(spot) + 1] * (spot % 1)
+
+    start = exact_kernel(source, task.x0, 1)[1]
+    return markov(kernel, states=size, values=source.values, start=start), []
+
+
+def _windows(times: np.ndarray) -> np.ndarray:
+    """Slots about one unit of the ODE's time apart, or further so that there are at most 12."""
+    marks = np.linspace(0, times[-1], int(np.clip(times[-1], 1, 12)) + 1)
+    return np.unique(np.minimum(np.searchsorted(times, marks), len(times) - 1))
+
+
+def _tracking_error(fields: list[Field], runs: Simulation | None, slots: np.ndarray) -> np.ndarray:
+    """Restart the ODE from a run at each slot, and see how far apart they are at the next.
+
+    Each run is held against the class that fits it best. Returns the root mean square over runs.
+    """
+    chosen = np.empty(0) if runs is None else runs.points[~runs.diverged][:TRACKED_RUNS]
+    if runs is None or not fields or not len(chosen):
+        return np.full(len(slots) - 1, np.nan)
+    windows, times = list(pairwise(slots)), runs.times
+
+    def miss(field: Field, points: np.ndarray, window: tuple[int, int]) -> float:
+        a, b = window
+        ahead = ode.path(field, points[a], times[[a, b]] - times[a])[-1]
+        return float(np.linalg.norm(ahead - points[b]))
+
+    errors = []
+    for points in chosen:
+        fits = np.nan_to_num([miss(field, points, windows[-1]) for field in fields], nan=np.inf)
+        errors.append([miss(fields[np.argmin(fits)], points, window) for window in windows])
+    return np.sqrt(np.mean(np.square(errors), axis=0))

@@ -1,0 +1,112 @@
+"""The long-run laws that a run's noise may settle into: one for each class or component."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from trainmem.sa.frozen import Sampled, long_run_law, reads_x, sampled
+from trainmem.sa.iteration import Problem
+from trainmem.sa.source import FiniteModel, LimitLaws, Noise, Point
+from trainmem.streams.analysis import stream
+from trainmem.streams.chain import Chain, normalised
+
+NO_CLOSED_FORM = (
+    "This noise depends on x and has no finite model, so no limit ODE can be computed for it: "
+    "only the simulation says where runs end."
+)
+
+
+@dataclass(frozen=True)
+class Regime:
+    probability: float
+    law: Callable[[Point], np.ndarray]  # of the symbols, at a frozen x
+    hidden_law: np.ndarray | None = None  # at x0, for a finite model
+
+    @classmethod
+    def constant(cls, chance: float, law: np.ndarray, hidden: np.ndarray | None = None) -> "Regime":
+        return cls(chance, lambda x: law, hidden)
+
+
+@dataclass(frozen=True)
+class Regimes:
+    """With a continuum, `each` holds only the pooled law, and `continuum` a sample of the laws."""
+
+    source: FiniteModel | LimitLaws | Sampled | None
+    values: np.ndarray
+    each: list[Regime]
+    continuum: np.ndarray | None = None
+    estimated: bool = False
+    cautions: list[str] = field(default_factory=list)
+
+
+def regimes_of(noise: Noise, task: Problem) -> Regimes:
+    if noise.model:
+        return _exact(noise.model, noise.reads_x, task.x0)
+    if reads_x(noise, task.x0, [task.x0 + shift for shift in (-3.1, -0.4, 0.3, 1.0, 2.7)]):
+        return Regimes(None, np.empty(0), [], cautions=[NO_CLOSED_FORM])
+    if known := noise.limit_laws:
+        pooled = [Regime.constant(1.0, known.laws.mean(axis=0))]
+        continuum, notes = known.laws if known.continuum else None, [noise.note] * bool(noise.note)
+        return Regimes(known, known.values, pooled, continuum, cautions=notes)
+    paths = sampled(noise, task.x0, task.seed + 1, task.compile)
+    return _estimated(paths, burn_in=noise.extent is None)
+
+
+def later_regimes(
+    model: FiniteModel, task: Problem, ends: np.ndarray
+) -> list[tuple[Regime, np.ndarray]]:
+    """Classes that exist where runs ended but not at x0, each with a point where it does."""
+    known = {tuple(closed.members) for closed in Chain(model.matrix(task.x0), ()).classes}
+    found = []
+    for end in ends:
+        later = _exact(model, True, task.point(end)).each
+        members = [tuple(np.flatnonzero(np.asarray(regime.hidden_law))) for regime in later]
+        if len(later) > 1 and not known.issuperset(members):
+            found += [(replace(regime, probability=0.0), end) for regime in later]
+    return found
+
+
+def _shown(model: FiniteModel, hidden: np.ndarray) -> np.ndarray:
+    return np.bincount(model.symbols, hidden, len(model.values))
+
+
+def _shown_at(model: FiniteModel, hidden: np.ndarray, x: Point) -> np.ndarray:
+    """Follow a class to x: whatever it has merged into or split into there."""
+    return _shown(model, long_run_law(model.matrix(x), hidden))
+
+
+def _exact(model: FiniteModel, moves: bool, x0: Point) -> Regimes:
+    chain, each = Chain(model.matrix(x0), ()), []
+    for closed, chance in zip(chain.classes, model.initial @ chain.absorption, strict=True):
+        hidden = np.zeros(len(model.initial))
+        hidden[closed.members] = closed.stationary
+        if moves:  # a class out of reach at x0 may come within reach
+            each.append(Regime(float(chance), partial(_shown_at, model, hidden), hidden))
+        elif chance > 0:
+            each.append(Regime.constant(float(chance), _shown(model, hidden), hidden))
+    return Regimes(model, model.values, each)
+
+
+def _estimated(paths: Sampled, burn_in: bool) -> Regimes:
+    runs, steps = paths.symbols.shape
+    late = paths.symbols[:, steps // 2 :] if burn_in else paths.symbols
+    counts = np.array([np.bincount(run, minlength=len(paths.values)) for run in late])
+    rounding = f", with its values rounded to {len(paths.values)} cells" * paths.rounded
+    cautions = [
+        f"The noise's long-run law was estimated from {runs:,} run(s) of {steps:,} steps{rounding}"
+        ", so the limits are approximate, and memory longer than that counts as permanent."
+    ]
+    groups = [list(range(runs))]
+    if runs > 1:
+        coarse = late * 4 // len(paths.values) if paths.rounded else late
+        found = stream(coarse[:, -max(200, 30_000 // runs) :])
+        groups = [[int(name) for name in part.groups] for part in found.components]
+        if found.spread and groups:
+            cautions.append("Runs differ within a component too, so each limit is a range.")
+    if not groups:
+        pooled = [Regime.constant(1.0, normalised(counts.sum(axis=0)))]
+        return Regimes(paths, paths.values, pooled, normalised(counts), True, cautions)
+    each = [Regime.constant(len(g) / runs, normalised(counts[g].sum(axis=0))) for g in groups]
+    return Regimes(paths, paths.values, each, None, True, cautions)

@@ -1,0 +1,89 @@
+"""What a scenario returns: predicted values beside observed ones."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from trainmem.sa.results import Comparison, Figures, Result, Rows, nearest_limit
+
+
+@dataclass(frozen=True)
+class Check:
+    """`low` and `high` are a 95% interval for the observed value, over independent runs."""
+
+    quantity: str
+    predicted: float
+    observed: float
+    low: float = np.nan
+    high: float = np.nan
+
+
+def mean_check(quantity: str, predicted: float, values: np.ndarray) -> Check:
+    mean, count = float(np.mean(values)), len(values)
+    if count < 2:
+        return Check(quantity, float(predicted), mean)
+    half = float(special.stdtrit(count - 1, 0.975) * np.std(values, ddof=1) / np.sqrt(count))
+    return Check(quantity, float(predicted), mean, mean - half, mean + half)
+
+
+def share_check(quantity: str, predicted: float, hits: np.ndarray) -> Check:
+    """With Clopper and Pearson's interval."""
+    yes, no = int(hits.sum()), int((~hits).sum())
+    low = float(special.betaincinv(yes, no + 1, 0.025)) if yes else 0.0
+    high = float(special.betaincinv(yes + 1, no, 0.975)) if no else 1.0
+    return Check(quantity, float(predicted), float(hits.mean()), low, high)
+
+
+def limit_checks(comparison: Comparison) -> list[Check]:
+    """Each predicted limit, and its probability unless that was itself simulated."""
+    limits, checks = comparison.prediction.limits, []
+    simulated = comparison.prediction.probabilities_from == "simulation"
+    nearest = nearest_limit(limits, comparison.true)
+    for index, limit in enumerate(limits):
+        name = f"limit {index + 1}" if len(limits) > 1 else "limit"
+        if limit.x is not None and (nearest == index).any():
+            checks.append(mean_check(name, limit.x[0], comparison.true.final[nearest == index]))
+        if len(limits) > 1:
+            chance = np.nan if simulated else limit.probability
+            checks.append(share_check(f"chance of {name}", chance, nearest == index))
+    return checks
+
+
+@dataclass(frozen=True)
+class Evidence:
+    checks: list[Check]
+    figures: Callable[[], Figures]
+    statements: list[tuple[str, str, str]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, result: Result, checks: list[Check]) -> "Evidence":
+        return cls(checks, result._figures, result._statements())
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Outcome(Result):
+    title = "A scenario of stochastic approximation"
+    name: str
+    idea: str
+    parameters: dict[str, Any]
+    evidence: Evidence
+    cautions: list[str]
+
+    def _statements(self) -> list[tuple[str, str, str]]:
+        headline, _, setting = self.idea.partition("\n")
+        return [(f"{self.name}:", headline, " ".join(setting.split())), *self.evidence.statements]
+
+    def _rows(self) -> Rows:
+        return [asdict(check) for check in self.evidence.checks]
+
+    def _settings(self) -> dict[str, Any]:
+        return self.parameters
+
+    def _numbers(self) -> dict[str, Any]:
+        return {"scenario": self.name, "parameters": self.parameters, "checks": self._rows()}
+
+    def _figures(self) -> Figures:
+        return self.evidence.figures()

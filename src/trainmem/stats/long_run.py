@@ -1,0 +1,41 @@
+"""The error of a mean of dependent values."""
+
+import numpy as np
+
+MOST_BATCHES = 2000
+
+
+def series_error(values: np.ndarray) -> tuple[float, float]:
+    """The standard error of the mean of one stationary series, and its degrees of freedom.
+
+    An autoregression, with its order chosen by AIC, gives the spectrum at zero. It is fitted to
+    batch means of a long series, so that faint memory over many steps still shows.
+    """
+    size = -(-len(values) // MOST_BATCHES)
+    count = len(values) // size
+    means = values[: count * size].reshape(count, size).mean(axis=1)
+    means = means - means.mean()
+    most = min(int(10 * np.log10(count)), count // 5)
+    covariances = np.array([means[lag:] @ means[: count - lag] for lag in range(most + 1)]) / count
+    if covariances[0] < 1e-300:
+        return 0.0, count - 1.0
+    weights, residual = np.empty(0), covariances[0]
+    fits = [(count * np.log(residual), weights, residual)]
+    for lag in range(1, most + 1):  # Levinson's recursion
+        partial = (covariances[lag] - weights @ covariances[lag - 1 : 0 : -1]) / residual
+        weights = np.append(weights - partial * weights[::-1], partial)
+        residual *= 1 - partial**2
+        fits.append((count * np.log(residual) + 2 * lag, weights, residual))
+    _, weights, residual = min(fits, key=lambda fit: fit[0])
+    order = len(weights)
+    spectrum = residual * count / max(count - order - 1, 1) / (1 - weights.sum()) ** 2
+    independent = min(count, count * covariances[0] / spectrum)
+    return float(np.sqrt(spectrum * size / len(values))), max(1.0, independent / (order + 2))
+
+
+def cluster_error(sums: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
+    """The same for the pooled mean of independent clusters, by leaving each out in turn."""
+    total, count = sizes.sum(), len(sizes)
+    without = (sums.sum() - sums) / (total - sizes)
+    error = np.sqrt((count - 1) * without.var())
+    return float(error), max(1.0, total**2 / (sizes.astype(float) ** 2).sum() - 1)

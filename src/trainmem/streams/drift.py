@@ -1,0 +1,58 @@
+"""Does the law of the next state change along the runs?"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainmem.streams.mimic import block_counts, by_history, time_blocks
+from trainmem.streams.sequences import Sequences
+
+DRAWS = 1999
+LEAST_STEPS, LEAST_BLOCKS, MOST_CELLS = 100, 8, 2000
+
+
+@dataclass(frozen=True)
+class Drift:
+    p: float | None  # None: too little data
+    shares: np.ndarray  # of each state (columns), in up to eight stretches of the runs
+
+
+def drift_test(log: Sequences, rng: np.random.Generator) -> Drift:
+    """Accumulate the mimic's errors over time, and compare with the blocks in random order.
+
+    Whole blocks move, so memory that is shorter than a block is not mistaken for drift.
+    """
+    blocks, size = time_blocks(log), len(log.labels)
+    occupancy = np.bincount(blocks // 5 * size + log.states, minlength=8 * size).reshape(8, size)
+    occupancy = occupancy[occupancy.any(axis=1)]
+    shares = occupancy / occupancy.sum(axis=1, keepdims=True)
+    if log.transitions < LEAST_STEPS:
+        return Drift(None, shares)
+    errors = _errors(log, blocks)
+    count = len(errors)
+    if count < LEAST_BLOCKS:
+        return Drift(None, shares)
+    orders = np.vstack([np.arange(count), np.argsort(rng.random((DRAWS, count)), axis=1)])
+    later = count - np.maximum.outer(np.arange(count), np.arange(count))
+    products = (errors @ errors.T)[orders[:, :, None], orders[:, None, :]]
+    wander = (products * later).sum(axis=(1, 2))  # the summed squares of the running totals
+    return Drift(float(np.mean(wander >= wander[0] - 1e-9)), shares)
+
+
+def _errors(log: Sequences, blocks: np.ndarray) -> np.ndarray:
+    """Observed less expected counts in each block, for common transitions and for each state."""
+    size = len(log.labels)
+    words, totals = log.word_counts(1)
+    counts = block_counts(log, 1, words, blocks)
+    history, summing = by_history(words, size)
+    visits = (counts @ summing).toarray()
+    share = totals / visits.sum(axis=0)[history]
+    common = np.argsort(-totals, kind="stable")[:MOST_CELLS]
+    common = common[totals[common] >= 5]
+    rows = []
+    for block in np.flatnonzero(visits.any(axis=1)):
+        error = counts[[block]].toarray()[0] - visits[block, history] * share
+        rows.append(np.concatenate([error[common], np.bincount(words % size, error, size)]))
+    errors = np.array(rows)
+    spread = np.linalg.norm(errors, axis=0)
+    return errors[:, spread > 1e-6] / spread[spread > 1e-6]

@@ -1,0 +1,230 @@
+"""A stream's results in plain words."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from trainmem.results.page import Finding
+from trainmem.streams.chain import Chain, ClosedClass
+from trainmem.streams.order import LEAST_STEPS
+from trainmem.streams.sequences import Sequences
+
+if TYPE_CHECKING:
+    from trainmem.streams.result import StreamResult
+
+CANNOT_TELL = "Cannot tell."
+SHORT_RUN = 50
+THIN_CLASS = 30  # steps; with fewer, a leak of one in ten could have gone unseen
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def listed(labels: Sequence[str], most: int = 6) -> str:
+    more = f", and {len(labels) - most:,} more" if len(labels) > most else ""
+    return "{" + ", ".join(labels[:most]) + more + "}"
+
+
+def extent(log: Sequences) -> str:
+    return (
+        f"Read {counted(len(log.states), 'row')} in {counted(len(log.run_names), 'run')}: "
+        f"{counted(len(log.labels), 'state')}, {counted(log.transitions, 'transition')}, "
+        f"{counted(log.missing, 'missing value')}."
+    )
+
+
+def findings(result: "StreamResult") -> list[Finding]:
+    found = [_memory(result), _policy(result), _runs(result), _drift(result), _classes(result)]
+    return [finding for finding in (*found, _error_bars(result)) if finding]
+
+
+def _memory(result: "StreamResult") -> Finding:
+    acting, test = result.states_only_test is not None, result.order_test
+    question = f"Is the {'environment' if acting else 'stream'} Markov?"
+    present = "the present state and action" if acting else "the present state"
+    evidence = f"First against second order: p = {test.p_calibrated:.2g}."
+    if result.order is not None and result.order > 1:
+        return Finding(question, *_long_memory(result, evidence))
+    if result.order is None:
+        detail = (
+            f"{counted(test.steps, 'step')} with two known predecessors, over "
+            f"{counted(len(result.log.labels), 'state')}, are too few to rule out longer memory."
+        )
+        return Finding(question, CANNOT_TELL, f"{detail} {evidence}" if test.df else detail)
+    if test.p_calibrated <= 0.05:
+        detail = f"There is weak evidence that the state before the present matters. {evidence}"
+        return Finding(question, "Probably not.", detail)
+    reach = max(t.order for t in result.order_tests if t.enough_data) + 1
+    detail = f"Nothing further back helps to predict the next state, up to {reach} steps."
+    if result.order == 0:
+        detail = f"Not even the present state helps to predict the next, nor the last {reach}."
+        return Finding(question, "Yes: no memory was found at all.", f"{detail} {evidence}")
+    return Finding(question, f"Yes, as far as tested: {present} is enough.", f"{detail} {evidence}")
+
+
+def _long_memory(result: "StreamResult", evidence: str) -> tuple[str, str]:
+    order = result.order or 0
+    if order > 2:
+        p = result.order_tests[order - 1].p_calibrated
+        evidence += f" Order {order - 1} against {order}: p = {p:.2g}."
+    own = result.order_within_runs
+    if result.sharing and result.sharing.differ and own is not None and own < 2:
+        if np.median(result.log.run_lengths) < SHORT_RUN:
+            cause = "Runs this short cannot tell longer memory from differences between runs."
+            return "No.", f"Older states help to predict the next. {cause} {evidence}"
+        return (
+            "Not when the runs are pooled.",
+            "No memory beyond one step was found within a run. The past helps because it shows "
+            f"which kind of run this is. {evidence}",
+        )
+    if any(test.enough_data for test in result.order_tests[order:]):
+        evidence += " Looking further back showed no clear gain."
+    return f"No: it remembers at least {order} steps.", evidence
+
+
+def _policy(result: "StreamResult") -> Finding | None:
+    test = result.states_only_test
+    if test is None:
+        return None
+    question, evidence = "Does the policy add memory?", f"p = {test.p_calibrated:.2g}"
+    if test.p_calibrated > 0.05:
+        answer = "None was found." if test.enough_data else CANNOT_TELL
+        return Finding(question, answer, f"The states alone pass the order test ({evidence}).")
+    detail = f"The states alone fail the order test ({evidence})"
+    if result.order is None or result.order_test.p_calibrated <= 0.05:
+        return Finding(question, CANNOT_TELL, f"{detail}, but the environment may be the cause.")
+    detail += ", and pass it given the actions: the policy changes, or depends on its past."
+    return Finding(question, "Yes.", detail)
+
+
+def _runs(result: "StreamResult") -> Finding:
+    question, test, parts = "Do the runs share one law?", result.sharing, result.components
+    if test is None:
+        detail = "One run can never show that other runs would end elsewhere."
+        return Finding(question, CANNOT_TELL, detail)
+    if test.p is None:
+        return Finding(question, CANNOT_TELL, "The runs are too short to compare.")
+    evidence = f"Test of one shared kernel: p = {test.p:.2g}."
+    sizes = ", ".join(f"{len(part.groups):,}" for part in parts[:12])
+    if not test.differ:
+        if len(parts) > 1:
+            detail = f"They follow one kernel into different classes ({sizes} runs). {evidence}"
+            return Finding(question, f"No: they end in {len(parts)} different places.", detail)
+        return Finding(question, "Yes, as far as tested.", evidence)
+    no = "No" if test.clearly_differ else "Probably not"
+    if len(parts) == 1:
+        return Finding(question, f"{no}.", f"The evidence is weak, and shows no groups. {evidence}")
+    if not parts:
+        detail = (
+            "Their laws look like a continuum, as from a Pólya urn, or like groups too close to "
+            f"separate. The pooled mimic describes no single run. {evidence}"
+        )
+        return Finding(question, f"{no}, and they form no clear groups.", detail)
+    spread = " Runs still differ within a component." if result.spread else ""
+    detail = f"The components hold {sizes} runs.{spread} The pooled mimic blends them. {evidence}"
+    return Finding(question, f"{no}: they fall into {len(parts)} components.", detail)
+
+
+def _drift(result: "StreamResult") -> Finding:
+    question, p = "Does it drift?", result.drift.p
+    if p is None:
+        return Finding(question, CANNOT_TELL, "The runs are too short to compare early with late.")
+    if p > 0.05:
+        return Finding(question, "No drift was found.", f"Test of a constant kernel: p = {p:.2g}.")
+    shares = result.drift.shares
+    state = int(np.argmax(np.ptp(shares, axis=0)))
+    detail = (
+        f"The law of the next state changes along the runs (p = {p:.2g}). The share of "
+        f"{result.log.labels[state]!r} moves most, between {shares[:, state].min():.0%} and "
+        f"{shares[:, state].max():.0%}."
+    )
+    return Finding(question, "Yes." if p <= 0.01 else "Probably.", detail)
+
+
+def _classes(result: "StreamResult") -> Finding:
+    question, chain = "Where does the mimic settle?", result.mimic.chain
+    if result.log.transitions < LEAST_STEPS or not chain.classes:
+        detail = (
+            f"{counted(result.log.transitions, 'transition')} cannot show which sets are closed."
+        )
+        return Finding(question, CANNOT_TELL, detail)
+    answer = "In one closed class."
+    if len(chain.classes) > 1:
+        answer = f"In one of {len(chain.classes):,} closed classes, for good."
+    sentences = [_class_text(chain, closed) for closed in chain.classes[:3]]
+    if len(chain.transient):
+        sentences.append(f"Transient: {listed(chain.names(chain.transient))}.")
+    sentences += [
+        f"{listed(chain.names(members))} is nearly closed: a visit lasts {stay:,.0f} steps."
+        for members, stay in sorted(chain.nearly_closed, key=lambda item: -item[1])[:3]
+    ]
+    return Finding(question, answer, " ".join(sentences))
+
+
+def _class_text(chain: Chain, closed: ClosedClass) -> str:
+    names = listed(chain.names(closed.members))
+    if len(closed.members) == 1:
+        return f"{names} is absorbing."
+    law = ", ".join(f"{share:.3g}" for share in closed.stationary)
+    pace = (
+        f"period {closed.period}"
+        if closed.period > 1
+        else f"spectral gap {closed.spectral_gap:.3g}"
+    )
+    return (
+        f"{names} has {f'stationary law ({law}) and ' if len(closed.members) <= 6 else ''}{pace}."
+    )
+
+
+def _error_bars(result: "StreamResult") -> Finding:
+    question = "How wide is the error bar of a mean?"
+    if not result.error_bars:
+        return Finding(question, CANNOT_TELL, "There are too few rows, or nothing varies.")
+    bar = result.error_bars[0]
+    if result.log.values is None:
+        bar = max(result.error_bars, key=lambda bar: bar.times_independent)
+    if bar.unit == "step" and bar.df < 3:
+        detail = f"The {bar.quantity} changes too slowly for a log of this length."
+        return Finding(question, CANNOT_TELL, detail)
+    answer = f"{bar.times_independent:.3g} times what independence says"
+    if np.isfinite(bar.times_mimic):
+        answer += f", and {bar.times_mimic:.3g} times what the first-order mimic says"
+    source = "the spread between runs" if bar.unit == "run" else "the long-run variance"
+    widest = "" if result.log.values is not None else ", the most affected"
+    detail = (
+        f"That is for the {bar.quantity}{widest}: {bar.mean:.4g}, with 95% interval {bar.low:.4g} "
+        f"to {bar.high:.4g}, from {source}."
+    )
+    return Finding(question, f"{answer}.", detail)
+
+
+def cautions(result: "StreamResult") -> list[str]:
+    found, mimic = list(result.log.cautions), result.mimic
+    chain = mimic.chain
+    if result.log.missing:
+        found.append(f"{counted(result.log.missing, 'missing value')} broke the sequence.")
+    if len(chain.unresolved):
+        found.append(
+            f"{listed(chain.names(chain.unresolved))} appeared only as a run was ending, so what "
+            "follows is unknown, and the classes leave it out. Pass --done if runs truly end there."
+        )
+    thin = [c.members for c in chain.classes if 0 < mimic.counts[c.members].sum() < THIN_CLASS]
+    if thin and result.log.transitions >= LEAST_STEPS:
+        found.append(
+            f"Fewer than {THIN_CLASS} steps show that {listed(chain.names(thin[0]))} is closed. "
+            "More data may show a way out."
+        )
+    if result.drift.p is not None and result.drift.p <= 0.05:
+        found.append(
+            "Drift can pass for memory in the order test. Stationary laws and error bars assume "
+            "a law that stays the same, so read them as averages over this log."
+        )
+    if (result.order or 0) > mimic.order and not (result.sharing and result.sharing.differ):
+        found.append(
+            f"A mimic of order {mimic.order} keeps the long-run shares, but not the error bars, "
+            f"the mixing time, or the mean of anything that reads more than {mimic.order + 1} "
+            f"consecutive states. Pass --order {result.order} for one that remembers more."
+        )
+    return found
