@@ -2,6 +2,8 @@
 
 import typer
 
+from trainmem.cli import simulate, stream
+
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
@@ -13,3 +15,7 @@ app = typer.Typer(
 @app.callback()
 def _main() -> None:
     """Find out what a training run remembers."""
+
+
+app.command()(stream.stream)
+app.command()(simulate.simulate)
