@@ -1,9 +1,11 @@
 """What trainmem raises and warns with."""
 
 import difflib
+import importlib
 import warnings
 from collections.abc import Iterable
 from numbers import Integral
+from typing import Any
 
 
 class InputError(ValueError):
@@ -31,3 +33,14 @@ def check_choice(kind: str, given: object, valid: Iterable[str]) -> None:
 def check_count(name: str, given: object, least: int = 1) -> None:
     if isinstance(given, bool) or not isinstance(given, Integral) or int(given) < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {given!r}.")
+
+
+def require(module: str, extra: str) -> Any:
+    """Import what an extra installs, or give the line that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"This needs {module.partition('.')[0]}; in trainmem's checkout, run: "
+            f'pip install ".[{extra}]"'
+        ) from error
