@@ -59,9 +59,10 @@ def alarms(draw: Callable[[np.random.Generator], np.ndarray], repeats: int) -> n
     for _ in range(repeats):
         log = as_log(draw(rng))
         test, shared = order_test(log, 1, rng), None
+        order = order_within_runs(log, 4, rng)
         if len(log.run_names) > 1:
-            shared = sharing_test(log, order_within_runs(log, 4, rng), rng).p
-        found.append([test.p, test.p_calibrated, shared, drift_test(log, rng).p])
+            shared = sharing_test(log, order, rng).p
+        found.append([test.p, test.p_calibrated, shared, drift_test(log, order, rng).p])
     ps = np.array(found, dtype=float)
     return np.where(np.isnan(ps).all(axis=0), np.nan, (ps <= 0.05).mean(axis=0))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
 from typing import Any
 
@@ -52,16 +53,22 @@ class Mimic:
 
 def long_run_law(matrix: np.ndarray, start: np.ndarray) -> np.ndarray:
     """The share of time that a chain spends in each state, averaged over where it is absorbed."""
-    if (matrix > 0).all():
+    classes, transient = _structure((matrix > 0).tobytes(), len(matrix))
+    if len(classes[0]) == len(matrix):
         return chains.stationary(matrix)
-    classes = chains.communicating_sets(matrix, closed=True)
-    transient = np.setdiff1d(np.arange(len(matrix)), np.concatenate(classes))
     law = np.zeros(len(matrix))
     for members, mass in zip(
         classes, start @ chains.absorption(matrix, classes, transient), strict=True
     ):
         law[members] = mass * chains.stationary(matrix[np.ix_(members, members)])
     return law
+
+
+@lru_cache(maxsize=16)
+def _structure(links: bytes, size: int) -> tuple[list[np.ndarray], np.ndarray]:
+    """Closed classes and transient states. They seldom change from one x to the next."""
+    classes = chains.communicating_sets(np.frombuffer(links, bool).reshape(size, size), closed=True)
+    return classes, np.setdiff1d(np.arange(size), np.concatenate(classes))
 
 
 def word_law(model: FiniteModel, matrix: np.ndarray, start: np.ndarray, length: int) -> np.ndarray:

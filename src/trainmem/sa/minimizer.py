@@ -84,13 +84,14 @@ def minimize(
         settle: noise steps at each point before it is evaluated. By default the true noise's
             settling time, measured again as x moves. Too few give the point that SGD finds.
         bounds: as in scipy: a (low, high) pair for each coordinate. fun is never called outside.
-        step: the first step size; later ones fall as (k + 1 + maxiter/10)^-0.602. By default it
+        step: the first step size; later ones fall as (k + 1 + maxiter/100)^-0.602. By default it
             comes from the curvature and slope measured at x0.
         delta: the first width of the differences; later ones fall as (k + 1)^-0.101.
         callback: called with x after each iteration. It may raise StopIteration.
 
-    Returns scipy's OptimizeResult. `x` is the mean of the last quarter of the iterates, `fun` the
-    mean value there, and `path` every iterate. `success` says that no descent was left to see.
+    Returns scipy's OptimizeResult. `x` is the mean of the last quarter of the iterates, `spread`
+    their standard deviation, `fun` the mean value at x, and `path` every iterate. `success` says
+    that no descent was left to see.
 
     >>> minimize(lambda x: ((x - 1) ** 2).sum(), [0.0, 3.0]).x.round(2)
     array([1., 1.])
@@ -115,7 +116,6 @@ def minimize(
             return values - level
 
         objective.move_on(y)
-        width = objective.width_at(y, width)
         return estimator(values_at, len(y), width, rng)
 
     for k in range(maxiter):
@@ -127,8 +127,11 @@ def minimize(
             spread = np.sqrt(np.mean([(gradient(y, delta) ** 2).sum() for _ in range(20)]))
             first = _first_step(objective, y, delta, spread, rng) if step is None else step
             check_range("step", first, 1e-300, 1e300)
-        gain = first * ((1 + maxiter / 10) / (k + 1 + maxiter / 10)) ** GAIN_POWER
-        move = gain * gradient(y, delta / (k + 1) ** WIDTH_POWER)
+        gain = first * ((1 + maxiter / 100) / (k + 1 + maxiter / 100)) ** GAIN_POWER
+        width = objective.width_at(y, delta / (k + 1) ** WIDTH_POWER)
+        if method == "one-point" and k and len(y) * np.linalg.norm(y - path[-2]) > width / 4:
+            baseline = objective.values(y[None])[0]  # after a long move the old level would swamp g
+        move = gain * gradient(y, width)
         reach = max(1.0, np.linalg.norm(y), 10 * delta)  # no single estimate may throw x far
         path.append(objective.inside(y - move * min(1.0, reach / (np.linalg.norm(move) + 1e-300))))
         slopes.append((y - path[-1]) / gain)
@@ -198,7 +201,7 @@ def _result(
     for _ in range(20 if objective.walker is None else 200):
         objective.move_on(y)
         values.append(objective.values(y[None])[0])
-    room = 3 * late.std(axis=0) / np.sqrt(len(late)) + 1e-6 * spread
+    room = 3 * late.std(axis=0) / np.sqrt(len(late)) + 1e-4 * spread
     level = bool((np.abs(late.mean(axis=0)) <= room).all())
     status = 99 if len(slopes) < maxiter else 0 if level else 1
     message = {
@@ -214,6 +217,7 @@ def _result(
         message=message,
         nit=len(slopes),
         nfev=objective.calls,
+        spread=objective.point(path[-len(late) :].std(axis=0)),
         settle=objective.settle,
         path=path[:, 0] if objective.scalar else path,
     )

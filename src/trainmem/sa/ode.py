@@ -91,7 +91,7 @@ def path(field: Field, y: np.ndarray, times: np.ndarray) -> np.ndarray:
     """The solution at rising times from 0. It is NaN from where it could not be followed."""
     found = np.full((len(times), len(y)), np.nan)
     found[times == 0] = y
-    solver = integrate.LSODA(_rationed(field), 0, y, times[-1], rtol=1e-7, atol=1e-10)
+    solver = integrate.LSODA(_rationed(field), 0, y, times[-1], rtol=1e-6, atol=1e-9)
     try:
         while solver.status == "running" and times[-1] > 0 and np.abs(solver.y).max() < 1e15:
             solver.step()
@@ -148,7 +148,10 @@ def _cycle(slope: Any, y: np.ndarray, span: float) -> LimitSet | None:
 
 
 def _jacobian(field: Field, y: np.ndarray) -> np.ndarray:
-    return np.atleast_2d(optimize.approx_fprime(y, field, 1e-7 * _scale(y)))
+    try:
+        return np.atleast_2d(optimize.approx_fprime(y, field, 1e-7 * _scale(y)))
+    except _GaveUp:  # y is at the edge of the kernel's domain
+        return np.atleast_2d(optimize.approx_fprime(y, field, -1e-7 * _scale(y)))
 
 
 def stability(field: Field, y: np.ndarray) -> str:

@@ -17,7 +17,7 @@ from trainmem.sa.regimes import Regime, Regimes, later_regimes, regimes_of
 from trainmem.sa.results import Comparison, Limit, Prediction, Simulation, nearest_limit
 from trainmem.sa.source import FiniteModel, Noise
 
-TRACKED_RUNS, GRID = 12, 129
+TRACKED_RUNS, GRID = 8, 129
 
 
 def predict(h: Update, noise: Noise, x0: Any, **options: Any) -> Prediction:

@@ -101,7 +101,7 @@ def _estimated(paths: Sampled, burn_in: bool) -> Regimes:
     groups = [list(range(runs))]
     if runs > 1:
         coarse = late * 4 // len(paths.values) if paths.rounded else late
-        found = stream(coarse[:, -max(200, 30_000 // runs) :])
+        found = stream(coarse[:, -max(250, 25_000 // runs) :])
         groups = [[int(name) for name in part.groups] for part in found.components]
         if found.spread and groups:
             cautions.append("Runs differ within a component too, so each limit is a range.")

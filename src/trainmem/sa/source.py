@@ -110,7 +110,7 @@ def pick(weights: np.ndarray, uniform: float) -> int:
 
 @register_jitable
 def pick_checked(row: np.ndarray, uniform: float) -> int:
-    if not (abs(row.sum() - 1) <= 1e-6 and row.min() >= -1e-12):
+    if not (abs(row.sum() - 1) <= 1e-6 and row.min() >= -1e-7):
         raise InputError(
             "The kernel gave a row that is not a probability law at an x that a run reached; "
             "clip its entries, or keep x within bounds."
@@ -132,9 +132,9 @@ def laws(given: Any, name: str) -> np.ndarray:
     """An array whose last axis holds probabilities."""
     array = np.atleast_1d(floats(given, name))
     sums = array.sum(axis=-1)
-    if array.min() < -1e-12 or np.abs(sums - 1).max() > 1e-6:
+    if array.min() < -1e-7 or np.abs(sums - 1).max() > 1e-6:
         worst = sums.flat[np.argmax(np.abs(sums - 1))]
-        fault = f"holds {array.min():.6g}" if array.min() < -1e-12 else f"sums to {worst:.6g}"
+        fault = f"holds {array.min():.6g}" if array.min() < -1e-7 else f"sums to {worst:.6g}"
         raise InputError(f"Each row of {name} must be probabilities that sum to 1; one {fault}.")
     return np.maximum(array, 0)
 

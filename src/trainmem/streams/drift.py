@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainmem.streams.mimic import block_counts, by_history, time_blocks
-from trainmem.streams.sequences import Sequences
+from trainmem.streams.sequences import DENSE_CELLS, Sequences
 
-DRAWS = 1999
+DRAWS, LONGER = 1999, 5
 LEAST_STEPS, LEAST_BLOCKS, MOST_CELLS = 100, 8, 2000
 
 
@@ -17,10 +17,11 @@ class Drift:
     shares: np.ndarray  # of each state (columns), in up to eight stretches of the runs
 
 
-def drift_test(log: Sequences, rng: np.random.Generator) -> Drift:
+def drift_test(log: Sequences, order: int, rng: np.random.Generator) -> Drift:
     """Accumulate the mimic's errors over time, and compare with the blocks in random order.
 
-    Whole blocks move, so memory that is shorter than a block is not mistaken for drift.
+    Memory must not pass for drift. So the mimic has the stream's own `order`, and if that is
+    above one the blocks are longer, to hold whatever memory is left.
     """
     blocks, size = time_blocks(log), len(log.labels)
     occupancy = np.bincount(blocks // 5 * size + log.states, minlength=8 * size).reshape(8, size)
@@ -28,7 +29,10 @@ def drift_test(log: Sequences, rng: np.random.Generator) -> Drift:
     shares = occupancy / occupancy.sum(axis=1, keepdims=True)
     if log.transitions < LEAST_STEPS:
         return Drift(None, shares)
-    errors = _errors(log, blocks)
+    history = max(order, 1)
+    while history > 1 and log.unit_count ** (history + 1) > DENSE_CELLS:
+        history -= 1
+    errors = _errors(log, history, blocks if order <= 1 else blocks // LONGER)
     count = len(errors)
     if count < LEAST_BLOCKS:
         return Drift(None, shares)
@@ -39,11 +43,11 @@ def drift_test(log: Sequences, rng: np.random.Generator) -> Drift:
     return Drift(float(np.mean(wander >= wander[0] - 1e-9)), shares)
 
 
-def _errors(log: Sequences, blocks: np.ndarray) -> np.ndarray:
+def _errors(log: Sequences, order: int, blocks: np.ndarray) -> np.ndarray:
     """Observed less expected counts in each block, for common transitions and for each state."""
     size = len(log.labels)
-    words, totals = log.word_counts(1)
-    counts = block_counts(log, 1, words, blocks)
+    words, totals = log.word_counts(order)
+    counts = block_counts(log, order, words, blocks)
     history, summing = by_history(words, size)
     visits = (counts @ summing).toarray()
     share = totals / visits.sum(axis=0)[history]

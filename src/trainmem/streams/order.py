@@ -10,7 +10,7 @@ from trainmem.streams.sequences import DENSE_CELLS, Sequences
 
 MAX_ORDER = 8
 DRAWS = 1999
-WALK_ROWS = 30_000  # longer logs are calibrated by drawing tables, which costs nothing per row
+WALK_ROWS = 20_000  # longer logs are calibrated by drawing tables, which costs nothing per row
 TABLE_DRAWS, TABLE_CELLS, TABLE_SIDE, TABLES = 999, 20_000, 50, 400
 LEAST_STEPS = 50
 
@@ -156,7 +156,7 @@ def _p_by_walks(log: Sequences, order: int, rng: np.random.Generator, within_run
     edges = np.argsort(source, kind="stable")
     first_edge = np.searchsorted(source[edges], np.arange(root + 2))
     threshold = observed * (1 - 1e-10)  # ties count as extreme, whatever the rounding
-    draws = TABLE_DRAWS if within_runs else DRAWS
+    draws = 399 if within_runs else DRAWS if len(rows) <= 5000 else TABLE_DRAWS
     edge_data = target[edges], column[edges], row_reached[edges]
     return monte_carlo_p(*shuffle_walks(first_edge, *edge_data, weight, threshold, draws, rng))
 

@@ -150,7 +150,7 @@ def sequences_from(
     )
     done = columns.flags_in(table.columns[roles.done], roles.done) if roles.done else None
     times = columns.times_in(table.columns[roles.time], roles.time) if roles.time else None
-    table.columns.clear()
+    table.release()
     order = _row_order(group.codes, times, cautions)
     states, runs = state.codes[order], group.codes[order]
 

@@ -35,6 +35,11 @@ class _Steps:
     bounds: np.ndarray  # where each run begins, and the end
     simulator: tuple[np.ndarray, ...]
 
+    @property
+    def quarters(self) -> np.ndarray:
+        cuts = self.bounds[:-1, None] + np.diff(self.bounds)[:, None] * np.arange(4) // 4
+        return np.append(cuts, len(self.cells))
+
     def redrawn(self, rng: np.random.Generator) -> np.ndarray:
         return redraw_steps(*self.simulator, rng)
 
@@ -56,7 +61,8 @@ def sharing_test(log: Sequences, order: int, rng: np.random.Generator) -> Sharin
         return SharingTest(None, order, len(rows))
     steps = _steps(part, order, rows, runs)
     p = _p_between_runs(steps, rng)
-    if p <= 0.05:
+    # Slow hidden memory makes any two stretches differ, even two of the same run.
+    if p <= 0.05 and ((order > 1 and len(steps.bounds) > 3) or _runs_wander(steps, rng)):
         p = max(p, _p_beyond_wandering(steps, rng))
     return SharingTest(p, order, len(rows))
 
@@ -84,34 +90,31 @@ def _p_between_runs(steps: _Steps, rng: np.random.Generator) -> float:
     return monte_carlo_p(int(extreme), draws)
 
 
-def _p_beyond_wandering(steps: _Steps, rng: np.random.Generator) -> float:
-    """Guard against slow hidden memory, which makes any two stretches differ, even of one run.
-
-    If the quarters of a run disagree with each other, the runs must differ by more than quarters
-    dealt out to runs at random do. Otherwise there is nothing to guard against, and this is 0.
-    """
+def _runs_wander(steps: _Steps, rng: np.random.Generator) -> bool:
+    """Whether the quarters of a run disagree with each other."""
     lengths = np.diff(steps.bounds)
-    cuts = np.append(
-        steps.bounds[:-1, None] + lengths[:, None] * np.arange(4) // 4, len(steps.cells)
-    )
     # One kernel for each run: give every run its own copy of each context.
     run = np.repeat(np.arange(len(lengths)), lengths)
     words, own = np.unique(run * len(steps.context_of) + steps.cells, return_inverse=True)
     owner, cell = np.divmod(words, len(steps.context_of))
     keys = owner * (steps.context_of[-1] + 1) + steps.context_of[cell]
     own_context = np.unique(keys, return_inverse=True)[1]
-    within = [
-        agreement(cells, cuts, own_context)[0]
+    observed, *chance = (
+        agreement(cells, steps.quarters, own_context)[0]
         for cells in (own, *(_shuffled(own, own_context, rng) for _ in range(19)))
-    ]
-    if within[0] <= np.mean(within[1:]) + 3 * np.std(within[1:]) + 1e-9:
-        return 0.0
-    quarters, sizes = np.split(steps.cells, cuts[1:-1]), np.diff(cuts)
-    observed, extreme = steps.score(steps.cells, steps.bounds), 0
+    )
+    return bool(observed > np.mean(chance) + 2.5 * np.std(chance) + 1e-9)
+
+
+def _p_beyond_wandering(steps: _Steps, rng: np.random.Generator) -> float:
+    """Compare with runs made of quarters dealt out at random."""
+    sizes, firsts = np.diff(steps.quarters), steps.quarters[:-1]
+    observed, extreme, rows = steps.score(steps.cells, steps.bounds), 0, np.arange(sizes.sum())
     for _ in range(399):
-        dealt = rng.permutation(len(quarters))
-        bounds = np.append(0, np.cumsum(sizes[dealt])[3::4])
-        extreme += steps.score(np.concatenate([quarters[i] for i in dealt]), bounds) >= observed
+        dealt = rng.permutation(len(sizes))
+        ends = np.cumsum(sizes[dealt])
+        cells = steps.cells[rows + np.repeat(firsts[dealt] - ends + sizes[dealt], sizes[dealt])]
+        extreme += steps.score(cells, np.append(0, ends[3::4])) >= observed - 1e-9
     return (int(extreme) + 1) / 400
 
 

@@ -47,6 +47,11 @@ class Table:
     roles: Roles
     cautions: list[str] = field(default_factory=list)
 
+    def release(self) -> None:
+        """Drop the columns, and make Arrow hand their memory back."""
+        self.columns.clear()
+        pa.default_memory_pool().release_unused()
+
 
 def load_table(data: Any, roles: Roles) -> Table:
     if isinstance(data, str | os.PathLike):

@@ -1,0 +1,122 @@
+"""The commands that make or read a run folder: demo, run and report."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from trainmem.cli.common import Json, show, working
+
+if TYPE_CHECKING:
+    from trainmem.results.result import Report
+    from trainmem.study.plan import Plan
+
+Out = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="DIR", help="The run folder; the same command continues it. [default: runs/NAME]"
+    ),
+]
+Seeds = Annotated[int | None, typer.Option(metavar="N", help="How many seeds; more extend a run.")]
+
+
+def demo(out: Out = None, seeds: Seeds = None, as_json: Json = False) -> None:
+    """Measure the memory of three optimizers on scikit-learn's digits."""
+    from trainmem.study.settings import PRESETS
+
+    run(str(PRESETS / "demo.toml"), out=out, seeds=seeds, workers=1, as_json=as_json)
+
+
+def run(
+    study: Annotated[
+        str, typer.Argument(help="A study file, or the preset paper, paper-reduced or demo.")
+    ],
+    out: Out = None,
+    seeds: Seeds = None,
+    data: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Use this data in place of the study's."),
+    ] = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="Local processes. [default: one a GPU, or one a core up to 4]"
+        ),
+    ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler.")
+    ] = None,
+    cache: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Keep base models here, for other studies too."),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List the cells with their time and memory.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Run a grid of measurements, resumably. Exits with 1 if some cells failed."""
+    with working():
+        from trainmem.study.plan import read_plan
+        from trainmem.study.runner import run_study
+
+        typed = data and [_from_here(name) for name in data]
+        changes = {name: v for name, v in {"seeds": seeds, "data": typed}.items() if v is not None}
+        plan = read_plan(study, changes)
+        out = out or Path("runs", plan.name)
+        if dry_run:
+            text, fields = _dry_run(plan, workers)
+        else:
+            result = run_study(plan, out, workers=workers, scheduler=scheduler, cache=cache)
+            text, fields = _described(result, out)
+    show(text, fields, as_json)
+    raise typer.Exit(int(bool(fields.get("failures"))))
+
+
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
+    interval: Annotated[
+        str | None, typer.Option(metavar="NAME", help="t, or pooled-bootstrap.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Rebuild a run folder's summary and page from its measurements."""
+    with working():
+        from trainmem.results.loading import load
+
+        result = load(folder, interval=interval)
+        result.write_derived(folder)
+    show(*_described(result, folder), as_json)
+
+
+def _from_here(data: str) -> str:
+    """Paths in a study file are relative to that file, but a typed one is relative to us."""
+    from trainmem.zoo.data import BUILT_IN
+
+    return data if data in BUILT_IN else str(Path(data).expanduser().absolute())
+
+
+def _described(result: "Report", folder: Path) -> tuple[str, dict[str, Any]]:
+    page = folder / "report.html"
+    return f"{result}\n\nReport: {page}", {**result.to_dict(), "report": page}
+
+
+def _dry_run(plan: "Plan", workers: int | None) -> tuple[str, dict[str, Any]]:
+    from trainmem.results.tables import table_text
+    from trainmem.study.estimate import estimate
+    from trainmem.study.runner import usual_workers
+
+    table, workers = estimate(plan), workers or usual_workers(plan)
+    minutes, memory = table["minutes"].sum() / workers, table["memory_gb"].max()
+    text = (
+        f"{table_text(table.round(2))}\n\nAbout {minutes:,.1f} minutes with {workers} "
+        f"worker{'s' * (workers > 1)}, "
+        f"and up to {memory:.1f} GB each. That is for the loop engine and no early stop"
+        f"{', and for the pilot alone' if plan.study.precision else ''}."
+    )
+    return text, {
+        "cells": table.to_dict("records"),
+        "minutes": minutes,
+        "memory_gb": memory,
+        "workers": workers,
+    }

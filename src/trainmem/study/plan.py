@@ -1,0 +1,111 @@
+"""A study, read and checked: its cells with their data and code."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainmem.errors import InputError
+from trainmem.results.result import checked_analysis
+from trainmem.state.rng import global_generators, preserved, reseed
+from trainmem.state.values import fingerprint
+from trainmem.study import building
+from trainmem.study.code import Code, gather, is_own, resolve
+from trainmem.study.settings import Cell, Study, cells, locate, read_study
+from trainmem.study.tasks import Order, software
+from trainmem.zoo import data as zoo
+
+BASE_FORMAT = 1  # part of each cached base's name, so a new format simply misses the cache
+
+
+@dataclass
+class Plan:
+    name: str
+    study: Study
+    cells: list[Cell]
+    code: Code
+    data: dict[str, zoo.Data]
+    fingerprints: dict[str, str]  # of the data
+
+    def recipe(self, cell: Cell) -> building.Recipe:
+        return building.Recipe(self.study, cell, self.code, self.data[cell.data])
+
+    def order(self, cell: Cell) -> Order:
+        return Order(self.study, cell, self.code, software())
+
+    def identity(self) -> dict[str, Any]:
+        """What may not change in a folder. Data counts by content, so it may move."""
+        settings = self.study.model_dump(exclude={"seeds", "data", "interval", "margin"})
+        names = list(dict.fromkeys(cell.key["data"] for cell in self.cells))
+        return {**settings, "data": names, **software()}
+
+    def ingredients(self, cell: Cell) -> dict[str, Any]:
+        """By cell, so that mending the code of one that failed does not undo the others."""
+        code = self._sources(building.references(self.study, cell))
+        return {"data": {cell.key["data"]: self.fingerprints[cell.data]}, "code": code}
+
+    def _sources(self, references: list[str]) -> dict[str, str]:
+        own = sorted(
+            {reference.rpartition(":")[0] for reference in references if is_own(reference)}
+        )
+        return {name: fingerprint(text) for file in own for name, text in self.code[file].files}
+
+    def base_name(self, cell: Cell, seed: int) -> str:
+        study = self.study
+        optimizer = study.base.optimizer or cell.optimizer
+        code = self._sources([cell.model, optimizer.name, study.base.augmentation])
+        training = (
+            study.base.model_dump_json(),
+            optimizer.model_dump_json(exclude={"label"}),
+            cell.stage,
+            seed,
+        )
+        machine = (software(), study.threads, study.device)
+        return (
+            fingerprint(
+                [BASE_FORMAT, self.fingerprints[cell.data], cell.model, code, training, machine]
+            )
+            + ".pt"
+        )
+
+
+def read_plan(name: str, changes: dict[str, Any]) -> Plan:
+    file = locate(name)
+    study = read_study(file, changes)
+    building.check_options(study)
+    checked_analysis(study.interval, study.margin)
+    found = cells(study)
+    building.counts(study, found[0])
+    used = [reference for cell in found for reference in building.references(study, cell)]
+    code = gather([*study.data, *used], file.parent)
+    data = {
+        name: _data(name, file.parent, code).cut(study.train_rows, study.probe)
+        for name in study.data
+    }
+    plan = Plan(file.stem, study, found, code, data, {n: fingerprint(d) for n, d in data.items()})
+    datasets = {}
+    for cell in found:
+        recipe = plan.recipe(cell)
+        recipe.datasets = datasets[cell.data] = datasets.get(cell.data) or recipe.datasets
+        building.check_parts(recipe)
+    return plan
+
+
+def _data(name: str, folder: Path, code: Code) -> zoo.Data:
+    if is_own(name):
+        with preserved(global_generators()):
+            reseed(global_generators().values(), 0)  # a random split must be the same next time
+            given = resolve(name, {}, "data", code)()
+            if not (isinstance(given, tuple | list) and len(given) == 2):
+                raise InputError(f"{name} must return two data sets: for training, and held out.")
+            return zoo.from_datasets(*given)
+    if name in zoo.BUILT_IN:
+        return zoo.built_in(
+            name, Path(os.environ.get("TRAINMEM_DATA", "~/.cache/trainmem")).expanduser()
+        )
+    if not (path := folder / Path(name).expanduser()).exists():
+        raise InputError(
+            f"The data {name!r} is no file or folder (looked at {path}), and none of: "
+            f"{', '.join(zoo.BUILT_IN)}, file.py:function."
+        )
+    return zoo.from_path(path)
