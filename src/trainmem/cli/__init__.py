@@ -2,7 +2,7 @@
 
 import typer
 
-from trainmem.cli import simulate, stream
+from trainmem.cli import audit, diff, run, simulate, stream
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -17,5 +17,10 @@ def _main() -> None:
     """Find out what a training run remembers."""
 
 
+app.command()(run.demo)
+app.command()(run.run)
+app.command()(run.report)
+app.command()(audit.audit)
+app.command()(diff.diff)
 app.command()(stream.stream)
 app.command()(simulate.simulate)

@@ -1,0 +1,57 @@
+"""A user's command, split into words and leading NAME=value settings. No shell is involved."""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainmem.errors import InputError
+
+DIR = "{dir}"
+_SETTING = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_SHELL_WORDS = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>&1", "2>"}
+
+
+@dataclass(frozen=True)
+class Command:
+    role: str  # "train" or "resume"
+    words: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, role: str, given: str | Sequence[str | os.PathLike[str]]) -> "Command":
+        try:
+            words = shlex.split(given) if isinstance(given, str) else list(map(os.fspath, given))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"The {role} command cannot be split into words: {error}.") from None
+        if all(map(_SETTING.fullmatch, words)):
+            raise InputError(f"The {role} command is empty; give one like 'python train.py'.")
+        if shell := _SHELL_WORDS.intersection(words):
+            raise InputError(
+                f"The {role} command holds {min(shell)!r}, but it runs without a shell; "
+                "put it in a script, or in bash -c '...'."
+            )
+        return cls(role, tuple(words))
+
+    def __str__(self) -> str:
+        return " ".join(
+            w if shlex.quote(w.replace(DIR, "d"))[0] != "'" else shlex.quote(w) for w in self.words
+        )
+
+    @property
+    def mentions_dir(self) -> bool:
+        return any(DIR in word for word in self.words)
+
+    def filled(self, folder: Path, *, moved: bool) -> tuple[list[str], dict[str, str]]:
+        """Arguments and settings. If the run is `moved` into scratch, scripts are still found."""
+        words = [word.replace(DIR, str(folder)) for word in self.words]
+        settings = {}
+        while setting := _SETTING.fullmatch(words[0]):
+            settings[setting[1]] = setting[2]
+            del words[0]
+        for index, word in enumerate(words):
+            program = word.endswith((".py", ".sh")) or (index == 0 and "/" in word)
+            if moved and program and Path(word).is_file():
+                words[index] = str(Path(word).absolute())
+        return words, settings

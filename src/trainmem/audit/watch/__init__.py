@@ -1,0 +1,1 @@
+"""The watcher, which runs inside the user's script. It needs only torch and NumPy there."""

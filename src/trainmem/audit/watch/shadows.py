@@ -1,0 +1,60 @@
+"""Recognises a shadow of the weights, such as a moving average, by its shape and its values."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainmem.state.values import tensors
+
+# Gradients and moments have the weights' shapes too, but do not point the same way.
+_LEAST_COSINE = 0.3
+
+
+def shadow_modules(modules: dict[str, nn.Module], held: set[int]) -> Iterator[tuple[str, str]]:
+    """Owner and prefix of each untrained module that is built like a trained one."""
+    parts = [
+        (owner, prefix, list(part.parameters()))
+        for owner, module in modules.items()
+        for prefix, part in module.named_modules()
+        if prefix.count(".") < 2
+    ]
+    trained = {_shapes(found) for *_, found in parts if any(id(p) in held for p in found)}
+    total = sum(p.numel() for m in modules.values() for p in m.parameters() if id(p) in held)
+    taken: list[tuple[str, str]] = []
+    for owner, prefix, found in parts:
+        untrained = bool(found) and not any(id(p) in held for p in found)
+        # A frozen block beside trained ones of its kind is no shadow.
+        whole = not prefix or ("." not in prefix and sum(p.numel() for p in found) >= total)
+        inside = any(owner == o and is_under(prefix, p) for o, p in taken)
+        if untrained and whole and not inside and _shapes(found) in trained:
+            taken.append((owner, prefix))
+            yield owner, prefix
+
+
+def is_under(name: str, prefix: str) -> bool:
+    return not prefix or f"{name}.".startswith(f"{prefix}.")
+
+
+def _shapes(found: Iterable[Tensor]) -> tuple[torch.Size, ...]:
+    return tuple(tensor.shape for tensor in found)
+
+
+def is_shadow(value: Any, weights: list[Tensor], shapes: set[torch.Size]) -> bool:
+    """`shapes` are those of all parameters and buffers, and `weights` the trained parameters."""
+    found = [tensor for tensor in tensors(value) if tensor.is_floating_point()]
+    if not found or not weights or any(tensor.grad_fn for tensor in found):
+        return False
+    if len(found) == 1 and found[0].shape == (sum(weight.numel() for weight in weights),):
+        return _alike(found[0], torch.cat([weight.detach().flatten() for weight in weights]))
+    if len(found) < min(2, len(weights)) or not set(_shapes(found)) <= shapes:
+        return False
+    trained = set(_shapes(weights))
+    largest = max(found, key=lambda tensor: tensor.numel() * (tensor.shape in trained))
+    return any(weight.shape == largest.shape and _alike(largest, weight) for weight in weights)
+
+
+def _alike(first: Tensor, second: Tensor) -> bool:
+    pair = (tensor.detach().flatten().float().cpu() for tensor in (first, second))
+    return float(torch.cosine_similarity(next(pair), next(pair), dim=0)) > _LEAST_COSINE

@@ -1,0 +1,31 @@
+"""trainmem diff"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from trainmem.cli.common import Json, show, working
+from trainmem.files import to_json, write_atomically
+
+
+def diff(
+    a: Annotated[Path, Argument(help="A checkpoint file or folder, or a record.")],
+    b: Annotated[Path, Argument(help="Another of the same kind.")],
+    allow_pickle: Annotated[
+        bool, Option("--allow-pickle", help="Unpickle the files, which can run any code in them.")
+    ] = False,
+    out: Annotated[Path | None, Option(help="Write report.html and diff.json here.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Compare two checkpoints or two records. The exit status is 0 if equal, and 1 if not."""
+    from trainmem.records.comparing import diff as compare
+
+    with working():
+        result = compare(a, b, allow_pickle=allow_pickle)
+        if out:
+            write_atomically(out / "diff.json", to_json(result.to_dict()))
+            typer.echo(f"Wrote {result.report(out / 'report.html')}", err=True)
+    show(str(result), result.to_dict(), as_json)
+    raise typer.Exit(0 if result.equal else 1)

@@ -1,0 +1,1 @@
+"""What a run leaves behind: per-step records, complete checkpoints, and their comparison."""

@@ -1,0 +1,95 @@
+"""Two checkpoints, value by value, in little memory."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from trainmem.records.checkpoints import Contents, read_checkpoint
+from trainmem.records.result import Diff, Difference
+from trainmem.results.page import Finding
+from trainmem.state.carriers import CARRIERS, WIRING
+from trainmem.state.contrast import contrast, summary
+from trainmem.state.values import identical
+
+_CHUNK = 2**20  # elements
+_ORDER = (*CARRIERS[:-1], WIRING, "other")
+
+
+def compare_checkpoints(a: Path, b: Path, allow_pickle: bool) -> Diff:
+    (ours, our_notes), (theirs, their_notes) = (read_checkpoint(p, allow_pickle) for p in (a, b))
+    carriers = {path: carrier for path, (carrier, _) in (theirs | ours).items()}
+    found = (_difference(carrier, path, ours, theirs) for path, carrier in carriers.items())
+    differences = sorted(filter(None, found), key=lambda each: _ORDER.index(each.carrier))
+    held = [carrier for carrier in _ORDER if carrier in carriers.values()]
+    return Diff(
+        "checkpoints",
+        str(a),
+        str(b),
+        _finding(list(dict.fromkeys(each.carrier for each in differences)), held),
+        differences,
+        absent=[carrier for carrier in CARRIERS[:-1] if carrier not in held],
+        carriers=[_sizes(carrier, carriers, differences) for carrier in held],
+        notes=list(dict.fromkeys(our_notes + their_notes)),
+    )
+
+
+def _difference(carrier: str, path: str, ours: Contents, theirs: Contents) -> Difference | None:
+    if path not in ours or path not in theirs:
+        sides = (summary(side[path][1]) if path in side else "absent" for side in (ours, theirs))
+        return Difference(carrier, path, next(sides), next(sides))
+    first, second = ours[path][1], theirs[path][1]
+    if identical(first, second):
+        return None
+    if carrier == "rng":
+        return Difference(carrier, path, "one state", "another")
+    element, a, b = contrast(first, second)
+    if isinstance(first, Tensor) and isinstance(second, Tensor) and first.dtype != second.dtype:
+        a, b = (f"{value.dtype}".removeprefix("torch.") for value in (first, second))
+    return Difference(carrier, path, a, b, element, _distance(first, second))
+
+
+def _distance(first: Any, second: Any) -> float | None:
+    if type(first) in (int, float) and type(second) in (int, float):
+        return abs(first - second)
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+        return None
+    if first.shape != second.shape or first.is_quantized or second.is_quantized:
+        return None
+    wide = complex if first.is_complex() or second.is_complex() else float
+    chunks = (value.detach().to_dense().reshape(-1).split(_CHUNK) for value in (first, second))
+    pairs = zip(*chunks, strict=True)
+    return math.hypot(*(float((x.to(wide) - y.to(wide)).norm()) for x, y in pairs))  # type: ignore[call-overload]
+
+
+def _sizes(carrier: str, carriers: dict[str, str], differences: list[Difference]) -> dict[str, Any]:
+    distances = [each.distance for each in differences if each.carrier == carrier]
+    # A sum over some of the values would understate it, and counters have no common unit.
+    summable = carrier in ("weights", "buffers", "gradients", "optimizer", "average")
+    known = [distance for distance in distances if distance is not None]
+    return {
+        "carrier": carrier,
+        "values": list(carriers.values()).count(carrier),
+        "differing": len(distances),
+        "distance": math.hypot(*known) if summable and len(known) == len(distances) else None,
+    }
+
+
+def _finding(differing: list[str], held: list[str]) -> Finding:
+    question, names = "Are the checkpoints equal?", ", ".join(differing)
+    if not differing:
+        return Finding(question, "Yes, bit for bit, in all that they hold.")
+    if "weights" in differing or "weights" not in held:
+        return Finding(question, f"No: they differ in {names}.")
+    if differing == ["other"]:
+        return Finding(
+            question,
+            "No, but only in values of no known carrier.",
+            "The weights are equal. Whether the rest matters depends on what the script does with it.",
+        )
+    return Finding(
+        question,
+        "No: these will not continue alike.",
+        f"The weights are equal, but they differ in {names}.",
+    )

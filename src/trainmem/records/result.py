@@ -1,0 +1,70 @@
+"""What a comparison of two checkpoints, or of two records, found."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from trainmem.results.page import Finding, Page, Section, findings_text
+from trainmem.results.tables import table_text
+
+_SHOWN = 200  # differences on the page
+
+
+@dataclass(frozen=True)
+class Difference:
+    carrier: str
+    path: str
+    a: str = ""  # the value, or one element of it, on each side
+    b: str = ""
+    element: str = ""
+    distance: float | None = None  # L2, where both sides are numbers of one shape
+
+
+@dataclass(frozen=True, repr=False)
+class Diff:
+    kind: str  # "checkpoints" or "records"
+    a: str
+    b: str
+    finding: Finding
+    differences: list[Difference]
+    absent: list[str]  # carriers that neither side holds
+    carriers: list[dict[str, Any]] = field(default_factory=list)  # checkpoints: sizes by carrier
+    first_step: int | None = None
+    carrier: str | None = None  # records: the one that parts first, if it can be singled out
+    settings: list[dict[str, Any]] = field(default_factory=list)  # records: those that differ
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def equal(self) -> bool:
+        return not self.differences
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": 1, "equal": self.equal, **asdict(self)}
+
+    def _findings(self) -> list[Finding]:
+        if not self.absent:
+            return [self.finding]
+        detail = "Whatever of these the run uses is not compared here."
+        absent = Finding("What does neither hold?", f"{', '.join(self.absent)}.", detail)
+        return [self.finding, absent]
+
+    def _sections(self, most: int) -> list[Section]:
+        tables = {"By carrier": self.carriers, "Settings that differ": self.settings}
+        if self.kind == "checkpoints":
+            count = len(self.differences)
+            title = "Differences" if count <= most else f"The first {most} of {count} differences"
+            tables[title] = [
+                {"carrier": d.carrier, "path": d.path + d.element, "A": d.a, "B": d.b}
+                for d in self.differences[:most]
+            ]
+        return [Section(title, table=pd.DataFrame(rows)) for title, rows in tables.items() if rows]
+
+    def __repr__(self) -> str:
+        tables = (f"{s.title}:\n{table_text(s.table)}" for s in self._sections(8))
+        return "\n\n".join([findings_text(self._findings(), self.notes), *tables])
+
+    def report(self, path: str | Path) -> Path:
+        title, sides = f"Two {self.kind} compared", {"A": self.a, "B": self.b}
+        return Page(title, self._findings(), self.notes, self._sections(_SHOWN), sides).write(path)

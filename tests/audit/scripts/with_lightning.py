@@ -1,0 +1,59 @@
+"""A Lightning script that knows nothing of trainmem."""
+
+import argparse
+
+import lightning
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--out")
+parser.add_argument("--fault", default="none")
+parser.add_argument("--resume", action="store_true")
+options = parser.parse_args()
+faults = options.fault.split("+")
+
+
+class Classifier(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        dropout = nn.Dropout(0.2 if "dropout" in faults else 0.0)
+        self.net = nn.Sequential(nn.Linear(6, 12), dropout, nn.ReLU(), nn.Linear(12, 3))
+
+    def training_step(self, batch, index):
+        x, y = batch
+        loss = nn.functional.cross_entropy(self.net(x), y)
+        self.log("loss", loss)
+        return loss
+
+    def validation_step(self, batch, index):
+        self.log("held_out", nn.functional.cross_entropy(self.net(batch[0]), batch[1]))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=0.01)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.7)]
+
+    def on_save_checkpoint(self, checkpoint):
+        if "optimizer" in faults:
+            checkpoint["optimizer_states"][0]["state"] = {}
+
+
+lightning.seed_everything(0)
+data = TensorDataset(torch.randn(40, 6), torch.randint(3, (40,)))
+saving = {"every_n_train_steps": 7} if "mid-epoch" in faults else {}
+trainer = lightning.Trainer(
+    default_root_dir=options.out,
+    max_epochs=3,
+    accelerator="cpu",
+    logger=False,
+    enable_progress_bar=False,
+    callbacks=[ModelCheckpoint(options.out, save_last=True, **saving)],
+)
+trainer.fit(
+    Classifier(),
+    DataLoader(data, 8, shuffle="shuffle" in faults),
+    DataLoader(data, 20),
+    ckpt_path=f"{options.out}/last.ckpt" if options.resume else None,
+)
