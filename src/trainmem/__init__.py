@@ -1,5 +1,6 @@
 """Find out what a training run remembers."""
 
+import random
 from importlib import import_module
 from typing import Any
 
@@ -37,7 +38,12 @@ def __getattr__(name: str) -> Any:
     if name not in _EXPORTS:
         raise AttributeError(f"module 'trainmem' has no attribute {name!r}")
     module, _, attribute = _EXPORTS[name].partition(":")
-    found = import_module(f"trainmem.{module}")
+    # Some libraries draw a random number when imported, which would shift the caller's stream.
+    drawn = random.getstate()
+    try:
+        found = import_module(f"trainmem.{module}")
+    finally:
+        random.setstate(drawn)
     return getattr(found, attribute) if attribute else found
 
 

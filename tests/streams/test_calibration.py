@@ -67,6 +67,13 @@ def test_tables_stand_in_for_walks_on_long_logs(monkeypatch):
     )
 
 
+def test_a_long_log_of_many_states_is_calibrated_on_all_its_rows():
+    rng = np.random.default_rng(0)
+    states = rng.integers(500, size=21_000)
+    test = order_test(log_of(states), 1, rng)
+    assert (test.steps_calibrated, test.enough_data) == (20_998, False)
+
+
 def test_the_lag_copy_chain_is_found_at_200_steps():
     rng = np.random.default_rng(0)
     assert (

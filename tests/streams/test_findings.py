@@ -128,6 +128,11 @@ def test_a_policy_with_memory_is_not_blamed_on_the_environment():
     )
 
 
+def test_sorted_labels_drift_though_their_kernel_is_constant():
+    result = tm.stream(np.repeat(range(10), 100), max_order=2)
+    assert answers(result)["Does it drift?"] == "Yes, through transient states."
+
+
 def test_done_marks_true_ends():
     episodes = pd.DataFrame({"state": list("abWabWabWaL" * 10), "done": list("00100100101" * 10)})
     found = tm.stream(episodes, done="done").to_dict()

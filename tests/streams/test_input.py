@@ -73,6 +73,19 @@ def test_a_missing_value_breaks_the_sequence_and_is_counted(tmp_path):
         assert (pairs(log), log.missing) == ({("1", "2"): 1, ("2", "2"): 1}, 2)
 
 
+def test_json_lines_as_python_writes_them(tmp_path):
+    lines = ['{"state": 1, "loss": NaN}', '{"state": "1", "loss": "n/a"}', "", '{"state": NaN}']
+    log = read(saved(tmp_path, "\n".join(lines), "log.jsonl"))
+    assert (pairs(log), log.missing) == ({("1", "1"): 1}, 1)
+    with pytest.raises(tm.InputError, match="Line 2"):
+        read(saved(tmp_path, '{"state": 1}\n{"state": ', "log.jsonl"))
+
+
+def test_labels_that_look_alike_are_merged_or_pointed_out():
+    assert read(["é x", "e\u0301\xa0x"]).labels == ["é x"]
+    assert "different states" in read(["rain", "RAIN"]).cautions[0]
+
+
 def test_bins_and_several_columns(tmp_path):
     path = saved(tmp_path, "kind;size\na;0,5\nb;1,5\na;2,5\na;NA\nb;3,5\n")
     log = read(path, ("kind", "size"), bins=2)

@@ -21,7 +21,7 @@ def compiled(function: Callable[..., Any]) -> Any:
         return function
     if not isinstance(function, FunctionType):
         raise TypingError(f"{function!r} is not a plain function")
-    if function.__module__.startswith("trainmem.") and function.__closure__ is None:
+    if str(function.__module__).startswith("trainmem.") and function.__closure__ is None:
         return _compiled_own(function)
     try:
         key: Hashable = _fingerprint(function)

@@ -228,7 +228,7 @@ def _tracking_error(fields: list[Field], runs: Simulation | None, slots: np.ndar
         return float(np.linalg.norm(ahead - points[b]))
 
     errors = []
-    for points in chosen:
+    for points in map(np.asarray, chosen):
         fits = np.nan_to_num([miss(field, points, windows[-1]) for field in fields], nan=np.inf)
         errors.append([miss(fields[np.argmin(fits)], points, window) for window in windows])
     return np.sqrt(np.mean(np.square(errors), axis=0))

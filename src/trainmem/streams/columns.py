@@ -1,5 +1,6 @@
 """One column as what its role needs: labels, bins, numbers, times or flags."""
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -56,7 +57,8 @@ def label_text(value: Any) -> str:
         return str(int(value)) if float(value).is_integer() else str(value)
     if isinstance(value, tuple):
         return " | ".join(map(label_text, value))
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value).strip()
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ").strip()
 
 
 def label_numbers(labels: Sequence[str]) -> np.ndarray | None:

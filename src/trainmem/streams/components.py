@@ -109,7 +109,8 @@ def _evidence(counts: _Counts, members: np.ndarray) -> tuple[float, bool]:
     likelihood, penalty = np.sum([_fits(group) for group in groups], axis=0).T
     fits = likelihood - penalty
     fits[:-1] -= np.where(likelihood[:-1] > likelihood[-1] + MARGIN, MARGIN, np.inf)
-    return float(assignment + fits.max()), bool(fits.argmax() < len(fits) - 1)
+    clearly_loose = likelihood[fits.argmax()] > likelihood[-1] + 2 * MARGIN
+    return float(assignment + fits.max()), bool(clearly_loose)
 
 
 def _fits(group: _Counts) -> list[tuple[float, float]]:

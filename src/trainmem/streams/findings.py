@@ -132,7 +132,12 @@ def _drift(result: "StreamResult") -> Finding:
     if p is None:
         return Finding(question, CANNOT_TELL, "The runs are too short to compare early with late.")
     if p > 0.05:
-        return Finding(question, "No drift was found.", f"Test of a constant kernel: p = {p:.2g}.")
+        evidence = f"Test of a constant kernel: p = {p:.2g}."
+        passing = np.isin(result.log.states, result.first_order.chain.transient).mean()
+        if passing > 0.1 and result.log.endings is None:
+            detail = f"{passing:.0%} of the rows are in states that are then left for good."
+            return Finding(question, "Yes, through transient states.", f"{detail} {evidence}")
+        return Finding(question, "No drift was found.", evidence)
     shares = result.drift.shares
     state = int(np.argmax(np.ptp(shares, axis=0)))
     detail = (
@@ -186,7 +191,10 @@ def _error_bars(result: "StreamResult") -> Finding:
     if result.log.values is None:
         bar = max(result.error_bars, key=lambda bar: bar.times_independent)
     if bar.unit == "step" and bar.df < 3:
-        detail = f"The {bar.quantity} changes too slowly for a log of this length."
+        detail = (
+            f"The {bar.quantity} changes too slowly for a log of this length. A rough figure is "
+            f"{bar.times_independent:.0f} times what independence says."
+        )
         return Finding(question, CANNOT_TELL, detail)
     answer = f"{bar.times_independent:.3g} times what independence says"
     if np.isfinite(bar.times_mimic):

@@ -12,6 +12,7 @@ MAX_ORDER = 8
 DRAWS = 1999
 WALK_ROWS = 20_000  # longer logs are calibrated by drawing tables, which costs nothing per row
 TABLE_DRAWS, TABLE_CELLS, TABLE_SIDE, TABLES = 999, 20_000, 50, 400
+SPARSE_ROWS = 50_000
 LEAST_STEPS = 50
 
 
@@ -106,7 +107,13 @@ def order_test(log: Sequences, order: int, rng: np.random.Generator) -> OrderTes
     if df and len(log.states) <= WALK_ROWS:
         calibrated = _p_by_walks(log, order, rng, within_runs=False)
     elif df:
-        calibrated, used = _p_by_tables(tables, rng)
+        chosen, used = _affordable(tables)
+        part = log.at_most(SPARSE_ROWS) if used < min(steps, SPARSE_ROWS) / 2 else None
+        if part is None:
+            calibrated = _p_by_tables(tables, chosen, rng)
+        else:  # the tables are so many and so empty that walks see more of the log
+            calibrated = _p_by_walks(part, order, rng, within_runs=False)
+            used = int((part.depth > order).sum())
     # A pass means little unless most steps follow a history that was seen several times.
     rows = tables.totals(tables.row)
     enough = steps >= LEAST_STEPS and rows[rows >= 5].sum() >= steps / 2
@@ -156,23 +163,31 @@ def _p_by_walks(log: Sequences, order: int, rng: np.random.Generator, within_run
     edges = np.argsort(source, kind="stable")
     first_edge = np.searchsorted(source[edges], np.arange(root + 2))
     threshold = observed * (1 - 1e-10)  # ties count as extreme, whatever the rounding
-    draws = 399 if within_runs else DRAWS if len(rows) <= 5000 else TABLE_DRAWS
+    draws = (
+        399 if within_runs or len(rows) > WALK_ROWS else DRAWS if len(rows) <= 5000 else TABLE_DRAWS
+    )
     edge_data = target[edges], column[edges], row_reached[edges]
     return monte_carlo_p(*shuffle_walks(first_edge, *edge_data, weight, threshold, draws, rng))
 
 
-def _p_by_tables(tables: _Tables, rng: np.random.Generator) -> tuple[float, int]:
-    """Compare with random tables of the same margins, which long walks approach.
+def _affordable(tables: _Tables) -> tuple[np.ndarray, int]:
+    """The fullest tables that fit the budget, and how many steps are not left out.
 
-    The fullest tables are used, up to a budget. The choice reads only margins, so p stays valid.
+    The choice reads only margins, so the p-value stays valid.
     """
-    from scipy.stats import random_table  # slow to import, and short logs never need it
-
     heights, widths = (np.minimum(side, TABLE_SIDE) for side in tables.shapes())
     sizes = tables.totals(tables.table)
     ranked = np.argsort(-sizes, kind="stable")
     ranked = ranked[(heights[ranked] > 1) & (widths[ranked] > 1)]
     chosen = ranked[np.cumsum((heights * widths)[ranked]) <= TABLE_CELLS][:TABLES]
+    return chosen, int(sizes.sum() - sizes[ranked[len(chosen) :]].sum())
+
+
+def _p_by_tables(tables: _Tables, chosen: np.ndarray, rng: np.random.Generator) -> float:
+    """Compare with random tables of the same margins, which long walks approach."""
+    from scipy.stats import random_table  # slow to import, and short logs never need it
+
+    heights, widths = (np.minimum(side, TABLE_SIDE) for side in tables.shapes())
     entries = np.flatnonzero(np.isin(tables.table, chosen))
     excess = np.zeros(TABLE_DRAWS)
     for index in chosen:
@@ -183,10 +198,9 @@ def _p_by_tables(tables: _Tables, rng: np.random.Generator) -> tuple[float, int]
         rows, columns = observed.sum(axis=1), observed.sum(axis=0)
         drawn = random_table.rvs(rows, columns, size=TABLE_DRAWS, random_state=rng)
         excess += (drawn**2 - observed**2).reshape(TABLE_DRAWS, -1) @ (
-            sizes[index] / np.outer(rows, columns).ravel()
+            rows.sum() / np.outer(rows, columns).ravel()
         )
-    left_out = sizes[ranked[len(chosen) :]].sum()
-    return (int((excess >= -1e-6).sum()) + 1) / (TABLE_DRAWS + 1), int(sizes.sum() - left_out)
+    return (int((excess >= -1e-6).sum()) + 1) / (TABLE_DRAWS + 1)
 
 
 def _lumped(index: np.ndarray, count: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A log as integer states in unbroken pieces, with the user's labels kept beside them."""
 
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -258,7 +259,8 @@ def _doubtful_labels(labels: Sequence[str]) -> list[str]:
     spellings: dict[object, str] = {}
     for label in labels:
         number = columns.label_numbers([label])
-        twin = spellings.setdefault(label.casefold() if number is None else number[0], label)
+        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        twin = spellings.setdefault(plain if number is None else number[0], label)
         if twin != label:
             return [*cautions, f"{twin!r} and {label!r} were read as different states."]
     return cautions

@@ -1,19 +1,21 @@
 """Any input (a file, lists, an array, a data frame) as a table of the columns that matter."""
 
 import csv
+import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from pyarrow import json as arrow_json
 from pyarrow import parquet
 
 from trainmem.errors import InputError, check_choice
+from trainmem.streams.columns import label_text
 from trainmem.streams.delimited import find_layout, read_columns
 
 MAX_ROWS = 50_000_000
@@ -132,8 +134,7 @@ def _read_file(path: Path, roles: Roles) -> Table:
         elif suffix in TEXT_SUFFIXES:
             table, roles, cautions = _read_delimited(path, roles)
         else:
-            table = arrow_json.read_json(path)
-            roles, cautions = _resolve(roles, table.column_names)
+            table, roles, cautions = _read_json_lines(path, roles)
     except UnicodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
     except (pa.ArrowException, csv.Error) as error:
@@ -151,6 +152,41 @@ def _read_array(path: Path) -> np.ndarray:
             f"{path} is not a plain .npy array of numbers or text (pickled objects are never "
             "loaded); save one, or use a CSV file with a group column for ragged runs."
         ) from None
+
+
+def _records(path: Path) -> Iterator[dict[str, Any]]:
+    """Python's own parser, since logs that it wrote hold NaN, and keys that change type."""
+    with path.open(encoding="utf-8-sig") as file:
+        for number, line in enumerate(file, start=1):
+            try:
+                record = json.loads(line) if line.strip() else {}
+            except ValueError:
+                record = None
+            if not isinstance(record, dict):
+                raise InputError(
+                    f"Line {number:,} of {path} is not a JSON object; write one on each line."
+                )
+            if record:
+                yield record
+
+
+def _read_json_lines(path: Path, asked: Roles) -> tuple[pa.Table, Roles, list[str]]:
+    header = list({key: None for record in islice(_records(path), 10_000) for key in record})
+    if not header:
+        raise InputError(f"{path} is empty; it needs one JSON object for each step.")
+    roles, cautions = _resolve(asked, header)
+    records, parts = _records(path), []
+    schema = pa.schema([(name, pa.string()) for name in roles.names()])
+    while batch := list(islice(records, 20_000)):
+        cells = {name: [_cell(record.get(name)) for record in batch] for name in schema.names}
+        parts.append(pa.table(cells, schema))
+    return pa.concat_tables(parts), roles, cautions
+
+
+def _cell(value: Any) -> str | None:
+    if value is None or isinstance(value, str):
+        return (value or "").strip() or None
+    return label_text(tuple(value) if isinstance(value, list) else value) or None
 
 
 def _read_delimited(path: Path, asked: Roles) -> tuple[pa.Table, Roles, list[str]]:

@@ -69,7 +69,7 @@ class Recipe:
             raise InputError(
                 f"{self.cell.model} must return a torch.nn.Module, given (shape, classes)."
             )
-        return model.to(self.device).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return model.to(self.device).to(memory_format=torch.channels_last)
 
     def optimizer(self, settings: Optimizer, model: nn.Module) -> Any:
         make = resolve(settings.name, OPTIMIZERS, "optimizer", self.code)
@@ -139,7 +139,7 @@ class Recipe:
             regime.model_dump(include={"k", "b_steps", "overlap", "match", "reuse"}),
         )
         transforms = [self.augmentation(name) for name in (regime.a, regime.a_prime, regime.b)]
-        makers = {
+        makers: dict[str, Callable[..., Any]] = {
             "augmentation": lambda data, **o: histories.augmentation(
                 data, *transforms, per_row=False, **o
             ),

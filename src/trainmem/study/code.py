@@ -41,7 +41,7 @@ def gather(references: Iterable[str], folder: Path) -> dict[str, Source]:
 
 
 def _neighbours(folder: Path) -> list[Path]:
-    """Loaded modules that Python found in `folder` itself, which a virtual environment's are not."""
+    """Loaded modules that Python found in `folder` itself, not in an environment below it."""
     files = {
         name: vars(module).get("__file__")
         for name, module in list(sys.modules.items())

@@ -83,7 +83,7 @@ def read_plan(name: str, changes: dict[str, Any]) -> Plan:
         for name in study.data
     }
     plan = Plan(file.stem, study, found, code, data, {n: fingerprint(d) for n, d in data.items()})
-    datasets = {}
+    datasets: dict[str, Any] = {}  # converted once, for all the cells that share them
     for cell in found:
         recipe = plan.recipe(cell)
         recipe.datasets = datasets[cell.data] = datasets.get(cell.data) or recipe.datasets

@@ -64,11 +64,11 @@ class Regime(_Table):
     a: str = "none"
     a_prime: str = "none"
     b: str = "none"
-    overlap: float = Field(0.0, ge=0, le=1)
+    overlap: float = Field(default=0.0, ge=0, le=1)
     match: bool = False
     reuse: bool = False
     lr: PositiveFloat | None = None
-    momentum: float | None = Field(None, ge=0, lt=1)
+    momentum: float | None = Field(default=None, ge=0, lt=1)
 
     def resolved(self) -> "Regime":
         """With a built-in regime's values wherever the file gives none."""
