@@ -38,9 +38,9 @@ def test_a_plain_function_agrees_with_scipy(method, scale):
         return 7 + scale * ((x - centre) ** 2 @ [1, 2, 3] + x[0] * x[1])
 
     centre = np.array([1.0, -2.0, 0.5])
-    found = sa.minimize(bowl, np.zeros(3), args=(centre,), method=method, maxiter=1000)
+    found = sa.minimize(bowl, np.zeros(3), args=(centre,), method=method)
     best = optimize.minimize(bowl, np.zeros(3), args=(centre,), method="Nelder-Mead", tol=1e-10)
-    assert found.x == pytest.approx(best.x, abs=0.02)
+    assert found.x == pytest.approx(best.x, abs=0.005)
     assert found.success
 
 

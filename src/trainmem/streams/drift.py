@@ -7,7 +7,7 @@ import numpy as np
 from trainmem.streams.mimic import block_counts, by_history, time_blocks
 from trainmem.streams.sequences import DENSE_CELLS, Sequences
 
-DRAWS, LONGER = 1999, 5
+DRAWS, LONGER = 999, 5
 LEAST_STEPS, LEAST_BLOCKS, MOST_CELLS = 100, 8, 2000
 
 
@@ -36,10 +36,11 @@ def drift_test(log: Sequences, order: int, rng: np.random.Generator) -> Drift:
     count = len(errors)
     if count < LEAST_BLOCKS:
         return Drift(None, shares)
-    orders = np.vstack([np.arange(count), np.argsort(rng.random((DRAWS, count)), axis=1)])
-    later = count - np.maximum.outer(np.arange(count), np.arange(count))
-    products = (errors @ errors.T)[orders[:, :, None], orders[:, None, :]]
-    wander = (products * later).sum(axis=(1, 2))  # the summed squares of the running totals
+    places = np.vstack([np.arange(count), np.argsort(rng.random((DRAWS, count)), axis=1)])
+    # The summed squares of the running totals: two blocks meet in every total after the later one.
+    remaining = (count - places).astype(np.int8)
+    shared = np.minimum(remaining[:, :, None], remaining[:, None, :])
+    wander = np.einsum("dij,ij->d", shared, errors @ errors.T)
     return Drift(float(np.mean(wander >= wander[0] - 1e-9)), shares)
 
 

@@ -147,7 +147,7 @@ def bottleneck(switch: float = 1e-4, **options: Any) -> Evidence:
 def wells(start: float = 0.1, **options: Any) -> Evidence:
     """With two attractors in one class, early noise picks the limit.
 
-    h = x − x³ + Z from x = `start`, with Z a sticky ±1.
+    h = x − x³ + Z from x at `start`, with Z a sticky ±1.
     """
     noise = finite.markov([coin(0.2), coin(0.8)], values=SIGNS)
     schedule = Schedule(0.5, 0.7, 5)
@@ -176,7 +176,7 @@ def cycle(radius: float = 1.0, **options: Any) -> Evidence:
 def divergence(bound: float = 2.0, **options: Any) -> Evidence:
     """A run that diverges is flagged, and projection holds it.
 
-    h = x + Z runs away from 0. The same iteration is then kept within ±`bound`.
+    h = x + Z runs away from 0. The same iteration is then kept within a `bound` of 0.
     """
     noise, bound = finite.markov(coin(0.5), values=SIGNS), check_range("bound", bound, 1.5, 1e6)
     settings = {"schedule": Schedule(1, 0.6), **options}

@@ -74,6 +74,8 @@ class Outcome(Result):
 
     def _statements(self) -> list[tuple[str, str, str]]:
         headline, _, setting = self.idea.partition("\n")
+        for name, value in self.parameters.items():
+            setting = setting.replace(f"`{name}`", f"{name} = {value:g}")
         return [(f"{self.name}:", headline, " ".join(setting.split())), *self.evidence.statements]
 
     def _rows(self) -> Rows:
