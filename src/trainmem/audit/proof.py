@@ -61,7 +61,7 @@ class Proof:
         parts = parting(reference, run)
         changed = {BATCH_ORDER} & set(names)
         for event in run.events["repaired"]:
-            changed.update(event.get("counters", ()), (d["name"] for d in event["differences"]))
+            changed.update(event.get("others", ()), (d["name"] for d in event["differences"]))
         # Fed batches cannot end a loop of the script's own where the reference's ended.
         fed_on = parts is not None and parts.what == ("longer",) and BATCH_ORDER in names
         agrees = (parts is None or fed_on) and not run.failed

@@ -55,7 +55,10 @@ def differing_fields(ours: Row, theirs: Row, averages: list[str]) -> Iterator[st
             continue
         mine, other = ours.get(name, {}), theirs.get(name, {})
         # Of several routes to an average, one may lead to a loaded checkpoint's stale copy.
-        if any(p in mine and p in other and not set(mine[p]) & set(other[p]) for p in averages):
+        agrees: dict[str, bool] = defaultdict(bool)
+        for route in mine.keys() & other.keys() & set(averages):
+            agrees[route.rpartition("#")[0]] |= mine[route] == other[route]
+        if not all(agrees.values()):
             yield name
 
 

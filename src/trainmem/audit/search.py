@@ -53,9 +53,13 @@ class Search:
 
     def _shrunk(self, names: list[str], cleared: set[str]) -> list[str]:
         # Most faults come alone.
-        for name in [name for name in names if name not in cleared][:3]:
-            if self.outcome([name]).agrees:
-                return [name]
+        fresh = [name for name in names if name not in cleared]
+        while fresh and len(names) > 1:
+            tried = fresh[: 1 if len(fresh) <= 3 or fresh == names else len(fresh) // 2]
+            if self.outcome(tried).agrees:
+                names = fresh = tried
+            else:
+                fresh = fresh[len(tried) :]
         size = max(1, len(names) // 2)
         while True:
             for end in range(len(names), 0, -size):

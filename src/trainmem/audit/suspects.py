@@ -31,7 +31,8 @@ class Suspects:
         random = any(self.by_name[name]["carrier"] == "rng" for name in typed)
         if random or not wrong_from_first_batch:
             yield typed
-        yield typed + moving[:4] + self.batch
+        used = [name for name in moving if self.by_name[name]["used"]]
+        yield typed + used[:8] + self.batch
         if order:
             yield typed + order
         yield typed + moving + self.batch + order
@@ -50,6 +51,7 @@ class Suspects:
     def lost(self) -> list[str]:
         """Without proof: state of a known carrier, and counters that are back at their start."""
         counts = [n for n in self.moving if self._is_count(n) and self.by_name[n]["reset"]]
+        counts = [name for name in counts if self.by_name[name]["used"]]
         return self.typed + counts + (self.batch or self.order)
 
 
@@ -82,13 +84,14 @@ def gather(reference: Run, resumed: Run, repeat: Run, *, repeatable: bool) -> Su
 
 def _is_average(difference: Difference, reference: Run) -> bool:
     owner = difference["name"].partition(":")[2]
-    return any(f"{path}.".startswith(f"{owner}.") for path in reference.averages)
+    return any(route.startswith((f"{owner}.", f"{owner}#")) for route in reference.averages)
 
 
 def _rank(difference: Difference) -> tuple[Any, ...]:
     if difference["carrier"]:
         return (0, _CARRIERS.index(difference["carrier"]))
-    return (1, not difference["own"], _FORMS.index(difference["form"]), not difference["reset"])
+    doubts = (not difference["own"], not difference["used"], _FORMS.index(difference["form"]))
+    return (1, *doubts, not difference["reset"])
 
 
 def _order(reference: Run) -> Difference:

@@ -1,5 +1,6 @@
 """Repairs an order of batches that no variable holds, by feeding the reference's to the resume."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ class Batches:
         self.feeding = BATCH_ORDER in plan.repair
         self.last_dataset: Any = None  # of the loader that yielded last
         self.passes = 0  # that trained, since the save or the load
+        self.on_fresh_loader: Callable[[], None] | None = None
+        self._fetches = 0  # since the last pass
         self._kept = 0
         self._layout: Layout | None = None
         self._generators: set[str] = set()
@@ -41,7 +44,10 @@ class Batches:
 
     def fetch(self, original: Any, iterator: Any) -> Any:
         """A loader's next batch. A fed resume ends its epochs where the reference did."""
-        end = f"end-{self.passes}-{_loader_key(iterator)}" if self.needed else ""
+        if self.on_fresh_loader and not iterator._num_yielded:
+            self.on_fresh_loader()
+        self._fetches += 1
+        end = f"end-{self.passes}-{self._fetches}-{_loader_key(iterator)}" if self.needed else ""
         if self.feeding and iterator._num_yielded and Path(self.plan.repeat or "", end).exists():
             raise StopIteration
         try:
@@ -56,7 +62,7 @@ class Batches:
     def on_pass(self, inputs: Any) -> Any:
         if self._layout is None:
             return inputs
-        self.passes += 1
+        self.passes, self._fetches = self.passes + 1, 0
         live, name = Live(self._layout, Scope()), f"batch-{self.passes}.pt"
         if self.plan.keep_batches and self._kept < _MOST_BYTES:
             path = Path(self.plan.out, name)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from trainmem.audit.watch.layout import Layout
 from trainmem.audit.watch.live import Live
+from trainmem.audit.watch.uses import names_in_use
 from trainmem.state.carriers import WIRING, Key
 from trainmem.state.checksums import checksum
 from trainmem.state.contrast import contrast
@@ -73,7 +74,16 @@ def differing(
 def compare(live: Live, snapshot: Snapshot) -> list[dict[str, Any]]:
     ours = live.read()
     found = differing(live, snapshot.values, ours)
-    return [_described(name, keys, live, snapshot, ours) for name, keys in found.items()]
+    in_use = names_in_use(live.scope)
+    used = {
+        path
+        for path, variable in live.variables.items()
+        if any(str(route[-1][1]) in in_use for route in variable.routes)
+    }
+    return [
+        {**_described(name, keys, live, snapshot, ours), "used": keys[0].owner in used}
+        for name, keys in found.items()
+    ]
 
 
 def repair(live: Live, snapshot: Snapshot, suspects: Iterable[str]) -> list[dict[str, Any]]:

@@ -20,7 +20,8 @@ from trainmem.state.rng import GeneratorHolder, global_generators
 from trainmem.state.snapshot import Holder
 from trainmem.state.values import copied, identical, map_leaves, tensors
 
-_GLOBAL_NAMES = {"torch": "torch.default_generator", "numpy": "numpy.random"}
+TORCH_GENERATOR = "torch.default_generator"
+_GLOBAL_NAMES = {"torch": TORCH_GENERATOR, "numpy": "numpy.random"}
 _PARAMETER = "<parameter> "  # marks a dict key that stands for a parameter, or for its id
 _PARAMETER_ID = "<id of> "
 

@@ -20,7 +20,7 @@ from trainmem.audit.watch.differences import (
 )
 from trainmem.audit.watch.layout import survey
 from trainmem.audit.watch.lines import Counters
-from trainmem.audit.watch.live import Live, global_holders
+from trainmem.audit.watch.live import TORCH_GENERATOR, Live, global_holders
 from trainmem.audit.watch.routes import Scope
 from trainmem.audit.watch.rows import Averages
 from trainmem.state.values import identical
@@ -69,6 +69,7 @@ class Meeting:
 
     def _at_join(self) -> None:
         live = Live(self.reference.layout, Scope())
+        self.batches.on_fresh_loader = self._before_shuffle
         if not self.plan.resuming:
             snapshot = Snapshot(live.layout, live.read(), self.reference.at_start)
             snapshot.write(Path(self.plan.out, "join.pt"))
@@ -76,8 +77,22 @@ class Meeting:
             self.channel.send("repaired", differences=repair(live, snapshot, self.plan.repair))
             self._in_step = _agreeing_generators(snapshot)
 
+    def _before_shuffle(self) -> None:
+        """A sampler draws its order at the first fetch. A framework may have built the loader's
+        iterator, and so drawn its seed, before the join in one run and after it in the other."""
+        self.batches.on_fresh_loader = None
+        if not self.plan.resuming:
+            with Path(self.plan.out, "shuffle.pt").open("wb") as file:
+                torch.save(torch.get_rng_state(), file)
+        elif f"rng:{TORCH_GENERATOR}" in self.plan.repair:
+            state = load(self.plan.repeat, "shuffle.pt")
+            if state is not None and not torch.equal(state, torch.get_rng_state()):
+                torch.set_rng_state(state)
+                self.channel.send("repaired", differences=[], others=[f"rng:{TORCH_GENERATOR}"])
+
     def at_anchor(self, inputs: Any) -> Any:
         """Returns the inputs that the pass is to run on."""
+        self.batches.on_fresh_loader = None
         scope = Scope()
         if self.is_reference:
             self._keep(scope, inputs)
@@ -88,7 +103,7 @@ class Meeting:
             self.channel.send(
                 "repaired",
                 differences=repair(live, self.reference, self.plan.repair),
-                counters=self._counters.repaired if self._counters else [],
+                others=self._counters.repaired if self._counters else [],
             )
         else:
             self.channel.send("compared", differences=compare(live, self.reference))

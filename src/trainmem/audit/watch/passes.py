@@ -21,6 +21,7 @@ class Pass:
     site: list[str]  # the module's type and mode, then the calling lines from the innermost out
     frames: list[int]
     reached: bool = False  # by a backward pass
+    carried: bool = False  # over a step, as a GAN's generator is over its critic's
     depth: int = 0  # how much of the site lies inside the training step
 
     def await_gradient(self, output: Any) -> bool:

@@ -64,7 +64,7 @@ class Scope:
     """The roots at one moment: frames from the outermost in, each after its module's globals."""
 
     def __init__(self) -> None:
-        frames = stack()[::-1]
+        frames = [f for f in stack()[::-1] if module_of(f) != "torch.nn.modules.module"]
         self._running = {package(module_of(frame)) for frame in frames}
         self.roots: dict[str, Any] = {}
         for frame in frames:

@@ -38,6 +38,13 @@ class Row:
             fields = sorted(group.keys() - {"params", "param_names", "initial_lr"})
             self.schedule.append(checksum([group[name] for name in fields]))
 
+    def following(self) -> "Row":
+        """The next row, with the passes whose gradient may still come."""
+        waiting = [each for each in self.passes if not (each.reached or each.carried)]
+        for each in waiting:
+            each.carried = True
+        return Row(waiting)
+
     def trained(self) -> list[nn.Module]:
         reached = {id(each.module): each.module for each in self.passes if each.reached}
         return list({**self.modules, **reached}.values())
@@ -89,21 +96,24 @@ class Averages:
             new[f"{owner}.{prefix}".strip(".")] = [(*route, *steps) for route in found[owner]]
         self.routes = {**new, **self.routes}
 
-    def checksums(self, weights: set[int], saved: bool) -> dict[str, list[str]]:
-        """For each shadow, what its routes lead to. No entry means that no root is running."""
+    def checksums(self, weights: set[int], saved: bool) -> dict[str, str]:
+        """By "path#route": routes that led to one object may part when a variable is rebound."""
         if not self.routes:
             return {}
         scope, row = Scope(), {}
+        sums: dict[int, list[int]] = {}
         for path, routes in self.routes.items():
-            for root, *_ in routes:
+            for index, (root, *steps) in enumerate(routes):
                 if (running := scope.root(root)) is not MISSING:
                     self._roots[root] = running
-            values = [follow(self._roots[r[0]], r[1:]) for r in routes if r[0] in self._roots]
-            contents = [_contents(value) for value in {id(v): v for v in values}.values()]
-            sums = [[tensor_checksum(tensor) for tensor in found] for found in contents]
-            if sums:
-                row[path] = [combined(sorted(each)) for each in sums]
-                self._judge(path, contents[0], sums[0], weights | self._weights, saved)
+                if root not in self._roots:
+                    continue
+                value, name = follow(self._roots[root], tuple(steps)), f"{path}#{index}"
+                found = _contents(value)
+                if id(value) not in sums:
+                    sums[id(value)] = [tensor_checksum(tensor) for tensor in found]
+                row[name] = combined(sorted(sums[id(value)]))
+                self._judge(name, found, sums[id(value)], weights | self._weights, saved)
         self._weights = weights
         return row
 

@@ -27,7 +27,11 @@ class Saves:
     def written(self) -> list[str]:
         """The checkpoint files written since the last call."""
         with self.under_way:
-            touched, self.touched = self.touched, set()
+            files, self.touched = self.pending(), set()
+        return files
+
+    def pending(self) -> list[str]:
+        touched = set(self.touched)
         # A folder that was made, or renamed into place, stands for the files in it.
         folders = [path for path in touched if path.is_dir()]
         files = touched | {path for folder in folders for path in folder.rglob("*")}

@@ -207,7 +207,7 @@ def _named(found: list[Found]) -> list[Found]:
     """Give each a path that no other has. Where two functions use one name, say which."""
     taken = {"random", "numpy.random"}
     for entry in found:
-        route = entry.routes[0]
+        route = min(entry.routes, key=lambda route: "._" in routes.label(route))
         entry.path = routes.label(route)
         if entry.path in taken:
             entry.path += f" (in {route[0].rpartition(':')[2]})"

@@ -265,7 +265,7 @@ class Watcher:
         """Not at the step itself: wrappers and averages do their part after it."""
         if not self.row.optimizers:
             return
-        row, self.row = self.row, Row()
+        row, self.row = self.row, self.row.following()
         fields, weights = row.checksums()
         if self.anchor is None:
             known = (each.site[: each.depth or 2] for each in row.passes if each.reached)
@@ -274,7 +274,7 @@ class Watcher:
             return
         self.compared += 1
         averages = self.meeting.averages
-        fields["averages"] = averages.checksums(weights, saved=bool(self.saves.touched))
+        fields["averages"] = averages.checksums(weights, saved=bool(self.saves.pending()))
         self.channel.send("row", update=self.updates, moving=sorted(averages.moving), **fields)
         if self._measures_damage:
             self.marks.see_row(self.compared, row, self.plan.rows)

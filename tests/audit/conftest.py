@@ -1,0 +1,37 @@
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+import trainmem as tm
+from trainmem.audit import launcher
+
+HERE = Path(__file__).parent
+Server = runpy.run_path(str(HERE / "warm_start.py"))["Server"]
+
+
+@pytest.fixture(scope="session")
+def servers():
+    started = {}
+    yield started
+    for server in started.values():
+        server.close()
+
+
+@pytest.fixture
+def audit(servers, monkeypatch, tmp_path):
+    """Audits a script that takes --out, --fault and --resume, in processes that start warm."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(
+        script, fault=None, *, preload=(), out="{dir}", words=(), resume=("--resume",), **options
+    ):
+        if preload not in servers:
+            servers[preload] = Server(*preload)
+        monkeypatch.setattr(launcher, "spawn", servers[preload].spawn)
+        train = [sys.executable, HERE / "scripts" / script, "--out", out, *words]
+        train += ["--fault", fault] if fault else []
+        return tm.audit_resume(train, [*train, *resume], **options)
+
+    return run

@@ -1,0 +1,238 @@
+"""Planted faults: the audit must name each, and nothing else."""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import trainmem as tm
+
+RESUMABLE = Path(__file__).parents[2] / "examples" / "scripts" / "resumable.py"
+SHARED_CASES = (
+    "none unseeded optimizer half-moments scheduler scheduler-built-late rng position batchnorm "
+    "key-prefix mid-accumulation assign average-count optimizer+rng"
+)
+LIGHTNING = ("lightning",)
+TRANSFORMERS = ("transformers.trainer", "transformers.models.gpt2.modeling_gpt2")
+
+
+def causes(result):
+    assert all(culprit.confirmed for culprit in result.culprits), result
+    return {culprit.path: culprit.carrier for culprit in result.culprits}
+
+
+@pytest.mark.parametrize("fault", SHARED_CASES.split())
+def test_reference_cases(audit, shared, fault):
+    expected = json.loads((shared / "cases/resume/expected.json").read_text())[fault]
+    result = audit(shared / "cases/resume/train.py", fault)
+    assert result.verdict == expected["verdict"]
+    assert sorted(causes(result).values()) == expected["carriers"]
+    assert expected.get("path", "") in "".join(causes(result))
+    assert result.runs <= (7 if expected["carriers"] else 3)
+    if result.verdict == "diverged":
+        # A scheduler that lost its place first sets a wrong rate after the first update.
+        assert result.first_step == 14 + (fault == "scheduler")
+
+
+@pytest.mark.parametrize(
+    ("script", "fault", "first_step", "expected"),
+    [
+        ("trainer_class.py", "none", None, {}),
+        ("trainer_class.py", "workers", None, {}),
+        ("trainer_class.py", "workers+torch", 6, {"torch.default_generator": "rng"}),
+        ("trainer_class.py", "numpy", 6, {"numpy.random": "rng"}),
+        ("trainer_class.py", "opt", 6, {"trainer.opt.state": "optimizer"}),
+        ("trainer_class.py", "twin", 6, {"trainer.twin": "average"}),
+        ("trainer_class.py", "seen", 6, {"trainer.seen": "schedule"}),
+        ("trainer_class.py", "early", 11, {"trainer.decay": "schedule"}),
+        ("trainer_class.py", "epoch", 21, {"epoch": "other"}),
+        ("trainer_class.py", "frozen", 6, {"trainer.net.0.bias.requires_grad": "wiring"}),
+        ("trainer_class.py", "mode", 6, {"trainer.net.training": "other"}),
+        ("flat.py", "none", None, {}),
+        ("flat.py", "prefetch", 9, {"X, Y": "data", "torch.default_generator": "rng"}),
+        ("flat.py", "tie", 9, {"model.head.weight.tied_to": "wiring"}),
+        ("stepwise.py", "none", None, {}),
+        ("stepwise.py", "slow", 14, {"optimizer.slow": "optimizer"}),
+        ("stepwise.py", "scaler", 11, {"scaler": "scaler"}),
+        ("stepwise.py", "smooth", 11, {"smooth": "average"}),
+        ("stepwise.py", "step", 11, {"step": "schedule"}),
+        ("stepwise.py", "position+workers", 11, {"batches.loader": "data"}),
+        ("adversarial.py", "none", None, {}),
+        ("adversarial.py", "flips", 12, {"flips": "rng"}),
+        ("adversarial.py", "judge_opt", 12, {"parts['judge_opt'].state": "optimizer"}),
+        ("adversarial.py", "restart+shuffle", 12, {"loader": "data"}),
+        ("busy.py", "none", None, {}),
+        ("busy.py", "n", 10, {"smoothed.n": "average"}),
+        ("busy.py", "warmed", 10, {"state['warmed']": "schedule"}),
+        ("busy.py", "hidden", 10, {"hidden": "data"}),
+        ("busy.py", "centre", 10, {"model.centre": "buffers"}),
+        ("busy.py", "plateau", 13, {"plateau": "schedule"}),
+        ("busy.py", "restart+workers", 10, {"loader": "data"}),
+        ("bare.py", "none", None, {}),
+        ("bare.py", "offset", 5, {"optimizer.params[1]": "weights"}),
+        ("bare.py", "history", 5, {"optimizer.state": "optimizer"}),
+        ("bare.py", "rng", 5, {"rng": "rng"}),
+    ],
+)
+def test_scripts_in_other_styles(audit, script, fault, first_step, expected):
+    result = audit(script, fault)
+    assert result.verdict == ("diverged" if expected else "exact")
+    assert (result.first_step, causes(result)) == (first_step, expected)
+    assert result.runs <= (7 if expected else 3)
+
+
+def test_three_faults_at_once(audit):
+    result = audit("trainer_class.py", "numpy+opt+seen")
+    assert sorted(causes(result).values()) == ["optimizer", "rng", "schedule"]
+
+
+@pytest.mark.parametrize(
+    ("script", "preload", "fault", "carriers"),
+    [
+        ("with_lightning.py", LIGHTNING, "none", []),
+        ("with_lightning.py", LIGHTNING, "optimizer", ["optimizer"]),
+        ("with_lightning.py", LIGHTNING, "dropout", ["rng"]),
+        ("with_lightning.py", LIGHTNING, "shuffle", ["rng"]),
+        ("with_lightning.py", LIGHTNING, "mid-epoch", ["data"]),
+        ("with_trainer.py", TRANSFORMERS, "none", []),
+        ("with_trainer.py", TRANSFORMERS, "rng", ["rng"]),
+        ("with_trainer.py", TRANSFORMERS, "data", ["data"]),
+    ],
+)
+def test_frameworks(audit, script, preload, fault, carriers):
+    result = audit(script, fault, preload=preload)
+    assert result.verdict == ("diverged" if carriers else "exact")
+    assert list(causes(result).values()) == carriers
+    assert result.runs <= (7 if carriers else 3)
+
+
+@pytest.mark.parametrize("every", ["7", "10"], ids=["mid-epoch", "last batch"])
+def test_our_own_save_and_restore_is_exact(audit, every):
+    result = audit(RESUMABLE, words=["--every", every], thorough=True)
+    assert (result.verdict, result.saved_after) == ("exact", int(every))
+    assert len(result.checked) == 2
+    assert not result.without_effect
+
+
+def test_damage_is_what_unwatched_runs_show(audit, tmp_path):
+    script = Path(__file__).parent / "scripts" / "trainer_class.py"
+    trainer = runpy.run_path(str(script))["Trainer"]
+    whole = trainer(tmp_path, set())
+    after_step, batches = [], []
+    whole.opt.register_step_post_hook(
+        lambda *_: after_step.append(torch.nn.utils.parameters_to_vector(whole.net.parameters()))
+    )
+    whole.net.register_forward_pre_hook(
+        lambda net, x: batches.append(x[0]) if net.training else None
+    )
+    save = whole.save
+    whole.save = lambda epoch: epoch or save(epoch)
+    whole.fit()
+    cut = trainer(tmp_path, {"opt"})
+    cut.load()
+    cut.fit()
+    with torch.no_grad():
+        gap = (after_step[-1] - torch.nn.utils.parameters_to_vector(cut.net.parameters())).norm()
+        p, q = (each.net.eval()(batches[5]).softmax(1) for each in (whole, cut))
+        one = torch.stack(after_step[5:10]).diff(dim=0).norm(dim=1).quantile(0.5)
+
+    damage = audit(script, "opt").to_dict()["damage"]
+    assert damage["weights"] == pytest.approx(float(gap), rel=1e-5)
+    assert damage["predictions"] == pytest.approx(float((p - q).abs().sum(1).mean() / 2), rel=1e-4)
+    assert damage["in_updates"] == pytest.approx(float(gap / one), rel=1e-4)
+
+
+def test_skipped_updates_are_counted(audit):
+    result = audit("stepwise.py", "none")
+    assert (result.saved_after, result.compared) == (10, 14)
+    assert result.skipped > 0
+
+
+def test_a_script_that_does_not_repeat_still_lists_lost_state(audit):
+    result = audit("stepwise.py", "entropy+slow")
+    assert (result.verdict, result.differs[0]) == ("nondeterministic", "weights")
+    assert [(c.path, c.confirmed) for c in result.culprits] == [("optimizer.slow", False)]
+
+
+def test_a_seed_from_outside(audit, shared):
+    script = shared / "cases/resume/train.py"
+    assert audit(script, "unseeded", seed=1, deterministic=True).verdict == "exact"
+
+
+def test_after_and_steps(audit):
+    result = audit("trainer_class.py", "opt", after=6, steps=3)
+    assert (result.saved_after, result.compared, result.first_step) == (10, 3, 11)
+    assert result.damage.curve[-1]["update"] == 13
+
+
+def test_aligns_on_the_save_that_is_read(audit):
+    result = audit("trainer_class.py", "best")
+    assert (result.verdict, result.files, result.saved_after) == ("exact", ["last.pt"], 10)
+
+
+def test_from_an_existing_checkpoint(audit, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["", "--out", str(tmp_path / "job")])
+    monkeypatch.setattr(tm, "save_state", _only_once(tm.save_state), raising=False)
+    runpy.run_path(str(RESUMABLE))
+    checkpoint = tmp_path / "job" / "state.safetensors"
+    before = checkpoint.read_bytes()
+    result = audit(RESUMABLE, start_from=checkpoint, steps=4)
+    assert (result.verdict, result.saved_after, result.compared) == ("exact", 14, 4)
+    assert checkpoint.read_bytes() == before
+
+
+def _only_once(save):
+    return lambda path, *rest, **named: path.exists() or save(path, *rest, **named)
+
+
+@pytest.mark.parametrize(
+    ("fault", "when", "first_step", "expected"),
+    [
+        ("draws", "save", 6, {"torch.default_generator": "rng"}),
+        ("twice", "second resume", 11, {"trainer.seen": "schedule"}),
+    ],
+)
+def test_thorough(audit, fault, when, first_step, expected):
+    assert audit("trainer_class.py", fault).verdict == "exact"
+    result = audit("trainer_class.py", fault, thorough=True)
+    assert (result.verdict, result.when, result.first_step) == ("diverged", when, first_step)
+    assert causes(result) == expected
+
+
+def test_thorough_does_not_blame_evaluation(audit):
+    result = audit("flat.py", "none", thorough=True)
+    assert (result.verdict, len(result.checked)) == ("exact", 2)
+
+
+def test_a_resume_that_reads_nothing_is_never_exact(audit):
+    with pytest.raises(tm.InputError, match="without reading a checkpoint"):
+        audit("flat.py", "none", resume=())
+
+
+def test_no_checkpoint_late_enough(audit):
+    with pytest.raises(tm.InputError, match="last follows update 16"):
+        audit("flat.py", "none", after=20)
+    with pytest.raises(tm.InputError, match="no update after its checkpoint at update 20"):
+        audit("trainer_class.py", "none", after=20)
+
+
+@pytest.mark.parametrize(
+    ("script", "name"),
+    [("flat.py", "ckpt.pt"), ("trainer_class.py", "last.pt"), ("adversarial.py", "gan.pkl")],
+)
+def test_a_checkpoint_in_the_working_folder_stays(audit, tmp_path, script, name):
+    (tmp_path / name).write_bytes(b"a week of training")
+    with pytest.raises(tm.InputError, match="--cwd"):
+        audit(script, "none", out=".")
+    assert audit(script, "none", out=".", cwd="{dir}").verdict == "exact"
+    assert [(p.name, p.read_bytes()) for p in tmp_path.iterdir()] == [(name, b"a week of training")]
+
+
+def test_the_page_keeps_text_as_text(audit, tmp_path):
+    result = audit("flat.py", "prefetch", words=["<script>"])
+    page = result.report(tmp_path / "report.html").read_text()
+    assert "<script>" not in page
+    assert all(text in page for text in ("&lt;script&gt;", "X, Y", "The proof", "image/svg"))

@@ -1,0 +1,190 @@
+"""Real, fresh processes: launching, guarding files, failing clearly, and leaving nothing behind."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import trainmem as tm
+from trainmem.audit import launcher
+
+SCRIPTS = Path(__file__).parent / "scripts"
+PYTHON = shlex.quote(sys.executable)
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def audit_code(code, **options):
+    command = [sys.executable, "-c", code, "{dir}"]
+    return tm.audit_resume(command, command, **options)
+
+
+def command_line(train, *options):
+    words = ["audit", "--train", train, "--resume", f"{train} --resume", *options]
+    return [sys.executable, "-m", "trainmem", *words]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "open('kept/a', 'w')",
+        "open('kept/a', 'r+')",
+        "open('link', 'w')",
+        "os.remove('kept/a')",
+        "os.remove('a', dir_fd=os.open('kept', os.O_RDONLY))",
+        "os.rename('kept/a', sys.argv[1] + '/a')",
+        "os.rename('kept', 'other')",
+        "os.truncate('kept/a', 0)",
+        "os.replace(tempfile.mkstemp(dir=sys.argv[1])[1], 'kept/a')",
+        "shutil.rmtree('kept', ignore_errors=True)",
+        "shutil.copy(sys.executable, 'kept/a')",
+        "subprocess.run([sys.executable, '-c', 'open(\"kept/a\", \"w\")'])",
+    ],
+)
+def test_the_script_is_stopped_before_it_destroys_a_file(tmp_path, code):
+    (tmp_path / "kept").mkdir()
+    (tmp_path / "kept/a").write_text("precious")
+    (tmp_path / "link").symlink_to("kept/a")
+    with pytest.raises(tm.InputError, match=f"stopped before it could .* {tmp_path}/kept"):
+        audit_code(f"import os, shutil, subprocess, sys, tempfile; {code}")
+    assert (tmp_path / "kept/a").read_text() == "precious"
+
+
+def test_the_script_may_handle_files_of_its_own():
+    code = (
+        "import os, tempfile; open('new', 'w').write('x'); open('new', 'w'); os.remove('new');"
+        "open(os.devnull, 'w'); tempfile.TemporaryDirectory().cleanup()"
+    )
+    with pytest.raises(tm.InputError, match="without stepping"):
+        audit_code(code)
+
+
+def test_a_failure_shows_the_end_of_the_output():
+    with pytest.raises(tm.InputError, match=r"(?s)exit status 1.*\| ZeroDivisionError"):
+        audit_code("1 / 0")
+
+
+def test_settings_are_passed_and_wandb_is_off():
+    command = f"""SIZE='a b' {PYTHON} -c 'import os; print(os.environ["SIZE"], os.environ["WANDB_MODE"])'"""
+    with pytest.raises(tm.InputError, match=r"\| a b disabled"):
+        tm.audit_resume(command, command)
+
+
+def alive(pid):
+    deadline = time.monotonic() + 10
+    while time.monotonic() < deadline:
+        try:
+            if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
+                return False
+        except psutil.NoSuchProcess:
+            return False
+        time.sleep(0.05)
+    return True
+
+
+def test_a_hang_is_ended_with_its_detached_children(tmp_path):
+    code = (
+        "import subprocess, time; child = subprocess.Popen(['sleep', '300'], start_new_session=True);"
+        "open('pid', 'w').write(str(child.pid)); print('waiting'); time.sleep(300)"
+    )
+    with pytest.raises(tm.InputError, match=r"(?s)no update for 3 s.*waiting"):
+        audit_code(code, timeout=3)
+    assert not alive(int((tmp_path / "pid").read_text()))
+
+
+def test_the_script_dies_with_a_killed_audit(tmp_path):
+    code = "import os, time; open('p', 'w').write(str(os.getpid())); os.rename('p', 'pid'); time.sleep(300)"
+    process = subprocess.Popen(
+        command_line(shlex.join([sys.executable, "-c", code])),
+        env={**os.environ, "TMPDIR": str(tmp_path)},
+    )
+    while not (tmp_path / "pid").exists():
+        assert process.poll() is None
+        time.sleep(0.05)
+    process.send_signal(signal.SIGKILL)
+    process.wait()
+    assert not alive(int((tmp_path / "pid").read_text()))
+
+
+@pytest.mark.parametrize(
+    ("train", "options", "message"),
+    [
+        ("", {}, "empty"),
+        ("python 'a", {}, "cannot be split"),
+        ("cd x && python a.py", {}, "without a shell"),
+        ("no-such-program-here", {}, "cannot start"),
+        (f"WORLD_SIZE=2 {PYTHON} -c pass", {}, "more than one rank"),
+        (None, {}, "--train"),
+        ("true", {"steps": 0}, "steps"),
+        ("true", {"cwd": "nowhere"}, "does not exist"),
+        ("true", {"start_from": "nowhere"}, "no checkpoint at"),
+    ],
+)
+def test_bad_input(train, options, message):
+    with pytest.raises(tm.InputError, match=message):
+        tm.audit_resume(train, "true", **options)
+
+
+def test_the_command_through_a_shell_wrapper_and_a_module(tmp_path):
+    (tmp_path / "go.sh").write_text(f'{PYTHON} -m trainer_class "$@"\n')
+    train = f"PYTHONPATH={shlex.quote(str(SCRIPTS))} sh go.sh --out {{dir}} --fault opt"
+    done = subprocess.run(command_line(train, "--json", "--out", "out"), capture_output=True)
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["verdict"], result["first_step"]) == (1, "diverged", 6)
+    assert [(c["carrier"], c["confirmed"]) for c in result["culprits"]] == [("optimizer", True)]
+    assert all(result["damage"][name] > 0 for name in ("weights", "predictions", "in_updates"))
+    assert json.loads((tmp_path / "out/audit.json").read_text()) == result
+    assert (tmp_path / "out/report.html").exists()
+
+
+def test_a_watched_run_is_an_unwatched_one(tmp_path, monkeypatch):
+    train = [sys.executable, str(SCRIPTS / "trainer_class.py"), "--out"]
+    plain = subprocess.run([*train, tmp_path], capture_output=True, text=True, check=True).stdout
+    outputs, tail = [], launcher._tail
+    monkeypatch.setattr(launcher, "_tail", lambda path: outputs.append(tail(path)) or "")
+    tm.assert_resumes_exactly([*train, "{dir}"], [*train, "{dir}", "--resume"])
+    assert [output.splitlines()[-1] for output in outputs] == [plain.strip()] * 3
+
+
+def torchrun(ranks):
+    """With its rendezvous in a file: the default store would listen on every interface."""
+    launch = ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", Path(sys.executable).with_name("torchrun")]
+    launch += ["--nproc-per-node", str(ranks), "--local-addr", "127.0.0.1"]
+    launch += ["--rdzv-backend", "c10d", "--rdzv-conf", "store_type=file"]
+    return [*launch, SCRIPTS / "flat.py", "--out", "{dir}", "--fault", "tie"]
+
+
+@pytest.mark.slow
+def test_torchrun():
+    result = tm.audit_resume(torchrun(1), [*torchrun(1), "--resume"], steps=3)
+    assert [(c.carrier, c.confirmed) for c in result.culprits] == [("wiring", True)]
+    with pytest.raises(tm.InputError, match="more than one rank"):
+        tm.audit_resume(torchrun(2), [*torchrun(2), "--resume"])
+
+
+@pytest.mark.slow
+def test_compilation_is_turned_off_and_said_so():
+    train = [sys.executable, SCRIPTS / "flat.py", "--out", "{dir}", "--fault", "compile"]
+    assert "torch.compile was turned off" in str(
+        tm.assert_resumes_exactly(train, [*train, "--resume"])
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "fault"), [("with_lightning.py", "optimizer"), ("with_trainer.py", "rng")]
+)
+def test_frameworks_from_a_cold_start(script, fault):
+    train = [sys.executable, SCRIPTS / script, "--out", "{dir}", "--fault", fault]
+    with pytest.raises(AssertionError, match=f"confirmed by repair: {fault}"):
+        tm.assert_resumes_exactly(train, [*train, "--resume"])

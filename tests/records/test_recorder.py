@@ -1,0 +1,159 @@
+import json
+import os
+import runpy
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import trainmem as tm
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def train(folder, *, steps=8, seed=0, momentum=0.9, swap_at=None, after_step=lambda step: None):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(3, 4), nn.Dropout(), nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=momentum)
+    recorder = tm.Recorder(folder, model, optimizer) if folder else None
+    for step in range(1, steps + 1):
+        x = torch.randn(6, 3)
+        x = x.flip(0) if step == swap_at else x
+        optimizer.zero_grad()
+        (loss := model(x).square().mean()).backward()
+        optimizer.step()
+        if recorder:
+            recorder.log(step, x, loss=loss, label="ab"[step % 2])
+        after_step(step)
+    return [p.tolist() for p in model.parameters()], torch.rand(1).item()
+
+
+def test_recording_does_not_change_the_run(tmp_path):
+    assert train(tmp_path / "a") == train(None) == train(tmp_path / "b")
+    assert tm.diff(tmp_path / "a", tmp_path / "b").equal
+
+
+def test_first_step_carrier_and_settings(tmp_path):
+    train(tmp_path / "a")
+    train(tmp_path / "order", swap_at=5)
+    train(tmp_path / "momentum", momentum=0.5)
+    train(tmp_path / "seed", seed=1)
+    results = [tm.diff(tmp_path / "a", tmp_path / name) for name in ("order", "momentum", "seed")]
+    assert [(r.first_step, r.carrier) for r in results] == [
+        (5, "data"),
+        (1, "schedule"),
+        (1, "data"),
+    ]
+    assert [[s["setting"] for s in r.settings] for r in results] == [
+        [],
+        ["optimizer.param_groups[0].momentum"],
+        ["seed"],
+    ]
+
+
+def test_readable_after_a_kill_and_a_torn_line(tmp_path):
+    train(tmp_path / "whole")
+    if not (pid := os.fork()):
+        try:
+            train(
+                tmp_path / "cut",
+                after_step=lambda s: s == 5 and os.kill(os.getpid(), signal.SIGKILL),
+            )
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL
+    assert "5 steps (1 to 5)" in tm.diff(tmp_path / "whole", tmp_path / "cut").finding.answer
+    steps = tmp_path / "cut/steps.jsonl"
+    steps.write_bytes(torn := steps.read_bytes()[:-30])
+    train(tmp_path / "cut")
+    result = tm.diff(tmp_path / "whole", tmp_path / "cut")
+    assert steps.read_bytes().startswith(torn)
+    assert "8 steps" in result.finding.answer
+    assert "cut short" in result.notes[0]
+
+
+def test_stream_reads_a_logged_label(tmp_path):
+    train(tmp_path, steps=60)
+    result = tm.stream(tmp_path / "steps.jsonl", column="label").to_dict()
+    assert result["states"] == ["a", "b"]
+    assert [list(row) for row in result["transition_matrix"]] == [[0, 1], [1, 0]]
+
+
+def test_format_1_foreign_and_newer_records(tmp_path):
+    result = tm.diff(FIXTURES / "record-1a", FIXTURES / "record-1b")
+    assert (result.first_step, result.carrier) == (2, "data")
+    for text, message in ((json.dumps({"format": 2}), "upgrade"), ("hello", "Line 1")):
+        (tmp_path / "starts.jsonl").write_text(text)
+        with pytest.raises(tm.InputError, match=message):
+            tm.diff(FIXTURES / "record-1a", tmp_path)
+        with pytest.raises(tm.InputError, match=message):
+            train(tmp_path)
+        assert (tmp_path / "starts.jsonl").read_text() == text
+
+
+def test_bad_calls(tmp_path):
+    model = nn.Linear(1, 1)
+    with pytest.raises(tm.InputError, match="optimizer"):
+        tm.Recorder(tmp_path, model)
+    recorder = tm.Recorder(tmp_path, model, torch.optim.SGD(model.parameters()))
+    recorder.log(1)
+    for step, values, message in (
+        (1, {}, "grows"),
+        (2, {"lr": 1}, "own"),
+        (2, {"y": torch.ones(2)}, "one number"),
+    ):
+        with pytest.raises(tm.InputError, match=message):
+            recorder.log(step, **values)
+
+
+@pytest.mark.parametrize(
+    ("fault", "first_step", "carrier"),
+    [
+        ("none", None, None),
+        ("optimizer", 14, "optimizer"),
+        ("half-moments", 14, "optimizer"),
+        ("scheduler", 14, "schedule"),
+        ("scheduler-built-late", 14, "schedule"),
+        ("rng", 14, "rng"),
+        ("position", 14, "data"),
+        ("batchnorm", 14, "buffers"),
+        ("key-prefix", 14, "weights"),
+        ("mid-accumulation", 14, None),
+        ("assign", 14, "wiring"),
+        ("average-count", 14, "average"),
+        ("optimizer+rng", 14, "optimizer"),
+    ],
+)
+def test_reference_faults(shared, tmp_path, monkeypatch, fault, first_step, carrier):
+    script = runpy.run_path(str(shared / "cases/resume/train.py"))
+    update, recorders = script["Average"].update, {}
+
+    def update_and_log(average, model):
+        """Stands for one line after the script's own last line of an update."""
+        update(average, model)
+        live = sys._getframe(1).f_locals
+        recorders["now"].log(live["micro_step"] // 2, (live["inputs"], live["labels"]))
+
+    def start_recording(batches):
+        live = sys._getframe(1).f_locals
+        if "now" not in recorders:
+            parts = {name: live[name] for name in ("scheduler", "average")}
+            recorders["now"] = tm.Recorder(
+                tmp_path / "b", live["model"], live["optimizer"], **parts
+            )
+        return draw(batches)
+
+    draw = script["Batches"].__next__
+    script["Average"].update, script["Batches"].__next__ = update_and_log, start_recording
+    for more in ([], ["--resume"]):
+        monkeypatch.setattr(sys, "argv", ["", "--out", str(tmp_path), "--fault", fault, *more])
+        recorders.clear()
+        script["main"]()
+        if not more:
+            shutil.copytree(tmp_path / "b", tmp_path / "a")
+    result = tm.diff(tmp_path / "a", tmp_path / "b")
+    assert (result.first_step, result.carrier) == (first_step, carrier)
