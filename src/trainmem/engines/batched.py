@@ -117,7 +117,8 @@ class BatchedEngine(Engine):
     def advance(self, states: Sequence[State], phases: Sequence[Phase], draw: Draw) -> list[State]:
         plan = _common_steps(phases)
         batches = [_stack(column, self.loop.device) for column in zip(*phases, strict=True)]
-        ends, schedules = {}, []
+        ends = {}
+        schedules: list[tuple[Any, tuple[list[Groups], dict[Key, Any]]]] = []
         for family in alike(states):
             first = None
             for state in family:

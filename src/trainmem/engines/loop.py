@@ -37,13 +37,28 @@ def borrowed(
         # The caller may be inside any of these, as a callback often is.
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autocast(learner.device.type, enabled=False))
+        stack.enter_context(_outside_autocast(learner.device.type))
         stack.enter_context(preserved(learner.generators))
         engine = LoopEngine(learner, metrics)
         stack.callback(engine.give_back)
         engine.probe, engine.first_reading = engine.examine(probe)
         yield engine
         engine.frozen.check()
+
+
+@contextmanager
+def _outside_autocast(device: str) -> Iterator[None]:
+    """Not `autocast(enabled=False)`: within any such block, casts of old weights stay cached."""
+    enabled, depth = torch.is_autocast_enabled(device), torch.autocast_increment_nesting()
+    torch.set_autocast_enabled(device, False)
+    for _ in range(depth):
+        torch.autocast_decrement_nesting()
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled(device, enabled)
+        for _ in range(depth - 1):
+            torch.autocast_increment_nesting()
 
 
 class LoopEngine(Engine):
@@ -100,13 +115,13 @@ class LoopEngine(Engine):
         for optimizer in self.swapping:
             optimizer.train()
         for step in plan:
-            scale = learner.scaler and learner.scaler.get_scale()
+            scale = _scale(learner)
             with overridden(learner.optimizers, learner.schedulers, step):
                 if has_gradient and step is plan[0]:
                     self.stepper.update(None)
                 else:
                     self.stepper.step(self.seeded_batch(step, draw))
-            skipped += bool(learner.scaler and learner.scaler.get_scale() < scale)
+            skipped += _scale(learner) < scale  # a scaler backs off whenever it skips
         return self.capture(skipped)
 
     def seeded_batch(self, step: Step, draw: Draw) -> Any:
@@ -242,6 +257,10 @@ def check_horizon(learner: Learner, plan: Sequence[Step]) -> None:
                 f"these histories need step {scheduler.last_epoch + updates}; measure earlier, "
                 "or leave the scheduler out and set lr in a Phase."
             )
+
+
+def _scale(learner: Learner) -> float:
+    return learner.scaler.get_scale() if learner.scaler else 1.0
 
 
 def _belongs(key: Key, holder: OptimizerHolder) -> bool:

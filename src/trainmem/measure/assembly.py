@@ -45,7 +45,10 @@ def assemble(
             "placebo": _largest([control["placebo"] for control in controls]),
             "faults": list(dict.fromkeys(f for control in controls for f in control["faults"])),
         },
-        "cautions": list(dict.fromkeys(c for facts in seeds.values() for c in facts["cautions"])),
+        "cautions": [
+            *job.cautions,
+            *dict.fromkeys(c for facts in seeds.values() for c in facts["cautions"]),
+        ],
     }
     frame = pd.concat([part.frame for part in parts], ignore_index=True)
     return frame, json.loads(to_json(manifest))

@@ -25,6 +25,7 @@ from trainmem.measure.measurement import Branches, Cost, Drawn, Histories, Measu
 from trainmem.results.backflow import BackflowResult
 from trainmem.results.result import checked_analysis
 from trainmem.state.carriers import as_selectors
+from trainmem.state.snapshot import State
 
 
 def backflow(
@@ -100,7 +101,7 @@ class Backflow(Measurement):
     def settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("conditions", "reset", "hidden", "retry")}
 
-    def cost(self, drawn: Drawn) -> Cost:
+    def cost(self, drawn: Drawn, trained: State) -> Cost:
         ends = 1 + len(self.conditions) + ("reset" in self.conditions)
         steps = len(drawn["a"]) + len(drawn["a_prime"]) + ends * len(drawn["b"])
         return Cost(steps, probes=2 + ends + ("transplant" in self.conditions), states=4 + ends)
@@ -140,7 +141,7 @@ class Backflow(Measurement):
                 "skipped": first[SKIPPED],
                 "skipped_prime": second[SKIPPED],
                 "stalled": run.stalled(before[condition], after[condition], "b"),
-                "hidden": ", ".join(dict.fromkeys(map(label, hidden))),
+                "hidden": ", ".join(sorted(set(map(label, hidden)))),
             }
             for metric in run.engine.metrics:
                 delta = two[metric] - one[metric]

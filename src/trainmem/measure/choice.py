@@ -124,7 +124,7 @@ def _width(trial: Trial, least: int) -> int:
     if loop.device.type == "cuda":
         budget, widest = torch.cuda.mem_get_info(loop.device)[0] // 3, GPU_WIDTH
     outputs = 4 * sum(chunk.values for chunk in next(groups(loop.probe)))
-    each = cost.states * (state_bytes(trial.trained) + outputs) + cost.extra_bytes
+    each = cost.states * (state_bytes(trial.trained) + outputs) + cost.responses * 4 * outputs
     if least == 1 or each * least <= budget:
         each += _activation_bytes(loop, trial.phase)
     if least > 1 and each * least > budget:
@@ -136,7 +136,7 @@ def _activation_bytes(loop: LoopEngine, phase: Phase) -> int:
     """Size up one step and one probe batch, and refuse a step that only the loop can repeat."""
     step, draw, learner = steps(phase)[0], Draw(0, [0], "trial"), loop.learner
     generators = generator_holders(learner.generators)
-    with _saved_sizes() as training:
+    with saved_sizes() as training:
         halfway = loop.with_gradient(loop.base, step, draw)
     after = [holder.read() for holder in generators]
     loop.seeded_batch(step, draw)
@@ -146,13 +146,13 @@ def _activation_bytes(loop: LoopEngine, phase: Phase) -> int:
         if key.carrier not in ("buffers", "gradients"):
             raise NotBatchable(f"the forward pass changes {key.path}")
     largest = max(loop.probe, key=lambda chunk: chunk.values)
-    with loop.probing(loop.base), torch.enable_grad(), _saved_sizes() as probing:
+    with loop.probing(loop.base), torch.enable_grad(), saved_sizes() as probing:
         learner.predict(learner.model, private_copy(largest.batch, loop.device))
     return max(2 * sum(training), 2 * max(probing, default=0))
 
 
 @contextmanager
-def _saved_sizes() -> Iterator[list[int]]:
+def saved_sizes() -> Iterator[list[int]]:
     sizes: list[int] = []
 
     def note(tensor: torch.Tensor) -> torch.Tensor:

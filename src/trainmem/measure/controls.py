@@ -95,6 +95,7 @@ def _probe_fault(loop: LoopEngine, unseeded: bool, same_as_before_training: bool
 def _placebo_fault(loop: LoopEngine, noisy_probe: bool) -> str:
     return (
         f"The placebo (A′ = A) did not give 0{', beyond the noisy probe' * noisy_probe}. The "
-        "likely cause is state outside the Learner, such as a counter, a list or a random generator "
+        "likely cause is state outside the Learner, such as a counter, a list or a random "
+        "generator "
         f"that the step uses; hand it over as extras=. {_kernels(loop)}"
     )

@@ -16,7 +16,7 @@ from trainmem.measure.description import versions
 from trainmem.measure.journal import Journal, opened
 from trainmem.measure.measurement import Measurement
 from trainmem.measure.resume import check_same_run, check_seeds_kept
-from trainmem.measure.seeds import Build, Facts, Job, Part, threads
+from trainmem.measure.seeds import Build, Facts, Job, Part, probe_cautions, threads
 from trainmem.measure.work import built, carry_out
 from trainmem.progress import progress
 from trainmem.results.result import Result
@@ -128,7 +128,7 @@ def expected_seconds(facts: Facts, repeats: int) -> float:
 
 
 def snapshot_bytes(facts: Facts) -> int:
-    return int(facts["state_bytes"] * facts["cost"]["states"] + facts["cost"]["extra_bytes"])
+    return int(facts["state_bytes"] * facts["cost"]["states"])
 
 
 def _notice(name: str, seconds: float, facts: Facts) -> str:
@@ -166,5 +166,6 @@ def _check_histories(job: Job, counts: Counts) -> None:
     """Two draws show an empty history, and an iterator that lasts for one, before any training."""
     keys = [(seed, repeat) for seed in counts.seeds[:2] for repeat in range(min(2, counts.repeats))]
     job.drawn_early = {key: job.measurement.draw(*key) for key in keys[:2]}
-    if check := getattr(job.measurement.histories, "check_probe", None):
-        check(job.probe)
+    job.cautions = probe_cautions(job)
+    for caution in job.cautions:
+        warn(caution)

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import default_collate
 
-from trainmem.errors import InputError, check_choice, check_count, warn
+from trainmem.errors import InputError, check_choice, check_count
 from trainmem.measure.sampling import Rows, with_input
 from trainmem.state.rng import global_generators, reseed, seed_for
 from trainmem.state.values import copied
@@ -112,12 +112,13 @@ class _Histories:
         transforms = f"{', '.join(names)}, " if any(self.augments) else ""
         return f"{self.kind}({transforms}{options})"
 
-    def check_probe(self, probe: Sequence[Any]) -> None:
-        if found := max(data.count_in(probe) for data in {id(d): d for d in self.data}.values()):
-            warn(
-                f"At least {found} of the probe's rows also occur in the histories' data, so the "
-                "branches may train on what they are compared on; use held-out rows."
-            )
+    def cautions(self, probe: Sequence[Any]) -> list[str]:
+        found = max(data.count_in(probe) for data in {id(d): d for d in self.data}.values())
+        overlap = (
+            f"At least {found} of the probe's rows also occur in the histories' data, so the "
+            "branches may train on what they are compared on; use held-out rows."
+        )
+        return [overlap] if found else []
 
     def __call__(self, rng: np.random.Generator) -> tuple[list[Any], list[Any], list[Any]]:
         first, second, then = self.data

@@ -27,7 +27,7 @@ class Cost(NamedTuple):
     steps: int
     probes: int
     states: int  # alive at once
-    extra_bytes: int = 0
+    responses: int = 0  # sets of probe outputs that are kept
 
 
 @dataclass
@@ -111,7 +111,7 @@ class Measurement(ABC):
         """The table's rows for these repeats."""
 
     @abstractmethod
-    def cost(self, drawn: Drawn) -> Cost: ...
+    def cost(self, drawn: Drawn, trained: State) -> Cost: ...
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:

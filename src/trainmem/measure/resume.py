@@ -26,9 +26,7 @@ def check_same_run(job: Job, counts: Counts, build: Build, journal: Journal) -> 
     block = range(part.start, part.stop if job.choice.name == "batched" else part.start + 1)
     with visiting(job, built(build, part.seed), part.seed, block) as run:
         now, stored = run.facts, part.facts
-        changed = differences(
-            *({name: f[name] for name in ("learner", "device")} for f in (stored, now))
-        )
+        changed = [d for n in ("learner", "device") for d in differences(stored[n], now[n], n)]
         if not changed and now["data"] != stored["data"]:
             changed = ["the histories give other batches, or ignore their rng"]
         if not changed and now["model"] == stored["model"]:

@@ -42,11 +42,18 @@ class Job:
     engine: str = "auto"
     metrics: Sequence[str] | None = None
     choice: Choice | None = None  # made on the first seed
+    cautions: Sequence[str] = ()
     # Drawn before any training to check them. A loader may not give the same twice.
     drawn_early: dict[tuple[int, int], Drawn] = field(default_factory=dict)
 
     def draw(self, seed: int, repeat: int) -> Drawn:
         return self.drawn_early.pop((seed, repeat), None) or self.measurement.draw(seed, repeat)
+
+
+def probe_cautions(job: Job) -> list[str]:
+    """Ready-made histories know their data, and so can look for the probe's rows in it."""
+    look = getattr(job.measurement.histories, "cautions", None)
+    return look(job.probe) if look else []
 
 
 class SeedRun:
@@ -74,7 +81,7 @@ class SeedRun:
             "snapshots": loop.place.name,
             "probe_rows": sum(len(chunk.examples) for chunk in loop.probe),
             "state_bytes": state_bytes(self._trained),
-            "cost": measurement.cost(drawn)._asdict(),
+            "cost": measurement.cost(drawn, self._trained)._asdict(),
             "cautions": self._cautions,
             "controls": found,
         }
@@ -110,7 +117,10 @@ class SeedRun:
         measurement, drawn = self.job.measurement, self._held[ahead[0]]
         obstacle = "" if measurement.batchable else "this measurement reads the live model"
         obstacle = "the controls found noise" if self.facts["controls"]["faults"] else obstacle
-        phase, cost = drawn[measurement.placebo_path(drawn)[0]], measurement.cost(drawn)
+        phase, cost = (
+            drawn[measurement.placebo_path(drawn)[0]],
+            measurement.cost(drawn, self._trained),
+        )
         trial = Trial(self.loop, phase, self._trained, cost, ahead, self.table, obstacle)
         self.job.choice, frame = choose(self.job.engine, trial)
         return frame

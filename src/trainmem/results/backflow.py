@@ -99,6 +99,10 @@ class BackflowResult(Result):
         ]
         return pd.DataFrame(table)
 
+    def rows(self, condition: str) -> pd.DataFrame:
+        """The repeats under one condition, in the first metric."""
+        return self._rows[condition, self.metric]
+
     def headline(self, condition: str, table: pd.DataFrame | None = None) -> pd.Series | None:
         table = self.summary if table is None else table
         rows = table[(table["condition"] == condition) & (table["metric"] == self.metric)]
@@ -123,7 +127,7 @@ class BackflowResult(Result):
         ]
 
     def _withheld(self, condition: str) -> tuple[str, str]:
-        reason = self.unsound(self._rows[condition, self.metric])
+        reason = self.unsound(self.rows(condition))
         return "No verdict.", f"{reason[0].upper()}{reason[1:]}."
 
     def _backflow(self) -> tuple[str, str]:
@@ -240,8 +244,9 @@ class BackflowResult(Result):
                 self._paired, self.metric, "What each break takes away", "carry − {}"
             )
             caption = (
-"carry − equalize is hidden state's part. carry − reset also holds the change in "
-"step size that a reset causes.")
+                "carry − equalize is hidden state's part. carry − reset also holds the change in "
+                "step size that a reset causes."
+            )
             figures.append((figure, caption))
         sections = [
             Section("The measurement", _MEANINGS, figures),

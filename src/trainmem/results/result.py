@@ -28,7 +28,7 @@ MARGINS = {"tv": 1e-3, "hellinger": 1e-3, "js": 1e-6, "rms": None}  # js is quad
 class Report(ABC):
     """Prints, saves and plots. `frame` has the raw measurements, `summary` their intervals."""
 
-    title: ClassVar[str]
+    title: str
 
     def __init__(self, frame: pd.DataFrame, manifest: dict[str, Any]) -> None:
         self.frame, self.manifest = frame, manifest

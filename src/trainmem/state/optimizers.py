@@ -8,9 +8,9 @@ from torch import Tensor
 from trainmem.state.carriers import Key
 from trainmem.state.values import copied, is_data, map_leaves, overwritten
 
-_NOT_STATE = frozenset({"defaults", "param_groups", "state"})
+_NOT_STATE = frozenset({"defaults", "param_groups", "state", "_params"})
 # Bookkeeping of torch.optim, of its schedulers and of GradScaler.
-_TORCH_OWN = ("_optimizer_", "_opt_called", "_zero_grad_", "_warned_", "_numel_cache")
+_TORCH_OWN = ("_optimizer_", "_opt_called", "_zero_grad_", "_warned_", "_numel_cache", "_need_dev")
 
 
 def is_optimizer(candidate: Any) -> bool:

@@ -50,7 +50,9 @@ def pooled_bootstrap(repeats: ArrayLike) -> Estimate:
     if len(values) < 2 or values.min() == values.max():
         return t_interval(values)
     rng = np.random.default_rng(0)
-    means = np.array([rng.choice(values, len(values)).mean() for _ in range(BOOTSTRAP_SAMPLES)])
+    block = 100  # resamples at a time, to bound the memory
+    draws = (rng.choice(values, (block, len(values))) for _ in range(BOOTSTRAP_SAMPLES // block))
+    means = np.concatenate([draw.mean(axis=1) for draw in draws])
     low, inner_low, inner_high, high = np.quantile(means, [0.025, 0.05, 0.95, 0.975])
     beyond = min((means <= 0).sum(), (means >= 0).sum())
     p = min(1.0, 2 * (beyond + 1) / (BOOTSTRAP_SAMPLES + 1))

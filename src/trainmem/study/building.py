@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -206,13 +207,19 @@ def references(study: Study, cell: Cell) -> list[str]:
 
 def check_options(study: Study) -> None:
     check_choice("measurement", study.measurement, MEASUREMENTS)
-    known = list(inspect.signature(MEASUREMENTS[study.measurement]).parameters)[1:]
+    hints = get_type_hints(MEASUREMENTS[study.measurement].__init__)
+    known = list(hints)[1:-1]  # without the histories and the return type
     for name in study.options:
         check_choice(
             f"option of {study.measurement}",
             name,
             [n for n in known if n not in ("old_probe", "schedule")],
         )
+    for name, value in study.options.items():
+        try:
+            TypeAdapter(hints[name]).validate_python(value, strict=True)
+        except ValidationError as error:
+            raise InputError(f"options.{name}: {error.errors()[0]['msg']}.") from None
     if study.measurement == "switch" and "lr" not in study.options:
         raise InputError("A switch needs the new phase's learning rate, as lr under [options].")
     for name in ("precision", "early_stop", "diagnostics"):

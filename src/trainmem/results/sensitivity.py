@@ -1,0 +1,89 @@
+"""The result of `probe_sensitivity`."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from trainmem.results.page import Finding, Section
+from trainmem.results.plots import dot_plot
+from trainmem.results.result import Result, number
+
+
+class SensitivityResult(Result):
+    measurement, value, title = "probe_sensitivity", "delta", "Is the probe large enough?"
+
+    @cached_property
+    def _subsets(self) -> pd.DataFrame:
+        return self.summarised(self.frame, ["metric", "size", "subset"], "delta")
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        """Δ on the first subset of each size, and its standard deviation over disjoint subsets."""
+        grouped = self._subsets.groupby(["metric", "size"], sort=False)["mean"]
+        table = self._subsets.assign(
+            spread=grouped.transform("std"), subsets=grouped.transform("size")
+        )
+        return table[table["subset"] == 0].drop(columns="subset").reset_index(drop=True)
+
+    def brief(self) -> pd.DataFrame:
+        return self.summary[self.summary["metric"] == self.metric].drop(columns="noise_floor")
+
+    def findings(self) -> list[Finding]:
+        limits = (
+            "The other measurements treat the probe as fixed, so their intervals leave this error "
+            f"out. It assumes that the probe's examples are independent. {self.scope()}"
+        )
+        return [
+            Finding(self.title, *self._judgement()),
+            Finding("What this does not show.", "", limits),
+        ]
+
+    def _judgement(self) -> tuple[str, str]:
+        if reason := self.unsound(self.frame):
+            return "No verdict.", f"That is because {reason}."
+        table = self.brief()
+        whole, surest = table.iloc[-1], table.iloc[0]  # the smallest size has the most subsets
+        # The error of a mean over examples falls as one over the root of their number.
+        error = 1.96 * surest["spread"] * math.sqrt(surest["size"] / whole["size"])
+        half = (whole["high"] - whole["low"]) / 2
+        detail = f"On all {whole['size']} examples Δ = {self.phrase(whole)}."
+        if surest["subsets"] < 8 or math.isnan(half):
+            return "Cannot tell.", f"{detail} That takes an interval, and 8 subsets of one size."
+        detail += (
+            f" Another probe of this size would move it by up to about {number(error, False)}."
+        )
+        if error <= half:
+            return f"Yes: the probe adds less error than the {self.unit}s do.", detail
+        needed = (
+            f" About {whole['size'] * (error / half) ** 2:,.0f} examples would even them."
+            if half
+            else ""
+        )
+        return f"No: the probe adds more error than the {self.unit}s do.", detail + needed
+
+    def sections(self) -> list[Section]:
+        own = self.frame[(self.frame["metric"] == self.metric) & (self.frame["subset"] == 0)]
+        means = self._subsets[self._subsets["metric"] == self.metric]
+        lines = {
+            f"{size} examples": (
+                np.array(means.loc[means["size"] == size, "mean"]),
+                self.estimate(rows, "delta"),
+            )
+            for size, rows in own.groupby("size")
+        }
+        figure = dot_plot(
+            lines, "Δ by probe size", f"Δ in {self.metric}", self.noise_floor[self.metric]
+        )
+        caption = (
+            "Each dot is one subset of the probe; the bar is the first one's 95% interval over "
+            f"{self.unit}s."
+        )
+        return [
+            Section("The measurement", "", [(figure, caption)]),
+            Section(
+                "By size", "spread is the standard deviation over the subsets.", table=self.summary
+            ),
+            self.controls_section(),
+        ]

@@ -1,0 +1,205 @@
+"""The result of `switch`: paired loss curves, and a choice only where the intervals support one."""
+
+from functools import cached_property
+from itertools import permutations
+from typing import Any
+
+import pandas as pd
+
+from trainmem.results.page import Finding, Section
+from trainmem.results.plots import curve_plot, dot_plot
+from trainmem.results.result import Result
+from trainmem.stats.intervals import NO_VERDICT, t_interval
+
+
+class SwitchResult(Result):
+    measurement, value, title = "switch", "loss", "What should happen at the switch?"
+
+    @property
+    def metric(self) -> str:
+        return "loss"
+
+    @cached_property
+    def _paired(self) -> pd.DataFrame:
+        """The table, with each loss's difference from the first choice's on the same batches."""
+        frame = self.frame
+        keys = ["seed", "repeat", "task", "step"]
+        first = frame.loc[frame["choice"] == frame["choice"].iloc[0], [*keys, "loss"]]
+        return frame.assign(difference=frame["loss"] - frame[keys].merge(first, how="left")["loss"])
+
+    @cached_property
+    def _final(self) -> dict[tuple[str, str], pd.DataFrame]:
+        last = self._paired.groupby(["seed", "repeat"])["step"].transform("max")
+        ends = self._paired[self._paired["step"] == last]
+        return dict(iter(ends.groupby(["task", "choice"], sort=False)))
+
+    @cached_property
+    def curves(self) -> pd.DataFrame:
+        return self.summarised(self.frame, ["task", "choice", "step"], "loss")
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        """The held-out loss at the end of the phase."""
+        table = self.summarised(pd.concat(self._final.values()), ["task", "choice"], "loss")
+        return table.assign(
+            failed=[int(rows["loss"].isna().sum()) for rows in self._final.values()]
+        )
+
+    @cached_property
+    def contrasts(self) -> pd.DataFrame:
+        """Paired differences in final loss. The intervals hold together (Bonferroni, 95%)."""
+        pairs = [(x, y) for x, y in permutations(self._final, 2) if x[0] == y[0]]
+        table = []
+        for x, y in pairs:
+            rows = self._final[x].merge(self._final[y], on=["seed", "repeat"])
+            units = self.units(rows.assign(gap=rows["loss_x"] - rows["loss_y"]), "gap")
+            mean, low, high, *_ = t_interval(units, level=1 - 0.05 / (len(pairs) / 2))
+            where = {"task": x[0], "choice": x[1], "against": y[1]}
+            table.append(
+                {
+                    **where,
+                    "mean": mean,
+                    "low": low,
+                    "high": high,
+                    "unit": self.unit,
+                    "n": len(units),
+                }
+            )
+        return pd.DataFrame(table)
+
+    @property
+    def recommendation(self) -> str:
+        """A choice's name, "no practical difference", "trade-off", "cannot tell" or "no verdict"."""
+        return self._decision[0]
+
+    @cached_property
+    def _decision(self) -> tuple[str, list[str], list[str]]:
+        """The answer, the choices that are still in the running, and those that are not."""
+        choices = list(self.frame["choice"].unique())
+        failed = set(self.summary.loc[self.summary["failed"] > 0, "choice"])
+        sound = [choice for choice in choices if choice not in failed]
+        if not sound or self.unsound(self.frame[self.frame["choice"].isin(sound)]):
+            return NO_VERDICT, [], []
+        margin, floor = self.margin("loss") or 0, self.noise_floor.get("loss", 0)
+        table = self.contrasts[
+            self.contrasts["choice"].isin(sound) & self.contrasts["against"].isin(sound)
+        ]
+        ends = {key: rows["high"] for key, rows in table.groupby(["choice", "against"])}
+        beats = {key for key, high in ends.items() if (high < -max(margin, floor)).any()}
+        no_worse = {key for key, high in ends.items() if (high + floor < margin).all()}
+        running = [y for y in sound if not any((x, y) in beats & no_worse for x in sound)]
+        out = [choice for choice in choices if choice not in running]
+        best = [x for x in running if all((x, y) in no_worse for y in sound if y != x)]
+        if best == choices:
+            return "no practical difference", running, out
+        if best and out:
+            return best[0], best, out
+        if any((y, x) in beats and {x, y} <= set(running) for x, y in beats):
+            return "trade-off", running, out
+        return "cannot tell", running, out
+
+    def brief(self) -> pd.DataFrame:
+        table = self.summary.rename(columns={"mean": "loss"})
+        return table if table["failed"].any() else table.drop(columns="failed")
+
+    def to_dict(self) -> dict[str, Any]:
+        contrasts = self.contrasts.to_dict("records")
+        return {**super().to_dict(), "recommendation": self.recommendation, "contrasts": contrasts}
+
+    def findings(self) -> list[Finding]:
+        unmeasured = "" if "old" in set(self.frame["task"]) else "The old task was not measured. "
+        limits = (
+            f"{unmeasured}The comparison is of held-out loss after {self.frame['step'].max()} "
+            f"steps at this learning rate; a longer phase may end otherwise. {self.scope()}"
+        )
+        return [
+            Finding(self.title, *self._advice()),
+            Finding("What this does not show.", "", limits),
+        ]
+
+    def _advice(self) -> tuple[str, str]:
+        answer, running, out = self._decision
+        margin = f"{self.margin('loss'):g}"
+        if answer == NO_VERDICT:
+            return (
+                "No verdict.",
+                "That is because "
+                f"{self.unsound(self.frame) or 'every choice had a repeat that was not finite'}.",
+            )
+        ruled_out = f" Ruled out: {', '.join(out)}." if out else ""
+        if answer == "no practical difference":
+            return (
+                "No practical difference.",
+                f"All choices end within {margin} of each other in loss.",
+            )
+        if answer == "trade-off":
+            leaders = self.summary.loc[self.summary.groupby("task")["mean"].idxmin()]
+            lowest = "; ".join(
+                f"on the {row.task} task, {row.choice}" for row in leaders.itertuples()
+            )
+            return (
+                "A trade-off.",
+                f"What gains on one task loses on the other. The lowest loss: {lowest}.{ruled_out}",
+            )
+        if answer == "cannot tell":
+            return (
+                "Cannot tell.",
+                f"The intervals do not settle it to within {margin}; more {self.unit}s would "
+                f"help.{ruled_out}",
+            )
+        equals = f" As good: {', '.join(running[1:])}." if running[1:] else ""
+        return (
+            f"Choose: {answer}.",
+            f"No other choice is better by {margin} in loss on any task.{equals}{ruled_out}",
+        )
+
+    def sections(self) -> list[Section]:
+        first, floor = self.frame["choice"].iloc[0], self.noise_floor.get("loss", 0)
+        figures = []
+        for task, rows in self._paired.groupby("task", sort=False):
+            losses = curve_plot(
+                self.curves[self.curves["task"] == task],
+                "step",
+                "choice",
+                (f"Loss on the {task} task", "step", "held-out loss"),
+            )
+            paired = self.summarised(rows, ["choice", "step"], "difference")
+            gaps = curve_plot(
+                paired,
+                "step",
+                "choice",
+                (f"Against {first}, {task} task", "step", "difference in loss"),
+                floor,
+            )
+            figures += [
+                (losses, f"Bands are 95% intervals over {self.unit}s."),
+                (gaps, "Paired on the same batches; below zero is better."),
+            ]
+        for task in self.frame["task"].unique():
+            ends = {c: rows for (t, c), rows in self._final.items() if t == task and c != first}
+            lines = {
+                c: (self.units(r, "difference"), self.estimate(r, "difference"))
+                for c, r in ends.items()
+            }
+            figure = dot_plot(
+                lines,
+                f"At the end, {task} task",
+                f"loss minus that of {first}",
+                self.margin("loss") or 0,
+                "margin",
+            )
+            figures.append((figure, f"Each dot is one {self.unit}."))
+        order = {choice: index for index, choice in enumerate(self.frame["choice"].unique())}
+        once = self.contrasts[
+            self.contrasts["choice"].map(order) > self.contrasts["against"].map(order)
+        ]
+        text = (
+            "Each choice's final loss minus the other's. These intervals hold all together at "
+            "95%, and decide the recommendation."
+        )
+        return [
+            Section("The measurement", "", figures),
+            Section("Final loss", table=self.summary),
+            Section("Paired differences", text, table=once),
+            self.controls_section(),
+        ]

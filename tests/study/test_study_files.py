@@ -1,0 +1,231 @@
+"""Study files, as a user writes and runs them."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import studies
+from scipy import stats
+from studies import refused, run, succeeded
+
+import trainmem as tm
+from trainmem.study import settings
+from trainmem.study.building import Recipe
+
+OWN = """
+import torch
+from {helper} import WIDTH
+
+def data():
+    x = torch.randn(200, 5)
+    rows = torch.utils.data.TensorDataset(x, (x[:, 0] > 0).long())
+    return torch.utils.data.random_split(rows, [160, 40])
+
+def net(shape, classes):
+    return torch.nn.Sequential(torch.nn.Linear(shape[0], WIDTH), torch.nn.Linear(WIDTH, classes))
+
+def broken(shape, classes):
+    return torch.nn.Linear(1, classes)
+
+def heavy(parameters, momentum=0.5):
+    return torch.optim.SGD(parameters, lr=0.1, momentum=momentum)
+
+def flip(x):
+    return -x
+"""
+
+
+def test_the_demo(tmp_path):
+    result = studies.trainmem("demo", "--out", tmp_path)
+    assert result.exit_code == 0 and not result.stderr
+    assert "Does hidden state carry the history? Yes, for momentum, adamw." in result.stdout
+    summary = pd.read_csv(tmp_path / "summary.csv")
+    assert set(summary["optimizer"]) == {"sgd", "momentum", "adamw"} and set(summary["n"]) == {5}
+    assert (
+        tm.load(tmp_path).frame.query("condition == 'carry'")["loss1"].max() < 0.7
+    )  # they trained
+    page = (tmp_path / "report.html").read_text()
+    (tmp_path / "report.html").unlink()
+    assert len(succeeded(studies.trainmem("report", tmp_path, "--json"))["summary"]) == len(summary)
+    assert (tmp_path / "report.html").read_text() == page
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("repeat = 3", "did you mean 'repeats'"),
+        ("Seeds = 3", "did you mean 'seeds'"),
+        ("base = { shedule = 'cosine' }", "base: Unknown key 'shedule' (did you mean 'schedule'?)"),
+        ("regimes = [{ name = 'x', overlapp = 1 }]", "did you mean 'overlap'"),
+        ("regimes = 'standart'", "did you mean 'standard'"),
+        ("models = 'resnet-18'", "did you mean 'resnet18'"),
+        ("models = 'nowhere.py:net'", "no file"),
+        ("optimizers = { name = 'sgd', momentun = 1 }", "did you mean 'momentum'"),
+        ("optimizers = ['sgd', { name = 'sgd', lr = 1 }]", "label"),
+        ("options = { condition = 'carry' }", "did you mean 'conditions'"),
+        ("options = { conditions = 'cary' }", "did you mean 'carry'"),
+        ("options = { retry = 'no' }", "retry"),
+        ("data = 'digit'", "digits"),
+        ("repeats = 0", "repeats: Input should be greater than 0"),
+        ("repeats = [", "not valid TOML"),
+        ("batch_size = 200", "distinct rows"),
+        ("models = 'vgg11'", "at least 32 pixels"),
+        (f"stages = {list(range(1001))}", "limit is 2,000"),
+    ],
+)
+def test_mistakes(tmp_path, line, message):
+    assert message in refused(run(tmp_path, line))
+
+
+@pytest.mark.parametrize("name", ["paper", "paper-reduced"])
+def test_the_presets_span_the_published_grid(name):
+    cells = settings.cells(settings.read_study(settings.locate(name), {}))
+    regimes = {cell.regime.name: cell.regime for cell in cells}
+    assert (
+        regimes["resonant-mid"].k,
+        regimes["resonant-mid"].lr,
+        regimes["resonant-mid"].momentum,
+    ) == (6, 0.03, 0.95)
+    published = [
+        c for c in cells if not c.diagnostics and c.regime.name not in ("placebo", "no-momentum")
+    ]
+    assert len(published) == (50 if name == "paper" else 5)
+
+
+def test_the_published_protocol_in_small(tmp_path):
+    regimes = (
+        "regimes = ['standard', 'resonant-strong', 'resonant-mid', 'negative', 'placebo', "
+        "'no-momentum']"
+    )
+    succeeded(
+        run(
+            tmp_path, "optimizers = 'protocol'", regimes, "diagnostics = 1", "seeds = 3", "clip = 1"
+        )
+    )
+    result = tm.load(tmp_path / "out")
+    frame, summary = result.frame, result.summary
+    assert not frame.query("regime in ['negative', 'placebo']")["d2"].any()
+    assert not frame.query("regime == 'no-momentum' and condition == 'transplant'")["d2"].any()
+    tv = summary.query("metric == 'tv'")
+    assert tv["q"].tolist() == pytest.approx(stats.false_discovery_control(tv["p"]))
+    assert (tv.query("verdict in ['amplifies', 'attenuates']")["q"] <= 0.05).all()
+    sections = {section.title: section for section in result.sections()}
+    assert {"Sign flips", "Agreement between metrics"} <= set(sections) and len(
+        sections["Diagnostics"].figures
+    ) == 4
+    means = frame.query("condition == 'carry' and metric == 'tv'").groupby("regime")["delta"].mean()
+    design = [[1, 2.71, 0.5], [1, (1 - 0.99**6) / 0.01, 1], [1, (1 - 0.95**6) / 0.05, 0.75]]
+    slopes = np.linalg.solve(design, means[["standard", "resonant-strong", "resonant-mid"]])[1:]
+    contrast = means["resonant-strong"] - means["resonant-mid"]
+    assert sections["Dose–response"].table["mean"].tolist() == pytest.approx([*slopes, contrast])
+
+
+def test_early_stopping_looks_from_64_repeats_on(tmp_path):
+    succeeded(
+        run(
+            tmp_path,
+            "optimizers = 'protocol'",
+            "regimes = ['negative', 'rows']",
+            "seeds = 1",
+            "repeats = 100",
+            "early_stop = 1e-6",
+        )
+    )
+    assert tm.load(tmp_path / "out").frame.groupby("regime")["repeat"].nunique().to_dict() == {
+        "negative": 64,
+        "rows": 100,
+    }
+
+
+@pytest.mark.parametrize(
+    ("measurement", "options"),
+    [
+        ("attribute", "{ by = 'layer' }"),
+        ("memory_curve", "{}"),
+        ("tomography", "{ slots = 2 }"),
+        ("switch", "{ lr = 0.01 }"),
+        ("probe_sensitivity", "{}"),
+    ],
+)
+def test_every_measurement_can_be_a_cell(tmp_path, measurement, options):
+    printed = succeeded(
+        run(tmp_path, f"measurement = '{measurement}'", f"options = {options}", "repeats = 2")
+    )
+    assert {row["optimizer"] for row in printed["summary"]} == {"momentum", "adamw"}
+    assert tm.load(tmp_path / "out").cells["adamw"].manifest["measurement"] == measurement
+
+
+def test_own_parts_a_failing_cell_and_changed_code(tmp_path):
+    (tmp_path / "parts.py").write_text(OWN.format(helper="own_sizes"))
+    (tmp_path / "own_sizes.py").write_text("WIDTH = 4")
+    lines = (
+        "data = 'parts.py:data'",
+        "models = ['parts.py:broken', 'parts.py:net']",
+        "optimizers = { name = 'parts.py:heavy', momentum = 0.8, label = '=<b>$x$' }",
+        "regimes = { name = 'flipped', a_prime = 'parts.py:flip' }",
+    )
+    result = run(tmp_path, *lines)
+    (failure,) = json.loads(result.stdout)["failures"]
+    assert (
+        result.exit_code == 1 and "broken" in failure["cell"] and "RuntimeError" in failure["error"]
+    )
+    (cell,) = tm.load(tmp_path / "out").cells.values()
+    assert cell.manifest["learner"]["momentum"] == "0.8" and cell.hidden_memory != "no"
+    assert "'=<b>$x$" in (tmp_path / "out" / "summary.csv").read_text()
+    assert "<b>" not in (tmp_path / "out" / "report.html").read_text()
+    (tmp_path / "own_sizes.py").write_text("WIDTH = 5")
+    assert "code.own_sizes.py was" in refused(run(tmp_path, *lines))
+
+
+def test_extending_changing_and_the_cache_of_bases(tmp_path, monkeypatch):
+    trained, train = [], Recipe.train_base
+    monkeypatch.setattr(
+        Recipe, "train_base", lambda self, seed: trained.append(seed) or train(self, seed)
+    )
+    lines, cache = (
+        ("optimizers = 'adamw'", "regimes = ['rows', 'order']"),
+        ("--cache", tmp_path / "bases"),
+    )
+    succeeded(run(tmp_path, *lines, options=cache))
+    succeeded(run(tmp_path, *lines, options=(*cache, "--seeds", 3)))
+    succeeded(run(tmp_path, *lines, "seeds = 3", options=cache, out="whole"))
+    assert trained == [0, 1, 2]
+    assert tm.load(tmp_path / "out").frame.equals(tm.load(tmp_path / "whole").frame)
+    assert "seeds can only be added" in refused(run(tmp_path, *lines))
+    assert "batch_size was 16 and is now 8" in refused(
+        run(tmp_path, *lines, "seeds = 3", "batch_size = 8")
+    )
+
+
+def test_changed_data_is_refused_and_moved_data_is_not(tmp_path):
+    def save(path, scale):
+        x = np.random.default_rng(0).normal(size=(200, 4)) * scale
+        np.savez(
+            path, x_train=x[:160], y_train=x[:160, 0] > 0, x_test=x[160:], y_test=x[160:, 0] > 0
+        )
+
+    (tmp_path / "elsewhere").mkdir()
+    for path in (tmp_path / "table.npz", tmp_path / "elsewhere" / "table.npz"):
+        save(path, 1)
+        succeeded(run(tmp_path, options=("--data", path)))
+    save(path, 2)
+    assert "data.table was" in refused(run(tmp_path, options=("--data", path)))
+
+
+def test_a_precision_target(tmp_path):
+    succeeded(
+        run(tmp_path, "optimizers = 'momentum'", "seeds = 3", "repeats = 16", "precision = 0.0005")
+    )
+    (cell,) = tm.load(tmp_path / "out").cells.values()
+    design = cell.manifest["design"]
+    assert len(cell.rows("carry")) == len(design["seeds"]) * design["repeats"] > 48
+
+
+def test_a_dry_run_writes_nothing(tmp_path):
+    small, large = (
+        succeeded(run(tmp_path, f"repeats = {n}", options=["--dry-run"])) for n in (1, 10000)
+    )
+    assert [cell["optimizer"] for cell in small["cells"]] == ["momentum", "adamw"]
+    assert large["minutes"] > small["minutes"] > 0 and small["memory_gb"] > 0
+    assert not (tmp_path / "out").exists()
