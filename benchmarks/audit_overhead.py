@@ -56,9 +56,7 @@ def compare(name, trial_updates, seconds):
         run = launcher.run("watched", Command.parse("train", words(updates, "{dir}")), None)
         watched = time.perf_counter() - began
     assert len(run.rows) == updates - 2, run.output
-    print(
-        f"{name}: {updates} updates, {plain:.1f} s plain, {watched:.1f} s watched, {watched / plain:.2f}x"
-    )
+    print(f"{name}: {updates} updates, {plain:.1f} s plain, watched {watched / plain:.2f}x")
 
 
 if __name__ == "__main__":

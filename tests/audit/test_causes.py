@@ -71,6 +71,12 @@ def test_reference_cases(audit, shared, fault):
         ("busy.py", "centre", 10, {"model.centre": "buffers"}),
         ("busy.py", "plateau", 13, {"plateau": "schedule"}),
         ("busy.py", "restart+workers", 10, {"loader": "data"}),
+        ("sharp.py", "none", None, {}),
+        ("sharp.py", "within", None, {}),
+        ("sharp.py", "within+base", 7, {}),
+        ("sharp.py", "base", 7, {"optimizer.base.state": "optimizer"}),
+        ("sharp.py", "count", 8, {"optimizer.count": "optimizer"}),
+        ("sharp.py", "slow", 8, {"optimizer.state": "optimizer"}),
         ("bare.py", "none", None, {}),
         ("bare.py", "offset", 5, {"optimizer.params[1]": "weights"}),
         ("bare.py", "history", 5, {"optimizer.state": "optimizer"}),
@@ -79,7 +85,7 @@ def test_reference_cases(audit, shared, fault):
 )
 def test_scripts_in_other_styles(audit, script, fault, first_step, expected):
     result = audit(script, fault)
-    assert result.verdict == ("diverged" if expected else "exact")
+    assert result.verdict == ("diverged" if first_step else "exact")
     assert (result.first_step, causes(result)) == (first_step, expected)
     assert result.runs <= (7 if expected else 3)
 

@@ -75,7 +75,8 @@ def test_a_failure_shows_the_end_of_the_output():
 
 
 def test_settings_are_passed_and_wandb_is_off():
-    command = f"""SIZE='a b' {PYTHON} -c 'import os; print(os.environ["SIZE"], os.environ["WANDB_MODE"])'"""
+    code = 'import os; print(os.environ["SIZE"], os.environ["WANDB_MODE"])'
+    command = f"SIZE='a b' {PYTHON} -c '{code}'"
     with pytest.raises(tm.InputError, match=r"\| a b disabled"):
         tm.audit_resume(command, command)
 
@@ -94,7 +95,8 @@ def alive(pid):
 
 def test_a_hang_is_ended_with_its_detached_children(tmp_path):
     code = (
-        "import subprocess, time; child = subprocess.Popen(['sleep', '300'], start_new_session=True);"
+        "import subprocess, time;"
+        "child = subprocess.Popen(['sleep', '300'], start_new_session=True);"
         "open('pid', 'w').write(str(child.pid)); print('waiting'); time.sleep(300)"
     )
     with pytest.raises(tm.InputError, match=r"(?s)no update for 3 s.*waiting"):
@@ -103,7 +105,10 @@ def test_a_hang_is_ended_with_its_detached_children(tmp_path):
 
 
 def test_the_script_dies_with_a_killed_audit(tmp_path):
-    code = "import os, time; open('p', 'w').write(str(os.getpid())); os.rename('p', 'pid'); time.sleep(300)"
+    code = (
+        "import os, time; open('p', 'w').write(str(os.getpid()));"
+        "os.rename('p', 'pid'); time.sleep(300)"
+    )
     process = subprocess.Popen(
         command_line(shlex.join([sys.executable, "-c", code])),
         env={**os.environ, "TMPDIR": str(tmp_path)},

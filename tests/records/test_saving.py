@@ -84,7 +84,7 @@ def test_plain_values_keep_their_types(tmp_path):
     }
     tm.save_state(tmp_path / "s", build(0), **values)
     assert repr(tm.restore_state(tmp_path / "s", build(0))) == repr(values)
-    with pytest.raises(tm.InputError, match="values.odd without pickle"):
+    with pytest.raises(tm.InputError, match=r"values\.odd without pickle"):
         tm.save_state(tmp_path / "s", build(0), odd=object())
 
 

@@ -45,6 +45,7 @@ class Aligned:
     def resume(self, purpose: str, *enough: Any, **settings: Any) -> Run:
         functions = sorted({function for function, *_ in self.reference.anchor["lines"]})
         settings |= {"resuming": True, "functions": functions, **self._against_reference}
+        settings["rows"] += self.reference.anchor["within_update"]  # which a resume does again
         return self.launcher.run(purpose, self.task.resume, self.checkpoint, *enough, **settings)
 
     def train(self, purpose: str, *enough: Any, **settings: Any) -> Run:

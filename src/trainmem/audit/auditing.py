@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -70,8 +71,12 @@ def audit_resume(
             result = _saving(aligned, result, offset)
         if thorough and result.verdict == "exact":
             result = _second_resume(aligned, result)
-        settings = {"train": str(training), "resume": str(resuming), "from": start_from}
-        settings |= {"cwd": str(cwd), "steps": steps, **common, "thorough": thorough}  # type: ignore[dict-item]
+        settings: dict[str, Any] = {
+            "train": str(training),
+            "resume": str(resuming),
+            "from": start_from,
+        }
+        settings |= {"cwd": str(cwd), "steps": steps, **common, "thorough": thorough}
         notes = [*launcher.notes, *result.notes, *_litter(scratch)]
         return replace(result, runs=launcher.started, notes=notes, settings=settings)
 
@@ -136,6 +141,8 @@ def _update_of(reference: Run, parts: Parting) -> int:
 
 def _judge(aligned: Aligned, resumed: Run, offset: int) -> Audit:
     reference = aligned.reference
+    if reference.anchor["within_update"]:
+        reference = _from_the_saved_update(reference)
     parts = parting(reference, resumed)
     in_reference, in_resume = join(reference, resumed) if parts else (None, None)
     repeat = aligned.train(
@@ -147,7 +154,7 @@ def _judge(aligned: Aligned, resumed: Run, offset: int) -> Audit:
     check_finished(aligned.launcher, aligned.task.train, repeat)
     unrepeated = _first_unrepeated(reference, repeat, finished=True)
     suspects = gather(reference, resumed, repeat, repeatable=not unrepeated)
-    saved = reference.anchor["update"]
+    saved = reference.anchor["update"] - reference.anchor["within_update"]
     result = Audit(
         verdict="exact",
         saved_after=offset + saved,
@@ -157,7 +164,8 @@ def _judge(aligned: Aligned, resumed: Run, offset: int) -> Audit:
         notes=_doubts(reference),
     )
     if unrepeated:
-        lost = unconfirmed(suspects, reference, resumed) if parts else []
+        aligned_state = parts and not reference.anchor["within_update"]
+        lost = unconfirmed(suspects, reference, resumed) if aligned_state else []
         update, what = unrepeated
         return replace(
             result,
@@ -171,6 +179,8 @@ def _judge(aligned: Aligned, resumed: Run, offset: int) -> Audit:
             "The checkpoint is written by another thread, so the audit cannot tell which update "
             "it holds; save synchronously for the audit."
         )
+    if reference.anchor["within_update"]:
+        return _without_proof(result, reference, parts, offset)
     if parts:
         proof = Proof(aligned, suspects, resumed, repeat, in_resume)
         result = replace(
@@ -188,6 +198,24 @@ def _judge(aligned: Aligned, resumed: Run, offset: int) -> Audit:
             result, without_effect=[culprit(d, d["carrier"], confirmed=False) for d in idle]
         )
     return result
+
+
+def _from_the_saved_update(reference: Run) -> Run:
+    """A save between a forward pass and its step holds the state from before that update."""
+    *early, straddled = reference.events["early row"]
+    rows = {"early row": early, "row": [straddled, *reference.rows]}
+    return replace(reference, events=defaultdict(list, reference.events | rows))
+
+
+def _without_proof(result: Audit, reference: Run, parts: Parting | None, offset: int) -> Audit:
+    if parts is None:
+        return result
+    first_step = offset + _update_of(reference, parts)
+    return _noted(
+        replace(result, verdict="diverged", first_step=first_step, differs=parts.what),
+        "The script saves between a forward pass and its optimizer step, so the two runs' states "
+        "cannot be laid side by side. Save after the step, and audit again.",
+    )
 
 
 def _with_later(parts: Parting, reference: Run, resumed: Run) -> tuple[str, ...]:
@@ -208,9 +236,9 @@ def _first_unrepeated(
         drawn = ours[parts.index]["rng"] != theirs[parts.index]["rng"]
         return ours[parts.index]["update"], parts.what + ("rng",) * drawn
     # A save by the clock falls elsewhere in the second run, and moves its bound with it.
-    if finished and repeat.anchor.get("update") == reference.anchor["update"]:
-        if len(ours) != len(theirs):
-            return ours[min(len(ours), len(theirs)) - 1]["update"] + 1, ("length",)
+    comparable = finished and repeat.anchor.get("update") == reference.anchor["update"]
+    if comparable and len(ours) != len(theirs):
+        return ours[min(len(ours), len(theirs)) - 1]["update"] + 1, ("length",)
     return None
 
 
@@ -287,7 +315,7 @@ def _noted(result: Audit, note: str) -> Audit:
 
 def _litter(scratch: Path) -> list[str]:
     made = map(json.loads, (scratch / "made.jsonl").read_text().splitlines())
-    caches = (tempfile.gettempdir(), Path.home() / ".cache", "/dev")
+    caches = (Path(tempfile.gettempdir()), Path.home() / ".cache", Path("/dev"))
     left = [
         name
         for name in dict.fromkeys(made)

@@ -22,7 +22,7 @@ class Command:
     @classmethod
     def parse(cls, role: str, given: str | Sequence[str | os.PathLike[str]]) -> "Command":
         try:
-            words = shlex.split(given) if isinstance(given, str) else list(map(os.fspath, given))
+            words = shlex.split(given) if isinstance(given, str) else [os.fspath(w) for w in given]
         except (ValueError, TypeError) as error:
             raise InputError(f"The {role} command cannot be split into words: {error}.") from None
         if all(map(_SETTING.fullmatch, words)):

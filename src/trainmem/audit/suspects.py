@@ -39,6 +39,7 @@ class Suspects:
         if order:
             yield typed + [name for name in moving if self._is_count(name)] + order
         yield from ([*typed, name] for name in moving[:4])
+        yield from ([name] for name in typed[:4])
         own = [name for name in self.remote if self.by_name[name]["own"]]
         yield typed + moving + own + self.batch
         yield typed + moving + self.remote + self.batch + order
@@ -59,13 +60,22 @@ def gather(reference: Run, resumed: Run, repeat: Run, *, repeatable: bool) -> Su
     differences = resumed.first("compared")["differences"]
     # Timers and unseeded generators differ between two training runs too, to no effect.
     noisy = {d["name"] for d in repeat.first("compared").get("differences", ()) if repeatable}
-    stale = reference.first("backward").get("cleared") and resumed.first("backward").get("cleared")
+    cleared = [run.first("backward").get("cleared") for run in (reference, resumed)]
+    stale = [  # left over from the last update, and dropped before the next
+        each
+        for each in differences
+        if each["carrier"] == "gradients"
+        and cleared[0]
+        and (cleared[1] or each["resumed"] == "absent")
+    ]
     kept = [
         difference
         for difference in differences
-        if difference["name"] not in noisy and not (stale and difference["carrier"] == "gradients")
+        if difference["name"] not in noisy and difference not in stale
     ]
-    typed, moving, remote, batch = [], [], [], []
+    typed: list[str] = []
+    moving: list[str] = []
+    remote, batch = [], []
     for each in sorted(kept, key=_rank):
         # A shadow that is no average, such as a copy of the best weights, is a plain value.
         if each["carrier"] == "average" and not _is_average(each, reference):

@@ -104,7 +104,8 @@ def _damage(damage: Damage) -> Finding:
 
 def findings(audit: Audit) -> list[Finding]:
     found = [_verdict(audit), *map(_culprit, audit.culprits)]
-    if audit.verdict == "diverged" and not any(each.confirmed for each in audit.culprits):
+    searched = audit.damage is not None and audit.when != "save"
+    if searched and not any(each.confirmed for each in audit.culprits):
         found.append(
             Finding(
                 "Is the cause known?",

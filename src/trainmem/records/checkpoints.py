@@ -42,7 +42,8 @@ def read_checkpoint(path: Path, allow_pickle: bool) -> tuple[Contents, list[str]
     files = sorted(file for file in path.iterdir() if file.suffix in _SUFFIXES and file.is_file())
     if not files:
         raise InputError(f"{path} holds no checkpoint file and no record; name one that does.")
-    contents, notes = {}, []
+    contents: Contents = {}
+    notes = []
     for file in files:
         if file.name == _TRAINER_SETTINGS and not allow_pickle:
             notes.append(f"{file.name} was not compared: it holds settings, and needs pickle.")

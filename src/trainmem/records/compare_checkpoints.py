@@ -60,7 +60,7 @@ def _distance(first: Any, second: Any) -> float | None:
     wide = complex if first.is_complex() or second.is_complex() else float
     chunks = (value.detach().to_dense().reshape(-1).split(_CHUNK) for value in (first, second))
     pairs = zip(*chunks, strict=True)
-    return math.hypot(*(float((x.to(wide) - y.to(wide)).norm()) for x, y in pairs))  # type: ignore[call-overload]
+    return math.hypot(*(float((x.to(wide) - y.to(wide)).norm()) for x, y in pairs))
 
 
 def _sizes(carrier: str, carriers: dict[str, str], differences: list[Difference]) -> dict[str, Any]:
@@ -86,7 +86,7 @@ def _finding(differing: list[str], held: list[str]) -> Finding:
         return Finding(
             question,
             "No, but only in values of no known carrier.",
-            "The weights are equal. Whether the rest matters depends on what the script does with it.",
+            "The weights are equal. Whether the rest matters depends on how the script uses it.",
         )
     return Finding(
         question,

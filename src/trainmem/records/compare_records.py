@@ -42,7 +42,8 @@ def compare_records(a: Path, b: Path) -> Diff:
         notes.append(f"Only one record logs {', '.join(lonely)}, so that was not compared.")
     if ours.keys() != theirs.keys():
         notes.append(
-            f"A has {_span(list(ours))} and B has {_span(list(theirs))}; only those in both were compared."
+            f"A has {_span(list(ours))} and B has {_span(list(theirs))}; "
+            "only those in both were compared."
         )
     held = set(map(_carrier, logged[0] | logged[1]))
     return Diff(

@@ -37,6 +37,8 @@ _LIBRARIES = (
 _RESERVED = ("start", "state", "lr")
 # These do not move between the end of one update and the step of the next.
 _STILL = ("weights", "optimizer", "average", WIRING)
+# Reading memory is most of the cost. What a sample of these misses shows in the next weights.
+_SAMPLED, _SAMPLE = ("optimizer", "gradients"), 4096  # elements of each tensor
 
 
 class Recorder:
@@ -64,7 +66,8 @@ class Recorder:
     ) -> None:
         if isinstance(model, Learner):
             optimizer, scheduler, scaler = model.optimizers, model.schedulers, model.scaler
-            model, average, extras = model.model, model.average, {**model.extras, **(extras or {})}
+            average, extras = model.average, {**model.extras, **(extras or {})}
+            model = model.model
         self.folder, self._model, self._settings = Path(folder), model, dict(settings or {})
         self._optimizers = _named("optimizer", _many(optimizer))
         if not isinstance(model, nn.Module) or not all(
@@ -136,8 +139,9 @@ class Recorder:
         for holder in holders:
             for key, value in holder.read().items():
                 # A module's plain attributes include frameworks' timers and paths.
-                if key.slot != "attributes" and key.slot != "initial_lr":
-                    groups[f"{key.carrier}:{key.owner}"].append(value)
+                if key.slot not in ("attributes", "initial_lr"):
+                    part = _sample(value) if key.carrier in _SAMPLED else value
+                    groups[f"{key.carrier}:{key.owner}"].append(part)
         for owner, each in self._optimizers:
             groups[f"{WIRING}:{owner}"].append([names.get(id(p)) for p in held_parameters(each)])
             groups[f"optimizer:{owner}"] += []  # present even while it has no state
@@ -171,6 +175,13 @@ class Recorder:
                 fixed = (i for i in vars(part).items() if i[0][0] != "_" and i[0] != "last_epoch")
                 found |= {f"{owner}.{name}": value for name, value in fixed if is_data(value)}
         return found | {str(name): value for name, value in self._settings.items()}
+
+
+def _sample(value: Any) -> Any:
+    dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
+    if not dense or value.numel() < 2 * _SAMPLE:
+        return value
+    return value.reshape(-1)[:: (value.numel() // _SAMPLE) | 1]
 
 
 def _rate(value: Any) -> float | None:

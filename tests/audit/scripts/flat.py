@@ -51,10 +51,7 @@ if "--resume" in sys.argv:
     if "prefetch" not in faults:
         X, Y = checkpoint["batch"]
         torch.set_rng_state(checkpoint["rng"])
-if "compile" in faults:
-    fast = torch.compile(model)
-else:
-    fast = model
+fast = torch.compile(model) if "compile" in faults else model
 
 while it < 24:
     optimizer.param_groups[0]["lr"] = 0.02 * (1 + math.cos(it / 8))

@@ -1,4 +1,4 @@
-"""Counts steps over an endless generator, with a wrapper optimizer, a scaler and a folder a save."""
+"""Steps over an endless generator, with a wrapper optimizer, a scaler and a folder a save."""
 
 import argparse
 import json

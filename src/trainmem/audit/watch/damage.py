@@ -83,7 +83,7 @@ class Marks:
         ]
         ordinary = {}
         for measure in ("weights", "predictions"):
-            sizes = [each[measure] for each in early if each[measure]]  # a skipped one has none
+            sizes = [size for each in early if (size := each[measure])]  # a skipped one has none
             ordinary[measure] = statistics.median(sizes) if sizes else None
         metric = "total variation" if self.classifies else "root mean square"
         return {"curve": curve, "ordinary": ordinary, "metric": metric}

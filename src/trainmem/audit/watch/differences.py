@@ -143,7 +143,7 @@ def _common_path(keys: list[Key]) -> str:
         return _path(keys[0])
     if keys[0].carrier == "optimizer" and all(key.name for key in keys):
         return f"{owner}.state"
-    shared = os.path.commonprefix([key.name.split(".") for key in keys])
+    shared = os.path.commonprefix([key.name.split(".") for key in keys])  # noqa: RUF071
     slots = {key.slot for key in keys}
     return Key("", owner, ".".join(shared), slots.pop() if len(slots) == 1 else "").path
 

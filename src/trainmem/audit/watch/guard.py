@@ -28,7 +28,7 @@ class Guard:
             "os.remove": self._remove,
             "shutil.rmtree": self._remove,
             "os.truncate": lambda path, length: self.writing(path),
-            "os.mkdir": lambda path, mode, folder: self._making(_entry(path, folder)),
+            "os.mkdir": self._mkdir,
             "os.symlink": lambda source, path, folder: self._making(_entry(path, folder)),
             "os.link": self._link,
         }
@@ -46,7 +46,7 @@ class Guard:
 
     def writing(self, name: Any) -> None:
         if path := _target(name):
-            if path.is_file() and path.stat().st_size:  # an empty one is a lock, or nothing lost
+            if path.is_file() and (path.suffix != ".lock" or path.stat().st_size):
                 self._protect(path, "overwrite")
             self._making(path)
 
@@ -71,6 +71,10 @@ class Guard:
         self._protect(_entry(source, source_folder), "rename")
         self._protect(_entry(target, target_folder), "overwrite")
         self._making(_entry(target, target_folder))
+
+    def _mkdir(self, name: Any, mode: int, folder: int) -> None:
+        if not (path := _entry(name, folder)).exists():
+            self._making(path)
 
     def _remove(self, name: Any, folder: int | None = None) -> None:
         self._protect(_entry(name, folder), "delete")

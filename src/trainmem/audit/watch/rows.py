@@ -52,7 +52,7 @@ class Row:
     def tensors(self) -> tuple[list[Tensor], list[Tensor]]:
         """The weights and the buffers that took part."""
         parts = [part for module in self.trained() for part in module.modules()]
-        weights = [p for part in parts for p in part._parameters.values()]
+        weights: list[Any] = [p for part in parts for p in part._parameters.values()]
         weights += [p for optimizer in self.optimizers for p in held_parameters(optimizer)]
         buffers = [b for part in parts for b in part._buffers.values()]
         return _distinct(weights), _distinct(buffers)

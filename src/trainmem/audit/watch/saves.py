@@ -21,7 +21,8 @@ class Saves:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.touched: set[Path] = set()  # since the last look
-        self.in_background = False
+        self.in_background: set[Path] = set()  # touched by another thread
+        self.stepped_since = False  # did an optimizer step between the save and the next pass?
         self.under_way = threading.RLock()
 
     def written(self) -> list[str]:

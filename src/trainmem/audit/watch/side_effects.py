@@ -83,7 +83,7 @@ class SaveUndoer:
     def __init__(
         self, plan: Plan, channel: Channel, working: Callable[[], AbstractContextManager[None]]
     ) -> None:
-        self.function, self.first, self.last, self.update = plan.save_block or ()
+        self.function, self.first, self.last, self.update = plan.save_block or [None] * 4
         self.only = plan.undo_only
         self.channel, self.working = channel, working
         self.evaluated = False

@@ -80,7 +80,7 @@ class Watcher:
         if self.trainer is None:
             return
         if not self._is_trainer():
-            self.saves.in_background |= path.suffix not in (".csv", ".json", ".log", ".txt")
+            self.saves.in_background.add(path)
         elif self.undoer:
             self.undoer.wrote = True
         elif self.anchor is None and self.updates >= self.plan.after:
@@ -145,16 +145,21 @@ class Watcher:
             return inputs if self.anchor is not None else self._meet(module, inputs)
         if not self.saves.touched:
             return inputs
+        files = self._report_save()
+        if files and self.anchor is None and self.updates >= self.plan.after:
+            return self._meet(module, inputs, files)
+        self.tracer.stop()
+        self.block, self.saves.stepped_since = SaveBlock(), False
+        return inputs
+
+    def _report_save(self) -> list[str]:
         if files := self.saves.written():
             self.channel.send("save", update=self.updates, files=files)
-            if self.anchor is None and self.updates >= self.plan.after:
-                return self._meet(module, inputs, files)
-        self.tracer.stop()
-        self.block, self.saves.in_background = SaveBlock(), False
-        return inputs
+        return files
 
     def _meet(self, module: nn.Module | None, inputs: Any, files: list[str] | None = None) -> Any:
         self._claim()
+        paths = {self.saves.folder / name for name in files or ()}
         self.anchor, self.row = self.updates, Row()
         self._backward_seen = self._cleared = False
         self.channel.send(
@@ -163,8 +168,9 @@ class Watcher:
             files=files or sorted(self.reads),
             lines=self.tracer.stop(),
             sites=self.sites,
-            in_background=self.saves.in_background,
-            block=self.block.locate({self.saves.folder / name for name in files or ()}),
+            in_background=bool(paths & self.saves.in_background),
+            within_update=self.saves.stepped_since,
+            block=self.block.locate(paths),
         )
         inputs = self.meeting.at_anchor(inputs)
         self.marks.begin(module, inputs)
@@ -226,6 +232,10 @@ class Watcher:
             self.row.add_step(optimizer)
 
     def _count_update(self, optimizer: Any) -> None:
+        if not self.updates:
+            self._report_save()  # one from before training is never the one to audit
+        elif self.saves.touched and self.saves.pending():
+            self.saves.stepped_since = True
         self.updates, self._round = self.updates + 1, set()
         if self.updates == 1:
             self._claim_file()
@@ -303,8 +313,7 @@ class Watcher:
             with self._working():
                 self.tracer.stop()
                 self._close_row(at_exit=True)
-                if files := self.saves.written():
-                    self.channel.send("save", update=self.updates, files=files)
+                self._report_save()
                 self._finish()
 
 
