@@ -39,7 +39,7 @@ def flip(x):
 def test_the_demo(tmp_path):
     result = studies.trainmem("demo", "--out", tmp_path)
     assert result.exit_code == 0 and not result.stderr
-    assert "Does hidden state carry the history? Yes, for momentum, adamw." in result.stdout
+    assert "Does hidden state carry the history? Yes, for momentum and adamw." in result.stdout
     summary = pd.read_csv(tmp_path / "summary.csv")
     assert set(summary["optimizer"]) == {"sgd", "momentum", "adamw"} and set(summary["n"]) == {5}
     assert (

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn, optim
 from torch.func import functional_call, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from trainmem.engines.batches import private_copy
 from trainmem.engines.engine import Engine, Reading
@@ -71,6 +72,26 @@ class _Caller(nn.Module):
 
     def forward(self, function: Callable[[nn.Module], Any]) -> Any:
         return function(self.model)
+
+
+class _WeightsFirst(TorchFunctionMode):
+    """Linear layers as (W xᵀ + b)ᵀ. Stacked, that product is wide, and needs no copies."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is not nn.functional.linear or kwargs or args[0].ndim != 2 or args[1].ndim != 2:
+            return function(*args, **kwargs or {})
+        x, weight, bias = (*args, None)[:3]
+        product = torch.mm(weight, x.T)
+        if bias is None:
+            return product.T
+        # In place only where the product has the replica axis whenever the bias has it.
+        return (
+            product + bias[:, None]
+            if isinstance(weight, nn.Parameter)
+            else product.add_(bias[:, None])
+        ).T
 
 
 class BatchedEngine(Engine):
@@ -219,7 +240,8 @@ class BatchedEngine(Engine):
         def one(named: dict[str, Tensor], own: Sequence[Tensor]) -> Tensor:
             return functional_call(self._caller, named, lambda model: function(model, *own))
 
-        with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no batching rule
+        # The fused attention kernels have no batching rule.
+        with sdpa_kernel(SDPBackend.MATH), _WeightsFirst():
             return vmap(one)({f"model.{key.name}": v for key, v in values.items()}, inputs)
 
     def read(self, state: State, chunks: Sequence[Chunk], losses: bool) -> Reading:

@@ -1,4 +1,7 @@
-"""Distances between predictions, row by row, in float64. The last axis holds the classes."""
+"""Distances between predictions, row by row. The last axis holds the classes.
+
+They are worked out in the outputs' own precision, but at least in float32.
+"""
 
 from collections.abc import Callable
 
@@ -10,23 +13,20 @@ OUTPUTS = ("logits", "probabilities", "values")
 
 def as_response(outputs: Tensor, kind: str) -> Tensor:
     """What distances compare: class probabilities, or the values themselves."""
+    dtype = torch.promote_types(outputs.dtype, torch.float32)
     if kind == "values":
-        return outputs.double()
+        return outputs.to(dtype)
     if outputs.shape[-1] == 1:  # a single output is a Bernoulli distribution
-        one = outputs.double()
+        one = outputs.to(dtype)
         pair = (torch.sigmoid(-one), torch.sigmoid(one)) if kind == "logits" else (1 - one, one)
         return torch.cat(pair, dim=-1)
-    response = _double_copy(outputs)
+    if outputs.ndim > 1 and outputs.shape[-1] <= 32:
+        outputs = outputs.mT.contiguous().mT  # rows side by side, so sums over classes vectorise
+    outputs = outputs.to(dtype)
     if kind == "logits":
-        response.sub_(response.amax(-1, keepdim=True)).exp_()
-    return response.div_(response.sum(-1, keepdim=True))
-
-
-def _double_copy(outputs: Tensor) -> Tensor:
-    """With few classes, rows go side by side in memory, so that sums over classes vectorise."""
-    if outputs.ndim < 2 or outputs.shape[-1] > 32:
-        return outputs.to(torch.float64, copy=True)
-    return outputs.mT.to(torch.float64, copy=True, memory_format=torch.contiguous_format).mT
+        response = (outputs - outputs.amax(-1, keepdim=True)).exp_()
+        return response.div_(response.sum(-1, keepdim=True))
+    return outputs / outputs.sum(-1, keepdim=True)
 
 
 def tv(p: Tensor, q: Tensor) -> Tensor:
@@ -37,13 +37,15 @@ def tv(p: Tensor, q: Tensor) -> Tensor:
 def js(p: Tensor, q: Tensor) -> Tensor:
     """Jensen–Shannon divergence in nats.
 
-    With d = |p − q| / (p + q) it is ¼ Σ (p + q)·((1 + d) ln(1 + d) + (1 − d) ln(1 − d)), which
-    keeps its digits for near-equal rows, where the usual two KL terms cancel.
+    With d = |p − q| / (p + q) it is ¼ Σ (p + q)·((1 + d) ln(1 + d) + (1 − d) ln(1 − d)), or
+    ¼ Σ (p + q)·((1 − d) ln(1 − d²) + 2d ln(1 + d)). That keeps its digits for near-equal rows,
+    where the usual two KL terms cancel.
     """
-    total = p + q
-    d = (p - q).abs_().div_(total + 1e-300).clamp_(max=1 - 2**-53)
-    up, down = d.log1p(), d.neg().log1p_()
-    terms = (up - down).mul_(d).add_(up).add_(down)
+    limits = torch.finfo(p.dtype)
+    total = (p + q).clamp_(min=limits.tiny)
+    d = (p - q).abs_().div_(total)
+    lower = (d * d).neg_().clamp_(min=limits.eps - 1).log1p_().mul_(1 - d)
+    terms = lower.addcmul_(d, d.log1p(), value=2)
     return terms.mul_(total).sum(-1).mul_(0.25).clamp_(min=0)
 
 

@@ -89,7 +89,7 @@ class Engine(ABC):
         by_row: bool = False,
     ) -> list[dict[str, Tensor]]:
         """Sums over rows for each pair of readings, a cache-sized slice at a time."""
-        like = next(iter(readings.values())).rows
+        like, kind = next(iter(readings.values())).rows, self.learner.outputs
         shape = like.shape[:2] if by_row else like.shape[:1]
 
         def zeros(size: Sequence[int]) -> Tensor:
@@ -99,10 +99,12 @@ class Engine(ABC):
         loss = {key: r.loss if labels is None else zeros(shape[:1]) for key, r in readings.items()}
         for part in row_slices(like):
             raw = {key: reading.rows[part] for key, reading in readings.items()}
-            responses = {key: as_response(rows, self.learner.outputs) for key, rows in raw.items()}
+            responses = {key: as_response(rows, kind) for key, rows in raw.items()}
             for key, total in loss.items():
                 if labels is not None and total is not None:
-                    total[part[0]] += cross_entropies(responses[key], labels[part[1]])
+                    total[part[0]] += cross_entropies(
+                        raw[key], kind, labels[part[1]], responses[key]
+                    )
             for (x, y), totals in zip(pairs, sums, strict=True):
                 for metric, total in totals.items():
                     p, q = (raw[k].double() if metric == "rms" else responses[k] for k in (x, y))
@@ -134,8 +136,9 @@ class Engine(ABC):
             if labels is not None:
                 loss = torch.zeros(len(rows), dtype=torch.float64, device=rows.device)
                 for part in row_slices(rows):
-                    response = as_response(rows[part], self.learner.outputs)
-                    loss[part[0]] += cross_entropies(response, labels[part[1]])
+                    loss[part[0]] += cross_entropies(
+                        rows[part], self.learner.outputs, labels[part[1]]
+                    )
             assert loss is not None
             total = total + loss.cpu().numpy()
         return np.where(np.isfinite(total), total / _loss_rows(probe), np.nan)
@@ -153,7 +156,7 @@ class Engine(ABC):
         for chunks in groups(self.probe):
             rows = self.read(state, chunks, False).rows
             for _, across in row_slices(rows[:1]):
-                flat = as_response(rows[:, across], self.learner.outputs).flatten(1).cpu()
+                flat = as_response(rows[:, across], self.learner.outputs).flatten(1).cpu().double()
                 if count <= limit:
                     parts.append(flat)
                     continue

@@ -49,7 +49,12 @@ class Step(NamedTuple):
 
 
 def as_phase(given: Any, what: str) -> Phase:
-    return given if isinstance(given, Phase) else Phase(listed(given, what))
+    if isinstance(given, Phase):
+        return given
+    try:
+        return Phase(given)
+    except InputError as error:
+        raise InputError(str(error).replace("A phase", what, 1)) from None
 
 
 def steps(phase: Phase) -> list[Step]:

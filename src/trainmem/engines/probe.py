@@ -24,7 +24,7 @@ from trainmem.state.rng import global_generators, preserved, reseed
 from trainmem.state.values import tensors
 
 DATASET_BATCH = 256
-SLICE = 2**17  # values that go through a distance at once; a few such arrays fit in the cache
+SLICE = 2**18  # values that go through a distance at once; a few such arrays fit in the cache
 
 
 def materialised(probe: Any, what: str = "The probe") -> list[Any]:
@@ -107,11 +107,16 @@ def row_slices(rows: Tensor) -> Iterator[tuple[slice, slice]]:
             yield slice(first, first + down), slice(start, start + across)
 
 
-def cross_entropies(probabilities: Tensor, labels: Tensor) -> Tensor:
-    """The sum over the labelled rows, for each replica."""
+def cross_entropies(
+    outputs: Tensor, kind: str, labels: Tensor, response: Tensor | None = None
+) -> Tensor:
+    """The sum over the labelled rows, for each replica. `response` is that of the outputs."""
+    probabilities = as_response(outputs, kind) if response is None else response
     index = labels.clamp(min=0).expand(probabilities.shape[:-1]).unsqueeze(-1)
-    logs = probabilities.gather(-1, index).squeeze(-1).log_()
-    return -logs.masked_fill_(labels == IGNORED_LABEL, 0).sum(-1)
+    chosen = probabilities.gather(-1, index).squeeze(-1).masked_fill_(labels == IGNORED_LABEL, 1)
+    if chosen.dtype != torch.float64 and chosen.min() < torch.finfo(chosen.dtype).tiny:
+        return cross_entropies(outputs.double(), kind, labels)  # a loss above 87 underflows
+    return -chosen.log_().sum(-1, dtype=torch.float64)
 
 
 def check_together(chunks: Sequence[Chunk]) -> None:
@@ -204,7 +209,7 @@ def _matching_labels(
         if not count or int(flat.max()) >= max(2, rows.shape[-1]):
             continue
         total = sum(
-            float(cross_entropies(as_response(rows[part], learner.outputs), flat[part]))
+            float(cross_entropies(rows[part], learner.outputs, flat[part]))
             for _, part in row_slices(rows[None])
         )
         if math.isclose(total / count, loss, rel_tol=1e-5):

@@ -146,7 +146,7 @@ class Tomography(Measurement):
     def _families(
         self, run: Branches, state: State, design: np.ndarray, slot: int
     ) -> Iterator[dict[tuple[int, int], State]]:
-        """Depth first, so each beginning is trained once. Yields its ends by their last two slots."""
+        """Depth first, to train each beginning once. Yields its ends by their last two slots."""
         names = list(run.drawn[0])
 
         def after(start: State, choice: int, at: int) -> State:

@@ -10,10 +10,11 @@ from trainmem.results.plots import dot_plot
 from trainmem.results.result import Result, number
 
 MOST_PLOTTED = 20
+_QUESTION = "Where does the memory live?"
 
 
 class AttributionResult(Result):
-    measurement, value, title = "attribute", "share", "Where does the memory live?"
+    measurement, value, title = "attribute", "share", "Attribution"
 
     @cached_property
     def _rows(self) -> dict[tuple[str, str, str], pd.DataFrame]:
@@ -33,7 +34,7 @@ class AttributionResult(Result):
 
     @cached_property
     def summary(self) -> pd.DataFrame:
-        """Shares, which can be negative; `alone` is the distance that the carrier makes by itself."""
+        """Shares, which can be negative, and the distance that each carrier makes `alone`."""
         return pd.DataFrame(
             {
                 **{"carrier": carrier, "part": part, "metric": metric},
@@ -71,7 +72,7 @@ class AttributionResult(Result):
             f"B, not what is good for training. Shares can be negative. {self.scope()}"
         )
         return [
-            Finding(self.title, *self._where()),
+            Finding(_QUESTION, *self._where()),
             Finding("What this does not show.", "", limits),
         ]
 

@@ -28,7 +28,7 @@ _MEANINGS = (
 
 
 class BackflowResult(Result):
-    measurement, value, title = "backflow", "delta", "Does this training remember?"
+    measurement, value, title = "backflow", "delta", "Training memory"
 
     def _judged(self, rows: pd.DataFrame, metric: str) -> dict[str, Any]:
         estimate, floor = self.estimate(rows, "delta"), self.noise_floor[metric]
@@ -136,7 +136,9 @@ class BackflowResult(Result):
         if row["verdict"] == NO_VERDICT:
             return self._withheld("carry")
         detail = (
-            f"Their {self.metric} distance went from {number(row['d1'], False)} before B to "
+            "Two branches trained on different histories, A and A′, and then on the same B. The "
+            f"{self.metric} distance between their predictions went from "
+            f"{number(row['d1'], False)} before B to "
             f"{number(row['d2'], False)} after it: Δ = {self.phrase(row)}."
         )
         if self.metric == "rms" and row["verdict"] == "amplifies":

@@ -16,7 +16,7 @@ _REPEAT = ["seed", "repeat"]
 
 
 class CurveResult(Result):
-    measurement, value, title = "memory_curve", "distance", "How long does the memory last?"
+    measurement, value, title = "memory_curve", "distance", "Memory curve"
 
     @cached_property
     def _whole(self) -> pd.DataFrame:
@@ -155,9 +155,8 @@ class CurveResult(Result):
         distance = curve_plot(
             curves, "step", "condition", ("Distance along B", "steps of B", self.metric), floor
         )
-        scale = "log" if (lags["mean"] > 0).all() else "linear"
         labels = ("Influence of hidden state", "lag", self.metric)
-        influence = curve_plot(lags, "lag", None, labels, floor, yscale=scale)
+        influence = curve_plot(lags, "lag", None, labels, floor, log=bool((lags["mean"] > 0).all()))
         if self.half_life is not None and math.isfinite(self.half_life):
             influence.axes[0].axvline(self.half_life, color="0.5", linewidth=0.8)
         figures = [

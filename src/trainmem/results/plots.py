@@ -1,7 +1,7 @@
 """The two plots that most results are made of: dots by unit, and curves with bands."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -47,12 +47,12 @@ def curve_plot(
     by: str | None,
     labels: Sequence[str],
     floor: float = 0.0,
-    **axes_options: Any,
+    log: bool = False,
 ) -> "Figure":
     """`mean` against `x`, between `low` and `high`. `labels` are the title, x and y labels."""
     from matplotlib.ticker import MaxNLocator
 
-    from trainmem.results.style import FAINT, panel
+    from trainmem.results.style import FAINT, logarithmic, panel
 
     with panel() as (figure, axes):
         curves = table.groupby(by, sort=False) if by else [(None, table)]
@@ -68,7 +68,9 @@ def curve_plot(
         if floor:
             axes.axhline(floor, color=FAINT, linestyle=":", label="noise floor")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.set(title=labels[0], xlabel=labels[1], ylabel=labels[2], **axes_options)
+        axes.set(title=labels[0], xlabel=labels[1], ylabel=labels[2])
+        if log:
+            logarithmic(axes, "y")
         if by or floor:
             # Handles given outright, or matplotlib drops a user's label that starts with "_".
             lines = axes.get_lines()[0 if by else 1 :]

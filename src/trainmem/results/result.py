@@ -141,8 +141,9 @@ class Result(Report):
         seeds = rows["seed"].to_numpy()
         if self.unit == "repeat":
             return seeds * 2**20 + rows["repeat"].to_numpy()
+        known, places = np.unique(seeds, return_inverse=True)
         first = {model: seed for seed, model in reversed(self._models.items())}
-        return rows["seed"].map({s: first[model] for s, model in self._models.items()}).to_numpy()
+        return np.array([first[self._models[seed]] for seed in known], dtype=int)[places]
 
     def units(self, rows: pd.DataFrame, column: str) -> np.ndarray:
         """The mean of each unit's finite values."""
@@ -156,13 +157,16 @@ class Result(Report):
         return origin + np.bincount(codes, values[finite] - origin) / np.bincount(codes)
 
     def estimate(self, rows: pd.DataFrame, column: str) -> Estimate:
-        return (pooled_bootstrap if self._pooled else t_interval)(self.units(rows, column))
+        return self.interval(self.units(rows, column))
+
+    def interval(self, units: np.ndarray) -> Estimate:
+        return (pooled_bootstrap if self._pooled else t_interval)(units)
 
     def figures_for(self, rows: pd.DataFrame, column: str) -> dict[str, Any]:
         """The columns that every summary has."""
-        mean, low, high, *_ = self.estimate(rows, column)
-        count = len(self.units(rows, column))
-        return {"mean": mean, "low": low, "high": high, "unit": self.unit, "n": count}
+        units = self.units(rows, column)
+        mean, low, high, *_ = self.interval(units)
+        return {"mean": mean, "low": low, "high": high, "unit": self.unit, "n": len(units)}
 
     def summarised(self, frame: pd.DataFrame, by: Sequence[str], column: str) -> pd.DataFrame:
         rows = [
@@ -178,7 +182,9 @@ class Result(Report):
         """A figure with its interval and, if there is one, the noise floor."""
         text = number(row["mean"], signed)
         notes = []
-        if not math.isnan(row["low"]):
+        if row["low"] == row["high"]:
+            notes.append(f"in every {self.unit}")
+        elif not math.isnan(row["low"]):
             notes.append(
                 f"95% interval {number(row['low'], signed)} to {number(row['high'], signed)}"
             )

@@ -10,9 +10,11 @@ from trainmem.results.page import Finding, Section
 from trainmem.results.plots import dot_plot
 from trainmem.results.result import Result, number
 
+_QUESTION = "Is the probe large enough?"
+
 
 class SensitivityResult(Result):
-    measurement, value, title = "probe_sensitivity", "delta", "Is the probe large enough?"
+    measurement, value, title = "probe_sensitivity", "delta", "Probe size"
 
     @cached_property
     def _subsets(self) -> pd.DataFrame:
@@ -36,7 +38,7 @@ class SensitivityResult(Result):
             f"out. It assumes that the probe's examples are independent. {self.scope()}"
         )
         return [
-            Finding(self.title, *self._judgement()),
+            Finding(_QUESTION, *self._judgement()),
             Finding("What this does not show.", "", limits),
         ]
 

@@ -125,10 +125,10 @@ class StudyResult(Report):
             return "Not shown in any cell." if unsure else "No."
         if len(yes) == len(self.cells):
             return "Yes."
-        names = ", ".join(self.name(row) for row in yes.to_dict("records"))
+        names = " and ".join(self.name(row) for row in yes.to_dict("records"))
         return (
             f"Yes, for {names}."
-            if len(yes) <= 4
+            if len(yes) <= 3
             else f"Yes, in {len(yes)} of {len(self.cells)} cells."
         )
 

@@ -10,6 +10,7 @@ import matplotlib
 from cycler import cycler
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#8e5ea2", "#e69f00", "#56b4e9", "#cc79a7", "#666666")
 INK, FAINT = "#1c2430", "#8a93a0"
@@ -49,6 +50,17 @@ def panel(size: tuple[float, float] = PANEL) -> Iterator[tuple[Figure, Axes]]:
     with matplotlib.rc_context(_SETTINGS):
         figure = Plot(figsize=size, layout="constrained")
         yield figure, figure.add_subplot()
+
+
+def logarithmic(axes: Axes, which: str) -> None:
+    """With ticks as plain numbers: the style turns off the mathtext that the default ones use."""
+    for name in which:
+        axes.set(**{f"{name}scale": "log"})
+        axis = getattr(axes, f"{name}axis")
+        low, high = axis.get_view_interval()
+        axis.set_major_locator(LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5)))
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter(NullFormatter())
 
 
 def data_url(figure: Figure) -> str:

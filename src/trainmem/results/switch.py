@@ -11,9 +11,11 @@ from trainmem.results.plots import curve_plot, dot_plot
 from trainmem.results.result import Result
 from trainmem.stats.intervals import NO_VERDICT, t_interval
 
+_QUESTION = "What should happen at the switch?"
+
 
 class SwitchResult(Result):
-    measurement, value, title = "switch", "loss", "What should happen at the switch?"
+    measurement, value, title = "switch", "loss", "Phase switch"
 
     @property
     def metric(self) -> str:
@@ -69,7 +71,7 @@ class SwitchResult(Result):
 
     @property
     def recommendation(self) -> str:
-        """A choice's name, "no practical difference", "trade-off", "cannot tell" or "no verdict"."""
+        """A choice, "no practical difference", "trade-off", "cannot tell" or "no verdict"."""
         return self._decision[0]
 
     @cached_property
@@ -113,7 +115,7 @@ class SwitchResult(Result):
             f"steps at this learning rate; a longer phase may end otherwise. {self.scope()}"
         )
         return [
-            Finding(self.title, *self._advice()),
+            Finding(_QUESTION, *self._advice()),
             Finding("What this does not show.", "", limits),
         ]
 

@@ -11,10 +11,11 @@ from trainmem.results.result import Result, number
 ENOUGH_R2 = 0.95
 MOST_PLOTTED = 12
 _KEYS = ["term", "lag", "other_lag", "pair", "metric"]
+_QUESTION = "How far back does the history matter?"
 
 
 class TomographyResult(Result):
-    measurement, value, title = "tomography", "value", "How far back does the history matter?"
+    measurement, value, title = "tomography", "value", "Tomography"
 
     @property
     def metric(self) -> str:
@@ -71,7 +72,7 @@ class TomographyResult(Result):
         )
         last = Finding("What this does not show.", "", limits)
         if reason := self.unsound(self.frame):
-            return [Finding(self.title, "No verdict.", f"That is because {reason}."), last]
+            return [Finding(_QUESTION, "No verdict.", f"That is because {reason}."), last]
         orders = self.order_effects[self.order_effects["metric"] == self.metric]
         top = orders.loc[orders["mean"].idxmax()]
         margin = max(self.margin(self.metric) or 0, self.noise_floor[self.metric])
@@ -87,7 +88,7 @@ class TomographyResult(Result):
             f"{self.phrase(top, signed=False)} in {self.metric}."
         )
         return [
-            Finding(self.title, *self._depth()),
+            Finding(_QUESTION, *self._depth()),
             Finding("Does the order matter?", answer, detail),
             last,
         ]
@@ -121,12 +122,9 @@ class TomographyResult(Result):
     def sections(self) -> list[Section]:
         band = f"The band is the 95% interval over {self.unit}s."
         effects = curve_plot(
-            self.effects,
-            "lag",
-            None,
-            ("Effect of the choice", "lag (0 is the last slot)", "rms"),
-            ylim=(0, None),
+            self.effects, "lag", None, ("Effect of the choice", "lag (0 is the last slot)", "rms")
         )
+        effects.axes[0].set_ylim(bottom=0)
         scores = self._term("r2", [])
         depth = curve_plot(
             scores.assign(lag=scores["lag"] + 1),

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter
 
-from trainmem.results.style import COLOURS, INK, panel
+from trainmem.results.style import COLOURS, INK, logarithmic, panel
 from trainmem.sa.results import Figures, Prediction, Simulation
 
 SHOWN_RUNS = 25
@@ -26,17 +25,6 @@ def path_figures(
     elif runs:
         figures.append((_ends(runs, prediction, width), "Where all the runs end."))
     return figures
-
-
-def _logarithmic(axes: Axes, which: str) -> None:
-    """With ticks as plain numbers: the style turns off the mathtext that the default ones use."""
-    for name in which:
-        axes.set(**{f"{name}scale": "log"})
-        axis = getattr(axes, f"{name}axis")
-        low, high = axis.get_view_interval()
-        axis.set_major_locator(LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5)))
-        axis.set_major_formatter("{x:g}")
-        axis.set_minor_formatter(NullFormatter())
 
 
 def _legend(figure: Figure, axes: Axes) -> None:
@@ -61,7 +49,7 @@ def _paths(runs: Mapping[str, Simulation], prediction: Prediction | None, width:
         for path in prediction.paths if prediction else ():
             assert prediction is not None
             axes.plot(prediction.steps[1:], path[1:, 0], "--", color=INK, label="ODE", zorder=3)
-        _logarithmic(axes, "x")
+        logarithmic(axes, "x")
         axes.set(xlabel="step", ylabel="x" if width == 1 else "x[0]", title="Paths")
         _legend(figure, axes)
     return figure
@@ -118,7 +106,7 @@ def lines(
         for values in predicted:
             axes.plot(x, np.broadcast_to(values, len(x)), "--", color=INK, lw=1, label="predicted")
         positive = not any((np.asarray(values) <= 0).any() for values in series.values())
-        _logarithmic(axes, log if positive else log.replace("y", ""))
+        logarithmic(axes, log if positive else log.replace("y", ""))
         axes.set(title=title, xlabel=xlabel, ylabel=ylabel)
         _legend(figure, axes)
     return figure
