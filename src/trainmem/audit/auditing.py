@@ -1,6 +1,5 @@
 """The audit from end to end."""
 
-import json
 import os
 import shutil
 import tempfile
@@ -60,7 +59,6 @@ def audit_resume(
     training = resuming if start_from or train is None else Command.parse("train", train)
     with tempfile.TemporaryDirectory(prefix="trainmem-") as name:
         scratch = Path(name).resolve()
-        (scratch / "made.jsonl").touch()
         start = _starting_folder(Path(start_from), scratch) if start_from else None
         common = {"seed": seed, "deterministic": deterministic}
         launcher = Launcher(scratch, str(cwd), timeout, common, announce)
@@ -77,7 +75,7 @@ def audit_resume(
             "from": start_from,
         }
         settings |= {"cwd": str(cwd), "steps": steps, **common, "thorough": thorough}
-        notes = [*launcher.notes, *result.notes, *_litter(scratch)]
+        notes = [*launcher.notes, *result.notes, *launcher.litter()]
         return replace(result, runs=launcher.started, notes=notes, settings=settings)
 
 
@@ -311,18 +309,3 @@ def _second_resume(aligned: Aligned, result: Audit) -> Audit:
 
 def _noted(result: Audit, note: str) -> Audit:
     return replace(result, notes=[*result.notes, note])
-
-
-def _litter(scratch: Path) -> list[str]:
-    made = map(json.loads, (scratch / "made.jsonl").read_text().splitlines())
-    caches = (Path(tempfile.gettempdir()), Path.home() / ".cache", Path("/dev"))
-    left = [
-        name
-        for name in dict.fromkeys(made)
-        if Path(name).exists()
-        and (
-            Path(name).is_relative_to(Path.cwd()) or not any(map(Path(name).is_relative_to, caches))
-        )
-    ]
-    more = f" and {len(left) - 3} more" * (len(left) > 3)
-    return [f"The runs left {', '.join(left[:3])}{more} outside scratch."] if left else []

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +17,7 @@ from typing import Any
 import psutil
 
 from trainmem.audit.commands import DIR, Command
-from trainmem.audit.plan import PLAN_VARIABLE, Plan
+from trainmem.audit.plan import MADE, PLAN_VARIABLE, Plan
 from trainmem.audit.runs import Run
 from trainmem.errors import InputError
 
@@ -47,6 +48,22 @@ class Launcher:
     announce: Callable[[str], None]
     started: int = 0
     notes: dict[str, None] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        (self.scratch / MADE).touch()
+
+    def litter(self) -> list[str]:
+        """A note on what the runs made outside scratch, caches and temporary files apart."""
+        made = (Path(json.loads(line)) for line in (self.scratch / MADE).read_text().splitlines())
+        caches = (Path(tempfile.gettempdir()), Path.home() / ".cache", Path("/dev"))
+        left = [
+            str(path)
+            for path in dict.fromkeys(made)
+            if path.exists()
+            if path.is_relative_to(Path.cwd()) or not any(map(path.is_relative_to, caches))
+        ]
+        more = f" and {len(left) - 3} more" * (len(left) > 3)
+        return [f"The runs left {', '.join(left[:3])}{more} outside scratch."] if left else []
 
     @property
     def dir(self) -> Path:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 PLAN_VARIABLE = "TRAINMEM_AUDIT_PLAN"
+MADE = "made.jsonl"  # in scratch: the paths that the runs have created outside it
 # A suspect that is no variable: the order of the batches, hidden in some iterator.
 BATCH_ORDER = "data:order"
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trainmem.audit.plan import Plan
+from trainmem.audit.plan import MADE, Plan
 from trainmem.audit.watch.channel import Channel
 
 _WRITING = os.O_WRONLY | os.O_RDWR
@@ -19,7 +19,7 @@ class Guard:
         self.channel = channel
         self.scratch, self.dir = Path(plan.scratch), Path(plan.dir)
         # What any run of this audit has made outside scratch is not the user's.
-        self.made = self.scratch / "made.jsonl"
+        self.made = self.scratch / MADE
         self.on_write: Callable[[Path], None] = lambda path: None
         self.on_read: Callable[[Path], None] = lambda path: None
         self._handlers: dict[str, Callable[..., None]] = {
