@@ -167,3 +167,34 @@ def test_a_later_block_with_ragged_batches_falls_back(monkeypatch):
         for e in ("auto", "loop")
     )
     pd.testing.assert_frame_equal(auto.frame, loop.frame, rtol=1e-7, atol=1e-11)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.head = nn.LSTM(4, 4, batch_first=True), nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.head(self.cell(x[:, 0])[0][:, -1])
+
+
+def normalised():
+    model = toys.mlp()
+    nn.utils.parametrizations.spectral_norm(model[1])
+    return model
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: Recurrent().double(), normalised, lambda: torch.compile(toys.mlp(), backend="eager")],
+)
+def test_whatever_auto_makes_of_a_model_its_training_goes_on_unchanged(make):
+    measured, untouched = (toys.trained(model=make) for _ in range(2))
+    auto, loop = (
+        tm.backflow(measured, toys.histories, toys.PROBE, conditions="carry", engine=e)
+        for e in ("auto", "loop")
+    )
+    pd.testing.assert_frame_equal(auto.frame, loop.frame, rtol=1e-7, atol=1e-11)
+    for learner in (measured, untouched):
+        toys.step(learner.model, learner.optimizers[0], toys.PROBE[0])
+    toys.assert_same(measured.model.state_dict(), untouched.model.state_dict())

@@ -7,20 +7,28 @@ import torch
 from scipy.spatial.distance import jensenshannon
 
 from trainmem.engines.distances import as_response, hellinger, js, rms, tv
+from trainmem.engines.probe import cross_entropies
 
 
 def rows(*values):
     return torch.tensor(values, dtype=torch.float64)
 
 
-@pytest.mark.parametrize("classes", [2, 10, 100])
-def test_random_rows_match_scipy(classes):
-    logits = torch.randn(2, 50, classes, generator=torch.Generator().manual_seed(0)) * 3
-    p, q = (as_response(x, "logits") for x in logits)
-    np.testing.assert_allclose(p, logits[0].double().softmax(-1), rtol=1e-13)
-    np.testing.assert_allclose(js(p, q), jensenshannon(p, q, axis=1) ** 2, rtol=1e-10)
-    np.testing.assert_allclose(hellinger(p, q) ** 2, 1 - (p * q).sqrt().sum(1), rtol=1e-8)
-    np.testing.assert_allclose(tv(p, q), 1 - torch.minimum(p, q).sum(1), rtol=1e-10)
+@pytest.mark.parametrize(
+    ("dtype", "error"), [(torch.float64, 1e-12), (torch.float32, 1e-6), (torch.bfloat16, 1e-6)]
+)
+@pytest.mark.parametrize("classes", [2, 10, 50_000])
+def test_random_rows_match_scipy(classes, dtype, error):
+    logits = (torch.randn(2, 20, classes, generator=torch.Generator().manual_seed(0)) * 3).to(dtype)
+    ours, (p, q) = as_response(logits, "logits"), logits.double().softmax(-1)
+    np.testing.assert_allclose(js(*ours), jensenshannon(p, q, axis=1) ** 2, atol=error)
+    np.testing.assert_allclose(hellinger(*ours) ** 2, 1 - (p * q).sqrt().sum(1), atol=error)
+    np.testing.assert_allclose(tv(*ours), 1 - torch.minimum(p, q).sum(1), atol=error)
+
+
+def test_a_huge_loss_does_not_underflow():
+    logits, labels = torch.tensor([[0.0, -200.0], [0.0, 0.0]]), torch.tensor([1, -100])
+    assert float(cross_entropies(logits, "logits", labels)) == pytest.approx(200)
 
 
 def test_exact_zeros_reach_the_ends_of_the_range():

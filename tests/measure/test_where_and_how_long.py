@@ -262,3 +262,8 @@ def test_a_monitor_logs_and_leaves_training_bit_identical():
     toys.assert_same(watched, train(lambda *_: {})[0])
     assert [bool(entry) for entry in logged] == [False, False, True] * 2
     assert logged[2]["trainmem/transplant"] > 0
+
+
+def test_hidden_states_that_differ_by_rounding_have_no_half_life():
+    phases = toys.fixed([8.0, 8.0], [0.0, 14.400000000000002], [0.0] * 12)
+    assert tm.memory_curve(toys.scalar(), phases, toys.SCALAR_PROBE, repeats=1).half_life is None

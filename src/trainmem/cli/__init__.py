@@ -1,7 +1,10 @@
 """The command line. Commands import their work when they run, so that --help is quick."""
 
+from typing import Annotated
+
 import typer
 
+from trainmem import __version__
 from trainmem.cli import audit, diff, run, simulate, stream
 
 app = typer.Typer(
@@ -12,8 +15,18 @@ app = typer.Typer(
 )
 
 
+def _version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"trainmem {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _main() -> None:
+def _main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, help="Print the version.")
+    ] = False,
+) -> None:
     """Find out what a training run remembers."""
 
 

@@ -22,7 +22,7 @@ from torch.utils.data import default_collate
 
 from trainmem.errors import InputError, check_choice, check_count
 from trainmem.measure.sampling import Rows, with_input
-from trainmem.state.rng import global_generators, reseed, seed_for
+from trainmem.state.rng import global_generators, preserved, reseed, seed_for
 from trainmem.state.values import copied
 
 __all__ = ["augmentation", "datasets", "order", "rows"]
@@ -121,6 +121,11 @@ class _Histories:
         return [overlap] if found else []
 
     def __call__(self, rng: np.random.Generator) -> tuple[list[Any], list[Any], list[Any]]:
+        # Transforms get keyed draws from the global generators, which the caller may be using.
+        with preserved(global_generators() if any(self.augments) else {}):
+            return self._drawn(rng)
+
+    def _drawn(self, rng: np.random.Generator) -> tuple[list[Any], list[Any], list[Any]]:
         first, second, then = self.data
         shape, key = self.shape, int(rng.integers(2**62))
         size = (1 if shape.reuse else shape.k, shape.batch_size)

@@ -52,15 +52,17 @@ class CurveResult(Result):
         mean = self._half_life(self.metric)[0].mean
         return None if math.isnan(mean) else mean
 
+    def _floor(self, metric: str) -> float:
+        """An influence that rounding alone could make has no half-life either."""
+        double = self.manifest["learner"]["dtype"] == "torch.float64"
+        rounding = float(np.finfo(np.float64 if double else np.float32).eps)
+        return max(self.noise_floor[metric], rounding**2 if metric == "js" else rounding)
+
     def _half_life(self, metric: str) -> tuple[Estimate, int]:
         rows = self._lags[self._lags["metric"] == metric].dropna(subset="influence")
         rows = rows.assign(unit=self.unit_of(rows))
         units = rows.pivot_table("influence", "unit", "lag").dropna(axis="columns").to_numpy()
-        if (
-            not units.size
-            or units[:, 0].mean() <= self.noise_floor[metric]
-            or self.unsound(self._whole)
-        ):
+        if not units.size or units[:, 0].mean() <= self._floor(metric) or self.unsound(self._whole):
             return Estimate(math.nan), len(units)
         return jackknife(units, half_life), len(units)
 

@@ -62,8 +62,11 @@ class Page:
         return templates.get_template("page.html").render(page=self, version=__version__)
 
     def write(self, path: str | Path) -> Path:
-        write_atomically(Path(path), self.html())
-        return Path(path)
+        """To a file, or as report.html into a folder."""
+        file = Path(path)
+        file = file if file.suffix and not file.is_dir() else file / "report.html"
+        write_atomically(file, self.html())
+        return file
 
 
 def findings_text(findings: Sequence[Finding], cautions: Sequence[str] = ()) -> str:

@@ -62,10 +62,7 @@ class Report(ABC):
 
     def report(self, path: str | Path = folder.REPORT) -> Path:
         """Write the self-contained page to a file, or into a folder."""
-        path = Path(path)
-        return self.page().write(
-            path if path.suffix and not path.is_dir() else path / folder.REPORT
-        )
+        return self.page().write(path)
 
     def save(self, path: str | Path) -> Path:
         """Write a run folder, which `trainmem.load` reads back."""

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from trainmem.state.carriers import Key
-from trainmem.state.snapshot import capture, restore
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
@@ -51,11 +50,12 @@ def generator_holders(generators: Mapping[str, Any]) -> list[GeneratorHolder]:
 @contextmanager
 def preserved(generators: Mapping[str, Any]) -> Iterator[None]:
     holders = generator_holders(generators)
-    before = capture(holders)
+    before = {key: state for holder in holders for key, state in holder.read().items()}
     try:
         yield
     finally:
-        restore(holders, before)
+        for holder in holders:
+            holder.write(before)
 
 
 def seed_for(*key: object) -> int:

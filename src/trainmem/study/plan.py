@@ -1,11 +1,12 @@
 """A study, read and checked: its cells with their data and code."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainmem.errors import InputError
+from trainmem.errors import InputError, warn
+from trainmem.measure import histories
 from trainmem.results.result import checked_analysis
 from trainmem.state.rng import global_generators, preserved, reseed
 from trainmem.state.values import fingerprint
@@ -26,6 +27,7 @@ class Plan:
     code: Code
     data: dict[str, zoo.Data]
     fingerprints: dict[str, str]  # of the data
+    cautions: dict[str, list[str]] = field(default_factory=dict)  # about the data
 
     def recipe(self, cell: Cell) -> building.Recipe:
         return building.Recipe(self.study, cell, self.code, self.data[cell.data])
@@ -88,6 +90,10 @@ def read_plan(name: str, changes: dict[str, Any]) -> Plan:
         recipe = plan.recipe(cell)
         recipe.datasets = datasets[cell.data] = datasets.get(cell.data) or recipe.datasets
         building.check_parts(recipe)
+    for name, (train, held_out) in datasets.items():
+        plan.cautions[name] = histories.rows(train).cautions([held_out.tensors])
+        for caution in plan.cautions[name]:
+            warn(f"In {name}: {caution}")
     return plan
 
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -179,9 +180,8 @@ def _result(plan: Plan, journal: Journal, failures: dict[str, str]) -> StudyResu
         "margin": study.margin or (0.01 if study.measurement == "switch" else None),
     }
     for cell in (cell for cell in plan.cells if cell.id not in failures):
-        frame, manifest = assemble(
-            plan.recipe(cell).job(), counts(study, cell), journal, analysis, cell.id
-        )
+        job = replace(plan.recipe(cell).job(), cautions=plan.cautions[cell.data])
+        frame, manifest = assemble(job, counts(study, cell), journal, analysis, cell.id)
         frames[cell.diagnostics].append(frame.assign(**cell.key)[[*cell.key, *frame]])
         if not cell.diagnostics:
             about = {"key": cell.key, "regime": cell.regime.model_dump(), **plan.ingredients(cell)}
