@@ -53,6 +53,7 @@ def test_reference_cases(audit, shared, fault):
         ("trainer_class.py", "mode", 6, {"trainer.net.training": "other"}),
         ("flat.py", "none", None, {}),
         ("flat.py", "prefetch", 9, {"X, Y": "data", "torch.default_generator": "rng"}),
+        ("flat.py", "mode", 9, {"model.training": "other"}),
         ("flat.py", "tie", 9, {"model.head.weight.tied_to": "wiring"}),
         ("stepwise.py", "none", None, {}),
         ("stepwise.py", "slow", 14, {"optimizer.slow": "optimizer"}),

@@ -86,7 +86,11 @@ def test_stream_reads_a_logged_label(tmp_path):
 def test_format_1_foreign_and_newer_records(tmp_path):
     result = tm.diff(FIXTURES / "record-1a", FIXTURES / "record-1b")
     assert (result.first_step, result.carrier) == (2, "data")
-    for text, message in ((json.dumps({"format": 2}), "upgrade"), ("hello", "Line 1")):
+    for text, message in (
+        (json.dumps({"format": 2}), "upgrade"),
+        ("hello", "Line 1"),
+        ("{1,}", "Line 1"),
+    ):
         (tmp_path / "starts.jsonl").write_text(text)
         with pytest.raises(tm.InputError, match=message):
             tm.diff(FIXTURES / "record-1a", tmp_path)

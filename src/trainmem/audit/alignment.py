@@ -27,6 +27,7 @@ class Aligned:
     task: Task
     reference: Run
     after: int
+    sites: list[list[str]]  # that the reference was told of
 
     @property
     def checkpoint(self) -> Path:
@@ -49,7 +50,7 @@ class Aligned:
         return self.launcher.run(purpose, self.task.resume, self.checkpoint, *enough, **settings)
 
     def train(self, purpose: str, *enough: Any, **settings: Any) -> Run:
-        settings |= {"after": self.after, **self._against_reference, "sites": []}
+        settings |= {"after": self.after, **self._against_reference, "sites": self.sites}
         return self.launcher.run(purpose, self.task.train, self.task.start, *enough, **settings)
 
 
@@ -61,9 +62,11 @@ def align(launcher: Launcher, task: Task) -> tuple[Aligned, Run]:
     """If the resume does not read the first save, move on to one that it can read."""
     after = task.after
     for attempts_left in reversed(range(_ATTEMPTS)):
-        reference = launcher.run("training", task.train, task.start, after=after, steps=task.steps)
-        _check_reference(launcher, task, reference)
-        aligned = Aligned(launcher, task, reference, after)
+        aligned = _train(launcher, task, after, [])
+        if (anchor := aligned.reference.anchor)["within_update"] and anchor["new_site"]:
+            # After the save it trained from another line, or in another mode, than ever before.
+            aligned = _train(launcher, task, after, anchor["sites"])
+        reference = aligned.reference
         resumed = aligned.resume("resuming", _has_read_nothing)
         better = _better_save(reference, resumed)
         if better is None or not attempts_left:
@@ -71,6 +74,14 @@ def align(launcher: Launcher, task: Task) -> tuple[Aligned, Run]:
         after = better
     _check_resume(launcher, task, reference, resumed)
     return aligned, resumed
+
+
+def _train(launcher: Launcher, task: Task, after: int, sites: list[list[str]]) -> Aligned:
+    run = launcher.run(
+        "training", task.train, task.start, after=after, steps=task.steps, sites=sites
+    )
+    _check_reference(launcher, task, run)
+    return Aligned(launcher, task, run, after, sites)
 
 
 def _has_read_nothing(run: Run) -> bool:

@@ -67,7 +67,7 @@ def _lines(path: Path, fields: dict[str, type]) -> tuple[list[dict[str, Any]], i
         try:
             entry = json.loads(line)
         except ValueError:
-            if line.startswith(b"{") or not line.strip():
+            if line.count(b"{") > line.count(b"}") or not line.strip():
                 torn += bool(line.strip())
                 continue
             entry = None

@@ -31,7 +31,7 @@ def get_batch():
 def evaluate():
     model.eval()
     losses = [model(*get_batch())[1].item() for _ in range(3)]
-    model.train()
+    model.train("mode" not in faults)
     return sum(losses) / 3
 
 

@@ -52,7 +52,8 @@ class Watcher:
         self.compared = 0  # rows since the anchor
         self.trainer: tuple[int, int] | None = None  # the process and the thread that train
         self._round: set[int] = set()
-        self._last_saved = self._backward_seen = self._cleared = self._finished = False
+        self._sites_at_step = 0
+        self._backward_seen = self._cleared = self._finished = False
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -170,6 +171,7 @@ class Watcher:
             sites=self.sites,
             in_background=bool(paths & self.saves.in_background),
             within_update=self.saves.stepped_since,
+            new_site=len(self.sites) > self._sites_at_step,
             block=self.block.locate(paths),
         )
         inputs = self.meeting.at_anchor(inputs)
@@ -236,6 +238,7 @@ class Watcher:
             self._report_save()  # one from before training is never the one to audit
         elif self.saves.touched and self.saves.pending():
             self.saves.stepped_since = True
+        self._sites_at_step = len(self.sites)
         self.updates, self._round = self.updates + 1, set()
         if self.updates == 1:
             self._claim_file()
