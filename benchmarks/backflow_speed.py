@@ -98,7 +98,7 @@ def convolutional():
     for size in (500, 64):
         probe = list(zip(x[:2000].split(size), y[:2000].split(size), strict=True))
         histories = different_rows(x[2000:], y[2000:], 256)
-        race(f"CNN, probe in batches of {size}", pair, histories, probe, repeats=16, rounds=1)
+        race(f"CNN, probe in batches of {size}", pair, histories, probe, repeats=12, rounds=1)
 
 
 def learner(seed):
@@ -107,9 +107,9 @@ def learner(seed):
 
 def to_precision():
     """The time to the expected half-width of 5 seeds × 128 repeats, and the coverage on the way."""
-    world = ours(learner, DIGITS_HISTORIES, DIGITS_PROBE, seeds=200, repeats=128).frame
+    world = ours(learner, DIGITS_HISTORIES, DIGITS_PROBE, seeds=100, repeats=128).frame
     world = (
-        world.query("condition == 'carry' and metric == 'tv'")["delta"].to_numpy().reshape(200, 128)
+        world.query("condition == 'carry' and metric == 'tv'")["delta"].to_numpy().reshape(100, 128)
     )
     # E[s] is 0.94 σ for five units.
     target = stats.t.ppf(0.975, 4) * 0.94 * world.mean(1).std(ddof=1) / 5**0.5
@@ -127,7 +127,7 @@ def to_precision():
         ]
 
     slow, fast, widths, designs = [], [], [], []
-    for first in range(1000, 5000, 100):
+    for first in range(1000, 3400, 100):
         if first % 800 == 200:
             slow.append(timed(lambda first=first: plain(first))[0])
         pilot = {"seeds": range(first, first + 5), "precision": target}

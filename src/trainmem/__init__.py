@@ -18,7 +18,7 @@ _EXPORTS = {
     "switch": "measure.switch:switch",
     "probe_sensitivity": "measure.sensitivity:probe_sensitivity",
     "Monitor": "measure.monitor:Monitor",
-    "histories": "measure.histories",
+    "histories": "histories",
     "load": "results.loading:load",
     "stream": "streams.analysis:stream",
     "sa": "sa",

@@ -231,3 +231,19 @@ def test_the_first_gradient_of_b_is_shared_between_equal_weights():
         tm.backflow(learner, phases, toys.SCALAR_PROBE, repeats=repeats)
         counts.append(len(calls))
     assert counts[1] - counts[0] == 4  # A, A′, and one for each of the two sets of weights
+
+
+@pytest.mark.parametrize(("independent", "chunks"), [(True, 4), (False, 1)])
+def test_a_large_probe_batch_is_cut_only_if_that_changes_no_output(
+    monkeypatch, independent, chunks
+):
+    learner = toys.trained(
+        model=lambda: toys.mlp(nn.BatchNorm1d(6, track_running_stats=independent))
+    )
+    probe = toys.batches(1, rows=50)
+    whole = tm.backflow(learner, toys.histories, probe, repeats=1).frame
+    monkeypatch.setattr("trainmem.engines.probe.CACHED_INPUTS", 1)
+    with borrowed(learner, probe) as engine:
+        assert len(engine.probe) == chunks
+    cut = tm.backflow(learner, toys.histories, probe, repeats=1).frame
+    np.testing.assert_allclose(cut[["d2", "loss2"]], whole[["d2", "loss2"]], rtol=1e-10)

@@ -4,7 +4,7 @@ The update is the user's own optimizer class, stepped on the stacked tensors. Th
 every optimizer that treats each element of a parameter alone.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn, optim
 from torch.func import functional_call, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
 
 from trainmem.engines.batches import private_copy
 from trainmem.engines.engine import Engine, Reading
+from trainmem.engines.layout import RowsLast
 from trainmem.engines.learner import Learner
 from trainmem.engines.loop import LoopEngine, alike, check_horizon
 from trainmem.engines.phase import Draw, Phase, Step, overridden, steps
@@ -24,13 +24,14 @@ from trainmem.engines.probe import Chunk, unmasked
 from trainmem.state.carriers import Key
 from trainmem.state.optimizers import held_parameters
 from trainmem.state.snapshot import State, capture
-from trainmem.state.values import identical, leaves, map_leaves
+from trainmem.state.values import identical, map_leaves
 
 ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad, optim.Adadelta),
     *(optim.Adamax, optim.NAdam, optim.RAdam, optim.Rprop, optim.ASGD),
 )
 _COMMON_SLOTS = ("step", "mu_product", "eta", "mu")  # functions of the step count alone
+PROBE_ROWS = 2**14  # of all replicas in one forward pass
 
 Tensors = dict[Key, Tensor]
 Groups = list[list[dict[str, Any]]]  # the hyperparameters of each optimizer's groups
@@ -72,26 +73,6 @@ class _Caller(nn.Module):
 
     def forward(self, function: Callable[[nn.Module], Any]) -> Any:
         return function(self.model)
-
-
-class _WeightsFirst(TorchFunctionMode):
-    """Linear layers as (W xᵀ + b)ᵀ. Stacked, that product is wide, and needs no copies."""
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function is not nn.functional.linear or kwargs or args[0].ndim != 2 or args[1].ndim != 2:
-            return function(*args, **kwargs or {})
-        x, weight, bias = (*args, None)[:3]
-        product = torch.mm(weight, x.T)
-        if bias is None:
-            return product.T
-        # In place only where the product has the replica axis whenever the bias has it.
-        return (
-            product + bias[:, None]
-            if isinstance(weight, nn.Parameter)
-            else product.add_(bias[:, None])
-        ).T
 
 
 class BatchedEngine(Engine):
@@ -235,14 +216,20 @@ class BatchedEngine(Engine):
             shadow.step()
 
     def _each_replica(
-        self, function: Callable[..., Tensor], values: Tensors, inputs: Sequence[Tensor] = ()
+        self,
+        function: Callable[..., Tensor],
+        values: Tensors,
+        inputs: Sequence[Tensor],
+        at_once: int | None = None,
     ) -> Tensor:
         def one(named: dict[str, Tensor], own: Sequence[Tensor]) -> Tensor:
             return functional_call(self._caller, named, lambda model: function(model, *own))
 
         # The fused attention kernels have no batching rule.
-        with sdpa_kernel(SDPBackend.MATH), _WeightsFirst():
-            return vmap(one)({f"model.{key.name}": v for key, v in values.items()}, inputs)
+        with sdpa_kernel(SDPBackend.MATH), RowsLast():
+            return vmap(one, chunk_size=at_once)(
+                {f"model.{key.name}": v for key, v in values.items()}, inputs
+            )
 
     def read(self, state: State, chunks: Sequence[Chunk], losses: bool) -> Reading:
         learner, device = self.learner, self.loop.device
@@ -251,7 +238,11 @@ class BatchedEngine(Engine):
 
         def on(function: Callable[[nn.Module, Any], Any], chunk: Chunk) -> Tensor:
             batch = private_copy(chunk.batch, device)
-            return self._each_replica(lambda model: unmasked(function(model, batch)), values)
+            # A few replicas at a time, so that their activations stay in the cache.
+            size = max(1, PROBE_ROWS // chunk.shape[0]) if device.type == "cpu" else None
+            return self._each_replica(
+                lambda model: unmasked(function(model, batch)), values, (), size
+            )
 
         with self.loop.probing(self.loop.base):
             replicas = len(values[self._weights[0]])
@@ -297,17 +288,14 @@ class _Slot:
 
 def _stack(batches: Sequence[Any], device: torch.device) -> tuple[Any, list[Tensor]]:
     """One batch's structure with slots in it, and for each slot the replicas' tensors, stacked."""
-    flat = [list(leaves(batch)) for batch in batches]
-    if len({len(own) for own in flat}) > 1:
-        raise NotBatchable("the repeats' batches differ in structure")
-    columns, stacked = iter(zip(*flat, strict=True)), []
+    columns, stacked = _columns(batches), []
 
     def slot(first: Any) -> Any:
         column = next(columns)
         if isinstance(first, Tensor):
-            if len({(getattr(t, "shape", None), getattr(t, "dtype", None)) for t in column}) > 1:
+            if any(getattr(other, "shape", None) != first.shape for other in column):
                 raise NotBatchable("the repeats' batches differ in shape")
-            stacked.append(torch.stack(column).to(device))
+            stacked.append(torch.stack(list(column)).to(device))
         elif all(identical(first, other) for other in column):
             return first
         elif all(isinstance(number, Real) for number in column):
@@ -317,6 +305,18 @@ def _stack(batches: Sequence[Any], device: torch.device) -> tuple[Any, list[Tens
         return _Slot
 
     return map_leaves(slot, batches[0]), stacked
+
+
+def _columns(values: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    """For each leaf of the first value, that leaf of all of them."""
+    first = values[0]
+    if isinstance(first, Tensor) or not isinstance(first, Mapping | list | tuple):
+        yield values
+        return
+    if any(type(value) is not type(first) or len(value) != len(first) for value in values):
+        raise NotBatchable("the repeats' batches differ in structure")
+    for place in first if isinstance(first, Mapping) else range(len(first)):
+        yield from _columns([value[place] for value in values])
 
 
 def _filled(template: Any, own: Sequence[Tensor]) -> Any:

@@ -13,11 +13,12 @@ from trainmem.state.values import map_leaves
 
 MAX_BATCHES = 100_000
 IGNORED_LABEL = -100
+_ONE_BATCH = (Tensor, Mapping)
 
 
 def listed(batches: Any, what: str) -> list[Any]:
     """Run through `batches` once, and refuse what cannot be a list of batches."""
-    if isinstance(batches, Tensor | Mapping) or _is_one_pair(batches):
+    if isinstance(batches, _ONE_BATCH) or _is_one_pair(batches):
         raise InputError(f"{what} is a single batch; pass a list of batches, as in [batch].")
     if not isinstance(batches, Iterable):
         raise InputError(f"{what} must be a list of batches, not {type(batches).__name__}.")

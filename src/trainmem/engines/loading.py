@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from trainmem.engines.groups import check_fit, rebuilt_groups
 from trainmem.errors import InputError, warn
-from trainmem.records.files import is_safetensors, load_torch, open_safetensors
+from trainmem.state.checkpoint_files import is_safetensors, load_torch, open_safetensors
 from trainmem.state.optimizers import is_optimizer
 from trainmem.state.values import copied
 

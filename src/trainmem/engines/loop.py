@@ -13,7 +13,7 @@ from trainmem.engines.batches import default_loss, private_copy
 from trainmem.engines.engine import SKIPPED, Engine, Reading, groups
 from trainmem.engines.learner import Learner
 from trainmem.engines.phase import Draw, Phase, Step, overridden, steps
-from trainmem.engines.probe import Chunk, check_together, examine, trial_loss, unmasked
+from trainmem.engines.probe import Chunk, cache_sized, check_together, examine, trial_loss, unmasked
 from trainmem.engines.stepping import Stepper
 from trainmem.errors import InputError, check_choice
 from trainmem.state import fresh
@@ -212,7 +212,7 @@ class LoopEngine(Engine):
         """A trial pass, which refuses outputs that cannot be measured."""
         learner, chunks = self.learner, []
         with self.probing(self.base):
-            for batch in batches:
+            for batch in cache_sized(learner, batches):
                 on_device = private_copy(batch, self.device)
                 predicted = learner.predict(learner.model, private_copy(batch, self.device))
                 loss = trial_loss(learner, private_copy(batch, self.device))

@@ -16,6 +16,7 @@ from trainmem.engines.batches import (
     labels_of,
     listed,
     next_token_labels,
+    private_copy,
 )
 from trainmem.engines.distances import as_response
 from trainmem.engines.learner import Learner
@@ -24,6 +25,7 @@ from trainmem.state.rng import global_generators, preserved, reseed
 from trainmem.state.values import tensors
 
 DATASET_BATCH = 256
+CACHED_INPUTS = 3 * 2**16  # input values in one forward pass: 64 images of 32×32
 SLICE = 2**18  # values that go through a distance at once; a few such arrays fit in the cache
 
 
@@ -34,6 +36,33 @@ def materialised(probe: Any, what: str = "The probe") -> list[Any]:
     with preserved(global_generators()):
         reseed(global_generators().values(), 0)
         return listed(probe, what)
+
+
+def cache_sized(learner: Learner, batches: Sequence[Any]) -> Sequence[Any]:
+    """Large batches in pieces, whose activations fit a CPU's cache, if that changes no output."""
+    cut = [_pieces(batch) for batch in batches]
+    two = next((pieces[:2] for pieces in cut if len(pieces) > 2), None)
+    if two is None or learner.device.type != "cpu":
+        return batches
+    joined = type(two[0])(torch.cat(parts) for parts in zip(*two, strict=True))
+    trials = [private_copy(batch, learner.device) for batch in (joined, *two)]
+    try:
+        whole, *apart = (unmasked(learner.predict(learner.model, batch)) for batch in trials)
+        torch.testing.assert_close(torch.cat(apart), whole, rtol=1e-4, atol=1e-5)
+        losses = [trial_loss(learner, private_copy(b, learner.device)) or 0 for b in (joined, *two)]
+    except (AssertionError, RuntimeError, TypeError, ValueError):  # the rows are not independent
+        return batches
+    is_mean = math.isclose(2 * losses[0], losses[1] + losses[2], rel_tol=1e-4)
+    return [piece for pieces in cut for piece in pieces] if is_mean else batches
+
+
+def _pieces(batch: Any) -> list[Any]:
+    parts = batch if type(batch) in (tuple, list) else ()
+    lengths = {len(part) if isinstance(part, Tensor) and part.ndim else 0 for part in parts}
+    if len(lengths) != 1 or lengths == {0}:
+        return [batch]
+    rows = max(16, CACHED_INPUTS // max(1, parts[0][0].numel()))
+    return [type(batch)(piece) for piece in zip(*(part.split(rows) for part in parts), strict=True)]
 
 
 @dataclass(frozen=True)

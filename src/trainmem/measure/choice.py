@@ -24,7 +24,7 @@ ENGINES = ("auto", "loop", "batched")
 LOOP_BLOCK = 8  # repeats between two writes to the journal
 LEAST_WIDTH = 16  # narrower batches gain too little to pay for the trial
 LEAST_GAIN = 1.5
-CPU_BYTES, CPU_WIDTH, GPU_WIDTH = 96 * 2**20, 128, 1024
+CPU_BYTES, CPU_WIDTH, GPU_WIDTH = 160 * 2**20, 256, 1024
 
 
 class Choice(NamedTuple):
@@ -145,6 +145,8 @@ def _activation_bytes(loop: LoopEngine, phase: Phase) -> int:
     for key in loop.base.differences(halfway):
         if key.carrier not in ("buffers", "gradients"):
             raise NotBatchable(f"the forward pass changes {key.path}")
+    if loop.device.type == "cpu":  # there the probe runs a few replicas at a time
+        return 2 * sum(training)
     largest = max(loop.probe, key=lambda chunk: chunk.values)
     with loop.probing(loop.base), torch.enable_grad(), saved_sizes() as probing:
         learner.predict(learner.model, private_copy(largest.batch, loop.device))

@@ -121,7 +121,10 @@ def _headline(frame: pd.DataFrame) -> np.ndarray:
 
 def _costs(parts: Sequence[Part]) -> tuple[float, float]:
     """Seconds for one more seed and for one more repeat. Medians, as first calls are slow."""
-    timed = [part.seconds / (part.stop - part.start) for part in parts if part.seconds]
-    return float(np.median([part.facts["setup_seconds"] for part in parts])), float(
-        np.median(timed or [0])
-    )
+    overhead = max(part.facts.get("block_seconds") or 0.0 for part in parts)
+    # Timings are noisy, and repeats are never free.
+    each = [
+        max(p.seconds - overhead, p.seconds / 4) / (p.stop - p.start) for p in parts if p.seconds
+    ]
+    setup = np.median([part.facts["setup_seconds"] for part in parts])
+    return float(setup + overhead), float(np.median(each or [0]))

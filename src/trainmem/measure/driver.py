@@ -27,7 +27,7 @@ Source = Learner | Build
 Seeds = int | Iterable[int] | None
 R = TypeVar("R", bound=Result)
 
-LONG_SECONDS = 60
+LONG_SECONDS, QUICK_SECONDS = 60, 0.25  # for a whole measurement, and for one repeat
 KEPT_BYTES = 2**28  # a pilot's models wait in memory for their further repeats, up to this size
 
 
@@ -75,7 +75,8 @@ class _Run:
         self.job, self.counts, self.build, self.journal = job, counts, build, journal
         self.waiting: dict[int, Learner] = {}
         self.warned: set[str] = set()
-        self.announced = False
+        self.announced, self.state_bytes = False, 0
+        self.remaining: Sequence[Work] = ()
         if "engine" in journal.notes:
             job.choice = Choice(**journal.notes["engine"])
 
@@ -85,17 +86,17 @@ class _Run:
                 check_seeds_kept(self.counts, self.journal)
                 check_same_run(self.job, self.counts, self.build, self.journal)
             while remaining := self.counts.remaining(self.journal):
+                self.remaining = remaining
                 total = sum(len(work.repeats) for work in remaining)
                 with progress(self.job.measurement.name, total) as self.advance:
                     for work in remaining:
-                        self._do(work, remaining)
+                        self._do(work)
 
-    def _do(self, work: Work, remaining: Sequence[Work]) -> None:
+    def _do(self, work: Work) -> None:
         began = time.perf_counter()
         learner = self.waiting.pop(work.seed, None) or built(self.build, work.seed)
-        self.remaining = remaining
         seconds = time.perf_counter() - began
-        carry_out(self.job, self.counts, work, learner, seconds, self._keep, self._announce)
+        carry_out(self.job, self.counts, work, learner, seconds, self._keep, self._examined)
         piloting = self.counts.precision and "design" not in self.journal.notes
         if piloting and self.state_bytes <= KEPT_BYTES:
             # A build that reuses one model has just overwritten the earlier seeds'.
@@ -106,18 +107,24 @@ class _Run:
         if "engine" not in self.journal.notes and self.job.choice:
             self.journal.note("engine", self.job.choice._asdict())
         self.journal.add(part)
+        if self.job.choice and self.job.choice.name == "loop":
+            self._say_if_long(part.facts)
         self.advance(part.stop - part.start)
 
-    def _announce(self, facts: Facts) -> None:
+    def _examined(self, facts: Facts) -> None:
         self.state_bytes = facts["state_bytes"]
         for caution in set(facts["cautions"]) - self.warned:
             self.warned.add(caution)
             warn(caution)
-        if not self.announced:
-            self.announced = True
-            seconds = sum(expected_seconds(facts, len(work.repeats)) for work in self.remaining)
-            if seconds > LONG_SECONDS:
-                print(_notice(self.job.measurement.name, seconds, facts), file=sys.stderr)
+        # Quick repeats may turn out to be batched, and then quicker than the controls suggest.
+        if expected_seconds(facts, 1) - facts["setup_seconds"] > QUICK_SECONDS:
+            self._say_if_long(facts)
+
+    def _say_if_long(self, facts: Facts) -> None:
+        seconds = sum(expected_seconds(facts, len(work.repeats)) for work in self.remaining)
+        if seconds > LONG_SECONDS and not self.announced:
+            print(_notice(self.job.measurement.name, seconds, facts), file=sys.stderr)
+        self.announced = True
 
 
 def expected_seconds(facts: Facts, repeats: int) -> float:

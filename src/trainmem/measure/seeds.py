@@ -125,6 +125,14 @@ class SeedRun:
         self.job.choice, frame = choose(self.job.engine, trial)
         return frame
 
+    def block_overhead(self) -> float:
+        """Seconds that a batched block takes however few its repeats are."""
+        if not (self.job.choice and self.job.choice.name == "batched"):
+            return 0.0
+        began = time.perf_counter()
+        self.block(self.repeats[:1])
+        return time.perf_counter() - began
+
     def block(self, repeats: range) -> pd.DataFrame:
         # A later seed or block may not suit the engine that suited the first.
         if self.job.choice and self.job.choice.name == "batched":

@@ -35,10 +35,13 @@ def carry_out(
     announce: Callable[[Facts], None] = lambda facts: None,
 ) -> None:
     began, deltas = time.perf_counter(), work.deltas
+    choosing = job.choice is None
     with visiting(job, learner, work.seed, work.repeats, work.facts) as run:
         run.facts.setdefault("setup_seconds", build_seconds + time.perf_counter() - began)
         announce(run.facts)
         for part in run.parts(STOP_EVERY if counts.early_stop else None):
+            if counts.precision and "block_seconds" not in run.facts and not work.repeats.start:
+                run.facts["block_seconds"] = run.block_overhead() if choosing else None
             keep(part)
             if counts.early_stop:
                 deltas = np.concatenate([deltas, headline([part])])

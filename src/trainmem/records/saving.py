@@ -13,8 +13,8 @@ from torch import Tensor
 
 from trainmem.errors import InputError
 from trainmem.records.encoding import Encoder, Unencodable, decode
-from trainmem.records.files import open_safetensors
 from trainmem.state.carriers import Key
+from trainmem.state.checkpoint_files import open_safetensors
 from trainmem.state.objects import StateDictHolder
 from trainmem.state.rng import generator_holders
 from trainmem.state.snapshot import Holder, restore

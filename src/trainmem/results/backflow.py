@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from trainmem.results.page import Finding, Section
@@ -31,13 +32,12 @@ class BackflowResult(Result):
     measurement, value, title = "backflow", "delta", "Training memory"
 
     def _judged(self, rows: pd.DataFrame, metric: str) -> dict[str, Any]:
-        estimate, floor = self.estimate(rows, "delta"), self.noise_floor[metric]
+        units, floor = self.units(rows, "delta"), self.noise_floor[metric]
+        estimate = self.interval(units)
         judged = NO_VERDICT if self.unsound(rows) else verdict(estimate, self.margin(metric), floor)
-        return {
-            **self.figures_for(rows, "delta"),
-            **{"verdict": judged, "p": estimate.p, "noise_floor": floor},
-            "failed": int(rows["delta"].isna().sum()),
-        }
+        failed = int(np.isnan(rows["delta"].to_numpy()).sum())
+        figures = (*estimate[:3], self.unit, len(units), judged, estimate.p, floor, failed)
+        return dict(zip(_SUMMARY_COLUMNS, figures, strict=True))
 
     @cached_property
     def _rows(self) -> dict[tuple[str, str], pd.DataFrame]:
@@ -48,7 +48,7 @@ class BackflowResult(Result):
         """Δ by condition and metric, with the mean D1 and D2 of the same repeats."""
         table = []
         for (condition, metric), rows in self._rows.items():
-            finite = rows[rows["delta"].notna()]
+            finite = rows[rows["delta"].notna()] if rows["delta"].hasnans else rows
             distances = {name: self.estimate(finite, name).mean for name in ("d1", "d2")}
             table.append(
                 {

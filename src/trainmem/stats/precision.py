@@ -21,7 +21,7 @@ def variance_components(pilot: Sequence[np.ndarray]) -> tuple[float, float]:
     blur = within * float(np.mean([1 / len(repeats) for repeats in pilot]))
     between = float(np.var([repeats.mean() for repeats in pilot], ddof=1)) - blur
     # A small pilot cannot tell a little from none, and planning for none buys too few seeds.
-    return max(between, blur / 2), within
+    return max(between, blur / 4), within
 
 
 def design(

@@ -14,12 +14,13 @@ from pydantic import TypeAdapter, ValidationError
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from trainmem import histories
 from trainmem.engines.batches import private_copy
 from trainmem.engines.learner import Learner
 from trainmem.engines.phase import Phase
+from trainmem.engines.probe import DATASET_BATCH
 from trainmem.engines.stepping import Stepper
 from trainmem.errors import InputError, check_choice
-from trainmem.measure import histories
 from trainmem.measure.attribution import Attribution
 from trainmem.measure.backflow import Backflow
 from trainmem.measure.counts import Counts
@@ -42,7 +43,6 @@ from trainmem.zoo.optimizers import OPTIMIZERS
 _KINDS: list[Any] = [Backflow, Attribution, Curve, Tomography, Switch, Sensitivity]
 MEASUREMENTS = {kind.name: kind for kind in _KINDS}
 DIAGNOSTIC_ROWS = 512
-PROBE_VALUES = 2**17  # inputs in one batch of the probe, so that activations stay in the cache
 
 
 @dataclass
@@ -131,8 +131,7 @@ class Recipe:
         with preserved(global_generators()):
             reseed(global_generators().values(), 0)
             x = change(x.clone())
-        size = max(32, PROBE_VALUES // x[0].numel()) if self.study.device != "cuda" else 512
-        return list(zip(x.split(size), y.split(size), strict=True))
+        return list(zip(x.split(DATASET_BATCH), y.split(DATASET_BATCH), strict=True))
 
     def histories(self, regime: Regime) -> Histories:
         train, shape = (

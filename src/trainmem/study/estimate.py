@@ -68,7 +68,7 @@ def estimate(plan: Plan) -> pd.DataFrame:
 
 def _pilot(recipe: Recipe) -> _Pilot:
     train, draw = recipe.datasets[0], Draw(0, [0], "pilot")
-    (x, y), few = recipe.probe()[0], Phase([train[:FEW_ROWS]])
+    (x, y), few = recipe.datasets[1][: 8 * FEW_ROWS], Phase([train[:FEW_ROWS]])
     with borrowed(recipe.learner(0, None)[0], [(x, y)]) as loop:
         once, twice = (_saved(loop, Phase([train[:n]]), draw) for n in (FEW_ROWS, 2 * FEW_ROWS))
         each = max(1, twice - once) / FEW_ROWS  # the difference leaves out the weights

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -101,6 +102,8 @@ class Cluster(Here):
             raise
         except (OSError, ValueError) as error:
             raise InputError(f"No Dask scheduler answered at {address} ({error}).") from error
+        if not self._client.nthreads():
+            print(f"trainmem: waiting for workers to join {address}.", file=sys.stderr)
         self._executor = self._client.get_executor(pure=False)
 
     @property

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trainmem import histories
 from trainmem.errors import InputError, warn
-from trainmem.measure import histories
 from trainmem.results.result import checked_analysis
 from trainmem.state.rng import global_generators, preserved, reseed
 from trainmem.state.values import fingerprint
