@@ -5,10 +5,10 @@
 trainmem's times include its controls, its trial of the engines and the summary.
 """
 
-import resource
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import plain_loop
@@ -175,7 +175,8 @@ def once(engine, repeats):
     arguments = (learner(0), DIGITS_HISTORIES, DIGITS_PROBE)
     ours(*arguments, repeats=16, engine=engine)  # imports
     seconds, _ = timed(lambda: ours(*arguments, repeats=int(repeats), engine=engine))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    # Not getrusage, whose peak a child inherits from its parent.
+    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
     print(f"{engine}, {repeats} repeats: {seconds:.2f} s, peak memory {peak:.0f} MB")
 
 

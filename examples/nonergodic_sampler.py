@@ -50,5 +50,5 @@ for name, noise in (("the sampler", sampler), ("its mimic", tm.sa.mimic(sampler)
     print(f"  under {name}:", sorted(share_called_high(order, rng) for order in orders))
 
 # The same sampler chooses the batches of two histories, and of the phase that they then share.
-histories = tm.sa.histories(sampler, batch, steps=6)
+histories = tm.sa.histories(sampler, batch, k=6)
 print(tm.backflow(build, histories, [probe], seeds=3, repeats=6, conditions=("carry", "reset")))

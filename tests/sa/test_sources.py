@@ -125,11 +125,11 @@ def test_settling_time_is_the_true_noises_not_the_mimics():
 
 
 def test_noise_chooses_the_batches_of_a_history():
-    draw = sa.histories(sa.mixture([coin(0), coin(1)]), ["tails", "heads"], steps=4, then=2)
+    draw = sa.histories(sa.mixture([coin(0), coin(1)]), ["tails", "heads"], k=4, b_steps=2)
     histories = [draw(np.random.default_rng(seed)) for seed in range(20)]
     assert {tuple(map(len, history)) for history in histories} == {(4, 4, 2)}
     assert {len(set(phase)) for history in histories for phase in history} == {1}
     assert {a == a_prime for a, a_prime, _ in histories} == {True, False}
     assert draw(np.random.default_rng(0)) == histories[0]
-    logged = sa.histories(sa.replay([[1, 2], [3, 4]]), lambda z, rng: z, steps=2)
+    logged = sa.histories(sa.replay([[1, 2], [3, 4]]), lambda z, rng: z, k=2)
     assert sorted(logged(np.random.default_rng(0))[:2]) == [[1, 2], [3, 4]]

@@ -1,4 +1,4 @@
-"""trainmem audit"""
+"""`trainmem audit`."""
 
 import signal
 import sys
@@ -8,8 +8,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from trainmem.cli.common import Json, show, working
-from trainmem.files import to_json, write_atomically
+from trainmem.cli.common import Json, Out, show, working, write_out
 
 
 def audit(
@@ -40,7 +39,7 @@ def audit(
     timeout: Annotated[
         float, Option(metavar="SECONDS", help="Give up on a command with no update for so long.")
     ] = 600,
-    out: Annotated[Path | None, Option(help="Write report.html and audit.json here.")] = None,
+    out: Out = None,
     as_json: Json = False,
 ) -> None:
     """Does this script resume exactly, and if not, why?
@@ -68,8 +67,6 @@ def audit(
             timeout=timeout,
             announce=lambda text: typer.echo(text, err=True),
         )
-        if out:
-            write_atomically(out / "audit.json", to_json(result.to_dict()))
-            typer.echo(f"Wrote {result.report(out / 'report.html')}", err=True)
+        write_out(result, out, "audit")
     show("" if as_json else str(result), result.to_dict(), as_json)
     raise typer.Exit(EXIT_STATUS[result.verdict])

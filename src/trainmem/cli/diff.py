@@ -1,4 +1,4 @@
-"""trainmem diff"""
+"""`trainmem diff`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from trainmem.cli.common import Json, show, working
-from trainmem.files import to_json, write_atomically
+from trainmem.cli.common import Json, Out, show, working, write_out
 
 
 def diff(
@@ -16,7 +15,7 @@ def diff(
     allow_pickle: Annotated[
         bool, Option("--allow-pickle", help="Unpickle the files, which can run any code in them.")
     ] = False,
-    out: Annotated[Path | None, Option(help="Write report.html and diff.json here.")] = None,
+    out: Out = None,
     as_json: Json = False,
 ) -> None:
     """Compare two checkpoints or two records. The exit status is 0 if equal, and 1 if not."""
@@ -24,8 +23,6 @@ def diff(
 
     with working():
         result = compare(a, b, allow_pickle=allow_pickle)
-        if out:
-            write_atomically(out / "diff.json", to_json(result.to_dict()))
-            typer.echo(f"Wrote {result.report(out / 'report.html')}", err=True)
+        write_out(result, out, "diff")
     show(str(result), result.to_dict(), as_json)
     raise typer.Exit(0 if result.equal else 1)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from trainmem.results.result import Report
     from trainmem.study.plan import Plan
 
-Out = Annotated[
+RunFolder = Annotated[
     Path | None,
     typer.Option(
         metavar="DIR", help="The run folder; the same command continues it. [default: runs/NAME]"
@@ -20,7 +20,7 @@ Out = Annotated[
 Seeds = Annotated[int | None, typer.Option(metavar="N", help="How many seeds; more extend a run.")]
 
 
-def demo(out: Out = None, seeds: Seeds = None, as_json: Json = False) -> None:
+def demo(out: RunFolder = None, seeds: Seeds = None, as_json: Json = False) -> None:
     """Measure the memory of three optimizers on scikit-learn's digits."""
     from trainmem.study.settings import PRESETS
 
@@ -31,7 +31,7 @@ def run(
     study: Annotated[
         str, typer.Argument(help="A study file, or the preset paper, paper-reduced or demo.")
     ],
-    out: Out = None,
+    out: RunFolder = None,
     seeds: Seeds = None,
     data: Annotated[
         list[str] | None,

@@ -1,13 +1,11 @@
 """`trainmem simulate`."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from trainmem.cli.common import Json, show, working
+from trainmem.cli.common import Json, Out, show, working, write_out
 from trainmem.errors import InputError
-from trainmem.files import to_json, write_atomically
 
 
 def simulate(
@@ -20,9 +18,7 @@ def simulate(
     steps: Annotated[int | None, typer.Option(help="How many steps in each.")] = None,
     seed: Annotated[int | None, typer.Option(help="For all random draws.")] = None,
     as_list: Annotated[bool, typer.Option("--list", help="List the scenarios.")] = False,
-    out: Annotated[
-        Path | None, typer.Option(help="Write report.html and simulate.json in this folder.")
-    ] = None,
+    out: Out = None,
     as_json: Json = False,
 ) -> None:
     """Run stochastic approximation beside its predicted limits."""
@@ -37,9 +33,7 @@ def simulate(
             parameters = {name: size for name, size in sizes.items() if size is not None}
             outcome = scenarios.scenario(str(scenario), **parameters | _parsed(settings or []))
             text, data = str(outcome), outcome.to_dict()
-            if out is not None:
-                write_atomically(out / "simulate.json", to_json(data))
-                typer.echo(f"Report: {outcome.report(out / 'report.html')}", err=True)
+            write_out(outcome, out, "simulate")
     show(text, data, as_json)
 
 

@@ -5,9 +5,8 @@ from typing import Annotated
 
 import typer
 
-from trainmem.cli.common import Json, show, working
+from trainmem.cli.common import Json, Out, show, working, write_out
 from trainmem.errors import InputError
-from trainmem.files import to_json, write_atomically
 
 
 def stream(
@@ -36,9 +35,7 @@ def stream(
     order: Annotated[int, typer.Option(help="The order of the mimic.")] = 1,
     max_order: Annotated[int, typer.Option(help="The highest order to look for.")] = 4,
     seed: Annotated[int, typer.Option(help="For the Monte Carlo p-values.")] = 0,
-    out: Annotated[
-        Path | None, typer.Option(help="Write report.html and stream.json in this folder.")
-    ] = None,
+    out: Out = None,
     as_json: Json = False,
 ) -> None:
     """Find the memory in a logged sequence."""
@@ -60,9 +57,7 @@ def stream(
             seed=seed,
         )
         data = result.to_dict()
-        if out is not None:
-            write_atomically(out / "stream.json", to_json(data))
-            typer.echo(f"Report: {result.report(out / 'report.html')}", err=True)
+        write_out(result, out, "stream")
     show(str(result), data, as_json)
 
 

@@ -65,7 +65,7 @@ class Learner:
         snapshots: str = "device",
         copy_frozen: bool = False,
     ) -> None:
-        self.model, self.optimizers, self.schedulers = model, _many(optimizer), _many(scheduler)
+        self.model, self.optimizers, self.schedulers = model, as_list(optimizer), as_list(scheduler)
         self.loss, self.predict = loss or default_loss, predict or default_predict
         self.outputs, self.scaler, self.average = outputs, scaler, average
         self.extras = extras or {}
@@ -140,8 +140,8 @@ class Learner:
             shelf._parameters.update((str(index), p) for index, p in enumerate(loose))
             holders.append(ModuleHolder(shelf, "parameters"))
         names = {id(p): name for name, p in self.model.named_parameters()}
-        holders += [OptimizerHolder(o, n, names) for n, o in _named("optimizer", self.optimizers)]
-        holders += [holder_for(s, "schedule", n) for n, s in _named("scheduler", self.schedulers)]
+        holders += [OptimizerHolder(o, n, names) for n, o in numbered("optimizer", self.optimizers)]
+        holders += [holder_for(s, "schedule", n) for n, s in numbered("scheduler", self.schedulers)]
         for carrier, live in (("scaler", self.scaler), ("average", self.average)):
             if live is not None:
                 holders.append(holder_for(live, carrier, carrier))
@@ -158,13 +158,13 @@ def needs_closure(optimizer: Any) -> bool:
     return closure is not None and closure.default is closure.empty
 
 
-def _many(given: Any) -> list[Any]:
+def as_list(given: Any) -> list[Any]:
     if given is None:
         return []
     return list(given) if isinstance(given, list | tuple) else [given]
 
 
-def _named(kind: str, parts: Sequence[Any]) -> list[tuple[str, Any]]:
+def numbered(kind: str, parts: Sequence[Any]) -> list[tuple[str, Any]]:
     return [(kind if len(parts) == 1 else f"{kind}[{i}]", part) for i, part in enumerate(parts)]
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainmem.engines.learner import Learner, _many, _named
+from trainmem.engines.learner import Learner, as_list, numbered
 from trainmem.errors import InputError
 from trainmem.records import log
 from trainmem.state.carriers import WIRING
@@ -69,12 +69,12 @@ class Recorder:
             average, extras = model.average, {**model.extras, **(extras or {})}
             model = model.model
         self.folder, self._model, self._settings = Path(folder), model, dict(settings or {})
-        self._optimizers = _named("optimizer", _many(optimizer))
+        self._optimizers = numbered("optimizer", as_list(optimizer))
         if not isinstance(model, nn.Module) or not all(
-            is_optimizer(o) for o in _many(optimizer) or [None]
+            is_optimizer(o) for o in as_list(optimizer) or [None]
         ):
             raise InputError("A Recorder needs a model and its optimizer, or a Learner.")
-        self._parts = [("schedule", *named) for named in _named("scheduler", _many(scheduler))]
+        self._parts = [("schedule", *named) for named in numbered("scheduler", as_list(scheduler))]
         self._parts += [("scaler", "scaler", scaler), ("average", "average", average)]
         self._parts += [("other", name, part) for name, part in (extras or {}).items()]
         self.folder.mkdir(parents=True, exist_ok=True)

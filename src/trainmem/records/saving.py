@@ -1,7 +1,6 @@
 """A complete checkpoint of a Learner: one safetensors file, replaced atomically."""
 
 import json
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from trainmem.errors import InputError
+from trainmem.files import replacing
 from trainmem.records.encoding import Encoder, Unencodable, decode
 from trainmem.state.carriers import Key
 from trainmem.state.checkpoint_files import open_safetensors
@@ -49,7 +49,8 @@ def save_state(path: str | Path, learner: "Learner", *, data: Any = None, **valu
                     "arrays, numbers, text, and lists and dicts of them."
                 ) from None
     header = json.dumps({"format": FORMAT, "parts": _parts(learner, data), "entries": entries})
-    _replace(Path(path), lambda draft: save_file(encode.tensors, draft, {MARK: header}))
+    with replacing(Path(path)) as draft:
+        save_file(encode.tensors, draft, {MARK: header})
     return Path(path)
 
 
@@ -140,15 +141,3 @@ def _check_shapes(path: str | Path, saved: Mapping[Key, Any], live: Mapping[Key,
                 f"{path} holds {form(saved.get(key))} for {key.path}, but this model has "
                 f"{form(live.get(key))}; build the same model as at the save."
             )
-
-
-def _replace(path: Path, write: Callable[[Path], None]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
-    try:
-        write(draft)
-        with draft.open("r+b") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

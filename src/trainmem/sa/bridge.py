@@ -15,21 +15,21 @@ def histories(
     noise: Noise,
     batch: Callable[[Any, np.random.Generator], Any] | Sequence[Any],
     *,
-    steps: int,
-    then: int | None = None,
+    k: int,
+    b_steps: int | None = None,
     x: Any = 0.0,
 ) -> Callable[[np.random.Generator], History]:
     """Histories for `tm.backflow` and its like, with batches chosen by the noise at a frozen x.
 
-    A and A′ are two independent runs of the noise, each `steps` long. B is a third, `then` steps
+    A and A′ are two independent runs of the noise, each `k` steps long. B is a third, `b_steps`
     long (as long as A by default), that both go on to share. `batch(z, rng)` makes the batch for
     a value of Z; a list gives one fixed batch for each symbol. For a replayed log, A and A′ are
     two different runs of it.
     """
-    check_count("steps", steps)
-    then = steps if then is None else then
-    check_count("then", then)
-    check_noise(noise, max(steps, then))
+    check_count("k", k)
+    b_steps = k if b_steps is None else b_steps
+    check_count("b_steps", b_steps)
+    check_noise(noise, max(k, b_steps))
     x, logged = as_point(x, "x"), noise.extent[0] if noise.extent else 3
     if logged < 2:
         raise InputError("A and A′ need two runs of the log to differ; replay it with group=.")
@@ -49,6 +49,6 @@ def histories(
 
     def draw(rng: np.random.Generator) -> History:
         first, second, third = np.resize(rng.permutation(logged), 3).tolist()
-        return phase(first, steps, rng), phase(second, steps, rng), phase(third, then, rng)
+        return phase(first, k, rng), phase(second, k, rng), phase(third, b_steps, rng)
 
     return draw

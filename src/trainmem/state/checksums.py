@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainmem.state.values import _bytes, fingerprint, leaves
+from trainmem.state.values import as_bytes, fingerprint, leaves
 
 # A large tensor is first summed into this many 64-bit columns, in one pass on its own device.
 # The number is prime, so that reordering rows of any usual width moves them to other columns.
@@ -25,7 +25,7 @@ def tensor_checksum(tensor: Tensor) -> int:
     usual = tensor.dtype is torch.float32 and tensor.is_cpu and tensor.layout is torch.strided
     if usual and tensor.nbytes < _FOLD_FROM:
         return zlib.crc32(tensor.detach().numpy().tobytes(), start)
-    raw = _bytes(tensor)
+    raw = as_bytes(tensor)
     if len(raw) >= _FOLD_FROM:
         if raw.storage_offset() % 8:
             raw = raw.clone()

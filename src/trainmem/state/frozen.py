@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from trainmem.errors import InputError
 from trainmem.state.carriers import Key
+from trainmem.state.checksums import tensor_checksum
 from trainmem.state.values import copied, identical
 
 BACKUP_BYTES = 32 * 2**20
@@ -24,7 +24,9 @@ class FrozenHolder:
         self._frozen = frozen
         small = sum(tensor.nbytes for tensor in frozen.values()) <= BACKUP_BYTES
         self._backup = copied(dict(frozen)) if small else {}
-        self._sums = {} if small else {key: _checksum(tensor) for key, tensor in frozen.items()}
+        self._sums = (
+            {} if small else {key: tensor_checksum(tensor) for key, tensor in frozen.items()}
+        )
 
     def read(self) -> dict[Key, Any]:
         live = {key: self._frozen[key].detach() for key in self._backup}
@@ -36,13 +38,8 @@ class FrozenHolder:
 
     def check(self) -> None:
         for key, before in self._sums.items():
-            if not identical(before, _checksum(self._frozen[key])):
+            if before != tensor_checksum(self._frozen[key]):
                 raise InputError(
                     f"Training changed the frozen weight {key.path}, which snapshots leave out "
                     "and so could not put back; reload it, and give the Learner copy_frozen=True."
                 )
-
-
-def _checksum(tensor: Tensor) -> Tensor:
-    pieces = tensor.detach().reshape(-1).split(2**20)
-    return torch.stack([piece.float().sum() for piece in pieces])

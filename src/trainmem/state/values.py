@@ -107,10 +107,10 @@ def _identical_tensors(first: Any, second: Any) -> bool:
         return False
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
-    return torch.equal(_bytes(first), _bytes(second.to(first.device)))
+    return torch.equal(as_bytes(first), as_bytes(second.to(first.device)))
 
 
-def _bytes(tensor: Tensor) -> Tensor:
+def as_bytes(tensor: Tensor) -> Tensor:
     dense = tensor.detach().to_dense().resolve_conj().contiguous()
     # A one-element tensor counts as contiguous with any stride, which `view` refuses.
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
@@ -122,7 +122,7 @@ def fingerprint(value: Any) -> str:
     for leaf in leaves(value):
         if isinstance(leaf, Tensor):
             digest.update(f"{leaf.dtype}{tuple(leaf.shape)}".encode())
-            digest.update(_bytes(leaf).cpu().numpy().data)
+            digest.update(as_bytes(leaf).cpu().numpy().data)
         elif isinstance(leaf, np.ndarray):
             digest.update(f"{leaf.dtype}{leaf.shape}".encode())
             digest.update(repr(leaf.tolist()).encode() if leaf.dtype.hasobject else leaf.tobytes())

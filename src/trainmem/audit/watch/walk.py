@@ -42,9 +42,10 @@ class Found:
 def walk(scope: Scope) -> list[Found]:
     found: dict[Any, Found] = {}
     seen: dict[int, Any] = {}  # keeps the objects alive, so that ids stay unique
-    roots = list(scope.roots) + [
-        name for name in list(sys.modules) if name not in scope.roots and scope.is_own(name)
-    ]
+    # multiprocessing lists the script a second time, as __mp_main__.
+    twin = "__mp_main__" if sys.modules.get("__mp_main__") is sys.modules["__main__"] else ""
+    imported = (name for name in list(sys.modules) if name not in (*scope.roots, twin))
+    roots = [*scope.roots, *filter(scope.is_own, imported)]
     for root in sorted(roots, key=lambda name: not scope.is_own(name.partition(":")[0])):
         own = scope.is_own(root.partition(":")[0])
         if own or routes.package(root.partition(":")[0]) not in sys.stdlib_module_names:
