@@ -30,7 +30,7 @@ def working() -> Iterator[None]:
             else:
                 show(message, category, *rest, **named)
 
-        warnings.showwarning = show_plainly  # type: ignore[assignment]
+        warnings.showwarning = show_plainly
         try:
             yield
         except (InputError, OSError) as error:

@@ -128,7 +128,7 @@ def _weights(content: Any, model: nn.Module) -> dict[str, Any]:
     first = _plain_name(next(name for name, p in model.named_parameters() if p.requires_grad))
     entries = content.items() if isinstance(content, Mapping) else enumerate(content)
     candidates = {
-        key: {_plain_name(str(name)): item for name, item in value.items()}
+        str(key): {_plain_name(str(name)): item for name, item in value.items()}
         for key, value in entries
         if isinstance(value, Mapping) and any(isinstance(item, Tensor) for item in value.values())
     }

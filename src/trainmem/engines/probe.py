@@ -57,7 +57,7 @@ def cache_sized(learner: Learner, batches: Sequence[Any]) -> Sequence[Any]:
 
 
 def _pieces(batch: Any) -> list[Any]:
-    parts = batch if type(batch) in (tuple, list) else ()
+    parts: Sequence[Any] = batch if type(batch) in (tuple, list) else ()
     lengths = {len(part) if isinstance(part, Tensor) and part.ndim else 0 for part in parts}
     if len(lengths) != 1 or lengths == {0}:
         return [batch]

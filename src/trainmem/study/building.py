@@ -139,7 +139,7 @@ class Recipe:
             regime.model_dump(include={"k", "b_steps", "overlap", "match", "reuse"}),
         )
         transforms = [self.augmentation(name) for name in (regime.a, regime.a_prime, regime.b)]
-        makers: dict[str, Callable[..., Any]] = {
+        makers: dict[str, Any] = {
             "augmentation": lambda data, **o: histories.augmentation(
                 data, *transforms, per_row=False, **o
             ),
