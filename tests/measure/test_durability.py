@@ -159,4 +159,4 @@ def test_a_long_measurement_says_its_time_and_memory_first(monkeypatch, capsys):
     monkeypatch.setattr("trainmem.measure.driver.LONG_SECONDS", 0)
     run(None, repeats=1)
     notice = capsys.readouterr().err
-    assert notice.count("\n") == 1 and " min" in notice and " GB" in notice
+    assert notice.count("\n") == 1 and " min" in notice and "up to 1 MB on cpu" in notice

@@ -140,10 +140,11 @@ def snapshot_bytes(facts: Facts) -> int:
 
 def _notice(name: str, seconds: float, facts: Facts) -> str:
     place = {"device": f"on {facts['device']}", "cpu": "in CPU memory", "disk": "on disk"}
+    megabytes = snapshot_bytes(facts) / 1e6
+    size = f"{megabytes / 1000:.1f} GB" if megabytes >= 1000 else f"{max(megabytes, 1):.0f} MB"
     return (
         f"trainmem: {name} should take up to about {seconds / 60:.0f} min. Beside what training "
-        f"needs, its snapshots take up to {snapshot_bytes(facts) / 1e9:.2g} GB "
-        f"{place[facts['snapshots']]}."
+        f"needs, its snapshots take up to {size} {place[facts['snapshots']]}."
     )
 
 
