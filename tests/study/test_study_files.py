@@ -229,3 +229,21 @@ def test_a_dry_run_writes_nothing(tmp_path):
     assert [cell["optimizer"] for cell in small["cells"]] == ["momentum", "adamw"]
     assert large["minutes"] > small["minutes"] > 0 and small["memory_gb"] > 0
     assert not (tmp_path / "out").exists()
+
+
+def test_built_in_names_may_be_in_any_letter_case(tmp_path):
+    text = """
+        data = "digits"
+        models = ["ResNet18", "Mine.py:Net"]
+        optimizers = ["AdamW", { name = "SGD", lr = 1 }]
+        regimes = ["Rows", { name = "Standard", k = 5 }, { name = "Mine", like = "Order" }]
+        device = "CPU"
+        base = { schedule = "Cosine" }
+    """
+    (tmp_path / "typed.toml").write_text(text)
+    clean = text.lower().replace("mine", "Mine").replace(":net", ":Net")
+    (tmp_path / "clean.toml").write_text(clean)
+    typed = settings.read_study(tmp_path / "typed.toml", {})
+    assert typed == settings.read_study(tmp_path / "clean.toml", {})
+    assert typed.models[1] == "Mine.py:Net" and typed.regimes[2].name == "Mine"
+    assert typed.regimes[1].resolved().a_prime == "color"

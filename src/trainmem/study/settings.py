@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -21,6 +22,7 @@ from pydantic import (
 from trainmem.errors import InputError, check_choice
 from trainmem.measure.counts import as_seeds
 from trainmem.state.values import fingerprint
+from trainmem.study.code import is_own
 from trainmem.zoo.regimes import REGIMES
 
 PRESETS = Path(__file__).with_name("presets")
@@ -28,6 +30,17 @@ MAX_CELLS = 2000
 
 _OneOrMany = BeforeValidator(lambda given: given if isinstance(given, list) else [given])
 _Some = Field(min_length=1)
+
+
+def _folded(given: Any) -> Any:
+    """Built-in names are in lower case, and people write AdamW. Their own code keeps its case."""
+    return given.lower() if isinstance(given, str) and not is_own(given) else given
+
+
+_AnyCase = BeforeValidator(_folded)
+_Name = Annotated[str, _AnyCase]
+# A regime may have any name, but "Standard" must not become a new and empty one.
+_RegimeName = Annotated[str, AfterValidator(lambda x: x.lower() if x.lower() in REGIMES else x)]
 
 
 class _Table(BaseModel):
@@ -46,7 +59,7 @@ class Optimizer(BaseModel):
     """Keys other than these go to the optimizer's constructor."""
 
     model_config = ConfigDict(extra="allow", frozen=True)
-    name: str
+    name: _Name
     label: str | None = None
 
     @model_validator(mode="before")
@@ -56,14 +69,14 @@ class Optimizer(BaseModel):
 
 
 class Regime(_Table):
-    name: str
-    like: str | None = None
-    histories: str = "augmentation"
+    name: _RegimeName
+    like: _Name | None = None
+    histories: _Name = "augmentation"
     k: PositiveInt = 3
     b_steps: PositiveInt | None = None
-    a: str = "none"
-    a_prime: str = "none"
-    b: str = "none"
+    a: _Name = "none"
+    a_prime: _Name = "none"
+    b: _Name = "none"
     overlap: float = Field(default=0.0, ge=0, le=1)
     match: bool = False
     reuse: bool = False
@@ -80,8 +93,8 @@ class Regime(_Table):
 
 class Base(_Table):
     optimizer: Optimizer | None = None
-    schedule: Literal["constant", "cosine"] = "constant"
-    augmentation: str = "none"
+    schedule: Annotated[Literal["constant", "cosine"], _AnyCase] = "constant"
+    augmentation: _Name = "none"
     batch_size: PositiveInt = 128
 
 
@@ -89,9 +102,9 @@ _Named = BeforeValidator(lambda given: {"name": given} if isinstance(given, str)
 
 
 class Study(_Table):
-    measurement: str = "backflow"
+    measurement: _Name = "backflow"
     data: Annotated[list[str], _OneOrMany, _Some]
-    models: Annotated[list[str], _OneOrMany, _Some]
+    models: Annotated[list[_Name], _OneOrMany, _Some]
     optimizers: Annotated[list[Optimizer], _OneOrMany, _Some] = [Optimizer(name="protocol")]
     regimes: Annotated[list[Annotated[Regime, _Named]], _OneOrMany, _Some] = [Regime(name="rows")]
     stages: Annotated[list[NonNegativeInt], _OneOrMany, _Some] = [3]
@@ -105,10 +118,10 @@ class Study(_Table):
     batch_size: PositiveInt = 32
     clip: PositiveFloat | None = None
     freeze_batchnorm: bool = False
-    interval: str = "t"
+    interval: _Name = "t"
     margin: PositiveFloat | dict[str, PositiveFloat] | None = None
-    engine: Literal["auto", "loop", "batched"] = "auto"
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    engine: Annotated[Literal["auto", "loop", "batched"], _AnyCase] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], _AnyCase] = "auto"
     threads: PositiveInt = 1
     base: Base = Base()
     options: dict[str, Any] = {}
