@@ -103,7 +103,7 @@ class StudyResult(Report):
         if not self._backflows:
             leads = {name: cell.findings()[0] for name, cell in self.cells.items()}
             return [
-                *(Finding(f"{n}:", f.answer, f.detail) for n, f in leads.items()),
+                *(Finding(f"{n}: {f.question}", f.answer, f.detail) for n, f in leads.items()),
                 first.findings()[-1],
             ]
         limits = first.findings()[-1]
