@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
 
+MAX_BATCHES = 100_000  # in a probe or a phase, which are held in memory
+
 
 class InputError(ValueError):
     """A mistake in what the user passed. The message names the cause and the fix."""
@@ -33,6 +35,12 @@ def check_choice(kind: str, given: object, valid: Iterable[str]) -> None:
 def check_count(name: str, given: object, least: int = 1) -> None:
     if isinstance(given, bool) or not isinstance(given, Integral) or int(given) < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {given!r}.")
+
+
+def check_phase_length(name: str, given: int) -> None:
+    check_count(name, given)
+    if given > MAX_BATCHES:
+        raise InputError(f"{name} is {given:,}, and a phase has at most {MAX_BATCHES:,} steps.")
 
 
 def require(module: str, extra: str) -> Any:

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import default_collate
 
-from trainmem.errors import InputError, check_choice, check_count
+from trainmem.errors import InputError, check_choice, check_count, check_phase_length
 from trainmem.measure.sampling import Rows, with_input
 from trainmem.state.rng import global_generators, preserved, reseed, seed_for
 from trainmem.state.values import copied
@@ -87,9 +87,9 @@ def _shape(options: dict[str, Any]) -> _Shape:
     for name in options:
         check_choice("option", name, [field.name for field in fields(_Shape)])
     shape = _Shape(**options)
-    check_count("k", shape.k)
+    check_phase_length("k", shape.k)
     check_count("batch_size", shape.batch_size)
-    check_count("b_steps", shape.k if shape.b_steps is None else shape.b_steps)
+    check_phase_length("b_steps", shape.k if shape.b_steps is None else shape.b_steps)
     if not 0 <= shape.overlap <= 1:
         raise InputError(f"overlap is a share from 0 to 1, not {shape.overlap!r}.")
     return shape

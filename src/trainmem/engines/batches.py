@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainmem.errors import InputError
+from trainmem.errors import MAX_BATCHES, InputError
 from trainmem.state.values import map_leaves
 
-MAX_BATCHES = 100_000
 IGNORED_LABEL = -100
 _ONE_BATCH = (Tensor, Mapping)
 

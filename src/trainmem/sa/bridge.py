@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trainmem.errors import InputError, check_count
+from trainmem.errors import InputError, check_phase_length
 from trainmem.sa.source import Noise, Walker, as_point, check_noise
 
 History = tuple[list[Any], list[Any], list[Any]]
@@ -26,9 +26,9 @@ def histories(
     a value of Z; a list gives one fixed batch for each symbol. For a replayed log, A and A′ are
     two different runs of it.
     """
-    check_count("k", k)
+    check_phase_length("k", k)
     b_steps = k if b_steps is None else b_steps
-    check_count("b_steps", b_steps)
+    check_phase_length("b_steps", b_steps)
     check_noise(noise, max(k, b_steps))
     x, logged = as_point(x, "x"), noise.extent[0] if noise.extent else 3
     if logged < 2:
