@@ -49,6 +49,9 @@ def serve():
 
     for name in ("torch._dynamo", "trainmem.audit.watch.hooks", *sys.argv[1:]):
         importlib.import_module(name)
+    # torch 2.9 makes a folder on import, which every child would try to delete at its exit.
+    if folder := getattr(sys.modules.get("torch.distributed.nn.jit.instantiator"), "_TEMP_DIR", 0):
+        folder.cleanup()
     gc.freeze()
     for line in sys.stdin:
         if not (pid := os.fork()):
