@@ -135,10 +135,9 @@ class Result(Report):
 
     def unit_of(self, rows: pd.DataFrame) -> np.ndarray:
         """A number for each row's unit. Seeds that gave one model are one unit."""
-        seeds = rows["seed"].to_numpy()
         if self.unit == "repeat":
-            return seeds * 2**20 + rows["repeat"].to_numpy()
-        known, places = np.unique(seeds, return_inverse=True)
+            return _repeat_numbers(rows)
+        known, places = np.unique(rows["seed"].to_numpy(), return_inverse=True)
         first = {model: seed for seed, model in reversed(self._models.items())}
         return np.array([first[self._models[seed]] for seed in known], dtype=int)[places]
 
@@ -205,7 +204,7 @@ class Result(Report):
 
     @staticmethod
     def _count(rows: pd.DataFrame) -> int:
-        return len(np.unique(rows["seed"].to_numpy() * 2**20 + rows["repeat"].to_numpy()))
+        return len(np.unique(_repeat_numbers(rows)))
 
     def unsound(self, rows: pd.DataFrame, column: str | None = None) -> str:
         """Why these rows support no verdict, or ""."""
@@ -273,6 +272,11 @@ class Result(Report):
             "device": manifest["device"],
             "versions": listing(manifest["versions"]),
         }
+
+
+def _repeat_numbers(rows: pd.DataFrame) -> np.ndarray:
+    """One number for each pair of seed and repeat. There are fewer than 2**20 repeats."""
+    return rows["seed"].to_numpy() * 2**20 + rows["repeat"].to_numpy()
 
 
 def checked_analysis(interval: str, margin: float | Mapping[str, float] | None) -> dict[str, Any]:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from trainmem.errors import check_count
 from trainmem.sa.frozen import long_run_law, settling_time
 from trainmem.sa.iteration import sample
 from trainmem.sa.results import Figures, Result, Rows, point_text
 from trainmem.sa.source import Noise, Point, as_point, check_noise, check_range
+from trainmem.stats.intervals import t_interval
 
 Loss = Callable[[Point, Any], float]
 
@@ -99,8 +99,8 @@ def gradient_gap(
     slopes = [_means(loss, x + tiny * u, here) - _means(loss, x - tiny * u, here) for u in units]
     sides = [[_means(loss, x, draws(x + s * delta * u)) for s in (1, -1)] for u in units]
     gaps = np.array([(up - down) / (2 * delta) for up, down in sides])
-    sgd, gap = np.mean(slopes, axis=1) / (2 * tiny), gaps.mean(axis=1)
-    half = special.stdtrit(runs - 1, 1 - 0.025 / len(units)) * gaps.std(axis=1, ddof=1) / runs**0.5
+    sgd = np.mean(slopes, axis=1) / (2 * tiny)
+    gap, low, high = np.array([t_interval(g, 1 - 0.05 / len(units))[:3] for g in gaps]).T
     exact = None
     if model := noise.model:
         losses = np.array([loss(x, value) for value in model.values])[model.symbols]
@@ -109,7 +109,7 @@ def gradient_gap(
             for u in units
         ]
         exact = -np.diff(means, axis=1)[:, 0] / (2 * tiny)
-    return GradientGap(sgd, sgd + gap, gap - half, gap + half, exact, [])
+    return GradientGap(sgd, sgd + gap, low, high, exact, [])
 
 
 def _means(loss: Loss, x: Point, draws: np.ndarray) -> np.ndarray:

@@ -25,10 +25,6 @@ class Schedule:
     def __call__(self, n: Any) -> Any:
         return self.scale / (n + 1.0 + self.offset) ** self.power
 
-    @property
-    def robbins_monro(self) -> bool:
-        return 0.5 < self.power <= 1
-
 
 def step_sizes(schedule: Any, steps: int, runs: int) -> tuple[np.ndarray, list[str]]:
     """A row of step sizes for all runs or for each, with any caution.

@@ -27,9 +27,13 @@ def is_own(reference: str) -> bool:
     return ".py:" in reference
 
 
+def own_files(references: Iterable[str]) -> list[str]:
+    return sorted({reference.rpartition(":")[0] for reference in references if is_own(reference)})
+
+
 def gather(references: Iterable[str], folder: Path) -> dict[str, Source]:
     code = {}
-    for name in {reference.rpartition(":")[0] for reference in references if is_own(reference)}:
+    for name in own_files(references):
         path = (folder / Path(name).expanduser()).resolve()
         if not path.is_file():
             raise InputError(f"There is no file {path}; paths are relative to the study file.")

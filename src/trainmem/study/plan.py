@@ -11,7 +11,7 @@ from trainmem.results.result import checked_analysis
 from trainmem.state.rng import global_generators, preserved, reseed
 from trainmem.state.values import fingerprint
 from trainmem.study import building
-from trainmem.study.code import Code, gather, is_own, resolve
+from trainmem.study.code import Code, gather, is_own, own_files, resolve
 from trainmem.study.settings import Cell, Study, cells, locate, read_study
 from trainmem.study.tasks import Order, software
 from trainmem.zoo import data as zoo
@@ -47,9 +47,7 @@ class Plan:
         return {"data": {cell.key["data"]: self.fingerprints[cell.data]}, "code": code}
 
     def _sources(self, references: list[str]) -> dict[str, str]:
-        own = sorted(
-            {reference.rpartition(":")[0] for reference in references if is_own(reference)}
-        )
+        own = own_files(references)
         return {name: fingerprint(text) for file in own for name, text in self.code[file].files}
 
     def base_name(self, cell: Cell, seed: int) -> str:

@@ -1,6 +1,7 @@
 """The study file: its keys, their defaults, and the cells that it spans."""
 
 import difflib
+import math
 import tomllib
 from itertools import product
 from pathlib import Path
@@ -155,20 +156,14 @@ def short(reference: str) -> str:
     """The function of "file.py:function", the name of a file, or a built-in's name."""
     return (
         reference.rpartition(".py:")[2]
-        if ".py:" in reference
+        if is_own(reference)
         else Path(reference).name.removesuffix(".npz")
     )
 
 
 def cells(study: Study) -> list[Cell]:
     axes = (study.data, study.models, study.optimizers, study.regimes, study.stages)
-    if (
-        count := len(study.data)
-        * len(study.models)
-        * len(study.optimizers)
-        * len(study.regimes)
-        * len(study.stages)
-    ) > MAX_CELLS:
+    if (count := math.prod(len(axis) for axis in axes)) > MAX_CELLS:
         raise InputError(f"The study has {count:,} cells, and the limit is {MAX_CELLS:,}.")
     found = [Cell(d, m, o, _for_optimizer(r, o), s) for d, m, o, r, s in product(*axes)]
     names = [cell.name for cell in found]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trainmem.audit.plan import BATCH_ORDER, Plan
-from trainmem.audit.watch.differences import load
+from trainmem.audit.watch.differences import load, store
 from trainmem.audit.watch.layout import Layout
 from trainmem.audit.watch.live import Live, global_holders
 from trainmem.audit.watch.passes import data_in
@@ -65,9 +65,7 @@ class Batches:
         self.passes, self._fetches = self.passes + 1, 0
         live, name = Live(self._layout, Scope()), f"batch-{self.passes}.pt"
         if self.plan.keep_batches and self._kept < _MOST_BYTES:
-            path = Path(self.plan.out, name)
-            with path.open("wb") as file:
-                torch.save(copied((data_in(inputs), live.read())), file)
+            path = store(self.plan.out, name, copied((data_in(inputs), live.read())))
             self._kept += path.stat().st_size
         if not self.feeding or (kept := load(self.plan.repeat, name)) is None:
             return inputs

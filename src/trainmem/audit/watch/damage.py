@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainmem.audit.watch.differences import load
+from trainmem.audit.watch.differences import load, store
 from trainmem.audit.watch.rows import Row
 from trainmem.audit.watch.walk import is_plain
 from trainmem.engines import distances
@@ -60,12 +60,10 @@ class Marks:
         return [*self._weights, *(module.get_buffer(name) for module, name in self._buffers)]
 
     def keep(self, number: int) -> None:
-        with Path(self.folder, f"mark-{number}.pt").open("wb") as file:
-            torch.save([tensor.detach() for tensor in self._tensors()], file)
+        store(self.folder, f"mark-{number}.pt", [tensor.detach() for tensor in self._tensors()])
 
     def keep_inputs(self) -> None:
-        with Path(self.folder, "inputs.pt").open("wb") as file:
-            torch.save(self._inputs, file)
+        store(self.folder, "inputs.pt", self._inputs)
 
     def damage(self, reference: str) -> dict[str, Any]:
         """Overwrites the model, so it is the last thing that the process does."""

@@ -29,9 +29,13 @@ class Snapshot:
     values: dict[Key, Any]
     at_start: dict[str, str]  # checksums of variables and generators at the first update
 
-    def write(self, path: Path) -> None:
-        with path.open("wb") as file:
-            torch.save(self, file)
+
+def store(folder: str, name: str, value: Any) -> Path:
+    """Keep a value for a later run's watcher to `load`."""
+    path = Path(folder, name)
+    with path.open("wb") as file:
+        torch.save(value, file)
+    return path
 
 
 def load(folder: str | None, name: str) -> Any:

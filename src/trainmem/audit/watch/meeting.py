@@ -16,6 +16,7 @@ from trainmem.audit.watch.differences import (
     load,
     repair,
     starting_checksums,
+    store,
     suspect_of,
 )
 from trainmem.audit.watch.layout import survey
@@ -72,7 +73,7 @@ class Meeting:
         self.batches.on_fresh_loader = self._before_shuffle
         if not self.plan.resuming:
             snapshot = Snapshot(live.layout, live.read(), self.reference.at_start)
-            snapshot.write(Path(self.plan.out, "join.pt"))
+            store(self.plan.out, "join.pt", snapshot)
         elif snapshot := load(self.plan.repeat, "join.pt"):
             self.channel.send("repaired", differences=repair(live, snapshot, self.plan.repair))
             self._in_step = _agreeing_generators(snapshot)
@@ -82,8 +83,7 @@ class Meeting:
         iterator, and so drawn its seed, before the join in one run and after it in the other."""
         self.batches.on_fresh_loader = None
         if not self.plan.resuming:
-            with Path(self.plan.out, "shuffle.pt").open("wb") as file:
-                torch.save(torch.get_rng_state(), file)
+            store(self.plan.out, "shuffle.pt", torch.get_rng_state())
         elif f"rng:{TORCH_GENERATOR}" in self.plan.repair:
             state = load(self.plan.repeat, "shuffle.pt")
             if state is not None and not torch.equal(state, torch.get_rng_state()):
@@ -117,7 +117,7 @@ class Meeting:
     def _keep(self, scope: Scope, inputs: Any) -> None:
         shutil.copytree(self.plan.dir, Path(self.plan.out, "checkpoint"), symlinks=True)
         live = Live(survey(scope, inputs), scope)
-        Snapshot(live.layout, live.read(), self._at_start).write(Path(self.plan.out, "state.pt"))
+        store(self.plan.out, "state.pt", Snapshot(live.layout, live.read(), self._at_start))
         self.averages.add(live.layout)
         self._keep_averages()
         self.averages.checksums(set(), saved=False)
@@ -132,8 +132,7 @@ class Meeting:
             self._keep_averages()
 
     def _keep_averages(self) -> None:
-        with Path(self.plan.out, "averages.pt").open("wb") as file:
-            torch.save(self.averages.routes, file)
+        store(self.plan.out, "averages.pt", self.averages.routes)
 
 
 def _agreeing_generators(snapshot: Snapshot) -> set[str]:

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special
 
 from trainmem.sa.results import Comparison, Figures, Result, Rows, nearest_limit
+from trainmem.stats.intervals import t_interval
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,8 @@ class Check:
 
 
 def mean_check(quantity: str, predicted: float, values: np.ndarray) -> Check:
-    mean, count = float(np.mean(values)), len(values)
-    if count < 2:
-        return Check(quantity, float(predicted), mean)
-    half = float(special.stdtrit(count - 1, 0.975) * np.std(values, ddof=1) / np.sqrt(count))
-    return Check(quantity, float(predicted), mean, mean - half, mean + half)
+    mean, low, high, *_ = t_interval(values)
+    return Check(quantity, float(predicted), mean, low, high)
 
 
 def share_check(quantity: str, predicted: float, hits: np.ndarray) -> Check:
