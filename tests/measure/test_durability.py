@@ -11,7 +11,7 @@ import toys
 from torch import nn
 
 import trainmem as tm
-from trainmem.measure import choice, journal
+from trainmem.measure import choice, counts, journal
 
 build = partial(toys.trained, model=lambda: toys.mlp(nn.Dropout()))
 
@@ -137,14 +137,19 @@ def test_a_damaged_part_is_named_and_redone(tmp_path, whole):
     assert run(tmp_path).frame.equals(whole)
 
 
-def test_a_precision_target_chooses_the_counts_once(tmp_path):
+@pytest.mark.parametrize(("seed_cost", "wanted"), [(1, "seeds"), (1e6, "repeats")])
+def test_a_precision_target_chooses_the_counts_once(tmp_path, monkeypatch, seed_cost, wanted):
     built = []
     source = lambda seed: built.append(seed) or toys.trained(seed)  # noqa: E731
+    # The cheapest design depends on timings, which a test must not leave to the machine.
+    monkeypatch.setattr(counts, "_costs", lambda parts: (seed_cost, 1))
     result = run(tmp_path, source, seeds=3, repeats=16, precision=0.004)
     design, row = result.manifest["design"], result.summary.iloc[0]
-    assert built == design["seeds"] and row.n == len(built) > 3
+    assert built == design["seeds"] and row.n == len(built)
+    assert (len(built) > 3, design["repeats"] > 16) == (wanted == "seeds", wanted == "repeats")
     assert len(toys.values(result, "delta")) == len(built) * design["repeats"]
     assert (row.high - row.low) / 2 < 2 * 0.004
+    monkeypatch.setattr(counts, "_costs", lambda parts: (1e6 / seed_cost, 1))
     assert run(tmp_path, source, seeds=3, repeats=16, precision=0.004).frame.equals(result.frame)
 
 
