@@ -12,6 +12,9 @@ from torch import Tensor
 
 SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
 _SEQUENCES = (list, tuple, deque)
+_CONTAINERS = (*_SEQUENCES, dict, Mapping)
+# Known by type alone: asking Mapping is slow, and watchers walk values at every step.
+_USUAL_LEAVES = frozenset({*SCALARS, Tensor, torch.nn.Parameter})
 HOME = "_trainmem_home"  # set on a tensor that is kept off its device; copies go back there
 
 
@@ -33,11 +36,14 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, (Mapping, *_SEQUENCES)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from leaves(item)
-    else:
+    if type(value) in _USUAL_LEAVES or not isinstance(value, _CONTAINERS):
         yield value
+        return
+    for item in value if isinstance(value, _SEQUENCES) else value.values():
+        if type(item) in _USUAL_LEAVES:
+            yield item
+        else:
+            yield from leaves(item)
 
 
 def tensors(value: Any) -> list[Tensor]:
