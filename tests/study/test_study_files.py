@@ -12,6 +12,7 @@ from studies import refused, run, succeeded
 import trainmem as tm
 from trainmem.study import settings
 from trainmem.study.building import Recipe
+from trainmem.study.plan import read_plan
 
 OWN = """
 import torch
@@ -55,7 +56,7 @@ def test_the_demo(tmp_path):
     ("line", "message"),
     [
         ("repeat = 3", "did you mean 'repeats'"),
-        ("Seeds = 3", "did you mean 'seeds'"),
+        ("Seeds = 3", "'seeds' and 'Seeds' are one key"),
         ("base = { shedule = 'cosine' }", "base: Unknown key 'shedule' (did you mean 'schedule'?)"),
         ("regimes = [{ name = 'x', overlapp = 1 }]", "did you mean 'overlap'"),
         ("regimes = 'standart'", "did you mean 'standard'"),
@@ -247,3 +248,26 @@ def test_built_in_names_may_be_in_any_letter_case(tmp_path):
     assert typed == settings.read_study(tmp_path / "clean.toml", {})
     assert typed.models[1] == "Mine.py:Net" and typed.regimes[2].name == "Mine"
     assert typed.regimes[1].resolved().a_prime == "color"
+
+
+def test_keys_and_data_names_may_be_in_any_letter_case(tmp_path):
+    text = """
+        Data = "Digits"
+        Models = "mlp"
+        SEEDS = 2
+        Optimizers = [{ Name = "sgd", LR = 0.5 }]
+        Regimes = [{ Name = "rows", K = 2 }]
+        Margin = { TV = 0.1 }
+        [Base]
+        Batch_Size = 8
+        [Options]
+        Retry = false
+    """
+    (tmp_path / "typed.toml").write_text(text)
+    (tmp_path / "clean.toml").write_text(text.lower())
+    typed, clean = (
+        read_plan(str(tmp_path / f), {"seeds": 3}) for f in ("typed.toml", "clean.toml")
+    )
+    assert typed.study == clean.study and list(typed.data) == ["digits"]
+    own = settings.Optimizer.model_validate({"Name": "own.py:make", "Label": "mine", "T_max": 3})
+    assert own.label == "mine" and own.model_extra == {"T_max": 3}

@@ -99,7 +99,7 @@ def npz(folder, x=PIXELS, y=LABELS, case=str, **changes):
     ],
 )
 def test_ordinary_npz_files_give_the_same_data(tmp_path, variant):
-    x, y = data.from_path(npz(tmp_path, **variant)).datasets()[0].tensors
+    x, y = data.from_path(npz(tmp_path, **variant)).datasets()[0][:]
     torch.testing.assert_close(x, torch.tensor(PIXELS[:6]).permute(0, 3, 1, 2) / 255)
     assert y.tolist() == LABELS[:6].tolist()
 
@@ -117,6 +117,28 @@ def test_ordinary_npz_files_give_the_same_data(tmp_path, variant):
 def test_npz_files_that_cannot_be_read_as_meant(tmp_path, variant, message):
     with pytest.raises(tm.InputError, match=message):
         data.from_path(npz(tmp_path, **variant))
+
+
+@pytest.mark.parametrize("kind", [tm.histories.rows, tm.histories.order])
+def test_bytes_give_the_histories_of_their_floats(kind):
+    pixels = np.random.default_rng(0).integers(256, size=(60, 4, 4, 3), dtype=np.uint8)
+    pixels, labels = pixels.transpose(0, 3, 1, 2), np.arange(60) % 2
+    as_bytes, as_floats = (
+        data.Data(x, labels, x, labels).datasets()[0] for x in (pixels, pixels / np.float32(255))
+    )
+    assert np.shares_memory(as_bytes.pixels.numpy(), pixels)
+    drawn = (
+        kind(train, k=2, batch_size=4, overlap=0.5, match=True)(np.random.default_rng(0))
+        for train in (as_bytes, as_floats)
+    )
+    torch.testing.assert_close(*drawn, rtol=0, atol=0, check_stride=True)
+
+
+def test_the_size_limit_counts_what_is_held(tmp_path, monkeypatch):
+    monkeypatch.setattr(data, "MAX_BYTES", 2 * PIXELS.size)
+    assert data.from_path(npz(tmp_path)).classes == 2
+    with pytest.raises(tm.InputError, match="use fewer rows"):
+        data.from_path(npz(tmp_path, x=PIXELS > 127))  # as small a file, but held as floats
 
 
 def write_images(folder, classes=("cat", "dog")):

@@ -7,12 +7,25 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from trainmem.errors import InputError
 from trainmem.state.values import tensors
 
 SCANNED_ROWS = 2048  # of a data set that has to load its rows, when looking for the probe's
+
+
+class ByteImages(Dataset[tuple[Tensor, Tensor]]):
+    """Labelled pixels that stay bytes, a quarter of the memory, until rows are taken from them."""
+
+    def __init__(self, pixels: Tensor, targets: Tensor) -> None:
+        self.pixels, self.targets = pixels, targets
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def __getitem__(self, rows: Any) -> tuple[Tensor, Tensor]:
+        return self.pixels[rows].float().div_(255), self.targets[rows]
 
 
 class Rows:
@@ -25,7 +38,7 @@ class Rows:
         self.dataset, self.base, self._index = dataset, dataset, np.arange(len(dataset))
         while type(self.base) is Subset:
             self.base, self._index = self.base.dataset, np.asarray(self.base.indices)[self._index]
-        self.in_memory = type(self.base) is TensorDataset
+        self.in_memory = type(self.base) in (TensorDataset, ByteImages)
 
     def __len__(self) -> int:
         return len(self._index)
@@ -36,11 +49,13 @@ class Rows:
     def together(self, rows: np.ndarray) -> list[Tensor]:
         """For data in memory: the batch that collating `each` would give."""
         index = torch.from_numpy(self._index[rows])
+        if type(self.base) is ByteImages:
+            return [tensor.contiguous() for tensor in self.base[index]]
         return [tensor.index_select(0, index.to(tensor.device)) for tensor in self.base.tensors]
 
     @cached_property
     def labels(self) -> np.ndarray:
-        if self.in_memory and len(self.base.tensors) > 1:
+        if type(self.base) is TensorDataset and len(self.base.tensors) > 1:
             labels = self.base.tensors[1].cpu().numpy()[self._index]
         elif hasattr(self.base, "targets") and not getattr(self.base, "target_transform", None):
             labels = np.asarray(self.base.targets)[self._index]

@@ -12,7 +12,6 @@ from typing import Any, get_type_hints
 import torch
 from pydantic import TypeAdapter, ValidationError
 from torch import nn
-from torch.utils.data import TensorDataset
 
 from trainmem import histories
 from trainmem.engines.batches import private_copy
@@ -36,7 +35,7 @@ from trainmem.state.rng import global_generators, preserved, reseed
 from trainmem.study.code import Code, is_own, resolve
 from trainmem.study.settings import Cell, Optimizer, Regime, Study
 from trainmem.zoo.augmentations import AUGMENTATIONS
-from trainmem.zoo.data import Data
+from trainmem.zoo.data import Data, Examples
 from trainmem.zoo.models import MODELS
 from trainmem.zoo.optimizers import OPTIMIZERS
 
@@ -55,7 +54,7 @@ class Recipe:
     data: Data
 
     @cached_property
-    def datasets(self) -> tuple[TensorDataset, TensorDataset]:
+    def datasets(self) -> tuple[Examples, Examples]:
         return self.data.datasets()
 
     @property
@@ -78,7 +77,7 @@ class Recipe:
 
     def train_base(self, seed: int) -> bytes:
         """Train the model for `stage` epochs. Returns it as the cache stores it."""
-        began, base, (x, y) = time.perf_counter(), self.study.base, self.datasets[0].tensors
+        began, base, train = time.perf_counter(), self.study.base, self.datasets[0]
 
         def untrained(seed: int) -> Learner:
             model = self.model()
@@ -87,14 +86,15 @@ class Recipe:
         learner = built(untrained, seed)
         stepper, augment = Stepper(learner), self.augmentation(base.augmentation)
         groups = [group for optimizer in learner.optimizers for group in optimizer.param_groups]
-        rates, per_epoch = [group["lr"] for group in groups], max(1, len(x) // base.batch_size)
+        rates, per_epoch = [group["lr"] for group in groups], max(1, len(train) // base.batch_size)
         for epoch in range(self.cell.stage):
-            for index, rows in enumerate(torch.randperm(len(x)).split(base.batch_size)[:per_epoch]):
+            batches = torch.randperm(len(train)).split(base.batch_size)[:per_epoch]
+            for index, (x, y) in enumerate(train[rows] for rows in batches):
                 done = (epoch + index / per_epoch) / self.cell.stage
                 factor = (1 + math.cos(math.pi * done)) / 2 if base.schedule == "cosine" else 1
                 for group, rate in zip(groups, rates, strict=True):
                     group["lr"] = rate * factor
-                stepper.step(private_copy((augment(x[rows]), y[rows]), self.device))
+                stepper.step(private_copy((augment(x), y), self.device))
         for group, rate in zip(groups, rates, strict=True):
             group["lr"] = rate
         states = [] if base.optimizer else [o.state_dict() for o in learner.optimizers]

@@ -58,7 +58,7 @@ def estimate(plan: Plan) -> pd.DataFrame:
                 seconds += cell.stage * len(recipe.data.x_train) * pilot.step_seconds
             largest = max(study.batch_size, study.base.batch_size if cell.stage else 0)
             memory: float = PROCESS_BYTES + (cost.states + 2) * state_bytes(pilot.trained)
-            memory += 1.5 * largest * pilot.activation_bytes + 5 * recipe.data.x_train.size
+            memory += 1.5 * largest * pilot.activation_bytes + 2 * recipe.data.x_train.nbytes
             task = "diagnostics" if cell.diagnostics else study.measurement
             sizes = {"seeds": len(wanted.seeds), "repeats": wanted.repeats}
             figures = {"minutes": len(wanted.seeds) * seconds / 60, "memory_gb": memory / 1e9}

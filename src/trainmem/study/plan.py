@@ -1,7 +1,9 @@
 """A study, read and checked: its cells with their data and code."""
 
 import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,14 @@ class Plan:
 
     def recipe(self, cell: Cell) -> building.Recipe:
         return building.Recipe(self.study, cell, self.code, self.data[cell.data])
+
+    def recipes(self, cells: Iterable[Cell]) -> Iterator[building.Recipe]:
+        """Neighbours with the same data share one conversion of it to tensors."""
+        for name, neighbours in groupby(cells, lambda cell: cell.data):
+            datasets = self.data[name].datasets()
+            for recipe in map(self.recipe, neighbours):
+                recipe.datasets = datasets
+                yield recipe
 
     def order(self, cell: Cell) -> Order:
         return Order(self.study, cell, self.code, software())
@@ -72,6 +82,7 @@ class Plan:
 def read_plan(name: str, changes: dict[str, Any]) -> Plan:
     file = locate(name)
     study = read_study(file, changes)
+    study = study.model_copy(update={"data": [_data_name(n, file.parent) for n in study.data]})
     building.check_options(study)
     checked_analysis(study.interval, study.margin)
     found = cells(study)
@@ -83,16 +94,20 @@ def read_plan(name: str, changes: dict[str, Any]) -> Plan:
         for name in study.data
     }
     plan = Plan(file.stem, study, found, code, data, {n: fingerprint(d) for n, d in data.items()})
-    datasets: dict[str, Any] = {}  # converted once, for all the cells that share them
-    for cell in found:
-        recipe = plan.recipe(cell)
-        recipe.datasets = datasets[cell.data] = datasets.get(cell.data) or recipe.datasets
+    for recipe in plan.recipes(found):
         building.check_parts(recipe)
-    for name, (train, held_out) in datasets.items():
-        plan.cautions[name] = histories.rows(train).cautions([held_out.tensors])
-        for caution in plan.cautions[name]:
-            warn(f"In {name}: {caution}")
+        if (source := recipe.cell.data) not in plan.cautions:
+            train, held_out = recipe.datasets
+            plan.cautions[source] = histories.rows(train).cautions([held_out[:]])
+            for caution in plan.cautions[source]:
+                warn(f"In {source}: {caution}")
     return plan
+
+
+def _data_name(typed: str, folder: Path) -> str:
+    """CIFAR100 is the built-in set, unless the user has a folder of that name."""
+    built_in = typed.lower() in zoo.BUILT_IN and not (folder / typed).exists()
+    return typed.lower() if built_in else typed
 
 
 def _data(name: str, folder: Path, code: Code) -> zoo.Data:

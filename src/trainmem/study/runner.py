@@ -179,8 +179,9 @@ def _result(plan: Plan, journal: Journal, failures: dict[str, str]) -> StudyResu
         "interval": study.interval,
         "margin": study.margin or (0.01 if study.measurement == "switch" else None),
     }
-    for cell in (cell for cell in plan.cells if cell.id not in failures):
-        job = replace(plan.recipe(cell).job(), cautions=plan.cautions[cell.data])
+    for recipe in plan.recipes(cell for cell in plan.cells if cell.id not in failures):
+        cell = recipe.cell
+        job = replace(recipe.job(), cautions=plan.cautions[cell.data])
         frame, manifest = assemble(job, counts(study, cell), journal, analysis, cell.id)
         frames[cell.diagnostics].append(frame.assign(**cell.key)[[*cell.key, *frame]])
         if not cell.diagnostics:

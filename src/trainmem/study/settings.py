@@ -38,7 +38,16 @@ def _folded(given: Any) -> Any:
     return given.lower() if isinstance(given, str) and not is_own(given) else given
 
 
-_AnyCase = BeforeValidator(_folded)
+def _folded_keys(given: Any) -> Any:
+    if not isinstance(given, dict):
+        return given
+    keys = [key.lower() for key in given]
+    if twice := [key for key in given if keys.count(key.lower()) > 1]:
+        raise InputError(f"{twice[0]!r} and {twice[1]!r} are one key, given twice; keep one.")
+    return dict(zip(keys, given.values(), strict=True))
+
+
+_AnyCase, _KeysInAnyCase = BeforeValidator(_folded), BeforeValidator(_folded_keys)
 _Name = Annotated[str, _AnyCase]
 # A regime may have any name, but "Standard" must not become a new and empty one.
 _RegimeName = Annotated[str, AfterValidator(lambda x: x.lower() if x.lower() in REGIMES else x)]
@@ -50,9 +59,9 @@ class _Table(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, given: Any) -> Any:
+        given = _folded_keys(given)
         for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields:
-                check_choice("key", key, cls.model_fields)
+            check_choice("key", key, cls.model_fields)
         return given
 
 
@@ -66,7 +75,12 @@ class Optimizer(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, given: Any) -> Any:
-        return {"name": given} if isinstance(given, str) else given
+        if not isinstance(given, dict):
+            return {"name": given} if isinstance(given, str) else given
+        # The user's own constructor may have keywords with capitals, which must reach it so.
+        own = any(key.lower() == "name" and is_own(str(value)) for key, value in given.items())
+        kept = {k: v for k, v in given.items() if own and k.lower() not in cls.model_fields}
+        return _folded_keys({k: v for k, v in given.items() if k not in kept}) | kept
 
 
 class Regime(_Table):
@@ -120,12 +134,12 @@ class Study(_Table):
     clip: PositiveFloat | None = None
     freeze_batchnorm: bool = False
     interval: _Name = "t"
-    margin: PositiveFloat | dict[str, PositiveFloat] | None = None
+    margin: Annotated[PositiveFloat | dict[str, PositiveFloat] | None, _KeysInAnyCase] = None
     engine: Annotated[Literal["auto", "loop", "batched"], _AnyCase] = "auto"
     device: Annotated[Literal["auto", "cpu", "cuda"], _AnyCase] = "auto"
     threads: PositiveInt = 1
     base: Base = Base()
-    options: dict[str, Any] = {}
+    options: Annotated[dict[str, Any], _KeysInAnyCase] = {}
 
 
 class Cell(NamedTuple):
@@ -196,7 +210,8 @@ def locate(name: str) -> Path:
 
 def read_study(file: Path, changes: dict[str, Any]) -> Study:
     try:
-        return Study(**{**tomllib.loads(file.read_text(encoding="utf-8-sig")), **changes})
+        typed = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        return Study(**{k: v for k, v in typed.items() if k.lower() not in changes}, **changes)
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{file.name} is not valid TOML in UTF-8: {error}.") from None
     except ValidationError as error:

@@ -10,11 +10,13 @@ import torch
 from torch.utils.data import TensorDataset
 
 from trainmem.errors import InputError, require
+from trainmem.measure.sampling import ByteImages
 
 BUILT_IN = ("digits", "cifar100", "imagenette", "fashion-mnist")
 SIDE = 32  # pixels, for images that come as files
 MAX_BYTES = 4 * 2**30
 _KEYS = ("x_train", "y_train", "x_test", "y_test")
+Examples = TensorDataset | ByteImages
 
 
 class Data(NamedTuple):
@@ -36,15 +38,15 @@ class Data(NamedTuple):
         test = np.random.default_rng(1).permutation(len(self.x_test))[:test_rows]
         return Data(self.x_train[train], self.y_train[train], self.x_test[test], self.y_test[test])
 
-    def datasets(self) -> tuple[TensorDataset, TensorDataset]:
+    def datasets(self) -> tuple[Examples, Examples]:
         return _dataset(self.x_train, self.y_train), _dataset(self.x_test, self.y_test)
 
 
-def _dataset(x: np.ndarray, y: np.ndarray) -> TensorDataset:
+def _dataset(x: np.ndarray, y: np.ndarray) -> Examples:
+    if x.dtype == np.uint8:  # shared with the array, since rows are copied as they are taken
+        return ByteImages(torch.from_numpy(np.require(x, requirements="W")), torch.tensor(y))
     inputs = torch.tensor(x)
-    if inputs.dtype == torch.uint8 or inputs.is_floating_point():
-        inputs = inputs.float().div_(255 if x.dtype == np.uint8 else 1)
-    return TensorDataset(inputs, torch.tensor(y))
+    return TensorDataset(inputs.float() if inputs.is_floating_point() else inputs, torch.tensor(y))
 
 
 def built_in(name: str, root: Path) -> Data:
@@ -108,7 +110,10 @@ def _channels_first(x: np.ndarray) -> np.ndarray:
         if not np.array_equal(x, np.clip(x, 0, 255).round()):
             raise InputError("Images must be whole numbers from 0 to 255, or lie in [0, 1].")
         return x.astype(np.uint8)
-    return x if x.dtype == np.uint8 else x.astype(np.float32)
+    if x.dtype == np.uint8:
+        return x
+    _check_size(4 * x.size)
+    return x.astype(np.float32, copy=False)
 
 
 def _from_folder(folder: Path) -> Data:
