@@ -1,16 +1,20 @@
 """The manual and the examples run as they are written."""
 
+import os
 import re
 import runpy
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
-import typer
+import studies
 
-from trainmem.cli import app
-from trainmem.study.plan import read_plan
+from trainmem.study import plan, runner
+from trainmem.zoo import data as zoo
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -46,18 +50,37 @@ def test_python_blocks_run(page, capsys):
 def test_study_files_are_accepted(page):
     for text in blocks(page, "toml"):
         Path("study.toml").write_text(text)
-        assert read_plan("study.toml", {}).cells
+        assert plan.read_plan("study.toml", {}).cells
+
+
+@pytest.fixture
+def readers_files(monkeypatch):
+    """The files that the commands name. Studies are cut short, and nothing is downloaded."""
+    shutil.copy(ROOT / "examples/scripts/resumable.py", "train.py")
+    Path("study.toml").write_text(blocks(ROOT / "docs/studies.md", "toml")[0])
+    rng = np.random.default_rng(0)
+    log = {"run": np.repeat([1, 2], 200), "step": range(400), "domain": rng.choice(["a", "b"], 400)}
+    pd.DataFrame(log).to_csv("log.csv", index=False)
+    x, y = rng.integers(256, size=(220, 3, 32, 32), dtype=np.uint8), np.arange(220) % 2
+    images = zoo.Data(x[:200], y[:200], x[200:], y[200:])
+    np.savez("cifar100-subset.npz", **images._asdict())
+    monkeypatch.setattr(zoo, "built_in", lambda name, root: images)
+    short = {"models": "mlp", "stages": 1, "seeds": 2, "repeats": 2, "batch_size": 4}
+    read = plan.read_study
+    monkeypatch.setattr(plan, "read_study", lambda file, changes: read(file, changes | short))
+    monkeypatch.setattr(runner, "USUAL_WORKERS", 1)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
 
 
 @having("sh")
-def test_commands_parse(page):
-    commands = typer.main.get_command(app).commands
+def test_commands_run(page, readers_files):
     for line in "".join(blocks(page, "sh")).splitlines():
         program, *words = shlex.split(line, comments=True)
         if program == "trainmem":
-            assert commands[words[0]].make_context(words[0], words[1:])
-        else:
-            assert program in ("pip", "python") or (ROOT / program).is_file()
+            result = studies.trainmem(*words)
+            assert result.exit_code == 0 and result.stdout, result.stderr
+        else:  # these install the project or run these tests
+            assert program == "pip" or (ROOT / program).is_file()
 
 
 @each_page

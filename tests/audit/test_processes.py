@@ -152,6 +152,22 @@ def test_the_command_through_a_shell_wrapper_and_a_module(tmp_path):
     assert (tmp_path / "out/report.html").exists()
 
 
+def test_a_console_script_whose_state_is_all_local(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import sys, pathlib, trainer_class\n"
+        "def main():\n"
+        "    trainer = trainer_class.Trainer(pathlib.Path(sys.argv[1]), {'opt'})\n"
+        "    if sys.argv[2:]: trainer.load()\n"
+        "    trainer.fit()\n"
+    )
+    script = tmp_path / "train-job"  # as an installer writes one
+    script.write_text(f"#!{sys.executable}\nimport sys\nfrom job import main\nsys.exit(main())\n")
+    script.chmod(0o755)
+    train = [f"PYTHONPATH={SCRIPTS}", script, "{dir}"]
+    result = tm.audit_resume(train, [*train, "resume"], steps=3)
+    assert [(c.carrier, c.confirmed) for c in result.culprits] == [("optimizer", True)]
+
+
 def test_a_watched_run_is_an_unwatched_one(tmp_path, monkeypatch):
     train = [sys.executable, str(SCRIPTS / "trainer_class.py"), "--out"]
     plain = subprocess.run([*train, tmp_path], capture_output=True, text=True, check=True).stdout
