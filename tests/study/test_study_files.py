@@ -1,6 +1,7 @@
 """Study files, as a user writes and runs them."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ import trainmem as tm
 from trainmem.study import settings
 from trainmem.study.building import Recipe
 from trainmem.study.plan import read_plan
+from trainmem.study.runner import usual_workers
 
 OWN = """
 import torch
@@ -230,6 +232,14 @@ def test_a_dry_run_writes_nothing(tmp_path):
     assert [cell["optimizer"] for cell in small["cells"]] == ["momentum", "adamw"]
     assert large["minutes"] > small["minutes"] > 0 and small["memory_gb"] > 0
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("free", "workers"), [(10**9, 4), (10**6, 2), (10, 1)])
+def test_the_usual_workers_fit_in_memory(tmp_path, monkeypatch, free, workers):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(8), raising=False)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=free))
+    plan = read_plan(str(studies.write(tmp_path, "device = 'cpu'")), {})  # 90 kB of digits
+    assert usual_workers(plan) == workers
 
 
 def test_built_in_names_may_be_in_any_letter_case(tmp_path):

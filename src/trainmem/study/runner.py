@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import psutil
 import torch
 
 from trainmem.errors import InputError, check_count
@@ -31,6 +32,7 @@ from trainmem.study.plan import Plan
 from trainmem.study.settings import Cell
 
 USUAL_WORKERS = 4  # more need to be asked for, as each holds a model and the data
+DATA_COPIES = 4  # for each worker, on both sides of its pipe, while a task is being sent
 
 
 def run_study(
@@ -55,7 +57,9 @@ def usual_workers(plan: Plan) -> int:
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    return _gpus(plan) or max(1, min(USUAL_WORKERS, cores // plan.study.threads))
+    wanted = _gpus(plan) or min(USUAL_WORKERS, cores // plan.study.threads)
+    largest = max(sum(array.nbytes for array in data) for data in plan.data.values())
+    return max(1, min(wanted, psutil.virtual_memory().available // (DATA_COPIES * largest)))
 
 
 def _gpus(plan: Plan) -> int:
