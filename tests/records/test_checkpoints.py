@@ -63,6 +63,26 @@ def test_each_difference_has_its_carrier(tmp_path, change, carrier, path):
     assert ("these will not continue alike" in str(result)) == (carrier not in ("weights", "other"))
 
 
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "state_dict.net."])
+@pytest.mark.parametrize("shift", [0, 1])
+def test_weights_are_compared_across_a_prefix(tmp_path, prefix, shift):
+    weights = checkpoint()["generator"]
+    save_file(weights, tmp_path / "a")
+    weights["0.bias"] += shift
+    torch.save({prefix + name: value for name, value in weights.items()}, tmp_path / "b.pt")
+    result = tm.diff(tmp_path / "a", tmp_path / "b.pt")
+    assert result.carriers[0]["distance"] == pytest.approx(2 * shift)
+    assert [d.carrier for d in result.differences] == ["weights"] * shift + ["other"]
+    assert ("The weights are equal" in str(result)) == (not shift) and prefix in str(result)
+
+
+def test_weights_with_no_name_in_common_are_not_called_different(tmp_path):
+    save_file({"kernel": torch.ones(2)}, tmp_path / "a")
+    save_file({"weight": torch.ones(2)}, tmp_path / "b")
+    result = tm.diff(tmp_path / "a", tmp_path / "b")
+    assert not result.equal and "were not compared" in str(result)
+
+
 def test_size_across_chunks(tmp_path):
     a, b = torch.randn(2, 2_500_000)
     save_file({"w": a.clone(), "v": torch.zeros(1)}, tmp_path / "a")

@@ -1,6 +1,7 @@
 """Two checkpoints, value by value, in little memory."""
 
 import math
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,17 @@ from trainmem.state.values import identical
 
 _CHUNK = 2**20  # elements
 _ORDER = (*CARRIERS[:-1], WIRING, "other")
+_QUESTION = "Are the checkpoints equal?"
+_NO_COMMON_NAME = Finding(
+    _QUESTION,
+    "No: no weight has the same name in both.",
+    "So the weights' values were not compared. These may be different models.",
+)
 
 
 def compare_checkpoints(a: Path, b: Path, allow_pickle: bool) -> Diff:
     (ours, our_notes), (theirs, their_notes) = (read_checkpoint(p, allow_pickle) for p in (a, b))
+    ours, theirs = _named_alike(ours, theirs)
     carriers = {path: carrier for path, (carrier, _) in (theirs | ours).items()}
     found = (_difference(carrier, path, ours, theirs) for path, carrier in carriers.items())
     differences = sorted(filter(None, found), key=lambda each: _ORDER.index(each.carrier))
@@ -27,12 +35,45 @@ def compare_checkpoints(a: Path, b: Path, allow_pickle: bool) -> Diff:
         "checkpoints",
         str(a),
         str(b),
-        _finding(list(dict.fromkeys(each.carrier for each in differences)), held),
+        _NO_COMMON_NAME
+        if _strangers(ours, theirs)
+        else _finding(list(dict.fromkeys(each.carrier for each in differences)), held),
         differences,
         absent=[carrier for carrier in CARRIERS[:-1] if carrier not in held],
         carriers=[_sizes(carrier, carriers, differences) for carrier in held],
         notes=list(dict.fromkeys(our_notes + their_notes)),
     )
+
+
+def _model_paths(contents: Contents) -> list[str]:
+    return [path for path, (carrier, _) in contents.items() if carrier in ("weights", "buffers")]
+
+
+def _strangers(ours: Contents, theirs: Contents) -> bool:
+    first, second = _model_paths(ours), _model_paths(theirs)
+    return bool(first and second) and set(first).isdisjoint(second)
+
+
+def _named_alike(ours: Contents, theirs: Contents) -> tuple[Contents, Contents]:
+    """DataParallel, torch.compile and an outer dict each put a prefix on a model's names."""
+    if not _strangers(ours, theirs):
+        return ours, theirs
+    (our_prefix, our_paths), (their_prefix, their_paths) = _unwrapped(ours), _unwrapped(theirs)
+    if our_paths.keys() != their_paths.keys():
+        return ours, theirs
+    renamed = {path: our_paths[name] for name, path in their_paths.items()}
+    theirs = {renamed.get(path, path): held for path, held in theirs.items()}
+    # The prefix stays a difference, since loading one file as the other would miss every key.
+    row = "(prefix of the weights' names)"
+    return ours | {row: ("other", our_prefix)}, theirs | {row: ("other", their_prefix)}
+
+
+def _unwrapped(contents: Contents) -> tuple[str, dict[str, str]]:
+    """The prefix that all of the model's paths share, and those paths by what follows it."""
+    paths = _model_paths(contents)
+    levels = zip(*(path.split(".")[:-1] for path in paths), strict=False)
+    prefix = "".join(f"{same[0]}." for same in takewhile(lambda at: len(set(at)) == 1, levels))
+    return prefix, {path.removeprefix(prefix): path for path in paths}
 
 
 def _difference(carrier: str, path: str, ours: Contents, theirs: Contents) -> Difference | None:
@@ -77,7 +118,7 @@ def _sizes(carrier: str, carriers: dict[str, str], differences: list[Difference]
 
 
 def _finding(differing: list[str], held: list[str]) -> Finding:
-    question, names = "Are the checkpoints equal?", ", ".join(differing)
+    question, names = _QUESTION, ", ".join(differing)
     if not differing:
         return Finding(question, "Yes, bit for bit, in all that they hold.")
     if "weights" in differing or "weights" not in held:
