@@ -156,6 +156,12 @@ def test_limits_and_advice(data, options, message):
         tm.stream(data, **options)
 
 
+def test_an_array_of_either_byte_order(tmp_path):
+    for kind in ("<i4", ">i4", ">f8", [("state", ">i4")]):
+        np.save(tmp_path / "log.npy", np.array([2, 10, 10]).astype(kind))
+        assert pairs(read(tmp_path / "log.npy")) == {("2", "10"): 1, ("10", "10"): 1}
+
+
 def test_a_pickled_array_is_never_loaded(tmp_path):
     np.save(tmp_path / "log.npy", np.array([[0, 1], [1]], dtype=object))
     with pytest.raises(tm.InputError, match="pickled"):

@@ -70,6 +70,7 @@ def test_the_demo(tmp_path):
         ("options = { conditions = 'cary' }", "did you mean 'carry'"),
         ("options = { retry = 'no' }", "retry"),
         ("data = 'digit'", "digits"),
+        ("data = ''", "data: String should have at least 1 character"),
         ("repeats = 0", "repeats: Input should be greater than 0"),
         ("repeats = [", "not valid TOML"),
         ("batch_size = 200", "distinct rows"),

@@ -110,6 +110,7 @@ def test_ordinary_npz_files_give_the_same_data(tmp_path, variant):
         ({"x_test": None}, "has no x_test"),
         ({"y": LABELS.astype(object)}, "plain arrays"),
         ({"y": np.eye(2)[LABELS]}, "one class a row"),
+        ({"x": np.where(np.arange(10) == 7, np.nan, 0)[:, None]}, "Row 1 of the test inputs"),
         ({"y": LABELS / 3}, "not whole numbers"),
         ({"x": PIXELS / 100 - 1}, r"lie in \[0, 1\]"),
     ],

@@ -146,7 +146,8 @@ def _read_file(path: Path, roles: Roles) -> Table:
 
 def _read_array(path: Path) -> np.ndarray:
     try:
-        return np.lib.format.open_memmap(path, mode="r")
+        array = np.lib.format.open_memmap(path, mode="r")
+        return array.astype(array.dtype.newbyteorder("="), copy=False)  # pandas needs native order
     except (ValueError, EOFError):
         raise InputError(
             f"{path} is not a plain .npy array of numbers or text (pickled objects are never "

@@ -118,7 +118,7 @@ _Named = BeforeValidator(lambda given: {"name": given} if isinstance(given, str)
 
 class Study(_Table):
     measurement: _Name = "backflow"
-    data: Annotated[list[str], _OneOrMany, _Some]
+    data: Annotated[list[Annotated[str, _Some]], _OneOrMany, _Some]  # "" would name the folder
     models: Annotated[list[_Name], _OneOrMany, _Some]
     optimizers: Annotated[list[Optimizer], _OneOrMany, _Some] = [Optimizer(name="protocol")]
     regimes: Annotated[list[Annotated[Regime, _Named]], _OneOrMany, _Some] = [Regime(name="rows")]

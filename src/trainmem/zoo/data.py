@@ -184,6 +184,11 @@ def checked(
             raise InputError(
                 f"The {part} data has {len(x)} rows and {y.size} labels; give one class a row."
             )
+        if x.dtype.kind == "f" and not np.isfinite(x).all():
+            row = np.isfinite(x).reshape(len(x), -1).all(1).argmin()
+            raise InputError(
+                f"Row {row} of the {part} inputs holds NaN or infinity; fill or drop it."
+            )
         if y.dtype.kind == "f" and (y % 1 != 0).any():
             raise InputError(
                 f"The {part} labels are not whole numbers or names; a study classifies."
