@@ -159,7 +159,8 @@ def test_limits_and_advice(data, options, message):
 def test_an_array_of_either_byte_order(tmp_path):
     for kind in ("<i4", ">i4", ">f8", [("state", ">i4")]):
         np.save(tmp_path / "log.npy", np.array([2, 10, 10]).astype(kind))
-        assert pairs(read(tmp_path / "log.npy")) == {("2", "10"): 1, ("10", "10"): 1}
+        for data in (tmp_path / "log.npy", np.load(tmp_path / "log.npy")):
+            assert pairs(read(data)) == {("2", "10"): 1, ("10", "10"): 1}
 
 
 def test_a_pickled_array_is_never_loaded(tmp_path):

@@ -58,6 +58,9 @@ class Table:
 def load_table(data: Any, roles: Roles) -> Table:
     if isinstance(data, str | os.PathLike):
         return _read_file(Path(data), roles)
+    if isinstance(data, np.ndarray) and not data.dtype.isnative:  # which pandas cannot take
+        check_rows(data.size)
+        data = data.astype(data.dtype.newbyteorder("="))
     if isinstance(data, Mapping) or getattr(getattr(data, "dtype", None), "names", None):
         try:
             data = pd.DataFrame(data)
@@ -146,8 +149,7 @@ def _read_file(path: Path, roles: Roles) -> Table:
 
 def _read_array(path: Path) -> np.ndarray:
     try:
-        array = np.lib.format.open_memmap(path, mode="r")
-        return array.astype(array.dtype.newbyteorder("="), copy=False)  # pandas needs native order
+        return np.lib.format.open_memmap(path, mode="r")
     except (ValueError, EOFError):
         raise InputError(
             f"{path} is not a plain .npy array of numbers or text (pickled objects are never "
