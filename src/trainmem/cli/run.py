@@ -40,7 +40,8 @@ def run(
     workers: Annotated[
         int | None,
         typer.Option(
-            metavar="N", help="Local processes. [default: one a GPU, or one a core up to 4]"
+            metavar="N",
+            help="Local processes. [default: one a GPU, or one a core up to 4, as memory allows]",
         ),
     ] = None,
     scheduler: Annotated[

@@ -16,12 +16,6 @@ from trainmem.state.values import identical
 
 _CHUNK = 2**20  # elements
 _ORDER = (*CARRIERS[:-1], WIRING, "other")
-_QUESTION = "Are the checkpoints equal?"
-_NO_COMMON_NAME = Finding(
-    _QUESTION,
-    "No: no weight has the same name in both.",
-    "So the weights' values were not compared. These may be different models.",
-)
 
 
 def compare_checkpoints(a: Path, b: Path, allow_pickle: bool) -> Diff:
@@ -35,9 +29,7 @@ def compare_checkpoints(a: Path, b: Path, allow_pickle: bool) -> Diff:
         "checkpoints",
         str(a),
         str(b),
-        _NO_COMMON_NAME
-        if _strangers(ours, theirs)
-        else _finding(list(dict.fromkeys(each.carrier for each in differences)), held),
+        _finding(differences, held, _strangers(ours, theirs)),
         differences,
         absent=[carrier for carrier in CARRIERS[:-1] if carrier not in held],
         carriers=[_sizes(carrier, carriers, differences) for carrier in held],
@@ -117,8 +109,15 @@ def _sizes(carrier: str, carriers: dict[str, str], differences: list[Difference]
     }
 
 
-def _finding(differing: list[str], held: list[str]) -> Finding:
-    question, names = _QUESTION, ", ".join(differing)
+def _finding(differences: list[Difference], held: list[str], strangers: bool) -> Finding:
+    differing = list(dict.fromkeys(each.carrier for each in differences))
+    question, names = "Are the checkpoints equal?", ", ".join(differing)
+    if strangers:
+        return Finding(
+            question,
+            "No: no weight has the same name in both.",
+            "So the weights' values were not compared. These may be different models.",
+        )
     if not differing:
         return Finding(question, "Yes, bit for bit, in all that they hold.")
     if "weights" in differing or "weights" not in held:

@@ -35,8 +35,9 @@ def estimate(plan: Plan) -> pd.DataFrame:
     pilots: dict[tuple[str, ...], _Pilot] = {}
     bases: set[str] = set()
     with threads(study.threads), preserved(global_generators()):
-        for cell in plan.cells:
-            recipe, setup = plan.recipe(cell), (cell.data, cell.model, cell.key["optimizer"])
+        for recipe in plan.recipes(plan.cells):
+            cell = recipe.cell
+            setup = (cell.data, cell.model, cell.key["optimizer"])
             if setup not in pilots:
                 pilots = {setup: _pilot(recipe)}
             pilot, job, wanted = pilots[setup], recipe.job(), counts(study, cell)

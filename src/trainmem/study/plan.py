@@ -31,14 +31,12 @@ class Plan:
     fingerprints: dict[str, str]  # of the data
     cautions: dict[str, list[str]] = field(default_factory=dict)  # about the data
 
-    def recipe(self, cell: Cell) -> building.Recipe:
-        return building.Recipe(self.study, cell, self.code, self.data[cell.data])
-
     def recipes(self, cells: Iterable[Cell]) -> Iterator[building.Recipe]:
         """Neighbours with the same data share one conversion of it to tensors."""
         for name, neighbours in groupby(cells, lambda cell: cell.data):
             datasets = self.data[name].datasets()
-            for recipe in map(self.recipe, neighbours):
+            for cell in neighbours:
+                recipe = building.Recipe(self.study, cell, self.code, self.data[name])
                 recipe.datasets = datasets
                 yield recipe
 
