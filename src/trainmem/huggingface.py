@@ -4,7 +4,6 @@ from trainmem.errors import require
 
 require("transformers", "huggingface")
 
-from trainmem.measure.huggingface import MeasureCallback  # noqa: E402
-from trainmem.records.huggingface import RecorderCallback  # noqa: E402
+from trainmem.integrations.huggingface import MeasureCallback, RecorderCallback  # noqa: E402
 
 __all__ = ["MeasureCallback", "RecorderCallback"]

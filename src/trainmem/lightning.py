@@ -4,7 +4,6 @@ from trainmem.errors import require
 
 require("lightning", "lightning")
 
-from trainmem.measure.lightning import MeasureCallback  # noqa: E402
-from trainmem.records.lightning import RecorderCallback  # noqa: E402
+from trainmem.integrations.lightning import MeasureCallback, RecorderCallback  # noqa: E402
 
 __all__ = ["MeasureCallback", "RecorderCallback"]

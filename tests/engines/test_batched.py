@@ -12,7 +12,7 @@ from torch import nn
 
 import trainmem as tm
 from trainmem.engines.batched import ELEMENTWISE
-from trainmem.measure import choice
+from trainmem.runner import engine_choice as choice
 
 
 def assert_engines_agree(measure, *arguments, **options):

@@ -6,8 +6,8 @@ import pytest
 import torch
 from scipy.spatial.distance import jensenshannon
 
-from trainmem.engines.distances import as_response, hellinger, js, rms, tv
 from trainmem.engines.probe import cross_entropies
+from trainmem.state.distances import as_response, hellinger, js, rms, tv
 
 
 def rows(*values):

@@ -8,7 +8,7 @@ from sklearn.decomposition import PCA
 
 from trainmem.engines.loop import borrowed
 from trainmem.measure.diagnostics import Diagnostics
-from trainmem.measure.measurement import Branches
+from trainmem.runner.measurement import Branches
 
 
 def hsic(x, y):

@@ -13,7 +13,7 @@ import toys
 
 import trainmem as tm
 from trainmem.files import to_json
-from trainmem.measure.journal import opened
+from trainmem.runner.journal import opened
 
 AWKWARD = "=<script>$x^$"
 FIXTURES = Path(__file__).parent / "fixtures"

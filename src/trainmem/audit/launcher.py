@@ -17,11 +17,11 @@ from typing import Any
 import psutil
 
 from trainmem.audit.commands import DIR, Command
-from trainmem.audit.plan import MADE, PLAN_VARIABLE, Plan
 from trainmem.audit.runs import Run
 from trainmem.errors import InputError
+from trainmem.script.protocol import MADE, PLAN_VARIABLE, Plan
 
-_BOOT = Path(__file__).parent / "watch" / "boot"
+_BOOT = Path(__file__).parents[1] / "script" / "boot"
 _LAST_EVENTS = ("bounded", "refused", "broken")
 _TAIL = 15  # lines of a failed command's output
 

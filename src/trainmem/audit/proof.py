@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainmem.audit.alignment import Aligned
-from trainmem.audit.plan import BATCH_ORDER
 from trainmem.audit.result import Culprit
 from trainmem.audit.runs import OBSERVED, Run, fields_that_differ, parting, rows_part
 from trainmem.audit.search import Outcome, Search
 from trainmem.audit.suspects import Difference, Suspects
+from trainmem.script.protocol import BATCH_ORDER
 
 _CARRIER_OF = {
     "batches": "data",

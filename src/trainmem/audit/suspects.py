@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from trainmem.audit.plan import BATCH_ORDER
 from trainmem.audit.runs import Run, fields_that_differ
+from trainmem.script.protocol import BATCH_ORDER
 
 Difference = dict[str, Any]
 

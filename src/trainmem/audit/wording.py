@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from trainmem.audit.result import Audit, Culprit, Damage
-from trainmem.results.page import Finding, Page, Section, findings_text
+from trainmem.report.page import Finding, Page, Section, findings_text
 
 _ENDINGS = {
     "shorter": "The resumed run also ends earlier than the reference.",
@@ -157,7 +157,7 @@ def page(audit: Audit) -> Page:
 def _figures(damage: Damage, saved_after: int) -> list[tuple[Any, str]]:
     from matplotlib.ticker import MaxNLocator
 
-    from trainmem.results.style import FAINT, panel
+    from trainmem.report.style import FAINT, panel
 
     figures = []
     for name, unit in (("weights", "L2 distance"), ("predictions", damage.metric)):

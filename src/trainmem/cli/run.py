@@ -103,7 +103,7 @@ def _described(result: "Report", folder: Path) -> tuple[str, dict[str, Any]]:
 
 
 def _dry_run(plan: "Plan", workers: int | None) -> tuple[str, dict[str, Any]]:
-    from trainmem.results.tables import table_text
+    from trainmem.report.tables import table_text
     from trainmem.study.estimate import estimate
     from trainmem.study.runner import usual_workers
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from trainmem.engines.batches import IGNORED_LABEL
-from trainmem.engines.distances import METRICS, as_response
 from trainmem.engines.learner import Learner
 from trainmem.engines.phase import Draw, Phase
 from trainmem.engines.probe import Chunk, cross_entropies, row_slices
 from trainmem.state.carriers import Key
+from trainmem.state.distances import METRICS, as_response
 from trainmem.state.snapshot import State
 
 Pair = tuple[State, State]

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from trainmem.engines.batches import default_loss, default_predict
-from trainmem.engines.distances import OUTPUTS
 from trainmem.errors import InputError, check_choice, check_count
 from trainmem.state.carriers import Key
+from trainmem.state.distances import OUTPUTS
 from trainmem.state.modules import ModuleHolder
 from trainmem.state.objects import AttributeHolder, holder_for
 from trainmem.state.optimizers import OptimizerHolder, held_parameters, is_optimizer
-from trainmem.state.places import PLACES
 from trainmem.state.rng import GENERATORS, global_generators
 from trainmem.state.snapshot import Holder
+from trainmem.state.storage import PLACES
 
 OnBatch = Callable[[Any, Any], Any]
 
@@ -92,7 +92,7 @@ class Learner:
         worked out from the checkpoint; or an instance with the groups that were saved.
         `scheduler` may be a function of the optimizer. Other options are those of `Learner`.
         """
-        from trainmem.engines.loading import load_training
+        from trainmem.checkpoints.loading import load_training
 
         optimizers, options = load_training(Path(path), model, optimizer, allow_pickle, options)
         return cls(model, optimizers, **options)

@@ -16,13 +16,13 @@ from trainmem.engines.phase import Draw, Phase, Step, overridden, steps
 from trainmem.engines.probe import Chunk, cache_sized, check_together, examine, trial_loss, unmasked
 from trainmem.engines.stepping import Stepper
 from trainmem.errors import InputError, check_choice
-from trainmem.state import fresh
+from trainmem.state import optimizer_reset
 from trainmem.state.carriers import Key, as_selectors, check_slots, select
 from trainmem.state.frozen import FrozenHolder
 from trainmem.state.optimizers import OptimizerHolder
-from trainmem.state.places import Place
 from trainmem.state.rng import preserved, reseed, seed_for
 from trainmem.state.snapshot import State, capture, restore
+from trainmem.state.storage import Place
 from trainmem.state.values import identical
 
 _NOT_READ_BY_A_GRADIENT = ("optimizer", "schedule")
@@ -163,20 +163,24 @@ class LoopEngine(Engine):
             if own <= set(chosen) and (own or "optimizer" in selectors):
                 state = self._fresh(state, holder, own)
             elif some := own & set(chosen):
-                fresh.warn_if_unbalanced({key.slot for key in some}, {key.slot for key in own})
-                starts = {key: fresh.slot_at_start(key, state[key], holder) for key in some}
+                optimizer_reset.warn_if_unbalanced(
+                    {key.slot for key in some}, {key.slot for key in own}
+                )
+                starts = {
+                    key: optimizer_reset.slot_at_start(key, state[key], holder) for key in some
+                }
                 state = State({**state, **self.place.copy(starts)})
         return state
 
     def _fresh(self, state: State, holder: OptimizerHolder, own: set[Key]) -> State:
-        if fresh.starts_empty(holder):
+        if optimizer_reset.starts_empty(holder):
             return state.take_keys(own, source=State({}))
         self.load(state)
         for (
             optimizer
         ) in self.swapping:  # a new instance starts from the weights that one would save
             optimizer.eval()
-        fresh.refresh(holder, self.base)
+        optimizer_reset.refresh(holder, self.base)
         renewed = self.capture(state[SKIPPED])
         return state.take_keys(state.differences(renewed), source=renewed)
 

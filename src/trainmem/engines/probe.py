@@ -18,9 +18,9 @@ from trainmem.engines.batches import (
     next_token_labels,
     private_copy,
 )
-from trainmem.engines.distances import as_response
 from trainmem.engines.learner import Learner
 from trainmem.errors import InputError, warn
+from trainmem.state.distances import as_response
 from trainmem.state.rng import global_generators, preserved, reseed
 from trainmem.state.values import tensors
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from trainmem.errors import InputError, check_choice, check_count
 from trainmem.measure.conditions import label
-from trainmem.measure.driver import Seeds, Source, measure
-from trainmem.measure.measurement import Branches, Cost, Drawn, Histories, Measurement, Row
 from trainmem.results.attribution import AttributionResult
+from trainmem.runner.driver import Seeds, Source, measure
+from trainmem.runner.measurement import Branches, Cost, Drawn, Histories, Measurement, Row
 from trainmem.state.carriers import CARRIERS, Key
 from trainmem.state.snapshot import State
 from trainmem.stats import shapley

@@ -20,10 +20,10 @@ from trainmem.measure.conditions import (
     hidden_keys,
     label,
 )
-from trainmem.measure.driver import Seeds, Source, measure
-from trainmem.measure.measurement import Branches, Cost, Drawn, Histories, Measurement, Row
 from trainmem.results.backflow import BackflowResult
 from trainmem.results.result import checked_analysis
+from trainmem.runner.driver import Seeds, Source, measure
+from trainmem.runner.measurement import Branches, Cost, Drawn, Histories, Measurement, Row
 from trainmem.state.carriers import as_selectors
 from trainmem.state.snapshot import State
 

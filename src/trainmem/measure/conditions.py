@@ -6,7 +6,7 @@ import numpy as np
 
 from trainmem.engines.engine import Figures, Pair
 from trainmem.errors import InputError, check_choice
-from trainmem.measure.measurement import Branches
+from trainmem.runner.measurement import Branches
 from trainmem.state.carriers import CARRIERS, Key, check_slots, select
 from trainmem.state.snapshot import State
 

@@ -13,9 +13,9 @@ from trainmem.measure.conditions import (
     entering,
     hidden_keys,
 )
-from trainmem.measure.driver import Seeds, Source, measure
-from trainmem.measure.measurement import Branches, Cost, Drawn, Histories, Measurement, Row
 from trainmem.results.curve import CurveResult
+from trainmem.runner.driver import Seeds, Source, measure
+from trainmem.runner.measurement import Branches, Cost, Drawn, Histories, Measurement, Row
 from trainmem.state.carriers import as_selectors
 from trainmem.state.snapshot import State
 

@@ -8,8 +8,8 @@ from torch import nn
 
 from trainmem.engines.loop import LoopEngine
 from trainmem.engines.phase import Draw, steps
-from trainmem.measure.measurement import Branches, Cost, Drawn, Histories, Measurement, Row
 from trainmem.measure.switch import FIRST_MOMENTS
+from trainmem.runner.measurement import Branches, Cost, Drawn, Histories, Measurement, Row
 from trainmem.state.snapshot import State
 
 LONGEST = 6  # steps, for non-commutativity

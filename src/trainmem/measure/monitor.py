@@ -8,8 +8,8 @@ from trainmem.engines.probe import materialised
 from trainmem.errors import check_count
 from trainmem.measure.backflow import backflow
 from trainmem.measure.conditions import as_conditions
-from trainmem.measure.measurement import Histories
 from trainmem.results.backflow import BackflowResult
+from trainmem.runner.measurement import Histories
 from trainmem.stats.intervals import NO_VERDICT
 
 

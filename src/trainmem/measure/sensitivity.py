@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from trainmem.errors import InputError, check_count
-from trainmem.measure.driver import Seeds, Source, measure
-from trainmem.measure.measurement import Branches, Cost, Drawn, Histories, Measurement, Row
 from trainmem.results.sensitivity import SensitivityResult
+from trainmem.runner.driver import Seeds, Source, measure
+from trainmem.runner.measurement import Branches, Cost, Drawn, Histories, Measurement, Row
 from trainmem.state.snapshot import State
 
 MOST_SUBSETS = 16

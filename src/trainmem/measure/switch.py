@@ -12,9 +12,9 @@ from trainmem.engines.loop import LoopEngine
 from trainmem.engines.phase import Phase, as_phase, scaled
 from trainmem.engines.probe import Chunk, materialised
 from trainmem.errors import InputError, check_count
-from trainmem.measure.driver import Seeds, Source, measure
-from trainmem.measure.measurement import Branches, Cost, Drawn, Histories, Measurement, Row
 from trainmem.results.switch import SwitchResult
+from trainmem.runner.driver import Seeds, Source, measure
+from trainmem.runner.measurement import Branches, Cost, Drawn, Histories, Measurement, Row
 from trainmem.state.snapshot import State
 from trainmem.state.values import fingerprint
 

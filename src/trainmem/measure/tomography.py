@@ -10,9 +10,9 @@ import numpy as np
 from trainmem.engines.engine import Figures
 from trainmem.engines.phase import as_phase
 from trainmem.errors import InputError, check_count
-from trainmem.measure.driver import Seeds, Source, measure
-from trainmem.measure.measurement import Branches, Cost, Drawn, Histories, Measurement, Row
 from trainmem.results.tomography import TomographyResult
+from trainmem.runner.driver import Seeds, Source, measure
+from trainmem.runner.measurement import Branches, Cost, Drawn, Histories, Measurement, Row
 from trainmem.state.snapshot import State
 from trainmem.stats import factorial
 

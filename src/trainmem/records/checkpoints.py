@@ -12,10 +12,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from trainmem.checkpoints.files import is_safetensors, load_torch, open_safetensors
 from trainmem.errors import InputError
 from trainmem.records.saving import MARK, read_state
 from trainmem.state.carriers import WIRING
-from trainmem.state.checkpoint_files import is_safetensors, load_torch, open_safetensors
 from trainmem.state.values import tensors
 
 Contents = dict[str, tuple[str, Any]]  # by path: the carrier and the value

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainmem.records.checkpoints import Contents, read_checkpoint
 from trainmem.records.result import Diff, Difference
-from trainmem.results.page import Finding
+from trainmem.report.page import Finding
 from trainmem.state.carriers import CARRIERS, WIRING
 from trainmem.state.contrast import contrast, summary
 from trainmem.state.values import identical

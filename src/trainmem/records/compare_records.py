@@ -7,7 +7,7 @@ from typing import Any
 from trainmem.errors import InputError
 from trainmem.records.log import Record, read_record
 from trainmem.records.result import Diff, Difference
-from trainmem.results.page import Finding
+from trainmem.report.page import Finding
 from trainmem.state.carriers import CARRIERS, WIRING
 
 # Within one update, causes come before their effects.

@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from trainmem.results.page import Finding, Page, Section, findings_text
-from trainmem.results.tables import table_text
+from trainmem.report.page import Finding, Page, Section, findings_text
+from trainmem.report.tables import table_text
 
 _SHOWN = 200  # differences on the page
 

@@ -10,11 +10,11 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from trainmem.checkpoints.encoding import Encoder, Unencodable, decode
+from trainmem.checkpoints.files import open_safetensors
 from trainmem.errors import InputError
 from trainmem.files import replacing
-from trainmem.records.encoding import Encoder, Unencodable, decode
 from trainmem.state.carriers import Key
-from trainmem.state.checkpoint_files import open_safetensors
 from trainmem.state.objects import StateDictHolder
 from trainmem.state.rng import generator_holders
 from trainmem.state.snapshot import Holder, restore

@@ -1,1 +1,1 @@
-"""Result objects, the run folder, plots and the page. Knows tables, not models."""
+"""The measurements' results, and the run folder. They know tables, not models."""

@@ -5,8 +5,8 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from trainmem.results.page import Finding, Section
-from trainmem.results.plots import dot_plot
+from trainmem.report.page import Finding, Section
+from trainmem.report.plots import dot_plot
 from trainmem.results.result import Result, number
 
 MOST_PLOTTED = 20

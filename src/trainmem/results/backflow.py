@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from trainmem.results.page import Finding, Section
-from trainmem.results.plots import dot_plot
+from trainmem.report.page import Finding, Section
+from trainmem.report.plots import dot_plot
 from trainmem.results.result import Result, number
 from trainmem.stats.intervals import NO_VERDICT, verdict
 

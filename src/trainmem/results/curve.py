@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from trainmem.results.page import Finding, Section
-from trainmem.results.plots import curve_plot
+from trainmem.report.page import Finding, Section
+from trainmem.report.plots import curve_plot
 from trainmem.results.result import Result
 from trainmem.stats.decay import half_life
 from trainmem.stats.intervals import Estimate, jackknife

@@ -5,7 +5,7 @@ from typing import Any
 
 from trainmem.errors import InputError
 from trainmem.results.folder import MEASUREMENTS, read_data
-from trainmem.results.kinds import RESULTS
+from trainmem.results.registry import RESULTS
 from trainmem.results.result import Report, checked_analysis
 from trainmem.results.study import DIAGNOSTICS, StudyResult
 

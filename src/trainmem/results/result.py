@@ -13,9 +13,9 @@ import pandas as pd
 
 from trainmem.errors import InputError, check_choice
 from trainmem.files import write_atomically
+from trainmem.report.page import Finding, Page, Section, findings_text
+from trainmem.report.tables import csv_text, table_text
 from trainmem.results import folder
-from trainmem.results.page import Finding, Page, Section, findings_text
-from trainmem.results.tables import csv_text, table_text
 from trainmem.stats.intervals import Estimate, pooled_bootstrap, t_interval
 
 if TYPE_CHECKING:

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from trainmem.results import protocol
+from trainmem.report.page import Finding, Section
+from trainmem.report.plots import dot_plot
+from trainmem.results import published_study
 from trainmem.results.backflow import BackflowResult
-from trainmem.results.kinds import RESULTS
-from trainmem.results.page import Finding, Section
-from trainmem.results.plots import dot_plot
+from trainmem.results.registry import RESULTS
 from trainmem.results.result import Report, Result, listing
 from trainmem.stats.intervals import NO_VERDICT, Estimate
 
@@ -212,7 +212,9 @@ class StudyResult(Report):
                 self._setups(),
             ]
         figures = [self._by_cell(c) for c in _TITLES if len(self._headlines(c))]
-        published = protocol.sections(self.manifest["cells"], self._backflows, self.diagnostics)
+        published = published_study.sections(
+            self.manifest["cells"], self._backflows, self.diagnostics
+        )
         return [Section("The measurement", "", figures), *published, *tables, self._setups()]
 
     def _setups(self) -> Section:

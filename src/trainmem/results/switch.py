@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from trainmem.results.page import Finding, Section
-from trainmem.results.plots import curve_plot, dot_plot
+from trainmem.report.page import Finding, Section
+from trainmem.report.plots import curve_plot, dot_plot
 from trainmem.results.result import Result
 from trainmem.stats.intervals import NO_VERDICT, t_interval
 

@@ -4,8 +4,8 @@ from functools import cached_property
 
 import pandas as pd
 
-from trainmem.results.page import Finding, Section
-from trainmem.results.plots import curve_plot, dot_plot
+from trainmem.report.page import Finding, Section
+from trainmem.report.plots import curve_plot, dot_plot
 from trainmem.results.result import Result, number
 
 ENOUGH_R2 = 0.95

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from trainmem.results.style import COLOURS, INK, logarithmic, panel
+from trainmem.report.style import COLOURS, INK, logarithmic, panel
 from trainmem.sa.results import Figures, Prediction, Simulation
 
 SHOWN_RUNS = 25

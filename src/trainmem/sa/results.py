@@ -11,7 +11,7 @@ import numpy as np
 if TYPE_CHECKING:  # pandas and matplotlib are slow to import, and a simulation needs neither
     from matplotlib.figure import Figure
 
-    from trainmem.results.page import Finding
+    from trainmem.report.page import Finding
     from trainmem.sa.ode import LimitSet
 
 FORMAT = 1
@@ -49,7 +49,7 @@ class Result(ABC):
 
     @property
     def findings(self) -> list["Finding"]:
-        from trainmem.results.page import Finding
+        from trainmem.report.page import Finding
 
         return [Finding(*statement) for statement in self._statements()]
 
@@ -60,8 +60,8 @@ class Result(ABC):
         return pd.DataFrame(self._rows())
 
     def __repr__(self) -> str:
-        from trainmem.results.page import findings_text
-        from trainmem.results.tables import table_text
+        from trainmem.report.page import findings_text
+        from trainmem.report.tables import table_text
 
         text = findings_text(self.findings, self.cautions)
         return f"{text}\n\n{table_text(self.frame)}" if self._rows() else text
@@ -79,7 +79,7 @@ class Result(ABC):
         return self._figures()[0][0]
 
     def report(self, path: str | Path) -> Path:
-        from trainmem.results.page import Page, Section
+        from trainmem.report.page import Page, Section
 
         table = self.frame if self._rows() else None
         evidence = Section("Evidence", figures=self._figures(), table=table)

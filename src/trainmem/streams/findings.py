@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trainmem.results.page import Finding
+from trainmem.report.page import Finding
 from trainmem.streams.chain import Chain, ClosedClass
 from trainmem.streams.order import LEAST_STEPS
 from trainmem.streams.sequences import Sequences

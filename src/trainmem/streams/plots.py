@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Circle, FancyArrowPatch
 
-from trainmem.results.style import COLOURS, FAINT, INK, panel
+from trainmem.report.style import COLOURS, FAINT, INK, panel
 from trainmem.streams.chain import Chain
 from trainmem.streams.error_bars import ErrorBar
 

@@ -5,7 +5,7 @@ from dataclasses import asdict
 import numpy as np
 import pandas as pd
 
-from trainmem.results.page import Page, Section
+from trainmem.report.page import Page, Section
 from trainmem.streams import plots
 from trainmem.streams.chain import Chain
 from trainmem.streams.findings import extent, listed

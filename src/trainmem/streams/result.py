@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trainmem.results.page import Finding, findings_text
+from trainmem.report.page import Finding, findings_text
 from trainmem.streams import findings
 from trainmem.streams.chain import normalised
 from trainmem.streams.components import Component

@@ -22,15 +22,15 @@ from trainmem.engines.stepping import Stepper
 from trainmem.errors import InputError, check_choice
 from trainmem.measure.attribution import Attribution
 from trainmem.measure.backflow import Backflow
-from trainmem.measure.counts import Counts
 from trainmem.measure.curve import Curve
 from trainmem.measure.diagnostics import LONGEST, Diagnostics
-from trainmem.measure.measurement import Histories, Measurement
-from trainmem.measure.seeds import Job
 from trainmem.measure.sensitivity import Sensitivity
 from trainmem.measure.switch import Switch
 from trainmem.measure.tomography import Tomography
-from trainmem.measure.work import built
+from trainmem.runner.counts import Counts
+from trainmem.runner.measurement import Histories, Measurement
+from trainmem.runner.seeds import Job
+from trainmem.runner.work import built
 from trainmem.state.rng import global_generators, preserved, reseed
 from trainmem.study.code import Code, is_own, resolve
 from trainmem.study.settings import Cell, Optimizer, Regime, Study

@@ -8,8 +8,8 @@ import pandas as pd
 
 from trainmem.engines.loop import LoopEngine, borrowed
 from trainmem.engines.phase import Draw, Phase, steps
-from trainmem.measure.choice import saved_sizes, state_bytes
-from trainmem.measure.seeds import threads
+from trainmem.runner.engine_choice import saved_sizes, state_bytes
+from trainmem.runner.seeds import threads
 from trainmem.state.rng import global_generators, preserved
 from trainmem.state.snapshot import State
 from trainmem.study.building import Recipe, counts

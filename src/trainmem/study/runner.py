@@ -16,15 +16,15 @@ import torch
 
 from trainmem.errors import InputError, check_count
 from trainmem.files import write_atomically
-from trainmem.measure.assembly import assemble
-from trainmem.measure.choice import Choice
-from trainmem.measure.counts import Work
-from trainmem.measure.description import versions
-from trainmem.measure.journal import Journal, changed_since, differences, opened
-from trainmem.measure.resume import check_seeds_kept
-from trainmem.measure.seeds import Part
 from trainmem.progress import progress
 from trainmem.results.study import StudyResult
+from trainmem.runner.assembly import assemble
+from trainmem.runner.counts import Work
+from trainmem.runner.description import versions
+from trainmem.runner.engine_choice import Choice
+from trainmem.runner.journal import Journal, changed_since, differences, opened
+from trainmem.runner.resume import check_seeds_kept
+from trainmem.runner.seeds import Part
 from trainmem.study import tasks
 from trainmem.study.building import counts
 from trainmem.study.executors import Cluster, Here, Processes

@@ -21,7 +21,7 @@ from pydantic import (
 )
 
 from trainmem.errors import InputError, check_choice
-from trainmem.measure.counts import as_seeds
+from trainmem.runner.counts import as_seeds
 from trainmem.state.values import fingerprint
 from trainmem.study.code import is_own
 from trainmem.zoo.regimes import REGIMES

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from trainmem.errors import InputError
-from trainmem.measure.choice import Choice
-from trainmem.measure.counts import Work
-from trainmem.measure.description import versions
-from trainmem.measure.seeds import Part, threads
-from trainmem.measure.work import carry_out
+from trainmem.runner.counts import Work
+from trainmem.runner.description import versions
+from trainmem.runner.engine_choice import Choice
+from trainmem.runner.seeds import Part, threads
+from trainmem.runner.work import carry_out
 from trainmem.state.rng import global_generators, preserved
 from trainmem.study.building import Recipe, counts
 from trainmem.study.code import Code

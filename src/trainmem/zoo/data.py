@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from trainmem.errors import InputError, require
-from trainmem.measure.sampling import ByteImages
+from trainmem.histories.sampling import ByteImages
 
 BUILT_IN = ("digits", "cifar100", "imagenette", "fashion-mnist")
 SIDE = 32  # pixels, for images that come as files

@@ -1,1 +1,0 @@
-"""The watcher, which runs inside the user's script. It needs only torch and NumPy there."""

@@ -1,0 +1,1 @@
+"""Open, read and write every checkpoint format, and load one into a model."""

@@ -1,0 +1,190 @@
+"""Ready-made histories over any `Dataset`, for the `histories` argument of a measurement.
+
+All four take these keywords:
+
+    k: Steps in A and in A′ (3).
+    batch_size: Rows in a batch (32).
+    overlap: The share of each batch of B that comes from the batch of A at the same step (0).
+        B's other rows come from outside A and A′.
+    match: Give each batch of B the classes of that batch of A (False).
+    b_steps: Steps in B, if not k.
+    reuse: Train on one batch for all of a phase's steps, as the paper does (False).
+    collate: Makes a batch of a list of rows (torch's `default_collate`).
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+from torch.utils.data import default_collate
+
+from trainmem.errors import InputError, check_choice, check_count, check_phase_length
+from trainmem.histories.sampling import Rows, with_input
+from trainmem.state.rng import global_generators, preserved, reseed, seed_for
+from trainmem.state.values import copied
+
+__all__ = ["augmentation", "datasets", "order", "rows"]
+
+Augment = Callable[[Any], Any] | None
+_NONE = np.empty(0, dtype=int)
+
+
+def rows(dataset: Any, **options: Any) -> "_Histories":
+    """A and A′ train on different rows."""
+    data = Rows(dataset)
+    return _Histories("rows", (data, data, data), _shape(options))
+
+
+def order(dataset: Any, **options: Any) -> "_Histories":
+    """A′ trains on A's batches in reverse order."""
+    data, shape = Rows(dataset), _shape(options)
+    if shape.k < 2 or shape.reuse:
+        raise InputError("Another order needs distinct batches: k of 2 or more, and reuse=False.")
+    return _Histories("order", (data, data, data), shape)
+
+
+def augmentation(
+    dataset: Any,
+    a: Augment,
+    a_prime: Augment,
+    b: Augment = None,
+    *,
+    per_row: bool = True,
+    **options: Any,
+) -> "_Histories":
+    """A and A′ train on the same rows, under the transforms `a` and `a_prime`.
+
+    A transform takes one row's input, or a batch's if not `per_row`; None changes nothing. B is
+    transformed like A unless `b` is given. A and A′ share their random draws.
+    """
+    data = Rows(dataset)
+    return _Histories(
+        "augmentation", (data, data, data), _shape(options), (a, a_prime, b or a), per_row
+    )
+
+
+def datasets(first: Any, second: Any, then: Any = None, **options: Any) -> "_Histories":
+    """A trains on `first` and A′ on `second`. B trains on `then`, by default `first`."""
+    then = first if then is None else then
+    known = {id(dataset): Rows(dataset) for dataset in (first, second, then)}
+    return _Histories("datasets", [known[id(d)] for d in (first, second, then)], _shape(options))
+
+
+@dataclass(frozen=True)
+class _Shape:
+    k: int = 3
+    batch_size: int = 32
+    overlap: float = 0.0
+    match: bool = False
+    b_steps: int | None = None
+    reuse: bool = False
+    collate: Callable[[list[Any]], Any] | None = None
+
+
+def _shape(options: dict[str, Any]) -> _Shape:
+    for name in options:
+        check_choice("option", name, [field.name for field in fields(_Shape)])
+    shape = _Shape(**options)
+    check_phase_length("k", shape.k)
+    check_count("batch_size", shape.batch_size)
+    check_phase_length("b_steps", shape.k if shape.b_steps is None else shape.b_steps)
+    if not 0 <= shape.overlap <= 1:
+        raise InputError(f"overlap is a share from 0 to 1, not {shape.overlap!r}.")
+    return shape
+
+
+@dataclass(frozen=True)
+class _Histories:
+    kind: str
+    data: Sequence[Rows]  # of A, A′ and B
+    shape: _Shape
+    augments: Sequence[Augment] = (None, None, None)
+    per_row: bool = True
+
+    @property
+    def description(self) -> str:
+        options = ", ".join(
+            f"{n}={v}" for n, v in vars(self.shape).items() if v is not None and n != "collate"
+        )
+        names = [getattr(f, "__name__", type(f).__name__) if f else "none" for f in self.augments]
+        transforms = f"{', '.join(names)}, " if any(self.augments) else ""
+        return f"{self.kind}({transforms}{options})"
+
+    def cautions(self, probe: Sequence[Any]) -> list[str]:
+        found = max(data.count_in(probe) for data in {id(d): d for d in self.data}.values())
+        overlap = (
+            f"At least {found} of the probe's rows also occur in the histories' data, so the "
+            "branches may train on what they are compared on; use held-out rows."
+        )
+        return [overlap] if found else []
+
+    def __call__(self, rng: np.random.Generator) -> tuple[list[Any], list[Any], list[Any]]:
+        # Transforms get keyed draws from the global generators, which the caller may be using.
+        with preserved(global_generators() if any(self.augments) else {}):
+            return self._drawn(rng)
+
+    def _drawn(self, rng: np.random.Generator) -> tuple[list[Any], list[Any], list[Any]]:
+        first, second, then = self.data
+        shape, key = self.shape, int(rng.integers(2**62))
+        size = (1 if shape.reuse else shape.k, shape.batch_size)
+        a_rows = first.choose(rng, math.prod(size), _NONE).reshape(size)
+        a = [self._load([(first, rows)]) for rows in a_rows]
+        used = {id(first): a_rows.ravel()}
+        if self.kind in ("rows", "datasets"):
+            others = second.choose(rng, math.prod(size), used.get(id(second), _NONE))
+            used[id(second)] = np.concatenate([used.get(id(second), _NONE), others])
+            a_prime = [self._load([(second, rows)]) for rows in others.reshape(size)]
+        else:
+            a_prime = a[::-1] if self.kind == "order" else a
+        b_steps = shape.b_steps or shape.k
+        b = [
+            self._load(self._b_rows(rng, a_rows[step % len(a_rows)], used.get(id(then), _NONE)))
+            for step in range(1 if shape.reuse else b_steps)
+        ]
+        return (
+            self._phase(a, shape.k, self.augments[0], (key, "a")),
+            self._phase(a_prime, shape.k, self.augments[1], (key, "a")),
+            self._phase(b, b_steps, self.augments[2], (key, "b")),
+        )
+
+    def _b_rows(
+        self, rng: np.random.Generator, of_a: np.ndarray, avoid: np.ndarray
+    ) -> list[tuple[Rows, np.ndarray]]:
+        first, _, then = self.data
+        count = math.floor(self.shape.overlap * len(of_a) + 1e-9)  # 0.29 × 100 is below 29
+        shared, replaced = np.split(rng.permutation(of_a), [count]) if count else (_NONE, of_a)
+        if self.shape.match:
+            return [(first, shared), (then, then.choose_like(rng, first.labels[replaced], avoid))]
+        return [(first, shared), (then, then.choose(rng, len(replaced), avoid))]
+
+    @property
+    def _whole_batches(self) -> bool:
+        """Can a batch be indexed out of memory, with no work row by row?"""
+        by_row = self.shape.collate or (self.per_row and any(self.augments))
+        return self.data[0].in_memory and len(set(map(id, self.data))) == 1 and not by_row
+
+    def _load(self, pieces: Sequence[tuple[Rows, np.ndarray]]) -> list[Any]:
+        if self._whole_batches:
+            return self.data[0].together(np.concatenate([rows for _, rows in pieces]))
+        return [row for data, rows in pieces for row in data.each(rows)]
+
+    def _phase(
+        self, loaded: list[Any], steps: int, augment: Augment, key: tuple[int, str]
+    ) -> list[Any]:
+        return [
+            self._batch(loaded[step % len(loaded)], augment, (*key, step)) for step in range(steps)
+        ]
+
+    def _batch(self, loaded: list[Any], augment: Augment, key: tuple[Any, ...]) -> Any:
+        if augment and self.per_row:
+            loaded = [_augmented(row, augment, (*key, index)) for index, row in enumerate(loaded)]
+        batch = loaded if self._whole_batches else (self.shape.collate or default_collate)(loaded)
+        return _augmented(batch, augment, key) if augment and not self.per_row else batch
+
+
+def _augmented(rows: Any, augment: Callable[[Any], Any], key: tuple[Any, ...]) -> Any:
+    """On a copy, as a transform may work in place; keyed, so that A and A′ draw alike."""
+    reseed(global_generators().values(), seed_for(*key))
+    return with_input(rows, lambda given: augment(copied(given)))

@@ -1,0 +1,1 @@
+"""The base of every result: text, tables, plots and the page."""

@@ -1,0 +1,91 @@
+"""The one self-contained page that every result writes: the finding, then the evidence."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import jinja2
+import pandas as pd
+
+from trainmem import __version__
+from trainmem.files import write_atomically
+from trainmem.report.tables import cell_text
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A question, its short answer, and the sentences that support it."""
+
+    question: str
+    answer: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Section:
+    """Evidence under one heading. Each figure comes with its caption."""
+
+    title: str
+    text: str = ""
+    figures: Sequence[tuple["Figure", str]] = ()
+    table: pd.DataFrame | None = None
+    code: str = ""
+
+
+@dataclass(frozen=True)
+class Page:
+    """All strings are plain text: the page escapes them."""
+
+    title: str
+    findings: Sequence[Finding]
+    cautions: Sequence[str] = ()
+    sections: Sequence[Section] = ()
+    settings: Mapping[str, object] = field(default_factory=dict)
+
+    def html(self) -> str:
+        from trainmem.report.style import data_url  # matplotlib is slow to import
+
+        templates = jinja2.Environment(
+            loader=jinja2.PackageLoader("trainmem.report", "."),
+            autoescape=True,
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        templates.filters.update(cell=cell_text, data_url=data_url)
+        templates.tests["numeric"] = pd.api.types.is_numeric_dtype
+        return templates.get_template("page.html").render(page=self, version=__version__)
+
+    def write(self, path: str | Path) -> Path:
+        """To a file, or as report.html into a folder."""
+        file = Path(path)
+        file = file if file.suffix and not file.is_dir() else file / "report.html"
+        write_atomically(file, self.html())
+        return file
+
+
+def findings_text(findings: Sequence[Finding], cautions: Sequence[str] = ()) -> str:
+    """The top of the page, for a terminal."""
+    lines = []
+    for finding in findings:
+        lines.append(_wrapped(f"{finding.question} {finding.answer}", ""))
+        if finding.detail:
+            lines.append(_wrapped(finding.detail, "  "))
+    lines += [_wrapped(f"Caution: {caution}", "") for caution in cautions]
+    return "\n".join(lines)
+
+
+def _wrapped(text: str, indent: str) -> str:
+    return textwrap.fill(
+        text,
+        width=100,
+        initial_indent=indent,
+        subsequent_indent="  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

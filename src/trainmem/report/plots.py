@@ -1,0 +1,80 @@
+"""The two plots that most results are made of: dots by unit, and curves with bands."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from trainmem.stats.intervals import Estimate
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Dots = tuple[np.ndarray, Estimate]
+
+
+def dot_plot(
+    rows: Mapping[str, Dots],
+    title: str,
+    axis: str,
+    band: float = 0.0,
+    band_name: str = "noise floor",
+) -> "Figure":
+    """One line for each name: a dot for each unit, and the mean with its interval."""
+    from trainmem.report.style import COLOURS, FAINT, INK, PANEL, panel
+
+    with panel((PANEL[0], 1.3 + 0.42 * max(3, len(rows)))) as (figure, axes):
+        axes.axvline(0, color=FAINT, linewidth=0.8)
+        if band:
+            axes.axvspan(-band, band, color=FAINT, alpha=0.2, linewidth=0, label=band_name)
+            figure.legend(loc="outside lower right")
+        for line, (units, estimate) in enumerate(rows.values()):
+            spread = np.linspace(0.12, 0.32, len(units))
+            axes.scatter(units, line + spread, s=16, color=COLOURS[0], alpha=0.6, linewidths=0)
+            axes.plot([estimate.low, estimate.high], [line - 0.08] * 2, color=INK, linewidth=2)
+            axes.plot(estimate.mean, line - 0.08, "D", color=INK, markersize=5)
+        axes.set_yticks(np.arange(len(rows)), list(rows))
+        axes.set(ylim=(len(rows) - 0.4, -0.6), xlabel=axis, title=title)
+        axes.locator_params(axis="x", nbins=5)
+        axes.ticklabel_format(axis="x", scilimits=(-3, 4))
+    return figure
+
+
+def curve_plot(
+    table: pd.DataFrame,
+    x: str,
+    by: str | None,
+    labels: Sequence[str],
+    floor: float = 0.0,
+    log: bool = False,
+) -> "Figure":
+    """`mean` against `x`, between `low` and `high`. `labels` are the title, x and y labels."""
+    from matplotlib.ticker import MaxNLocator
+
+    from trainmem.report.style import FAINT, logarithmic, panel
+
+    with panel() as (figure, axes):
+        curves = table.groupby(by, sort=False) if by else [(None, table)]
+        for index, (name, rows) in enumerate(curves):
+            style = ("-", "--", "-.", ":")[index % 4]  # curves often coincide
+            marker = "o" if len(rows) <= 12 else None
+            (line,) = axes.plot(
+                rows[x], rows["mean"], style, marker=marker, markersize=3.5, label=name
+            )
+            axes.fill_between(
+                rows[x], rows["low"], rows["high"], color=line.get_color(), alpha=0.13, linewidth=0
+            )
+        if floor:
+            axes.axhline(floor, color=FAINT, linestyle=":", label="noise floor")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.set(title=labels[0], xlabel=labels[1], ylabel=labels[2])
+        if log:
+            logarithmic(axes, "y")
+        if by or floor:
+            # Handles given outright, or matplotlib drops a user's label that starts with "_".
+            lines = axes.get_lines()[0 if by else 1 :]
+            figure.legend(
+                lines, [str(x.get_label()) for x in lines], loc="outside lower center", ncols=3
+            )
+    return figure

@@ -1,0 +1,101 @@
+"""The controls of every call: the probe read twice, and a placebo in which A′ is A."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from trainmem.engines.engine import Reading, groups
+from trainmem.engines.loop import LoopEngine
+from trainmem.runner.measurement import Branches
+from trainmem.state.snapshot import State
+from trainmem.state.values import identical
+
+Floor = dict[str, float]  # by metric
+
+
+def run_controls(run: Branches, path: Sequence[str]) -> tuple[dict[str, Any], State]:
+    """The noise floors, their likely causes and some timings; and a state after training."""
+    loop = run.engine
+    assert isinstance(loop, LoopEngine)
+    began = time.perf_counter()
+    placebo_floor, trained = placebo(run, path)
+    step_seconds = (time.perf_counter() - began) / (2 * sum(len(run.drawn[0][n]) for n in path))
+    loop.frozen.check()
+
+    chunks = next(groups(loop.probe))
+    began = time.perf_counter()
+    other_seed = loop.read(loop.base, chunks, False, seed=1)
+    share = sum(chunk.values for chunk in chunks) / sum(chunk.values for chunk in loop.probe)
+    probe_seconds = (time.perf_counter() - began) / share
+    probe_floor = _apart(loop, loop.first_reading, other_seed)
+
+    faults, probe_noise = [], 0.0
+    if any(probe_floor.values()):
+        once, twice = (loop.read(loop.base, chunks, False) for _ in range(2))
+        probe_noise = _apart(loop, once, twice)[loop.metrics[0]]
+        faults.append(
+            _probe_fault(loop, probe_noise > 0, identical(loop.first_reading.rows, once.rows))
+        )
+    if any(placebo_floor.values()):
+        faults.append(_placebo_fault(loop, probe_noise > 0))
+    controls = {"probe": probe_floor, "placebo": placebo_floor, "faults": faults}
+    seconds = {"step_seconds": step_seconds, "probe_seconds": probe_seconds}
+    return {**controls, "probe_noise": probe_noise, **seconds}, trained
+
+
+def placebo(run: Branches, path: Sequence[str]) -> tuple[Floor, State]:
+    """The largest distance between two branches that are given the same of everything."""
+    floor = dict.fromkeys(run.engine.metrics, 0.0)
+    first = second = run.start
+    for name in path:
+        # Two calls, for within one an engine would notice that it can share the work.
+        (first,), (second,) = run.train([first], name), run.train([second], name)
+        if first.differences(second):
+            (apart,) = run.engine.compare([(first, second)], losses=True)
+            if "loss" in apart:
+                apart["loss"] = np.abs(apart["loss"] - apart.pop("loss_prime"))
+            for metric, values in apart.items():
+                floor[metric] = max(floor.get(metric, 0.0), float(np.nan_to_num(values).max()))
+    return floor, first
+
+
+def _apart(loop: LoopEngine, first: Reading, second: Reading) -> Floor:
+    if identical(first.rows, second.rows):
+        return dict.fromkeys(loop.metrics, 0.0)
+    (sums,) = loop.reduce({0: first, 1: second}, [(0, 1)])
+    return {m: float(sums[m].nan_to_num(posinf=0)[0]) / first.rows.shape[1] for m in loop.metrics}
+
+
+def _kernels(loop: LoopEngine) -> str:
+    odds = "less likely" if loop.device.type == "cpu" else "as likely"
+    cure = "torch.use_deterministic_algorithms(True) rules them out"
+    return f"Nondeterministic kernels are {odds}; {cure}."
+
+
+def _probe_fault(loop: LoopEngine, unseeded: bool, same_as_before_training: bool) -> str:
+    start = "The probe, evaluated twice on one model, gave different predictions."
+    if unseeded:
+        return (
+            f"{start} The likely cause is a random probe transform with a generator of its own, "
+            f"or state outside the Learner that predict changes. {_kernels(loop)}"
+        )
+    if same_as_before_training:
+        return (
+            f"{start} Predicting draws random numbers: look for a random probe transform in "
+            "predict, or dropout that stays on in eval mode."
+        )
+    return (
+        f"{start} predict reads state outside the Learner that training changes; hand it "
+        "over as average= or extras=."
+    )
+
+
+def _placebo_fault(loop: LoopEngine, noisy_probe: bool) -> str:
+    return (
+        f"The placebo (A′ = A) did not give 0{', beyond the noisy probe' * noisy_probe}. The "
+        "likely cause is state outside the Learner, such as a counter, a list or a random "
+        "generator "
+        f"that the step uses; hand it over as extras=. {_kernels(loop)}"
+    )

@@ -1,0 +1,172 @@
+"""Measuring one trained model: the controls, then its repeats block by block."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+
+from trainmem.engines.batched import BatchedEngine, NotBatchable
+from trainmem.engines.engine import Engine
+from trainmem.engines.learner import Learner
+from trainmem.engines.loop import LoopEngine, borrowed
+from trainmem.runner import controls
+from trainmem.runner.description import describe, model_fingerprint
+from trainmem.runner.engine_choice import Choice, Trial, choose, refusal, state_bytes
+from trainmem.runner.measurement import Branches, Drawn, Measurement
+from trainmem.state.values import fingerprint
+
+Facts = dict[str, Any]  # about one model and its controls; plain JSON
+
+
+class Part(NamedTuple):
+    """A finished block of one seed's repeats."""
+
+    seed: int
+    start: int
+    stop: int
+    frame: pd.DataFrame
+    facts: Facts
+    seconds: float | None
+
+
+@dataclass
+class Job:
+    """All that is the same for every seed."""
+
+    measurement: Measurement
+    probe: list[Any]
+    engine: str = "auto"
+    metrics: Sequence[str] | None = None
+    choice: Choice | None = None  # made on the first seed
+    cautions: Sequence[str] = ()
+    # Drawn before any training to check them. A loader may not give the same twice.
+    drawn_early: dict[tuple[int, int], Drawn] = field(default_factory=dict)
+
+    def draw(self, seed: int, repeat: int) -> Drawn:
+        return self.drawn_early.pop((seed, repeat), None) or self.measurement.draw(seed, repeat)
+
+
+def probe_cautions(job: Job) -> list[str]:
+    """Ready-made histories know their data, and so can look for the probe's rows in it."""
+    look = getattr(job.measurement.histories, "cautions", None)
+    return look(job.probe) if look else []
+
+
+class SeedRun:
+    """One learner, on loan. `facts` from an earlier visit save running the controls again."""
+
+    def __init__(
+        self, job: Job, loop: LoopEngine, seed: int, repeats: range, facts: Facts | None
+    ) -> None:
+        self.job, self.loop, self.seed, self.repeats = job, loop, seed, repeats
+        self._held = {repeats[0]: job.draw(seed, repeats[0])}
+        self._cautions = loop.cautions() + job.measurement.prepare(loop)
+        self._trained = loop.base
+        self.facts = facts or self._examine()
+
+    def _examine(self) -> Facts:
+        measurement, loop, drawn = self.job.measurement, self.loop, self._held[self.repeats[0]]
+        run = Branches(loop, self.seed, self.repeats[:1], [drawn])
+        found, self._trained = controls.run_controls(run, measurement.placebo_path(drawn))
+        return {
+            "model": model_fingerprint(loop),
+            "learner": describe(loop),
+            "data": fingerprint([(phase.batches, phase.overrides) for phase in drawn.values()]),
+            "phases": {name: {"steps": len(p), **p.overrides} for name, p in drawn.items()},
+            "device": str(loop.device),
+            "snapshots": loop.place.name,
+            "probe_rows": sum(len(chunk.examples) for chunk in loop.probe),
+            "state_bytes": state_bytes(self._trained),
+            "cost": measurement.cost(drawn, self._trained)._asdict(),
+            "cautions": self._cautions,
+            "controls": found,
+        }
+
+    def table(self, engine: Engine, repeats: Sequence[int]) -> pd.DataFrame:
+        for repeat in repeats:
+            if repeat not in self._held:
+                self._held[repeat] = self.job.draw(self.seed, repeat)
+        drawn, noise = [self._held[r] for r in repeats], self.facts["controls"]["probe_noise"]
+        return self.job.measurement.table(Branches(engine, self.seed, repeats, drawn, noise))
+
+    def parts(self, pause_every: int | None = None) -> Iterator[Part]:
+        """Blocks end at multiples of `pause_every`, so that the caller can stop there."""
+        start = self.repeats.start
+        while start < self.repeats.stop:
+            began = time.perf_counter()
+            pause = start - start % pause_every + pause_every if pause_every else self.repeats.stop
+            ahead = range(start, min(pause, self.repeats.stop))
+            frame = self._choose(ahead) if self.job.choice is None else None
+            assert self.job.choice is not None
+            block = ahead[: self.job.choice.width]
+            seconds = None  # a trial's time says nothing about later blocks
+            if frame is None:
+                frame = self.block(block)
+                seconds = time.perf_counter() - began
+            self._held = {r: drawn for r, drawn in self._held.items() if r >= block.stop}
+            self._trained = self.loop.base
+            self.loop.frozen.check()
+            yield Part(self.seed, block.start, block.stop, frame, self.facts, seconds)
+            start = block.stop
+
+    def _choose(self, ahead: range) -> pd.DataFrame | None:
+        measurement, drawn = self.job.measurement, self._held[ahead[0]]
+        obstacle = "" if measurement.batchable else "this measurement reads the live model"
+        obstacle = "the controls found noise" if self.facts["controls"]["faults"] else obstacle
+        phase, cost = (
+            drawn[measurement.placebo_path(drawn)[0]],
+            measurement.cost(drawn, self._trained),
+        )
+        trial = Trial(self.loop, phase, self._trained, cost, ahead, self.table, obstacle)
+        self.job.choice, frame = choose(self.job.engine, trial)
+        return frame
+
+    def block_overhead(self) -> float:
+        """Seconds that a batched block takes however few its repeats are."""
+        if not (self.job.choice and self.job.choice.name == "batched"):
+            return 0.0
+        began = time.perf_counter()
+        self.block(self.repeats[:1])
+        return time.perf_counter() - began
+
+    def block(self, repeats: range) -> pd.DataFrame:
+        # A later seed or block may not suit the engine that suited the first.
+        if self.job.choice and self.job.choice.name == "batched":
+            try:
+                return self.table(BatchedEngine(self.loop), repeats)
+            except NotBatchable as obstacle:
+                if self.job.engine == "batched":
+                    raise refusal(obstacle) from obstacle
+        self._trained, frames = self.loop.base, []
+        for repeat in repeats:
+            frames.append(self.table(self.loop, [repeat]))
+            del self._held[repeat]
+        return pd.concat(frames, ignore_index=True)
+
+
+@contextmanager
+def visiting(
+    job: Job, learner: Learner, seed: int, repeats: range, facts: Facts | None = None
+) -> Iterator[SeedRun]:
+    with borrowed(learner, job.probe, job.metrics) as loop:
+        yield SeedRun(job, loop, seed, repeats, facts)
+
+
+@contextmanager
+def threads(count: int | None) -> Iterator[None]:
+    """The thread count changes how sums are split, and so the last bits of every result."""
+    before = torch.get_num_threads()
+    if count and count != before:
+        torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        if torch.get_num_threads() != before:
+            torch.set_num_threads(before)
+
+
+Build = Callable[[int], Learner]

@@ -1,0 +1,1 @@
+"""Find the script's live state, and the access paths that lead to it."""

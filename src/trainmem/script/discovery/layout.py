@@ -1,0 +1,92 @@
+"""The layout of the reference's state: what there is, where, and what kind of thing each is."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from trainmem.script.discovery.access_paths import Scope
+from trainmem.script.discovery.walk import Found, address, walk
+from trainmem.script.discovery.weight_copies import is_shadow, shadow_modules
+from trainmem.state.optimizers import held_parameters
+from trainmem.state.values import leaves, tensors
+
+_LARGEST_VARIABLE = 256 * 2**20  # bytes; anything larger is taken for a data set
+
+
+@dataclass
+class Layout:
+    found: list[Found]
+    held: dict[str, list[str | None]]  # each optimizer's parameters, by name if a module has them
+    shadow_modules: list[tuple[str, str]]
+    shadows: set[str] = field(default_factory=set)  # the paths of variables
+    batch: set[str] = field(default_factory=set)
+
+    def of_kind(self, kind: str) -> list[Found]:
+        return [entry for entry in self.found if entry.kind == kind]
+
+
+def named_parameters(modules: dict[str, nn.Module]) -> dict[str, Tensor]:
+    return {
+        f"{owner}.{name}": parameter
+        for owner, module in modules.items()
+        for name, parameter in module.named_parameters()
+    }
+
+
+def survey(scope: Scope, inputs: Any = ()) -> Layout:
+    """`inputs` are the arguments of the forward pass that is about to run."""
+    found = walk(scope)
+    live = {entry.path: scope.get(entry.routes[0]) for entry in found}
+    modules = {entry.path: live[entry.path] for entry in found if entry.kind == "module"}
+    inner = {id(part) for module in modules.values() for part in list(module.modules())[1:]}
+    modules = {path: module for path, module in modules.items() if id(module) not in inner}
+    optimizers = {entry.path: live[entry.path] for entry in found if entry.kind == "optimizer"}
+    held = {id(p): p for optimizer in optimizers.values() for p in held_parameters(optimizer)}
+    names = {id(parameter): name for name, parameter in named_parameters(modules).items()}
+    layout = Layout(
+        [entry for entry in found if entry.kind != "module" or entry.path in modules],
+        {path: [names.get(id(p)) for p in held_parameters(o)] for path, o in optimizers.items()},
+        list(shadow_modules(modules, set(held))),
+    )
+    owned = [t for module in modules.values() for t in (*module.parameters(), *module.buffers())]
+    owned += held.values()
+    shapes = {tensor.shape for tensor in owned}
+    owned += [tensor.grad for tensor in owned if tensor.is_leaf and tensor.grad is not None]
+    for optimizer in optimizers.values():
+        owned += tensors([list(vars(optimizer).values()), getattr(optimizer, "state", None)])
+    covered = set(map(address, owned))
+    dropped = set()
+    for entry in layout.of_kind("variable"):
+        value = live[entry.path]
+        inside = tensors(value)
+        if inside and all(address(tensor) in covered for tensor in inside):
+            dropped.add(entry.path)  # only another view of what a module or optimizer holds
+        elif is_shadow(value, list(held.values()), shapes):
+            layout.shadows.add(entry.path)
+        elif _size(value) > _LARGEST_VARIABLE:
+            dropped.add(entry.path)
+    layout.found = [entry for entry in layout.found if entry.path not in dropped]
+    layout.batch = _batch(layout, live, inputs)
+    return layout
+
+
+def _size(value: Any) -> int:
+    arrays = (leaf for leaf in leaves(value) if isinstance(leaf, Tensor | np.ndarray))
+    return sum(a.nbytes if isinstance(a, np.ndarray) else a.numel() * a.itemsize for a in arrays)
+
+
+def _batch(layout: Layout, live: dict[str, Any], inputs: Any) -> set[str]:
+    """The variables that hold the inputs, and their neighbours of that length: the labels."""
+    given = [tensor for tensor in tensors(inputs) if tensor.ndim and not tensor.requires_grad]
+    if not given:
+        return set()
+    sized = [
+        entry
+        for entry in layout.of_kind("variable")
+        if entry.path not in layout.shadows
+        and 0 < len(inside := tensors(live[entry.path])) <= 16
+        and all(t.shape[:1] == given[0].shape[:1] and not t.requires_grad for t in inside)
+    ]
+    return {entry.path for entry in sized}
