@@ -1,12 +1,12 @@
 """What a comparison of two checkpoints, or of two records, found."""
 
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from trainmem.report.page import Finding, Page, Section, findings_text
+from trainmem.report.base import BaseResult
+from trainmem.report.page import Finding, Section
 from trainmem.report.tables import table_text
 
 _SHOWN = 200  # differences on the page
@@ -23,7 +23,7 @@ class Difference:
 
 
 @dataclass(frozen=True, repr=False)
-class Diff:
+class Diff(BaseResult):
     kind: str  # "checkpoints" or "records"
     a: str
     b: str
@@ -43,12 +43,13 @@ class Diff:
     def to_dict(self) -> dict[str, Any]:
         return {"format": 1, "equal": self.equal, **asdict(self)}
 
-    def _findings(self) -> list[Finding]:
-        if not self.absent:
-            return [self.finding]
+    def _title(self) -> str:
+        return f"Two {self.kind} compared"
+
+    def _findings_and_cautions(self) -> tuple[list[Finding], list[str]]:
         detail = "Whatever of these the run uses is not compared here."
         absent = Finding("What does neither hold?", f"{', '.join(self.absent)}.", detail)
-        return [self.finding, absent]
+        return [self.finding, absent] if self.absent else [self.finding], self.notes
 
     def _sections(self, most: int) -> list[Section]:
         tables = {"By carrier": self.carriers, "Settings that differ": self.settings}
@@ -61,10 +62,11 @@ class Diff:
             ]
         return [Section(title, table=pd.DataFrame(rows)) for title, rows in tables.items() if rows]
 
-    def __repr__(self) -> str:
-        tables = (f"{s.title}:\n{table_text(s.table)}" for s in self._sections(8))
-        return "\n\n".join([findings_text(self._findings(), self.notes), *tables])
+    def sections(self) -> list[Section]:
+        return self._sections(_SHOWN)
 
-    def report(self, path: str | Path) -> Path:
-        title, sides = f"Two {self.kind} compared", {"A": self.a, "B": self.b}
-        return Page(title, self._findings(), self.notes, self._sections(_SHOWN), sides).write(path)
+    def _footer(self) -> str:
+        return "".join(f"\n\n{s.title}:\n{table_text(s.table)}" for s in self._sections(8))
+
+    def _page_settings(self) -> dict[str, str]:
+        return {"A": self.a, "B": self.b}

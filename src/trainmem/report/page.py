@@ -6,15 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import jinja2
-import pandas as pd
-
 from trainmem import __version__
 from trainmem.files import write_atomically
-from trainmem.report.tables import cell_text
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.figure import Figure
+
+PAGE_FILE = "report.html"
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Section:
     title: str
     text: str = ""
     figures: Sequence[tuple["Figure", str]] = ()
-    table: pd.DataFrame | None = None
+    table: "pd.DataFrame | None" = None
     code: str = ""
 
 
@@ -48,7 +47,12 @@ class Page:
     settings: Mapping[str, object] = field(default_factory=dict)
 
     def html(self) -> str:
-        from trainmem.report.style import data_url  # matplotlib is slow to import
+        # These are slow to import, and printing a result needs none of them.
+        import jinja2
+        import pandas as pd
+
+        from trainmem.report.style import data_url
+        from trainmem.report.tables import cell_text
 
         templates = jinja2.Environment(
             loader=jinja2.PackageLoader("trainmem.report", "."),
@@ -64,7 +68,7 @@ class Page:
     def write(self, path: str | Path) -> Path:
         """To a file, or as report.html into a folder."""
         file = Path(path)
-        file = file if file.suffix and not file.is_dir() else file / "report.html"
+        file = file if file.suffix and not file.is_dir() else file / PAGE_FILE
         write_atomically(file, self.html())
         return file
 

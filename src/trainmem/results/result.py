@@ -1,31 +1,28 @@
 """What every measurement returns: a tidy table and a manifest, and all else derived from them."""
 
-import html
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
 from trainmem.errors import InputError, check_choice
 from trainmem.files import write_atomically
-from trainmem.report.page import Finding, Page, Section, findings_text
+from trainmem.report.base import BaseResult
+from trainmem.report.page import Finding, Section
 from trainmem.report.tables import csv_text, table_text
 from trainmem.results import folder
 from trainmem.stats.intervals import Estimate, pooled_bootstrap, t_interval
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 INTERVALS = ("t", "pooled-bootstrap")
 MARGINS = {"tv": 1e-3, "hellinger": 1e-3, "js": 1e-6, "rms": None}  # js is quadratic in the gap
 
 
-class Report(ABC):
+class Report(BaseResult):
     """Prints, saves and plots. `frame` has the raw measurements, `summary` their intervals."""
 
     title: str
@@ -44,25 +41,23 @@ class Report(ABC):
     def cautions(self) -> list[str]: ...
 
     @abstractmethod
-    def sections(self) -> list[Section]: ...
-
-    @abstractmethod
     def settings(self) -> dict[str, object]: ...
 
     @abstractmethod
     def brief(self) -> pd.DataFrame:
         """The part of the summary that is printed."""
 
-    def plot(self) -> "Figure":
-        """The report's first figure."""
-        return next(figure for section in self.sections() for figure, _ in section.figures)
+    def _title(self) -> str:
+        return self.title
 
-    def page(self) -> Page:
-        return Page(self.title, self.findings(), self.cautions(), self.sections(), self.settings())
+    def _findings_and_cautions(self) -> tuple[list[Finding], list[str]]:
+        return self.findings(), self.cautions()
 
-    def report(self, path: str | Path = folder.REPORT) -> Path:
-        """Write the self-contained page to a file, or into a folder."""
-        return self.page().write(path)
+    def _footer(self) -> str:
+        return f"\n\n{table_text(self.brief())}"
+
+    def _page_settings(self) -> dict[str, object]:
+        return self.settings()
 
     def save(self, path: str | Path) -> Path:
         """Write a run folder, which `trainmem.load` reads back."""
@@ -88,14 +83,6 @@ class Report(ABC):
             "cautions": self.cautions(),
             "summary": self.summary.to_dict("records"),
         }
-
-    def __repr__(self) -> str:
-        return f"{findings_text(self.findings(), self.cautions())}\n\n{table_text(self.brief())}"
-
-    def _repr_html_(self) -> str:
-        # In a frame of its own, so that the page's style and the notebook's stay apart.
-        page = html.escape(self.page().html())
-        return f'<iframe srcdoc="{page}" style="width:100%;height:40rem;border:0"></iframe>'
 
 
 class Result(Report):
