@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from trainmem.cli.common import Json, Out, show, working, write_out
+from trainmem.cli.common import Json, Out, check_out, show, working, write_out
 from trainmem.errors import InputError
 
 
@@ -23,6 +23,7 @@ def simulate(
 ) -> None:
     """Run stochastic approximation beside its predicted limits."""
     with working():
+        check_out(out, "simulate")
         from trainmem.sa import scenarios
 
         if as_list or scenario in (None, "list"):

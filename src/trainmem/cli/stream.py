@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from trainmem.cli.common import Json, Out, show, working, write_out
+from trainmem.cli.common import Json, Out, check_out, show, working, write_out
 from trainmem.errors import InputError
 
 
@@ -40,6 +40,7 @@ def stream(
 ) -> None:
     """Find the memory in a logged sequence."""
     with working():
+        check_out(out, "stream")
         from trainmem.streams import analysis
 
         result = analysis.stream(
@@ -56,9 +57,9 @@ def stream(
             max_order=max_order,
             seed=seed,
         )
-        data = result.to_dict()
+        text, data = str(result), result.to_dict()
         write_out(result, out, "stream")
-    show(str(result), data, as_json)
+    show(text, data, as_json)
 
 
 def _bins(text: str | None) -> int | list[float] | None:

@@ -73,6 +73,11 @@ class Page:
         return file
 
 
+def is_page(file: Path) -> bool:
+    """Whether trainmem wrote this file."""
+    return file.is_file() and b"<footer>Written by trainmem " in file.read_bytes()
+
+
 def findings_text(findings: Sequence[Finding], cautions: Sequence[str] = ()) -> str:
     """The top of the page, for a terminal."""
     lines = []
