@@ -145,7 +145,7 @@ class BatchedEngine(Engine):
                     (*learner.optimizers, *learner.schedulers) if learner.schedulers else ()
                 ):
                     part.step()
-        return by_step, capture(self.loop.holders).only("schedule")
+        return by_step, capture(self.loop.adapters).only("schedule")
 
     def _gradient(self, values: Any, batch: tuple[Any, list[Tensor]]) -> tuple[Tensors, Tensors]:
         """The gradients of the weights, and the buffers after the forward pass."""
@@ -164,7 +164,7 @@ class BatchedEngine(Engine):
     def _clipped(self, gradients: Tensors) -> Tensors:
         if not self.learner.clip:
             return gradients
-        held = {name for holder in self.loop.optimizers for name in holder.parameters}
+        held = {name for adapter in self.loop.optimizers for name in adapter.parameters}
         trained = {key: g for key, g in gradients.items() if key.name in held}
         norms = torch.stack([g.reshape(len(g), -1).norm(dim=1) for g in trained.values()])
         factor = (self.learner.clip / (norms.norm(dim=0) + 1e-6)).clamp(max=1)
@@ -180,7 +180,7 @@ class BatchedEngine(Engine):
         values = {k: v for k, v in state.items() if k.carrier != "optimizer"}
         weights = {key.name: _dense(state[key]) for key in self._weights}
         values.update((key, weights[key.name]) for key in self._weights)
-        owners = [holder.owner for holder in self.loop.optimizers]
+        owners = [adapter.owner for adapter in self.loop.optimizers]
         for shadow in self._shadows:
             shadow.state.clear()
         for key, value in state.only("optimizer").items():

@@ -13,11 +13,11 @@ from trainmem.engines.batches import default_loss, default_predict
 from trainmem.errors import InputError, check_choice, check_count
 from trainmem.state.carriers import Key
 from trainmem.state.distances import OUTPUTS
-from trainmem.state.modules import ModuleHolder
-from trainmem.state.objects import AttributeHolder, holder_for
-from trainmem.state.optimizers import OptimizerHolder, held_parameters, is_optimizer
+from trainmem.state.modules import ModuleAdapter
+from trainmem.state.objects import AttributeAdapter, adapter_for
+from trainmem.state.optimizers import OptimizerAdapter, held_parameters, is_optimizer
 from trainmem.state.rng import GENERATORS, global_generators
-from trainmem.state.snapshot import Holder
+from trainmem.state.snapshot import Adapter
 from trainmem.state.storage import PLACES
 
 OnBatch = Callable[[Any, Any], Any]
@@ -121,7 +121,7 @@ class Learner:
 
     @property
     def frozen(self) -> dict[Key, Tensor]:
-        """The weights that `holders` leaves out."""
+        """The weights that `adapters` leaves out."""
         return {
             Key("weights", "model", name): parameter
             for name, parameter in self.model.named_parameters()
@@ -129,28 +129,34 @@ class Learner:
         }
 
     @property
-    def holders(self) -> list[Holder]:
-        """Holders for all of the training state but `frozen` and `generators`."""
+    def adapters(self) -> list[Adapter]:
+        """Adapters for all of the training state but `frozen` and `generators`."""
         frozen = {id(parameter) for parameter in self.frozen.values()}
-        holders: list[Holder] = [
-            ModuleHolder(self.model, "model", keep=lambda p: id(p) not in frozen)
+        adapters: list[Adapter] = [
+            ModuleAdapter(self.model, "model", keep=lambda p: id(p) not in frozen)
         ]
         if loose := _loose_parameters(self):
             shelf = nn.Module()
             shelf._parameters.update((str(index), p) for index, p in enumerate(loose))
-            holders.append(ModuleHolder(shelf, "parameters"))
+            adapters.append(ModuleAdapter(shelf, "parameters"))
         names = {id(p): name for name, p in self.model.named_parameters()}
-        holders += [OptimizerHolder(o, n, names) for n, o in numbered("optimizer", self.optimizers)]
-        holders += [holder_for(s, "schedule", n) for n, s in numbered("scheduler", self.schedulers)]
+        adapters += [
+            OptimizerAdapter(o, n, names) for n, o in numbered("optimizer", self.optimizers)
+        ]
+        adapters += [
+            adapter_for(s, "schedule", n) for n, s in numbered("scheduler", self.schedulers)
+        ]
         for carrier, live in (("scaler", self.scaler), ("average", self.average)):
             if live is not None:
-                holders.append(holder_for(live, carrier, carrier))
+                adapters.append(adapter_for(live, carrier, carrier))
         for name, live in self.extras.items():
             if not isinstance(live, GENERATORS):
-                holders.append(holder_for(live, "other", name))
+                adapters.append(adapter_for(live, "other", name))
         if self.accumulate > 1:
-            holders.append(AttributeHolder(self.accumulation, "gradients", "accumulation"))
-        return holders
+            adapters.append(AttributeAdapter(self.accumulation, "gradients", "accumulation"))
+        return adapters
+
+    holders = adapters  # the name that the first release's manual gives
 
 
 def needs_closure(optimizer: Any) -> bool:

@@ -18,8 +18,8 @@ from trainmem.engines.stepping import Stepper
 from trainmem.errors import InputError, check_choice
 from trainmem.state import optimizer_reset
 from trainmem.state.carriers import Key, as_selectors, check_slots, select
-from trainmem.state.frozen import FrozenHolder
-from trainmem.state.optimizers import OptimizerHolder
+from trainmem.state.frozen import FrozenAdapter
+from trainmem.state.optimizers import OptimizerAdapter
 from trainmem.state.rng import preserved, reseed, seed_for
 from trainmem.state.snapshot import State, capture, restore
 from trainmem.state.storage import Place
@@ -68,9 +68,9 @@ class LoopEngine(Engine):
         self.learner, self.device = learner, learner.device
         self.metrics = _checked_metrics(metrics, learner.outputs)
         self.stepper, self.place = Stepper(learner), Place(learner.snapshots)
-        self.frozen = FrozenHolder(learner.frozen)
-        self.holders = [*learner.holders, self.frozen]
-        self.optimizers = [h for h in self.holders if isinstance(h, OptimizerHolder)]
+        self.frozen = FrozenAdapter(learner.frozen)
+        self.adapters = [*learner.adapters, self.frozen]
+        self.optimizers = [h for h in self.adapters if isinstance(h, OptimizerAdapter)]
         self.generators = list(learner.generators.values())
         # Schedule-free optimizers keep other weights for evaluation than for training.
         self.swapping = [
@@ -80,10 +80,10 @@ class LoopEngine(Engine):
         self.base = self.capture(skipped=0)
 
     def capture(self, skipped: int) -> State:
-        return State({**capture(self.holders, self.place.copy), SKIPPED: skipped})
+        return State({**capture(self.adapters, self.place.copy), SKIPPED: skipped})
 
     def load(self, state: State) -> None:
-        restore(self.holders, state)
+        restore(self.adapters, state)
         self.place.release()
 
     def give_back(self) -> None:
@@ -135,7 +135,7 @@ class LoopEngine(Engine):
         self.load(state)
         with overridden(self.learner.optimizers, self.learner.schedulers, step):
             self.stepper.backward(self.seeded_batch(step, draw))
-        others = [holder for holder in self.holders if holder not in self.optimizers]
+        others = [adapter for adapter in self.adapters if adapter not in self.optimizers]
         halfway = State({**capture(others, self.place.copy), SKIPPED: state[SKIPPED]})
         return halfway.take(_NOT_READ_BY_A_GRADIENT, source=state)
 
@@ -158,29 +158,29 @@ class LoopEngine(Engine):
         state = state.take_keys(
             [k for k in chosen if k.carrier == "gradients" and k.slot], source=State({})
         )
-        for holder in self.optimizers:
-            own = {key for key in state.only("optimizer") if _belongs(key, holder)}
+        for adapter in self.optimizers:
+            own = {key for key in state.only("optimizer") if _belongs(key, adapter)}
             if own <= set(chosen) and (own or "optimizer" in selectors):
-                state = self._fresh(state, holder, own)
+                state = self._fresh(state, adapter, own)
             elif some := own & set(chosen):
                 optimizer_reset.warn_if_unbalanced(
                     {key.slot for key in some}, {key.slot for key in own}
                 )
                 starts = {
-                    key: optimizer_reset.slot_at_start(key, state[key], holder) for key in some
+                    key: optimizer_reset.slot_at_start(key, state[key], adapter) for key in some
                 }
                 state = State({**state, **self.place.copy(starts)})
         return state
 
-    def _fresh(self, state: State, holder: OptimizerHolder, own: set[Key]) -> State:
-        if optimizer_reset.starts_empty(holder):
+    def _fresh(self, state: State, adapter: OptimizerAdapter, own: set[Key]) -> State:
+        if optimizer_reset.starts_empty(adapter):
             return state.take_keys(own, source=State({}))
         self.load(state)
         for (
             optimizer
         ) in self.swapping:  # a new instance starts from the weights that one would save
             optimizer.eval()
-        optimizer_reset.refresh(holder, self.base)
+        optimizer_reset.refresh(adapter, self.base)
         renewed = self.capture(state[SKIPPED])
         return state.take_keys(state.differences(renewed), source=renewed)
 
@@ -267,8 +267,8 @@ def _scale(learner: Learner) -> float:
     return learner.scaler.get_scale() if learner.scaler else 1.0
 
 
-def _belongs(key: Key, holder: OptimizerHolder) -> bool:
-    return key.owner == holder.owner or key.owner.startswith(f"{holder.owner}.")
+def _belongs(key: Key, adapter: OptimizerAdapter) -> bool:
+    return key.owner == adapter.owner or key.owner.startswith(f"{adapter.owner}.")
 
 
 def _has_modes(module: nn.Module) -> bool:

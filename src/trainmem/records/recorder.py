@@ -18,11 +18,11 @@ from trainmem.errors import InputError
 from trainmem.records import log
 from trainmem.state.carriers import WIRING
 from trainmem.state.checksums import checksum
-from trainmem.state.modules import ModuleHolder
-from trainmem.state.objects import holder_for
-from trainmem.state.optimizers import OptimizerHolder, held_parameters, innermost, is_optimizer
-from trainmem.state.rng import GENERATORS, generator_holders, global_generators
-from trainmem.state.snapshot import Holder
+from trainmem.state.modules import ModuleAdapter
+from trainmem.state.objects import adapter_for
+from trainmem.state.optimizers import OptimizerAdapter, held_parameters, innermost, is_optimizer
+from trainmem.state.rng import GENERATORS, generator_adapters, global_generators
+from trainmem.state.snapshot import Adapter
 from trainmem.state.values import is_data, tensors
 
 _LIBRARIES = (
@@ -125,19 +125,19 @@ class Recorder:
 
     def _checksums(self) -> dict[str, str]:
         names = {id(parameter): name for name, parameter in self._model.named_parameters()}
-        holders: list[Holder] = [ModuleHolder(self._model, "model")]
-        holders += [OptimizerHolder(each, owner, names) for owner, each in self._optimizers]
-        holders += generator_holders(global_generators())
+        adapters: list[Adapter] = [ModuleAdapter(self._model, "model")]
+        adapters += [OptimizerAdapter(each, owner, names) for owner, each in self._optimizers]
+        adapters += generator_adapters(global_generators())
         groups: dict[str, list[Any]] = defaultdict(list)
         for carrier, owner, part in self._parts:
             if isinstance(part, GENERATORS):
-                holders += generator_holders({owner: part})
+                adapters += generator_adapters({owner: part})
             elif is_data(part) and tensors(part):  # such as a dict of averaged weights
                 groups[f"{carrier}:{owner}"].append(part)
             elif part is not None:
-                holders.append(holder_for(part, carrier, owner))
-        for holder in holders:
-            for key, value in holder.read().items():
+                adapters.append(adapter_for(part, carrier, owner))
+        for adapter in adapters:
+            for key, value in adapter.read().items():
                 # A module's plain attributes include frameworks' timers and paths.
                 if key.slot not in ("attributes", "initial_lr"):
                     part = _sample(value) if key.carrier in _SAMPLED else value

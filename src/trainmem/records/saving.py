@@ -15,9 +15,9 @@ from trainmem.checkpoints.files import open_safetensors
 from trainmem.errors import InputError
 from trainmem.files import replacing
 from trainmem.state.carriers import Key
-from trainmem.state.objects import StateDictHolder
-from trainmem.state.rng import generator_holders
-from trainmem.state.snapshot import Holder, restore
+from trainmem.state.objects import StateDictAdapter
+from trainmem.state.rng import generator_adapters
+from trainmem.state.snapshot import Adapter, restore
 from trainmem.state.values import copied
 
 if TYPE_CHECKING:
@@ -34,8 +34,8 @@ def save_state(path: str | Path, learner: "Learner", *, data: Any = None, **valu
     `data` is any object with `state_dict`, such as torchdata's `StatefulDataLoader`. Saving does
     not change the run, and a kill during it leaves the previous file whole.
     """
-    holders = [*_holders(learner, data), *generator_holders(learner.generators)]
-    state = {key: value for holder in holders for key, value in holder.read().items()}
+    adapters = [*_adapters(learner, data), *generator_adapters(learner.generators)]
+    state = {key: value for adapter in adapters for key, value in adapter.read().items()}
     state |= {**learner.frozen, **{Key("other", _VALUES, name): v for name, v in values.items()}}
     encode = Encoder({id(p): name for name, p in learner.model.named_parameters()})
     entries = []
@@ -61,19 +61,19 @@ def restore_state(path: str | Path, learner: "Learner", *, data: Any = None) -> 
     """
     parameters = dict(learner.model.named_parameters())
     parts, state = read_state(Path(path), lambda name: parameters.get(name, name), place=True)
-    holders = _holders(learner, data)
-    live = {key: value for holder in learner.holders for key, value in holder.read().items()}
+    adapters = _adapters(learner, data)
+    live = {key: value for adapter in learner.adapters for key, value in adapter.read().items()}
     _check_parts(path, parts, _parts(learner, data))
     _check_shapes(path, state, {**live, **learner.frozen})
     code = {key: value for key, value in live.items() if callable(value)}
-    restore(holders, code | state)
+    restore(adapters, code | state)
     for key, parameter in learner.frozen.items():
         parameter.data.copy_(state[key])
     if isinstance(data, torch.utils.data.DataLoader):
         # This makes a StatefulDataLoader build its iterator now. Left to the loop, that would draw
         # a seed from the restored generator, which the uninterrupted run never drew.
         data.state_dict()  # type: ignore[attr-defined]
-    restore([h for h in generator_holders(learner.generators) if h.key in state], state)
+    restore([h for h in generator_adapters(learner.generators) if h.key in state], state)
     values = {key.name: value for key, value in state.items() if key.owner == _VALUES}
     return copied(values)
 
@@ -100,15 +100,15 @@ def read_state(
     raise InputError(f"{path} has format {version}, and this trainmem reads {FORMAT}; upgrade it.")
 
 
-def _holders(learner: "Learner", data: Any) -> list[Holder]:
+def _adapters(learner: "Learner", data: Any) -> list[Adapter]:
     if data is None:
-        return learner.holders
+        return learner.adapters
     if not (hasattr(data, "state_dict") and hasattr(data, "load_state_dict")):
         raise InputError(
             f"data needs state_dict and load_state_dict, which {type(data).__name__} lacks; "
             "use torchdata's StatefulDataLoader."
         )
-    return [*learner.holders, StateDictHolder(data, "data", "data")]
+    return [*learner.adapters, StateDictAdapter(data, "data", "data")]
 
 
 def _parts(learner: "Learner", data: Any) -> dict[str, str]:

@@ -16,7 +16,7 @@ from trainmem.engines.loop import LoopEngine
 from trainmem.engines.phase import Draw, Phase, steps
 from trainmem.errors import InputError
 from trainmem.runner.measurement import Cost
-from trainmem.state.rng import generator_holders
+from trainmem.state.rng import generator_adapters
 from trainmem.state.snapshot import State
 from trainmem.state.values import identical, tensors
 
@@ -135,12 +135,12 @@ def _width(trial: Trial, least: int) -> int:
 def _activation_bytes(loop: LoopEngine, phase: Phase) -> int:
     """Size up one step and one probe batch, and refuse a step that only the loop can repeat."""
     step, draw, learner = steps(phase)[0], Draw(0, [0], "trial"), loop.learner
-    generators = generator_holders(learner.generators)
+    generators = generator_adapters(learner.generators)
     with saved_sizes() as training:
         halfway = loop.with_gradient(loop.base, step, draw)
-    after = [holder.read() for holder in generators]
+    after = [adapter.read() for adapter in generators]
     loop.seeded_batch(step, draw)
-    if not identical(after, [holder.read() for holder in generators]):
+    if not identical(after, [adapter.read() for adapter in generators]):
         raise NotBatchable("the step draws random numbers")
     for key in loop.base.differences(halfway):
         if key.carrier not in ("buffers", "gradients"):

@@ -19,7 +19,7 @@ from trainmem.script.actions.snapshots import (
 )
 from trainmem.script.discovery.access_paths import Scope
 from trainmem.script.discovery.layout import survey
-from trainmem.script.discovery.live import TORCH_GENERATOR, Live, global_holders
+from trainmem.script.discovery.live import TORCH_GENERATOR, Live, global_adapters
 from trainmem.script.process.channel import Channel
 from trainmem.script.protocol import Plan
 from trainmem.script.tracking.lines import Counters
@@ -138,6 +138,6 @@ class Meeting:
 def _agreeing_generators(snapshot: Snapshot) -> set[str]:
     return {
         name
-        for name, holder in global_holders().items()
-        if identical(holder.read()[holder.key], snapshot.values.get(holder.key))
+        for name, adapter in global_adapters().items()
+        if identical(adapter.read()[adapter.key], snapshot.values.get(adapter.key))
     }

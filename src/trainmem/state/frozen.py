@@ -13,7 +13,7 @@ from trainmem.state.values import copied, identical
 BACKUP_BYTES = 32 * 2**20
 
 
-class FrozenHolder:
+class FrozenAdapter:
     """A teacher or a codebook has `requires_grad=False`, yet steps write to it.
 
     Small frozen weights get one backup, and a snapshot holds only those that differ from it.

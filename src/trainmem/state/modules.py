@@ -11,7 +11,7 @@ from trainmem.state.values import SCALARS, copied, overwritten
 _TORCH_OWN = frozenset(vars(nn.Module())) - {"training"}
 
 
-class ModuleHolder:
+class ModuleAdapter:
     """Walks the module itself: `state_dict` omits `.grad` and non-persistent buffers.
 
     `keep` says which parameters belong to the state. With `carrier`, as for an averaged

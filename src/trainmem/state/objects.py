@@ -7,22 +7,22 @@ import torch
 from torch import nn
 
 from trainmem.state.carriers import Key
-from trainmem.state.modules import ModuleHolder
-from trainmem.state.snapshot import Holder
+from trainmem.state.modules import ModuleAdapter
+from trainmem.state.snapshot import Adapter
 from trainmem.state.values import copied, is_data, overwritten
 
 
-def holder_for(live: Any, carrier: str, owner: str) -> Holder:
+def adapter_for(live: Any, carrier: str, owner: str) -> Adapter:
     if isinstance(live, nn.Module):
-        return ModuleHolder(live, owner, carrier=carrier)
+        return ModuleAdapter(live, owner, carrier=carrier)
     if isinstance(live, torch.amp.GradScaler):
-        return ScalerHolder(live, carrier, owner)
+        return ScalerAdapter(live, carrier, owner)
     if hasattr(live, "state_dict") and hasattr(live, "load_state_dict"):
-        return StateDictHolder(live, carrier, owner)
-    return AttributeHolder(live, carrier, owner)
+        return StateDictAdapter(live, carrier, owner)
+    return AttributeAdapter(live, carrier, owner)
 
 
-class _ObjectHolder:
+class _ObjectAdapter:
     def __init__(self, live: Any, carrier: str, owner: str) -> None:
         self.live, self.carrier, self.owner = live, carrier, owner
 
@@ -33,7 +33,7 @@ class _ObjectHolder:
         return {key.name: values[key] for key in values if key[:2] == (self.carrier, self.owner)}
 
 
-class StateDictHolder(_ObjectHolder):
+class StateDictAdapter(_ObjectAdapter):
     def read(self) -> dict[Key, Any]:
         state = self.live.state_dict()
         named = isinstance(state, Mapping) and all(isinstance(k, str) and k for k in state)
@@ -44,14 +44,14 @@ class StateDictHolder(_ObjectHolder):
         self.live.load_state_dict(entries.get("", entries))
 
 
-class ScalerHolder(StateDictHolder):
+class ScalerAdapter(StateDictAdapter):
     def write(self, values: Mapping[Key, Any]) -> None:
         super().write(values)
         # A step that was interrupted after `unscale_` would make the next one raise.
         getattr(self.live, "_per_optimizer_states", {}).clear()
 
 
-class AttributeHolder(_ObjectHolder):
+class AttributeAdapter(_ObjectAdapter):
     """For an object without `state_dict`: its attributes that are data."""
 
     def read(self) -> dict[Key, Any]:
@@ -63,3 +63,6 @@ class AttributeHolder(_ObjectHolder):
             if key.name not in entries:
                 del live[key.name]
         live.update((name, overwritten(live.get(name), value)) for name, value in entries.items())
+
+
+holder_for = adapter_for  # the name that the first release's manual gives

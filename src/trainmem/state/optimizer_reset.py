@@ -8,7 +8,7 @@ import torch
 
 from trainmem.errors import InputError, warn
 from trainmem.state.carriers import Key
-from trainmem.state.optimizers import OptimizerHolder, wrapped
+from trainmem.state.optimizers import OptimizerAdapter, wrapped
 from trainmem.state.values import SCALARS, copied, identical, map_leaves
 
 # Slots that do not start at zero: at a constant, or at the value of a hyperparameter.
@@ -21,42 +21,42 @@ _STARTS: dict[str, float | str] = {
 }
 
 
-def starts_empty(holder: OptimizerHolder) -> bool:
+def starts_empty(adapter: OptimizerAdapter) -> bool:
     """Is a new instance's state known to be empty, so that a reset only has to drop values?"""
-    kind = type(holder.optimizer)
+    kind = type(adapter.optimizer)
     return kind.__module__.startswith("torch.optim.") and kind is not torch.optim.Adagrad
 
 
-def refresh(holder: OptimizerHolder, handed_over: Mapping[Key, Any]) -> None:
+def refresh(adapter: OptimizerAdapter, handed_over: Mapping[Key, Any]) -> None:
     """Give the live optimizer the state of a new instance, built at the current weights."""
-    for inner in holder.inner:
+    for inner in adapter.inner:
         refresh(inner, handed_over)
-    if (slots := holder.slots) is not None:
+    if (slots := adapter.slots) is not None:
         slots.clear()
-    if starts_empty(holder):
+    if starts_empty(adapter):
         return
-    arguments, defaulted = _constructor_arguments(holder.optimizer)
+    arguments, defaulted = _constructor_arguments(adapter.optimizer)
     try:
-        new = type(holder.optimizer)(**arguments)
+        new = type(adapter.optimizer)(**arguments)
     except (TypeError, ValueError, AssertionError) as error:
-        _require_no_attribute_state(holder, handed_over, error)
+        _require_no_attribute_state(adapter, handed_over, error)
         return
     if slots is not None:
         slots.update(new.state)
-    _adopt(holder, new, arguments, defaulted)
+    _adopt(adapter, new, arguments, defaulted)
 
 
 def _adopt(
-    holder: OptimizerHolder, new: Any, arguments: Mapping[str, Any], defaulted: list[Any]
+    adapter: OptimizerAdapter, new: Any, arguments: Mapping[str, Any], defaulted: list[Any]
 ) -> None:
     """Take what a new instance keeps outside its slots, but none of its hyperparameters."""
-    for name in holder.attributes():
+    for name in adapter.attributes():
         if name not in vars(new):
-            delattr(holder.optimizer, name)
+            delattr(adapter.optimizer, name)
         elif not _is_guess(vars(new)[name], defaulted):
-            vars(holder.optimizer)[name] = vars(new)[name]
+            vars(adapter.optimizer)[name] = vars(new)[name]
     # Some optimizers count their steps in the groups, beside the hyperparameters.
-    for group, new_group in zip(holder.groups, new.param_groups, strict=False):
+    for group, new_group in zip(adapter.groups, new.param_groups, strict=False):
         for field in new_group.keys() - arguments.keys() - {"params", "lr"}:
             if not _is_guess(new_group[field], defaulted):
                 group[field] = new_group[field]
@@ -91,24 +91,24 @@ def _is_guess(value: Any, defaulted: Iterable[Any]) -> bool:
 
 
 def _require_no_attribute_state(
-    holder: OptimizerHolder, handed_over: Mapping[Key, Any], error: Exception
+    adapter: OptimizerAdapter, handed_over: Mapping[Key, Any], error: Exception
 ) -> None:
-    for key, value in holder.read().items():
-        own_attribute = key.owner == holder.owner and not key.name
+    for key, value in adapter.read().items():
+        own_attribute = key.owner == adapter.owner and not key.name
         if own_attribute and not identical(value, handed_over.get(key)):
             raise InputError(
-                f"Cannot reset {type(holder.optimizer).__name__}: it keeps state in "
+                f"Cannot reset {type(adapter.optimizer).__name__}: it keeps state in "
                 f"{key.slot!r}, and a new instance could not be built ({error}); store each "
                 "constructor argument under its own name, or leave out the 'reset' condition."
             )
 
 
-def slot_at_start(key: Key, value: Any, holder: OptimizerHolder) -> Any:
+def slot_at_start(key: Key, value: Any, adapter: OptimizerAdapter) -> Any:
     """What one slot holds before the first step. Fused kernels need it to stay present."""
     start = _STARTS.get(key.slot, 0.0)
     if isinstance(start, str):
-        parameter = holder.parameters.get(key.name)
-        groups = (g for g in holder.groups if any(p is parameter for p in g["params"]))
+        parameter = adapter.parameters.get(key.name)
+        groups = (g for g in adapter.groups if any(p is parameter for p in g["params"]))
         start = float(next(groups, {}).get(start, 0.0))
 
     def filled(leaf: Any) -> Any:

@@ -46,7 +46,7 @@ class _Reference:
         return isinstance(other, _Reference) and other() is self()
 
 
-class OptimizerHolder:
+class OptimizerAdapter:
     """Assigns into `optimizer.state`: `load_state_dict` casts, aliases and matches by position.
 
     `names` maps the id of a parameter to its name. Others are named by their position.
@@ -55,7 +55,7 @@ class OptimizerHolder:
     def __init__(self, optimizer: Any, owner: str, names: Mapping[int, str]) -> None:
         self.optimizer, self.owner = optimizer, owner
         self.inner = [
-            OptimizerHolder(inner, f"{owner}.{attribute}", names)
+            OptimizerAdapter(inner, f"{owner}.{attribute}", names)
             for attribute, inner in wrapped(optimizer).items()
         ]
         self.parameters = {
@@ -66,7 +66,7 @@ class OptimizerHolder:
 
     def _own(self, value: Any) -> bool:
         """Wrappers often alias the inner optimizer's state and groups, which it holds itself."""
-        inner = (holder.optimizer for holder in self.inner)
+        inner = (adapter.optimizer for adapter in self.inner)
         return not any(value is i.param_groups or value is getattr(i, "state", None) for i in inner)
 
     @property
@@ -76,7 +76,7 @@ class OptimizerHolder:
 
     @property
     def groups(self) -> list[dict[str, Any]]:
-        inner = {id(group) for holder in self.inner for group in holder.optimizer.param_groups}
+        inner = {id(group) for adapter in self.inner for group in adapter.optimizer.param_groups}
         return [group for group in self.optimizer.param_groups if id(group) not in inner]
 
     def attributes(self) -> dict[str, Any]:
@@ -102,8 +102,8 @@ class OptimizerHolder:
         for index, group in enumerate(self.groups):
             for field in _fields(group):
                 values[Key("schedule", self.owner, f"param_groups[{index}]", field)] = group[field]
-        for holder in self.inner:
-            values.update(holder.read())
+        for adapter in self.inner:
+            values.update(adapter.read())
         return values
 
     def _referenced(self, leaf: Any) -> Any:
@@ -124,8 +124,8 @@ class OptimizerHolder:
         self._write_attributes(attributes)
         for index, group in enumerate(self.groups):
             _write_group(group, entries.get(f"param_groups[{index}]", {}))
-        for holder in self.inner:
-            holder.write(values)
+        for adapter in self.inner:
+            adapter.write(values)
 
     def _write_attributes(self, attributes: Mapping[str, Any]) -> None:
         live = vars(self.optimizer)

@@ -22,7 +22,7 @@ def global_generators() -> dict[str, Any]:
     return found
 
 
-class GeneratorHolder:
+class GeneratorAdapter:
     """Holds one generator. The modules `random` and `numpy.random` stand for their own."""
 
     def __init__(self, generator: Any, owner: str) -> None:
@@ -43,19 +43,19 @@ class GeneratorHolder:
             )
 
 
-def generator_holders(generators: Mapping[str, Any]) -> list[GeneratorHolder]:
-    return [GeneratorHolder(generator, name) for name, generator in generators.items()]
+def generator_adapters(generators: Mapping[str, Any]) -> list[GeneratorAdapter]:
+    return [GeneratorAdapter(generator, name) for name, generator in generators.items()]
 
 
 @contextmanager
 def preserved(generators: Mapping[str, Any]) -> Iterator[None]:
-    holders = generator_holders(generators)
-    before = {key: state for holder in holders for key, state in holder.read().items()}
+    adapters = generator_adapters(generators)
+    before = {key: state for adapter in adapters for key, state in adapter.read().items()}
     try:
         yield
     finally:
-        for holder in holders:
-            holder.write(before)
+        for adapter in adapters:
+            adapter.write(before)
 
 
 def seed_for(*key: object) -> int:

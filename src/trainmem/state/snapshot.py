@@ -9,7 +9,7 @@ from trainmem.state.carriers import Key, select
 from trainmem.state.values import copied, identical
 
 
-class Holder(Protocol):
+class Adapter(Protocol):
     """Reads and writes the state of one live object."""
 
     def read(self) -> dict[Key, Any]:
@@ -64,14 +64,14 @@ class State(Mapping[Key, Any]):
         ]
 
 
-def capture(holders: Iterable[Holder], copy: Callable[[Any], Any] = copied) -> State:
+def capture(adapters: Iterable[Adapter], copy: Callable[[Any], Any] = copied) -> State:
     # Under inference mode a copy would be an inference tensor, and crash the next step.
     with torch.inference_mode(False):
-        return State(copy({key: value for h in holders for key, value in h.read().items()}))
+        return State(copy({key: value for h in adapters for key, value in h.read().items()}))
 
 
-def restore(holders: Iterable[Holder], state: Mapping[Key, Any]) -> None:
+def restore(adapters: Iterable[Adapter], state: Mapping[Key, Any]) -> None:
     with torch.inference_mode(False):
-        for holder in holders:
-            holder.write(state)
+        for adapter in adapters:
+            adapter.write(state)
     torch.clear_autocast_cache()  # it would serve casts of the weights from before the restore

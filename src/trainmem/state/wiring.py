@@ -1,4 +1,4 @@
-"""Holders for what is not a value: ties, modes, and which tensors an optimizer holds."""
+"""Adapters for what is not a value: ties, modes, and which tensors an optimizer holds."""
 
 from collections.abc import Mapping
 from typing import Any

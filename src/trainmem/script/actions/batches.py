@@ -10,7 +10,7 @@ from torch import Tensor
 from trainmem.script.actions.snapshots import load, store
 from trainmem.script.discovery.access_paths import Scope
 from trainmem.script.discovery.layout import Layout
-from trainmem.script.discovery.live import Live, global_holders
+from trainmem.script.discovery.live import Live, global_adapters
 from trainmem.script.protocol import BATCH_ORDER, Plan
 from trainmem.script.tracking.passes import data_in
 from trainmem.state.values import copied, map_leaves
@@ -74,7 +74,7 @@ class Batches:
             if key.owner in live.variables:
                 live.write_variable(key.owner, value)
             elif key.owner in self._generators:
-                global_holders()[key.owner].write(values)
+                global_adapters()[key.owner].write(values)
         return swapped(inputs, dict(zip(map(id, data_in(inputs)), data, strict=False)))
 
 

@@ -90,20 +90,20 @@ class Scope:
         return follow(self.root(route[0]), route[1:])
 
     def set(self, route: Route, value: Any) -> None:
-        holder = self.get(route[:-1])
+        parent = self.get(route[:-1])
         kind, key = route[-1]
-        if isinstance(holder, GeneratorType):
-            holder = holder.gi_frame
-        if isinstance(holder, FrameType):
-            holder.f_locals[key] = value
+        if isinstance(parent, GeneratorType):
+            parent = parent.gi_frame
+        if isinstance(parent, FrameType):
+            parent.f_locals[key] = value
             if sys.version_info < (3, 13):  # until then f_locals is a copy
-                ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(holder), ctypes.c_int(0))
-        elif isinstance(holder, FunctionType) and kind == "name":
-            _cells(holder)[key].cell_contents = value
+                ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(parent), ctypes.c_int(0))
+        elif isinstance(parent, FunctionType) and kind == "name":
+            _cells(parent)[key].cell_contents = value
         elif kind == "attribute":
-            (setattr if isinstance(holder, type) else object.__setattr__)(holder, key, value)
-        elif holder is not MISSING and not isinstance(holder, tuple):
-            holder[key] = value
+            (setattr if isinstance(parent, type) else object.__setattr__)(parent, key, value)
+        elif parent is not MISSING and not isinstance(parent, tuple):
+            parent[key] = value
 
 
 def follow(value: Any, steps: Route) -> Any:

@@ -12,11 +12,11 @@ from trainmem.script.discovery.layout import Layout, named_parameters
 from trainmem.script.discovery.walk import Found, is_plain, kind_of, walk
 from trainmem.script.discovery.weight_copies import is_under
 from trainmem.state.carriers import WIRING, Key
-from trainmem.state.modules import ModuleHolder
-from trainmem.state.objects import holder_for
-from trainmem.state.optimizers import OptimizerHolder, held_parameters
-from trainmem.state.rng import GeneratorHolder, global_generators
-from trainmem.state.snapshot import Holder
+from trainmem.state.modules import ModuleAdapter
+from trainmem.state.objects import adapter_for
+from trainmem.state.optimizers import OptimizerAdapter, held_parameters
+from trainmem.state.rng import GeneratorAdapter, global_generators
+from trainmem.state.snapshot import Adapter
 from trainmem.state.values import copied, identical, map_leaves, tensors
 from trainmem.state.wiring import ModuleWiring, OptimizerWiring
 
@@ -26,9 +26,9 @@ _PARAMETER = "<parameter> "  # marks a dict key that stands for a parameter, or 
 _PARAMETER_ID = "<id of> "
 
 
-def global_holders() -> dict[str, GeneratorHolder]:
+def global_adapters() -> dict[str, GeneratorAdapter]:
     named = {_GLOBAL_NAMES.get(name, name): g for name, g in global_generators().items()}
-    return {name: GeneratorHolder(generator, name) for name, generator in named.items()}
+    return {name: GeneratorAdapter(generator, name) for name, generator in named.items()}
 
 
 class Live:
@@ -64,34 +64,36 @@ class Live:
 
     def _connect(self) -> None:
         self.parameters = named_parameters(self.of_kind("module"))
-        holders: dict[str, list[Holder]] = {n: [h] for n, h in global_holders().items()}
+        adapters: dict[str, list[Adapter]] = {n: [h] for n, h in global_adapters().items()}
         for path, module in self.of_kind("module").items():
-            holders[path] = [ModuleHolder(module, path), ModuleWiring(module, path)]
+            adapters[path] = [ModuleAdapter(module, path), ModuleWiring(module, path)]
         for path, optimizer in self.of_kind("optimizer").items():
             held = self.layout.held[path]
             # A stray tensor goes by the name of the parameter that the reference has there.
             names = {id(p): n for p, n in zip(held_parameters(optimizer), held, strict=False) if n}
             names.update((id(parameter), name) for name, parameter in self.parameters.items())
             loose = [index for index, name in enumerate(held) if name is None]
-            holders[path] = [
-                OptimizerHolder(optimizer, path, names),
+            adapters[path] = [
+                OptimizerAdapter(optimizer, path, names),
                 OptimizerWiring(optimizer, path, self.parameters, loose),
             ]
         for kind, carrier in (("scheduler", "schedule"), ("scaler", "scaler")):
-            holders.update({p: [holder_for(o, carrier, p)] for p, o in self.of_kind(kind).items()})
+            adapters.update(
+                {p: [adapter_for(o, carrier, p)] for p, o in self.of_kind(kind).items()}
+            )
         shared = [id(generator) for generator in global_generators().values()]
         for path, generator in self.of_kind("generator").items():
             if id(generator) not in shared:
-                holders[path] = [GeneratorHolder(generator, path)]
-        self.holders = holders
+                adapters[path] = [GeneratorAdapter(generator, path)]
+        self.adapters = adapters
         self._markers: dict[int, str] = {id(p): name for name, p in self.parameters.items()}
 
     def read(self) -> dict[Key, Any]:
         """Plain data only. The values may alias live tensors."""
         values = {}
-        for owner, holders in self.holders.items():
-            for holder in holders:
-                values.update(self._portable(holder, holder.read(), owner))
+        for owner, adapters in self.adapters.items():
+            for adapter in adapters:
+                values.update(self._portable(adapter, adapter.read(), owner))
         for path in self.variables:
             if aliases := self.aliases(path):
                 values[self.variable_key(path)] = self.without_parameters(aliases[0])
@@ -108,21 +110,21 @@ class Live:
     def has(self, owner: str) -> bool:
         """Does this process have a counterpart? A variable not yet bound is never read."""
         if owner not in self.variables:
-            return owner in self.holders
+            return owner in self.adapters
         return bool(self.aliases(owner)) or any(map(self._is_gap, self.variables[owner].routes))
 
     def _is_gap(self, route: Route) -> bool:
         """Is this an attribute or an entry that its object lacks?"""
-        kind, holder = route[-1][0], self.scope.get(route[:-1])
+        kind, parent = route[-1][0], self.scope.get(route[:-1])
         if kind == "name" or self.scope.get(route) is not MISSING:
             return False
-        return isinstance(holder, dict) if kind == "item" else bool(attributes(holder))
+        return isinstance(parent, dict) if kind == "item" else bool(attributes(parent))
 
-    def _portable(self, holder: Holder, values: Mapping[Key, Any], owner: str) -> dict[Key, Any]:
+    def _portable(self, adapter: Adapter, values: Mapping[Key, Any], owner: str) -> dict[Key, Any]:
         kept = {}
         for key, value in values.items():
             # The walk takes a module's attributes one by one, and inner optimizers by themselves.
-            covered = isinstance(holder, ModuleHolder) and key.carrier in (WIRING, "other")
+            covered = isinstance(adapter, ModuleAdapter) and key.carrier in (WIRING, "other")
             idle = key.carrier == "gradients" and not value.to_dense().any()
             if key.owner == owner and not (covered or idle):
                 value = self.without_parameters(value)
@@ -171,20 +173,20 @@ class Live:
         for owner, wanted in by_owner.items():
             if owner in self.variables:
                 self.write_variable(owner, source[wanted[0]])
-            for holder in self.holders.get(owner, ()):
-                self._write_holder(holder, wanted, source)
+            for adapter in self.adapters.get(owner, ()):
+                self._write_adapter(adapter, wanted, source)
         if any(key.carrier == WIRING for key in keys):
             self._connect()
 
-    def _write_holder(self, holder: Holder, keys: list[Key], source: Mapping[Key, Any]) -> None:
-        values = holder.read()
+    def _write_adapter(self, adapter: Adapter, keys: list[Key], source: Mapping[Key, Any]) -> None:
+        values = adapter.read()
         own = {self._relabelled(key): key for key in values}
         carriers = {
-            ModuleHolder: ("weights", "buffers", "gradients", "average"),
+            ModuleAdapter: ("weights", "buffers", "gradients", "average"),
             ModuleWiring: (WIRING, "other"),
-            OptimizerHolder: ("optimizer", "schedule"),
+            OptimizerAdapter: ("optimizer", "schedule"),
             OptimizerWiring: (WIRING, "weights"),
-        }.get(type(holder))
+        }.get(type(adapter))
         keys = [key for key in keys if carriers is None or key.carrier in carriers]
         for key in keys:
             target = own.get(key, key)
@@ -193,7 +195,7 @@ class Live:
             else:
                 values.pop(target, None)
         if keys:
-            holder.write(values)
+            adapter.write(values)
 
     def write_variable(self, path: str, value: Any, *, in_place: bool = True) -> None:
         routes = self.variables[path].routes

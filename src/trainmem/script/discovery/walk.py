@@ -168,7 +168,7 @@ def _children(value: Any, kind: str | None, scope: Scope) -> Iterator[tuple[Rout
                     yield (*prefix, step), child
         return
     for step, child in _steps(value, scope):
-        # An optimizer's holder takes its data. What else it points to may be state too.
+        # An optimizer's adapter takes its data. What else it points to may be state too.
         if kind != "optimizer" or not (is_plain(child) or step[1] in ("state", "param_groups")):
             yield (step,), child
 
@@ -186,8 +186,10 @@ def _steps(value: Any, scope: Scope) -> list[tuple[Step, Any]]:
         return _named_steps("attribute", value) if scope.is_own(str(value.__module__)) else []
     opaque = (ModuleType, MethodType, Tensor, np.ndarray, enum.Enum, _BaseDataLoaderIter)
     standard = access_paths.package(str(kind.__module__)) in sys.stdlib_module_names
-    holder = issubclass(kind, SimpleNamespace | functools.partial) or kind.__module__ == "argparse"
-    if issubclass(kind, opaque) or (standard and not holder):
+    namespace = (
+        issubclass(kind, SimpleNamespace | functools.partial) or kind.__module__ == "argparse"
+    )
+    if issubclass(kind, opaque) or (standard and not namespace):
         return []
     return _named_steps("attribute", value)
 
