@@ -22,9 +22,10 @@ from trainmem.engines.loop import LoopEngine, alike, check_horizon
 from trainmem.engines.phase import Draw, Phase, Step, overridden, steps
 from trainmem.engines.probe import Chunk, unmasked
 from trainmem.state.carriers import Key
+from trainmem.state.compare import identical
 from trainmem.state.optimizers import held_parameters
 from trainmem.state.snapshot import State, capture
-from trainmem.state.values import identical, map_leaves
+from trainmem.state.values import map_leaves
 
 ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad, optim.Adadelta),

@@ -1,7 +1,7 @@
 """A model with everything that trains it."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -13,10 +13,9 @@ from trainmem.engines.batches import default_loss, default_predict
 from trainmem.errors import InputError, check_choice, check_count
 from trainmem.state.carriers import Key
 from trainmem.state.distances import OUTPUTS
-from trainmem.state.modules import ModuleAdapter
-from trainmem.state.objects import AttributeAdapter, adapter_for
-from trainmem.state.optimizers import OptimizerAdapter, held_parameters, is_optimizer
-from trainmem.state.rng import GENERATORS, global_generators
+from trainmem.state.inventory import Inventory, as_list
+from trainmem.state.optimizers import held_parameters, is_optimizer
+from trainmem.state.rng import GENERATORS
 from trainmem.state.snapshot import Adapter
 from trainmem.state.storage import PLACES
 
@@ -102,59 +101,33 @@ class Learner:
         return held_parameters(self.optimizers[0])[0].device
 
     @property
+    def inventory(self) -> Inventory:
+        return Inventory(
+            self.model,
+            self.optimizers,
+            self.schedulers,
+            self.scaler,
+            self.average,
+            self.extras,
+            self.accumulation if self.accumulate > 1 else None,
+            self.copy_frozen,
+        )
+
+    @property
     def modules(self) -> dict[str, nn.Module]:
-        named = {"model": self.model, "average": self.average, **self.extras}
-        return {name: part for name, part in named.items() if isinstance(part, nn.Module)}
+        return self.inventory.modules
 
     @property
     def generators(self) -> dict[str, Any]:
-        """The global random generators, those in `extras`, and those that modules own."""
-        owned = {
-            ".".join(filter(None, (owner, path, name))): value
-            for owner, module in self.modules.items()
-            for path, child in module.named_modules()
-            for name, value in vars(child).items()
-            if isinstance(value, GENERATORS)
-        }
-        given = {f"extras.{n}": v for n, v in self.extras.items() if isinstance(v, GENERATORS)}
-        return {**global_generators(), **owned, **given}
+        return self.inventory.generators
 
     @property
     def frozen(self) -> dict[Key, Tensor]:
-        """The weights that `adapters` leaves out."""
-        return {
-            Key("weights", "model", name): parameter
-            for name, parameter in self.model.named_parameters()
-            if not (self.copy_frozen or parameter.requires_grad)
-        }
+        return self.inventory.frozen
 
     @property
     def adapters(self) -> list[Adapter]:
-        """Adapters for all of the training state but `frozen` and `generators`."""
-        frozen = {id(parameter) for parameter in self.frozen.values()}
-        adapters: list[Adapter] = [
-            ModuleAdapter(self.model, "model", keep=lambda p: id(p) not in frozen)
-        ]
-        if loose := _loose_parameters(self):
-            shelf = nn.Module()
-            shelf._parameters.update((str(index), p) for index, p in enumerate(loose))
-            adapters.append(ModuleAdapter(shelf, "parameters"))
-        names = {id(p): name for name, p in self.model.named_parameters()}
-        adapters += [
-            OptimizerAdapter(o, n, names) for n, o in numbered("optimizer", self.optimizers)
-        ]
-        adapters += [
-            adapter_for(s, "schedule", n) for n, s in numbered("scheduler", self.schedulers)
-        ]
-        for carrier, live in (("scaler", self.scaler), ("average", self.average)):
-            if live is not None:
-                adapters.append(adapter_for(live, carrier, carrier))
-        for name, live in self.extras.items():
-            if not isinstance(live, GENERATORS):
-                adapters.append(adapter_for(live, "other", name))
-        if self.accumulate > 1:
-            adapters.append(AttributeAdapter(self.accumulation, "gradients", "accumulation"))
-        return adapters
+        return self.inventory.adapters
 
     holders = adapters  # the name that the first release's manual gives
 
@@ -162,22 +135,6 @@ class Learner:
 def needs_closure(optimizer: Any) -> bool:
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
-
-
-def as_list(given: Any) -> list[Any]:
-    if given is None:
-        return []
-    return list(given) if isinstance(given, list | tuple) else [given]
-
-
-def numbered(kind: str, parts: Sequence[Any]) -> list[tuple[str, Any]]:
-    return [(kind if len(parts) == 1 else f"{kind}[{i}]", part) for i, part in enumerate(parts)]
-
-
-def _loose_parameters(learner: Learner) -> list[Any]:
-    """Tensors that are trained but belong to no module, such as a loss's temperature."""
-    known = {id(p) for module in learner.modules.values() for p in module.parameters()}
-    return [p for o in learner.optimizers for p in held_parameters(o) if id(p) not in known]
 
 
 def _check_arguments(learner: Learner) -> None:
@@ -243,7 +200,7 @@ def _check_wiring(learner: Learner) -> None:
             "The optimizer holds none of the model's parameters; build it from "
             "model.parameters() after the model is copied, moved or loaded."
         )
-    if missed and _loose_parameters(learner):
+    if missed and learner.inventory.loose_parameters:
         raise InputError(
             f"The optimizer holds tensors that are not the model's parameters, and misses "
             f"{missed[0]}; build it again after replacing a layer."

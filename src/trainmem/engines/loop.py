@@ -18,12 +18,12 @@ from trainmem.engines.stepping import Stepper
 from trainmem.errors import InputError, check_choice
 from trainmem.state import optimizer_reset
 from trainmem.state.carriers import Key, as_selectors, check_slots, select
+from trainmem.state.compare import identical
 from trainmem.state.frozen import FrozenAdapter
 from trainmem.state.optimizers import OptimizerAdapter
 from trainmem.state.rng import preserved, reseed, seed_for
 from trainmem.state.snapshot import State, capture, restore
 from trainmem.state.storage import Place
-from trainmem.state.values import identical
 
 _NOT_READ_BY_A_GRADIENT = ("optimizer", "schedule")
 

@@ -5,16 +5,12 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from trainmem.records.checkpoints import Contents, read_checkpoint
 from trainmem.records.result import Diff, Difference
 from trainmem.report.page import Finding
 from trainmem.state.carriers import CARRIERS, WIRING
-from trainmem.state.contrast import contrast, summary
-from trainmem.state.values import identical
+from trainmem.state.compare import ABSENT, difference, distance
 
-_CHUNK = 2**20  # elements
 _ORDER = (*CARRIERS[:-1], WIRING, "other")
 
 
@@ -69,31 +65,12 @@ def _unwrapped(contents: Contents) -> tuple[str, dict[str, str]]:
 
 
 def _difference(carrier: str, path: str, ours: Contents, theirs: Contents) -> Difference | None:
-    if path not in ours or path not in theirs:
-        sides = (summary(side[path][1]) if path in side else "absent" for side in (ours, theirs))
-        return Difference(carrier, path, next(sides), next(sides))
-    first, second = ours[path][1], theirs[path][1]
-    if identical(first, second):
+    first, second = (side[path][1] if path in side else ABSENT for side in (ours, theirs))
+    if (found := difference(first, second)) is None:
         return None
-    if carrier == "rng":
+    if carrier == "rng" and found.kind != "absent":
         return Difference(carrier, path, "one state", "another")
-    element, a, b = contrast(first, second)
-    if isinstance(first, Tensor) and isinstance(second, Tensor) and first.dtype != second.dtype:
-        a, b = (f"{value.dtype}".removeprefix("torch.") for value in (first, second))
-    return Difference(carrier, path, a, b, element, _distance(first, second))
-
-
-def _distance(first: Any, second: Any) -> float | None:
-    if type(first) in (int, float) and type(second) in (int, float):
-        return abs(first - second)
-    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
-        return None
-    if first.shape != second.shape or first.is_quantized or second.is_quantized:
-        return None
-    wide = complex if first.is_complex() or second.is_complex() else float
-    chunks = (value.detach().to_dense().reshape(-1).split(_CHUNK) for value in (first, second))
-    pairs = zip(*chunks, strict=True)
-    return math.hypot(*(float((x.to(wide) - y.to(wide)).norm()) for x, y in pairs))
+    return Difference(carrier, path, found.a, found.b, found.element, distance(first, second))
 
 
 def _sizes(carrier: str, carriers: dict[str, str], differences: list[Difference]) -> dict[str, Any]:

@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainmem.engines.learner import Learner, as_list, numbered
+from trainmem.engines.learner import Learner
 from trainmem.errors import InputError
 from trainmem.records import log
 from trainmem.state.carriers import WIRING
 from trainmem.state.checksums import checksum
+from trainmem.state.inventory import as_list, numbered
 from trainmem.state.modules import ModuleAdapter
 from trainmem.state.objects import adapter_for
 from trainmem.state.optimizers import OptimizerAdapter, held_parameters, innermost, is_optimizer

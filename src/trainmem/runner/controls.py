@@ -9,8 +9,8 @@ import numpy as np
 from trainmem.engines.engine import Reading, groups
 from trainmem.engines.loop import LoopEngine
 from trainmem.runner.measurement import Branches
+from trainmem.state.compare import identical
 from trainmem.state.snapshot import State
-from trainmem.state.values import identical
 
 Floor = dict[str, float]  # by metric
 

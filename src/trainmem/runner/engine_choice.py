@@ -16,9 +16,10 @@ from trainmem.engines.loop import LoopEngine
 from trainmem.engines.phase import Draw, Phase, steps
 from trainmem.errors import InputError
 from trainmem.runner.measurement import Cost
+from trainmem.state.compare import identical
 from trainmem.state.rng import generator_adapters
 from trainmem.state.snapshot import State
-from trainmem.state.values import identical, tensors
+from trainmem.state.values import tensors
 
 ENGINES = ("auto", "loop", "batched")
 LOOP_BLOCK = 8  # repeats between two writes to the journal

@@ -24,7 +24,7 @@ from trainmem.script.process.channel import Channel
 from trainmem.script.protocol import Plan
 from trainmem.script.tracking.lines import Counters
 from trainmem.script.tracking.updates import Averages
-from trainmem.state.values import identical
+from trainmem.state.compare import identical
 
 
 class Meeting:

@@ -8,7 +8,8 @@ from torch import Tensor
 from trainmem.errors import InputError
 from trainmem.state.carriers import Key
 from trainmem.state.checksums import tensor_checksum
-from trainmem.state.values import copied, identical
+from trainmem.state.compare import identical
+from trainmem.state.values import copied
 
 BACKUP_BYTES = 32 * 2**20
 

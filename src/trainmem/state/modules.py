@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainmem.state.carriers import WIRING, Key
-from trainmem.state.values import SCALARS, copied, overwritten
+from trainmem.state.in_place import Originals, write_into
+from trainmem.state.values import SCALARS, copied
 
 _TORCH_OWN = frozenset(vars(nn.Module())) - {"training"}
 
@@ -49,6 +50,7 @@ class ModuleAdapter:
             for prefix, child in module.named_modules()
             if type(child).get_extra_state is not nn.Module.get_extra_state
         ]
+        self._originals = Originals(self.read)
 
     def read(self) -> dict[Key, Any]:
         values: dict[Key, Any] = {self._trainable: tuple(p.requires_grad for p in self._all)}
@@ -64,13 +66,15 @@ class ModuleAdapter:
     def write(self, values: Mapping[Key, Any]) -> None:
         for parameter, trainable in zip(self._all, values[self._trainable], strict=True):
             parameter.requires_grad = trainable
+        self._originals.begin(self._all)
+        restored = self._originals.restored
         for weight, gradient, parameter in self._parameters:
-            parameter.data.copy_(values[weight])
-            parameter.grad = copied(values[gradient]) if gradient in values else None
+            write_into(parameter, values[weight])
+            parameter.grad = restored(gradient, values[gradient]) if gradient in values else None
         for key, child, name in self._buffers:
-            child._buffers[name] = overwritten(child._buffers[name], values[key])
+            child._buffers[name] = restored(key, values[key])
         for key, child in self._attributes:
-            _write_attributes(child, values[key])
+            _write_attributes(child, restored(key, values[key]))
         for key, child in self._extra:
             child.set_extra_state(copied(values[key]))
 
@@ -96,6 +100,4 @@ def _write_attributes(module: nn.Module, values: Mapping[str, Any]) -> None:
     for name in live.keys() - values.keys() - _TORCH_OWN:
         if _plain(live[name]):
             del live[name]
-    for name, value in values.items():
-        if name not in live or live[name] is not value:
-            live[name] = overwritten(live.get(name), value)
+    live.update(values)

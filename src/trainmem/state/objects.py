@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trainmem.state.carriers import Key
+from trainmem.state.in_place import Originals, write_into
 from trainmem.state.modules import ModuleAdapter
 from trainmem.state.snapshot import Adapter
-from trainmem.state.values import copied, is_data, overwritten
+from trainmem.state.values import copied, is_data
 
 
 def adapter_for(live: Any, carrier: str, owner: str) -> Adapter:
@@ -19,6 +20,8 @@ def adapter_for(live: Any, carrier: str, owner: str) -> Adapter:
         return ScalerAdapter(live, carrier, owner)
     if hasattr(live, "state_dict") and hasattr(live, "load_state_dict"):
         return StateDictAdapter(live, carrier, owner)
+    if isinstance(live, dict | list | Tensor):
+        return ContainerAdapter(live, carrier, owner)
     return AttributeAdapter(live, carrier, owner)
 
 
@@ -51,18 +54,45 @@ class ScalerAdapter(StateDictAdapter):
         getattr(self.live, "_per_optimizer_states", {}).clear()
 
 
+class ContainerAdapter(_ObjectAdapter):
+    """For a tensor, or a dict or list of values, such as averaged weights."""
+
+    def __init__(self, live: Any, carrier: str, owner: str) -> None:
+        super().__init__(live, carrier, owner)
+        self._key, self._originals = Key(carrier, owner), Originals(self.read)
+
+    def read(self) -> dict[Key, Any]:
+        return {self._key: self.live}
+
+    def write(self, values: Mapping[Key, Any]) -> None:
+        if isinstance(self.live, Tensor):
+            write_into(self.live, values[self._key])
+            return
+        self._originals.begin()
+        content = self._originals.restored(self._key, values[self._key])
+        self.live.clear()
+        (self.live.update if isinstance(self.live, dict) else self.live.extend)(content)
+
+
 class AttributeAdapter(_ObjectAdapter):
     """For an object without `state_dict`: its attributes that are data."""
+
+    def __init__(self, live: Any, carrier: str, owner: str) -> None:
+        super().__init__(live, carrier, owner)
+        self._originals = Originals(lambda: self._entries(self.read()))
 
     def read(self) -> dict[Key, Any]:
         return self._keyed({name: v for name, v in vars(self.live).items() if is_data(v)})
 
     def write(self, values: Mapping[Key, Any]) -> None:
         entries, live = self._entries(values), vars(self.live)
+        self._originals.begin()
         for key in self.read():
             if key.name not in entries:
                 del live[key.name]
-        live.update((name, overwritten(live.get(name), value)) for name, value in entries.items())
+        live.update(
+            (name, self._originals.restored(name, value)) for name, value in entries.items()
+        )
 
 
 holder_for = adapter_for  # the name that the first release's manual gives

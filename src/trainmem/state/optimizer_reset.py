@@ -8,8 +8,9 @@ import torch
 
 from trainmem.errors import InputError, warn
 from trainmem.state.carriers import Key
+from trainmem.state.compare import identical
 from trainmem.state.optimizers import OptimizerAdapter, wrapped
-from trainmem.state.values import SCALARS, copied, identical, map_leaves
+from trainmem.state.values import SCALARS, copied, map_leaves
 
 # Slots that do not start at zero: at a constant, or at the value of a hyperparameter.
 _STARTS: dict[str, float | str] = {

@@ -1,12 +1,14 @@
 """The state of an optimizer: slots by parameter name, hyperparameters, a wrapper's attributes."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from trainmem.state.carriers import Key
-from trainmem.state.values import copied, is_data, map_leaves, overwritten
+from trainmem.state.in_place import Originals, laid_out_like, overwritten
+from trainmem.state.values import is_data, map_leaves
 
 _NOT_STATE = frozenset({"defaults", "param_groups", "state", "_params"})
 # Bookkeeping of torch.optim, of its schedulers and of GradScaler.
@@ -63,6 +65,7 @@ class OptimizerAdapter:
             for index, parameter in enumerate(held_parameters(optimizer))
         }
         self._held = {id(parameter) for parameter in self.parameters.values()}
+        self._originals = Originals(self.read)
 
     def _own(self, value: Any) -> bool:
         """Wrappers often alias the inner optimizer's state and groups, which it holds itself."""
@@ -109,18 +112,37 @@ class OptimizerAdapter:
     def _referenced(self, leaf: Any) -> Any:
         return _Reference(leaf) if id(leaf) in self._held else leaf
 
+    def placed(self, values: Mapping[Key, Any]) -> dict[Key, Any]:
+        """This optimizer's slots among `values`, which come from a file, each beside its parameter.
+
+        That is where the optimizer's own load puts them. Fused kernels also need its strides.
+        """
+        groups = {id(p): group for group in self.optimizer.param_groups for p in group["params"]}
+        placed = {}
+        for key, value in values.items():
+            if key[:2] == ("optimizer", self.owner) and key.name in self.parameters:
+                parameter = self.parameters[key.name]
+                on_device = any(map(groups[id(parameter)].get, ("fused", "capturable")))
+                if key.slot != "step" or on_device:
+                    placed[key] = map_leaves(partial(_beside, parameter), value)
+        for inner in self.inner:
+            placed |= inner.placed(values)
+        return placed
+
     def write(self, values: Mapping[Key, Any]) -> None:
+        held = list(self.parameters.values())
+        self._originals.begin([*held, *(p.grad for p in held if p.grad is not None)])
         entries: dict[str, dict[str, Any]] = {}
-        for key in values:
+        for key, value in values.items():
             if key.owner == self.owner and key.carrier in ("optimizer", "schedule"):
-                entries.setdefault(key.name, {})[key.slot] = values[key]
+                if key.carrier == "optimizer":
+                    value = self._originals.restored(key, value)
+                entries.setdefault(key.name, {})[key.slot] = value
         attributes = entries.get("", {})
         if (slots := self.slots) is not None:
             slots.clear()
-            slots.update(copied(attributes.pop("state", {})))
-            slots.update(
-                (p, copied(entries[n])) for n, p in self.parameters.items() if n in entries
-            )
+            slots.update(attributes.pop("state", {}))
+            slots.update((p, entries[n]) for n, p in self.parameters.items() if n in entries)
         self._write_attributes(attributes)
         for index, group in enumerate(self.groups):
             _write_group(group, entries.get(f"param_groups[{index}]", {}))
@@ -132,9 +154,11 @@ class OptimizerAdapter:
         for name in self.attributes().keys() - attributes.keys():
             del live[name]
         for name, value in attributes.items():
-            live[name] = map_leaves(
-                lambda x: x() if isinstance(x, _Reference) else x, copied(value)
-            )
+            live[name] = map_leaves(lambda x: x() if isinstance(x, _Reference) else x, value)
+
+
+def _beside(parameter: Tensor, leaf: Any) -> Any:
+    return laid_out_like(parameter, leaf) if isinstance(leaf, Tensor) else leaf
 
 
 def _fields(group: Mapping[str, Any]) -> list[str]:

@@ -6,7 +6,8 @@ from typing import Any, Protocol
 import torch
 
 from trainmem.state.carriers import Key, select
-from trainmem.state.values import copied, identical
+from trainmem.state.compare import differing
+from trainmem.state.values import copied
 
 
 class Adapter(Protocol):
@@ -57,11 +58,7 @@ class State(Mapping[Key, Any]):
         return State(values)
 
     def differences(self, other: "State") -> list[Key]:
-        return [
-            key
-            for key in {**self._values, **other._values}
-            if key not in self or key not in other or not identical(self[key], other[key])
-        ]
+        return differing(self._values, other._values)
 
 
 def capture(adapters: Iterable[Adapter], copy: Callable[[Any], Any] = copied) -> State:

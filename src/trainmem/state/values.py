@@ -1,4 +1,4 @@
-"""Copying, comparing and hashing the nested values that a state is made of."""
+"""Copying and hashing the nested values that a state is made of."""
 
 import copy
 import hashlib
@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
-_SEQUENCES = (list, tuple, deque)
-_CONTAINERS = (*_SEQUENCES, dict, Mapping)
+SEQUENCES = (list, tuple, deque)
+_CONTAINERS = (*SEQUENCES, dict, Mapping)
 # Known by type alone: asking Mapping is slow, and watchers walk values at every step.
 _USUAL_LEAVES = frozenset({*SCALARS, Tensor, torch.nn.Parameter})
 HOME = "_trainmem_home"  # set on a tensor that is kept off its device; copies go back there
@@ -27,7 +27,7 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
         for name, item in value.items():
             rebuilt[name] = map_leaves(function, item)
         return rebuilt
-    if isinstance(value, _SEQUENCES):
+    if isinstance(value, SEQUENCES):
         items = [map_leaves(function, item) for item in value]
         if isinstance(value, deque):
             return deque(items, value.maxlen)
@@ -39,7 +39,7 @@ def leaves(value: Any) -> Iterator[Any]:
     if type(value) in _USUAL_LEAVES or not isinstance(value, _CONTAINERS):
         yield value
         return
-    for item in value if isinstance(value, _SEQUENCES) else value.values():
+    for item in value if isinstance(value, SEQUENCES) else value.values():
         if type(item) in _USUAL_LEAVES:
             yield item
         else:
@@ -68,56 +68,15 @@ def _copied_leaf(leaf: Any) -> Any:
     return copy.deepcopy(leaf)
 
 
-def overwritten(live: Any, value: Any) -> Any:
-    """`value`, written into the tensor `live` where it fits, so that views of it stay valid."""
-    fits = (
-        isinstance(live, Tensor)
-        and isinstance(value, Tensor)
-        and (live.shape, live.dtype, live.layout) == (value.shape, value.dtype, value.layout)
-        and live.layout == torch.strided
-        and live.grad_fn is None
-        and not live.is_inference()
-        and 0 not in live.stride()  # an expanded tensor cannot be written to
-    )
-    if not fits:
-        return copied(value)
-    # Through `.data`, so that a graph which the caller still holds stays usable.
-    live.data.copy_(value)
-    return live
-
-
-def identical(first: Any, second: Any) -> bool:
-    """Equal bit for bit: NaN equals NaN, and another dtype is another value."""
-    if first is second:
-        return True
-    if isinstance(first, Tensor) or isinstance(second, Tensor):
-        return _identical_tensors(first, second)
-    if isinstance(first, Mapping) and isinstance(second, Mapping):
-        return first.keys() == second.keys() and all(identical(first[k], second[k]) for k in first)
-    if isinstance(first, _SEQUENCES) and isinstance(second, _SEQUENCES):
-        return len(first) == len(second) and all(map(identical, first, second))
-    if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
-        return fingerprint(first) == fingerprint(second)
-    if _compares_by_identity(first) and type(first) is type(second):
-        return identical(vars(first), vars(second))
-    return bool(first == second or (first != first and second != second))
-
-
-def _compares_by_identity(value: Any) -> bool:
-    plain_object = hasattr(value, "__dict__") and not callable(value)
-    return plain_object and type(value).__eq__ is object.__eq__
-
-
-def _identical_tensors(first: Any, second: Any) -> bool:
-    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
-        return False
-    if (first.shape, first.dtype) != (second.shape, second.dtype):
-        return False
-    return torch.equal(as_bytes(first), as_bytes(second.to(first.device)))
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, and any other tensor as it is. Nothing is communicated."""
+    return tensor if type(tensor) in _USUAL_LEAVES else getattr(tensor, "_local_tensor", tensor)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    dense = tensor.detach().to_dense().resolve_conj().contiguous()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    dense = local(tensor).detach().to_dense().resolve_conj().contiguous()
     # A one-element tensor counts as contiguous with any stride, which `view` refuses.
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 

@@ -16,8 +16,8 @@ from trainmem.script.discovery.live import Live
 from trainmem.script.discovery.uses import names_in_use
 from trainmem.state.carriers import WIRING, Key
 from trainmem.state.checksums import checksum
-from trainmem.state.contrast import contrast
-from trainmem.state.values import identical, tensors
+from trainmem.state.compare import difference, identical
+from trainmem.state.values import tensors
 
 BATCH = "data:batch"
 _SLOT_NAMES = {"exp_avg": "moments", "momentum_buffer": "momentum"}
@@ -117,7 +117,8 @@ def _described(
     if key.carrier == "rng":
         where, texts = "", [f"state {checksum(value)[:8]}" for value in (theirs, mine)]
     else:
-        where, *texts = contrast(theirs, mine)
+        found = difference(theirs, mine)
+        where, texts = (found.element, [found.a, found.b]) if found else ("", ["", ""])
     start = snapshot.at_start.get(key.owner)
     plain = variable is not None and key.carrier == "other" and name != BATCH
     return {

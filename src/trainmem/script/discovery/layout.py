@@ -7,8 +7,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from trainmem.script.discovery.access_paths import Scope
-from trainmem.script.discovery.walk import Found, address, walk
+from trainmem.script.discovery.walk import Found, walk
 from trainmem.script.discovery.weight_copies import is_shadow, shadow_modules
+from trainmem.state.in_place import address
 from trainmem.state.optimizers import held_parameters
 from trainmem.state.values import leaves, tensors
 

@@ -12,12 +12,13 @@ from trainmem.script.discovery.layout import Layout, named_parameters
 from trainmem.script.discovery.walk import Found, is_plain, kind_of, walk
 from trainmem.script.discovery.weight_copies import is_under
 from trainmem.state.carriers import WIRING, Key
+from trainmem.state.compare import identical
 from trainmem.state.modules import ModuleAdapter
 from trainmem.state.objects import adapter_for
 from trainmem.state.optimizers import OptimizerAdapter, held_parameters
 from trainmem.state.rng import GeneratorAdapter, global_generators
 from trainmem.state.snapshot import Adapter
-from trainmem.state.values import copied, identical, map_leaves, tensors
+from trainmem.state.values import copied, map_leaves, tensors
 from trainmem.state.wiring import ModuleWiring, OptimizerWiring
 
 TORCH_GENERATOR = "torch.default_generator"

@@ -18,6 +18,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from trainmem.script.discovery import access_paths
 from trainmem.script.discovery.access_paths import Route, Scope, Step
+from trainmem.state.in_place import address
 from trainmem.state.optimizers import is_optimizer
 from trainmem.state.rng import GENERATORS
 from trainmem.state.values import SCALARS
@@ -142,10 +143,6 @@ def _identity(value: Any, route: Route) -> Any:
     if isinstance(items, list) and len(items) > 1 and all(type(i) is Tensor for i in items):
         return tuple(map(address, items))  # a dict and its `state_dict()` are one thing
     return id(value)
-
-
-def address(tensor: Tensor) -> int:
-    return tensor.data_ptr() if tensor.layout is torch.strided and tensor.numel() else id(tensor)
 
 
 def _holds_own(value: Any, scope: Scope, inherited: bool) -> bool:

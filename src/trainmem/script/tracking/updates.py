@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from trainmem.script.discovery.access_paths import MISSING, Route, Scope, follow
 from trainmem.script.discovery.layout import Layout
-from trainmem.script.discovery.walk import address
 from trainmem.script.tracking.passes import Pass
 from trainmem.state.checksums import checksum, combined, tensor_checksum
+from trainmem.state.in_place import address
 from trainmem.state.optimizers import held_parameters
 from trainmem.state.values import tensors
 

@@ -1,0 +1,154 @@
+"""The one list of what holds a training run's state, and under which carrier.
+
+Snapshots, records and saved states are made from an `Inventory`. The audit finds its objects by
+walking the script, and asks `kind_of` and `adapter_of_kind` about each.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from trainmem.state.carriers import Key
+from trainmem.state.modules import ModuleAdapter
+from trainmem.state.objects import AttributeAdapter, adapter_for
+from trainmem.state.optimizers import OptimizerAdapter, held_parameters
+from trainmem.state.rng import GENERATORS, GeneratorAdapter, generator_adapters, global_generators
+from trainmem.state.snapshot import Adapter
+
+_KINDS: dict[str, Any] = {
+    "module": nn.Module,
+    "generator": GENERATORS,
+    "scheduler": torch.optim.lr_scheduler.LRScheduler,
+    "scaler": torch.amp.GradScaler,
+    "loader": DataLoader,
+}
+_CARRIERS = {"scheduler": "schedule", "scaler": "scaler"}
+
+
+def kind_of(value: Any) -> str | None:
+    """One of `_KINDS`, by type alone: `isinstance` would ask a proxy, and so run its code."""
+    kind = type(value)
+    if kind.__name__ == "SystemRandom":  # it has no state
+        return None
+    return next((name for name, types in _KINDS.items() if issubclass(kind, types)), None)
+
+
+def is_data_source(value: Any) -> bool:
+    """A loader, sampler or data set, or an object of the user's own that yields batches."""
+    kind = type(value)
+    if issubclass(kind, (DataLoader, Dataset, Sampler)):
+        return True
+    container = issubclass(kind, (nn.Module, Tensor, Mapping, Sequence)) or hasattr(kind, "keys")
+    standard = kind.__module__.partition(".")[0] in ("builtins", "collections", "numpy")
+    return not (container or standard) and (hasattr(kind, "__next__") or hasattr(kind, "__iter__"))
+
+
+def adapter_of_kind(kind: str, live: Any, owner: str, names: Mapping[int, str]) -> Adapter:
+    """`names` maps the id of each parameter to its name."""
+    if kind == "module":
+        return ModuleAdapter(live, owner)
+    if kind == "optimizer":
+        return OptimizerAdapter(live, owner, names)
+    if kind == "generator":
+        return GeneratorAdapter(live, owner)
+    return adapter_for(live, _CARRIERS[kind], owner)
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """The live objects of one training run. Its properties look at them anew on each use."""
+
+    model: nn.Module
+    optimizers: Sequence[Any]
+    schedulers: Sequence[Any] = ()
+    scaler: Any = None
+    average: Any = None
+    extras: Mapping[str, Any] = field(default_factory=dict)
+    accumulation: Any = None  # counts the batches since the last update
+    copy_frozen: bool = True
+
+    @property
+    def modules(self) -> dict[str, nn.Module]:
+        named = {"model": self.model, "average": self.average, **self.extras}
+        return {name: part for name, part in named.items() if isinstance(part, nn.Module)}
+
+    @property
+    def parameter_names(self) -> dict[int, str]:
+        return {id(parameter): name for name, parameter in self.model.named_parameters()}
+
+    @property
+    def loose_parameters(self) -> list[Tensor]:
+        """Tensors that are trained but belong to no module, such as a loss's temperature."""
+        known = {id(p) for module in self.modules.values() for p in module.parameters()}
+        return [p for o in self.optimizers for p in held_parameters(o) if id(p) not in known]
+
+    @property
+    def generators(self) -> dict[str, Any]:
+        """The global random generators, those in `extras`, and those that modules own."""
+        owned = {
+            ".".join(filter(None, (owner, path, name))): value
+            for owner, module in self.modules.items()
+            for path, child in module.named_modules()
+            for name, value in vars(child).items()
+            if isinstance(value, GENERATORS) and kind_of(value)
+        }
+        given = {f"extras.{n}": v for n, v in self.extras.items() if isinstance(v, GENERATORS)}
+        return {**global_generators(), **owned, **given}
+
+    @property
+    def frozen(self) -> dict[Key, Tensor]:
+        """The weights that `adapters` leaves out."""
+        return {
+            Key("weights", "model", name): parameter
+            for name, parameter in self.model.named_parameters()
+            if not (self.copy_frozen or parameter.requires_grad)
+        }
+
+    @property
+    def parts(self) -> list[tuple[str, str, Any]]:
+        """The carrier, name and object of each part but the model, optimizers and generators."""
+        parts = [("schedule", *named) for named in numbered("scheduler", self.schedulers)]
+        parts += [("scaler", "scaler", self.scaler), ("average", "average", self.average)]
+        parts += [
+            ("data" if is_data_source(live) else "other", name, live)
+            for name, live in self.extras.items()
+            if not isinstance(live, GENERATORS)
+        ]
+        return [part for part in parts if part[2] is not None]
+
+    @property
+    def adapters(self) -> list[Adapter]:
+        """For all of the state but `frozen` and `generators`. Weights come before optimizers."""
+        frozen = {id(parameter) for parameter in self.frozen.values()}
+        found: list[Adapter] = [
+            ModuleAdapter(self.model, "model", keep=lambda p: id(p) not in frozen)
+        ]
+        if loose := self.loose_parameters:
+            shelf: Any = nn.Module()
+            shelf._parameters.update((str(index), p) for index, p in enumerate(loose))
+            found.append(ModuleAdapter(shelf, "parameters"))
+        names = self.parameter_names
+        found += [OptimizerAdapter(o, n, names) for n, o in numbered("optimizer", self.optimizers)]
+        found += [adapter_for(live, carrier, owner) for carrier, owner, live in self.parts]
+        if self.accumulation is not None:
+            found.append(AttributeAdapter(self.accumulation, "gradients", "accumulation"))
+        return found
+
+    @property
+    def all_adapters(self) -> list[Adapter]:
+        """`adapters`, and last those of the generators."""
+        return [*self.adapters, *generator_adapters(self.generators)]
+
+
+def as_list(given: Any) -> list[Any]:
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def numbered(kind: str, parts: Sequence[Any]) -> list[tuple[str, Any]]:
+    return [(kind if len(parts) == 1 else f"{kind}[{i}]", part) for i, part in enumerate(parts)]
