@@ -1,65 +1,99 @@
-"""Opens checkpoint files by mapping them into memory, and runs no code from them."""
+"""Read one torch, pickle, NumPy, safetensors or JSON file, memory-mapped where it can be."""
 
+import json
 import pickle
 import re
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
-import safetensors
 import torch
 
 from trainmem.errors import InputError
 
+_ARRAY_BUILDERS: list[Any] = [np.zeros(1).__reduce__()[0], np.float64(0).__reduce__()[0]]
 # Enough to rebuild an array, such as NumPy's generator state, which torch refuses by default.
 _NUMPY: list[Any] = [
     np.ndarray,
     np.dtype,
-    np.zeros(1).__reduce__()[0],
-    np.float64(0).__reduce__()[0],
-    *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"},
+    *_ARRAY_BUILDERS,
+    *((builder, f"numpy.core.multiarray.{builder.__name__}") for builder in _ARRAY_BUILDERS),
+    *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdFDU"},
 ]
 
 
-def head(path: Path) -> bytes:
-    if not path.is_file():
-        raise InputError(f"There is no file at {path}; check the path.")
+class NotOpened(InputError):
+    """The file may be sound, but it needs pickle or has a format that is not read here."""
+
+
+def needs_pickle(path: Path, what: str = "an object in it") -> NotOpened:
+    return NotOpened(
+        f"{path} needs pickle for {what}, which can run any code; pass --allow-pickle "
+        "(allow_pickle=True) if you trust the file."
+    )
+
+
+def read_zip(path: Path, allow_pickle: bool) -> Any:
+    if not zipfile.is_zipfile(path):
+        raise InputError(f"{path} is truncated: its end is missing; use another copy.")
+    with zipfile.ZipFile(path) as archive:
+        names = archive.namelist()
+    if all(name.endswith(".npy") for name in names):
+        return read_numpy(path, allow_pickle)
+    if not any(name.endswith("data.pkl") for name in names):
+        raise NotOpened(f"{path} is a zip archive, but not a torch checkpoint; unpack it.")
+    return load_torch(path, path, allow_pickle, mmap=True)
+
+
+def read_pickle(path: Path, allow_pickle: bool) -> Any:
     with path.open("rb") as file:
-        return file.read(9)
+        if torch.serialization.MAGIC_NUMBER.to_bytes(10, "little") in file.read(32):
+            return load_torch(path, path, allow_pickle)
+        if not allow_pickle:
+            raise needs_pickle(path, "all of it")
+        file.seek(0)
+        return pickle.load(file)
 
 
-def is_safetensors(path: Path) -> bool:
-    return head(path)[5:] == b"\0\0\0{"
+def load_torch(source: Path | IO[bytes], path: Path, allow_pickle: bool, mmap: bool = False) -> Any:
+    """`source` is the file at `path`, or a part of it."""
+    # On leaving, `safe_globals` removes all that it was given, also what the user had allowed.
+    allowed = torch.serialization.get_safe_globals()
+    try:
+        with torch.serialization.safe_globals([each for each in _NUMPY if each not in allowed]):
+            return torch.load(source, map_location="cpu", mmap=mmap, weights_only=not allow_pickle)
+    except pickle.UnpicklingError as error:
+        if allow_pickle:
+            raise
+        named = re.search(r"GLOBAL (\S+)", str(error))
+        raise (needs_pickle(path, named[1]) if named else needs_pickle(path)) from None
+
+
+def read_numpy(path: Path, allow_pickle: bool) -> Any:
+    try:
+        loaded = np.load(path, allow_pickle=allow_pickle)
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        with loaded:
+            return dict(loaded)
+    except ValueError as error:
+        if "allow_pickle" in str(error):
+            raise needs_pickle(path, "an array of objects") from None
+        raise
 
 
 def open_safetensors(path: Path) -> Any:
-    if not is_safetensors(path):
-        raise InputError(f"{path} is not a safetensors file; check the path.")
+    import safetensors  # an audited script is only promised to need torch and NumPy
+
     try:
         return safetensors.safe_open(path, framework="pt")
     except safetensors.SafetensorError as error:
         raise InputError(f"{path} is truncated or damaged ({error}); use another copy.") from None
 
 
-def load_torch(path: Path, allow_pickle: bool) -> Any:
-    start = head(path)
-    if not start.startswith((b"PK\x03\x04", b"\x80")):
-        raise InputError(f"{path} is not a torch or safetensors checkpoint; check the path.")
-    zipped = start.startswith(b"PK")
-    if zipped and not zipfile.is_zipfile(path):
-        raise InputError(f"{path} is truncated: its end is missing; use another copy.")
+def read_json(path: Path, allow_pickle: bool) -> Any:
     try:
-        with torch.serialization.safe_globals(_NUMPY):
-            return torch.load(path, map_location="cpu", mmap=zipped, weights_only=not allow_pickle)
-    except pickle.UnpicklingError as error:
-        if allow_pickle:
-            raise InputError(f"{path} is damaged ({error}); use another copy.") from None
-        named = re.search(r"GLOBAL (\S+)", str(error))
-        raise InputError(
-            f"{path} needs pickle for {named[1] if named else 'an object in it'}, which can run "
-            "any code; pass --allow-pickle (allow_pickle=True) if you trust the file."
-        ) from None
-    except Exception as error:  # a foreign file can make the loader raise anything
-        reason = str(error).partition("\n")[0][:120] or type(error).__name__
-        raise InputError(f"{path} cannot be read as a torch checkpoint ({reason}).") from None
+        return json.loads(path.read_bytes())
+    except ValueError:
+        raise InputError(f"{path} is truncated or damaged; use another copy.") from None

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainmem.checkpoints.files import is_safetensors, load_torch, open_safetensors
 from trainmem.checkpoints.groups import check_fit, rebuilt_groups
+from trainmem.checkpoints.opening import is_safetensors, load_torch, open_safetensors
 from trainmem.errors import InputError, warn
 from trainmem.state.optimizers import is_optimizer
 from trainmem.state.values import copied

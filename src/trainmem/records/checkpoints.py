@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainmem.checkpoints.files import is_safetensors, load_torch, open_safetensors
+from trainmem.checkpoints.opening import is_safetensors, load_torch, open_safetensors
 from trainmem.errors import InputError
 from trainmem.records.saving import MARK, read_state
 from trainmem.state.carriers import WIRING

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from trainmem.checkpoints.encoding import Encoder, Unencodable, decode
-from trainmem.checkpoints.files import open_safetensors
+from trainmem.checkpoints.opening import open_safetensors
 from trainmem.errors import InputError
 from trainmem.files import replacing
 from trainmem.state.carriers import Key
