@@ -3,7 +3,7 @@ import pytest
 from scipy import optimize
 
 from trainmem import InputError, TrainmemWarning, sa
-from trainmem.sa import estimators
+from trainmem.sa.algorithms import estimators
 from trainmem.sa.scenarios.learning import responsive, tilted_loss
 
 

@@ -18,7 +18,7 @@ def test_the_default_schedule_gives_the_running_mean_of_a_log():
 
 
 def test_threads_thinning_and_plain_python_do_not_change_the_result(monkeypatch):
-    monkeypatch.setattr("trainmem.sa.loops.BLOCK_STEPS", 600)
+    monkeypatch.setattr("trainmem.sa.simulation.loops.BLOCK_STEPS", 600)
 
     def h(x, z):
         return (z - x[0], x[0] - x[1])

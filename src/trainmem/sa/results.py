@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # pandas and matplotlib are slow to import, and a simulation 
     from matplotlib.figure import Figure
 
     from trainmem.report.page import Finding
-    from trainmem.sa.ode import LimitSet
+    from trainmem.sa.theory.ode import LimitSet
 
 FORMAT = 1
 Rows = list[dict[str, Any]]

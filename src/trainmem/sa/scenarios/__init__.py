@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from trainmem.errors import InputError, TrainmemWarning, check_choice
-from trainmem.sa.iteration import check_sizes
 from trainmem.sa.scenarios import learning, limits, memory
 from trainmem.sa.scenarios.outcome import Evidence, Outcome
+from trainmem.sa.simulation.iteration import check_sizes
 
 # Each scenario with its default runs and steps.
 _TABLE: list[tuple[Callable[..., Evidence], int, int]] = [

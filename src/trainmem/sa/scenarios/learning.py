@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 
 from trainmem.errors import TrainmemWarning
-from trainmem.sa import aggregation, finite
-from trainmem.sa.estimators import ESTIMATORS
-from trainmem.sa.frozen import settling_time
-from trainmem.sa.gap import gradient_gap as measure_gap
-from trainmem.sa.minimizer import minimize
-from trainmem.sa.prediction import compare
+from trainmem.sa.algorithms import aggregation
+from trainmem.sa.algorithms.estimators import ESTIMATORS
+from trainmem.sa.algorithms.gap import gradient_gap as measure_gap
+from trainmem.sa.algorithms.minimizer import minimize
+from trainmem.sa.noise import finite
+from trainmem.sa.noise.source import Noise, check_range
 from trainmem.sa.results import Figures
 from trainmem.sa.scenarios.outcome import Check, Evidence, mean_check
-from trainmem.sa.schedules import Schedule
-from trainmem.sa.source import Noise, check_range
+from trainmem.sa.simulation.schedules import Schedule
+from trainmem.sa.theory.frozen import settling_time
+from trainmem.sa.theory.prediction import compare
 
 
 def _bars(checks: list[Check], title: str) -> Figures:

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from trainmem.sa import finite, long_memory
-from trainmem.sa.iteration import sample, simulate
-from trainmem.sa.prediction import compare, predict
+from trainmem.sa.noise import finite, long_memory
+from trainmem.sa.noise.source import Noise, check_range
 from trainmem.sa.scenarios.outcome import Check, Evidence, limit_checks, mean_check, share_check
-from trainmem.sa.schedules import Schedule
-from trainmem.sa.source import Noise, check_range
+from trainmem.sa.simulation.iteration import sample, simulate
+from trainmem.sa.simulation.schedules import Schedule
+from trainmem.sa.theory.prediction import compare, predict
 
 SIGNS = (-1.0, 1.0)
 

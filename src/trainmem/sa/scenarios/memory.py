@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 
 from trainmem.errors import check_count
-from trainmem.sa import finite, long_memory
-from trainmem.sa.frozen import long_run_law, mimic, word_law
-from trainmem.sa.iteration import sample, simulate
-from trainmem.sa.prediction import compare
+from trainmem.sa.noise import finite, long_memory
+from trainmem.sa.noise.source import Noise, check_range
 from trainmem.sa.results import Figures
 from trainmem.sa.scenarios.limits import SIGNS, lag_two, running_mean
 from trainmem.sa.scenarios.outcome import Check, Evidence, mean_check
-from trainmem.sa.source import Noise, check_range
-from trainmem.sa.validity import drift_variance
+from trainmem.sa.simulation.iteration import sample, simulate
+from trainmem.sa.theory.frozen import long_run_law, mimic, word_law
+from trainmem.sa.theory.prediction import compare
+from trainmem.sa.theory.validity import drift_variance
 
 
 def _chart(caption: str, *arguments: Any, **options: Any) -> Figures:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from trainmem.errors import InputError
-from trainmem.sa.frozen import long_run_law, mimic_of
-from trainmem.sa.iteration import Problem
-from trainmem.sa.ode import LimitSet
-from trainmem.sa.regimes import Regime
+from trainmem.sa.noise.source import FiniteModel, Point
 from trainmem.sa.results import point_text
-from trainmem.sa.source import FiniteModel, Point
+from trainmem.sa.simulation.iteration import Problem
+from trainmem.sa.theory.frozen import long_run_law, mimic_of
+from trainmem.sa.theory.ode import LimitSet
+from trainmem.sa.theory.regimes import Regime
 from trainmem.streams.chain import Chain, communicating_sets, long_run_variance
 
 GAP_MARGIN = 10.0  # the gap must be this many times the step size

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from trainmem.errors import check_count
-from trainmem.sa.frozen import long_run_law, settling_time
-from trainmem.sa.iteration import sample
+from trainmem.sa.noise.source import Noise, Point, as_point, check_noise, check_range
 from trainmem.sa.results import Figures, Result, Rows, point_text
-from trainmem.sa.source import Noise, Point, as_point, check_noise, check_range
+from trainmem.sa.simulation.iteration import sample
+from trainmem.sa.theory.frozen import long_run_law, settling_time
 from trainmem.stats.intervals import t_interval
 
 Loss = Callable[[Point, Any], float]

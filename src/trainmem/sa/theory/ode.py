@@ -8,7 +8,7 @@ import numpy as np
 from scipy import integrate, optimize, spatial
 
 from trainmem.errors import InputError
-from trainmem.sa.iteration import Problem
+from trainmem.sa.simulation.iteration import Problem
 
 BUDGET = 30_000  # evaluations of the field for one question about it
 NUDGE = 1e-3  # how near a boundary the projection starts to act

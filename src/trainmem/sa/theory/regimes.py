@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from trainmem.sa.frozen import Sampled, long_run_law, reads_x, sampled
-from trainmem.sa.iteration import Problem
-from trainmem.sa.source import FiniteModel, LimitLaws, Noise, Point
+from trainmem.sa.noise.source import FiniteModel, LimitLaws, Noise, Point
+from trainmem.sa.simulation.iteration import Problem
+from trainmem.sa.theory.frozen import Sampled, long_run_law, reads_x, sampled
 from trainmem.streams.analysis import stream
 from trainmem.streams.chain import Chain, normalised
 

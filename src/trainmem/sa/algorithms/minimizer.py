@@ -7,10 +7,10 @@ import numpy as np
 from scipy.optimize import Bounds, OptimizeResult
 
 from trainmem.errors import InputError, check_choice, check_count, warn
-from trainmem.sa.estimators import ESTIMATORS
-from trainmem.sa.frozen import settling_time
-from trainmem.sa.iteration import checked_bounds
-from trainmem.sa.source import Noise, Walker, as_point, check_noise, check_range
+from trainmem.sa.algorithms.estimators import ESTIMATORS
+from trainmem.sa.noise.source import Noise, Walker, as_point, check_noise, check_range
+from trainmem.sa.simulation.iteration import checked_bounds
+from trainmem.sa.theory.frozen import settling_time
 
 GAIN_POWER, WIDTH_POWER = 0.602, 0.101  # Spall's choices
 

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from trainmem.errors import InputError, check_count
-from trainmem.sa.finite import MAX_HIDDEN_STATES, higher_order
-from trainmem.sa.iteration import sample
-from trainmem.sa.source import (
+from trainmem.sa.noise.finite import MAX_HIDDEN_STATES, higher_order
+from trainmem.sa.noise.source import (
     FiniteModel,
     LimitLaws,
     Noise,
@@ -20,6 +19,7 @@ from trainmem.sa.source import (
     check_noise,
     check_range,
 )
+from trainmem.sa.simulation.iteration import sample
 from trainmem.streams import chain as chains
 from trainmem.streams.chain import Chain, normalised
 from trainmem.streams.columns import label_text

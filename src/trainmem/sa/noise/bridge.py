@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trainmem.errors import InputError, check_phase_length
-from trainmem.sa.source import Noise, Walker, as_point, check_noise
+from trainmem.sa.noise.source import Noise, Walker, as_point, check_noise
 
 History = tuple[list[Any], list[Any], list[Any]]
 

@@ -12,8 +12,8 @@ import numpy as np
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
 
 from trainmem.progress import progress
-from trainmem.sa.compiling import compiled
-from trainmem.sa.source import Point
+from trainmem.sa.noise.source import Point
+from trainmem.sa.simulation.compiling import compiled
 
 BLOCK_STEPS = 400_000  # runs share a generator in blocks of about this much work
 Function = Callable[..., Any]

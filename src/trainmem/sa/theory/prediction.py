@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from trainmem.errors import InputError, warn
-from trainmem.sa import ode, validity
-from trainmem.sa.finite import markov
-from trainmem.sa.frozen import exact_kernel, mimic_of
-from trainmem.sa.iteration import Problem, Update, problem, run
-from trainmem.sa.ode import Field, LimitSet
-from trainmem.sa.regimes import Regime, Regimes, later_regimes, regimes_of
+from trainmem.sa.noise.finite import markov
+from trainmem.sa.noise.source import FiniteModel, Noise
 from trainmem.sa.results import Comparison, Limit, Prediction, Simulation, nearest_limit
-from trainmem.sa.source import FiniteModel, Noise
+from trainmem.sa.simulation.iteration import Problem, Update, problem, run
+from trainmem.sa.theory import ode, validity
+from trainmem.sa.theory.frozen import exact_kernel, mimic_of
+from trainmem.sa.theory.ode import Field, LimitSet
+from trainmem.sa.theory.regimes import Regime, Regimes, later_regimes, regimes_of
 
 TRACKED_RUNS, GRID = 8, 129
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from trainmem.errors import InputError, check_count
-from trainmem.sa.source import (
+from trainmem.sa.noise.source import (
     FiniteModel,
     Noise,
     Point,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trainmem.errors import InputError
-from trainmem.sa.source import check_range, floats
+from trainmem.sa.noise.source import check_range, floats
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,7 @@ from typing import Any
 import numpy as np
 
 from trainmem.errors import InputError, check_count, warn
-from trainmem.sa import loops
-from trainmem.sa.results import Simulation
-from trainmem.sa.schedules import step_sizes
-from trainmem.sa.source import (
+from trainmem.sa.noise.source import (
     Noise,
     Point,
     Walker,
@@ -19,6 +16,9 @@ from trainmem.sa.source import (
     check_range,
     unused,
 )
+from trainmem.sa.results import Simulation
+from trainmem.sa.simulation import loops
+from trainmem.sa.simulation.schedules import step_sizes
 
 MAX_STEPS, MAX_NUMBERS = 100_000_000, 250_000_000
 Update = Callable[[Point, Any], Any]

@@ -1,0 +1,1 @@
+"""Gradient estimators, a minimiser and reinforcement learning, under noise with memory."""

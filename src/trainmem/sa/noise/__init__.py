@@ -1,0 +1,1 @@
+"""Noise sources: what Z is, and how it is drawn."""

@@ -1,0 +1,1 @@
+"""Running the iteration, compiled or in plain Python."""

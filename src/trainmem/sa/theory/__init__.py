@@ -1,0 +1,1 @@
+"""What the limit ODEs predict, and where that prediction does not hold."""
