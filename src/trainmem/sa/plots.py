@@ -1,4 +1,4 @@
-"""Plots of iterations."""
+"""Plots of iterations, from plain arrays."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,22 +8,27 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from trainmem.report.style import COLOURS, INK, logarithmic, panel
-from trainmem.sa.results import Figures, Prediction, Simulation
+from trainmem.sa.results import Figures
 
 SHOWN_RUNS = 25
+Runs = Mapping[str, np.ndarray]  # by name: [run, step, coordinate], NaN once diverged
+Curves = Sequence[np.ndarray]  # each [row, coordinate]
 
 
 def path_figures(
-    true: Simulation | None, mimic: Simulation | None, prediction: Prediction | None
+    runs: Runs,
+    steps: np.ndarray,
+    odes: Curves = (),
+    limits: Curves = (),
+    continuum: np.ndarray | None = None,
 ) -> Figures:
-    runs = {name: s for name, s in (("true noise", true), ("mimic", mimic)) if s is not None}
-    paths = prediction.paths if prediction else []
-    width = max([s.points.shape[2] for s in runs.values()] + [p.shape[1] for p in paths] + [1])
-    figures = [(_paths(runs, prediction, width), f"Up to {SHOWN_RUNS} runs, and each limit ODE.")]
+    """A limit is one row for a point, or many for a cycle. `continuum` is a sample of limits."""
+    width = max((each.shape[-1] for each in (*runs.values(), *odes)), default=1)
+    figures = [(_paths(runs, steps, odes, width), f"Up to {SHOWN_RUNS} runs, and each limit ODE.")]
     if width == 2:
-        figures.append((_plane(runs, prediction), "Where the runs end, in the plane."))
+        figures.append((_plane(runs, limits), "Where the runs end, in the plane."))
     elif runs:
-        figures.append((_ends(runs, prediction, width), "Where all the runs end."))
+        figures.append((_ends(runs, limits, continuum, width), "Where all the runs end."))
     return figures
 
 
@@ -34,10 +39,10 @@ def _legend(figure: Figure, axes: Axes) -> None:
         handle.set_alpha(1)
 
 
-def _paths(runs: Mapping[str, Simulation], prediction: Prediction | None, width: int) -> Figure:
+def _paths(runs: Runs, steps: np.ndarray, odes: Curves, width: int) -> Figure:
     with panel() as (figure, axes):
-        for colour, (name, simulation) in zip(COLOURS, runs.items(), strict=False):
-            shown = simulation.points[:SHOWN_RUNS, 1:, 0].T
+        for colour, (name, points) in zip(COLOURS, runs.items(), strict=False):
+            shown = points[:SHOWN_RUNS, 1:, 0].T
             above = 2.1 if name == "true noise" else 2
             look: dict[str, Any] = {
                 "color": colour,
@@ -45,29 +50,28 @@ def _paths(runs: Mapping[str, Simulation], prediction: Prediction | None, width:
                 "linewidth": 0.8,
                 "zorder": above,
             }
-            axes.plot(simulation.steps[1:], shown, label=[name] * shown.shape[1], **look)
-        for path in prediction.paths if prediction else ():
-            assert prediction is not None
-            axes.plot(prediction.steps[1:], path[1:, 0], "--", color=INK, label="ODE", zorder=3)
+            axes.plot(steps[1:], shown, label=[name] * shown.shape[1], **look)
+        for path in odes:
+            axes.plot(steps[1:], path[1:, 0], "--", color=INK, label="ODE", zorder=3)
         logarithmic(axes, "x")
         axes.set(xlabel="step", ylabel="x" if width == 1 else "x[0]", title="Paths")
         _legend(figure, axes)
     return figure
 
 
-def _ends(runs: Mapping[str, Simulation], prediction: Prediction | None, width: int) -> Figure:
-    ends = {name: s.points[~s.diverged, -1, 0] for name, s in runs.items()}
+def _ends(runs: Runs, limits: Curves, continuum: np.ndarray | None, width: int) -> Figure:
+    ends = {name: points[np.isfinite(points[:, -1, 0]), -1, 0] for name, points in runs.items()}
     everything = np.concatenate(list(ends.values()))
     spread = len(everything) and np.ptp(everything) > 1e-9 * np.abs(everything).max()
     bins = np.histogram_bin_edges(everything if spread else everything[:1], 40).tolist()
     with panel() as (figure, axes):
         for name, values in ends.items():
             axes.hist(values, bins, alpha=0.6, label=name)
-        for limit in prediction.limits if prediction else ():
-            if limit.kind == "point":
-                axes.axvline(limit.place.points[0, 0], color=INK, linestyle="--", label="predicted")
-        if prediction and prediction.continuum is not None:
-            spots = prediction.continuum[:, 0]
+        for limit in limits:
+            if len(limit) == 1:
+                axes.axvline(limit[0, 0], color=INK, linestyle="--", label="predicted")
+        if continuum is not None:
+            spots = continuum[:, 0]
             weights = np.full(len(spots), len(ends["true noise"]) / len(spots))
             axes.hist(spots, bins, weights=weights, histtype="step", color=INK, label="predicted")
         axes.set(xlabel="final x" if width == 1 else "final x[0]", ylabel="runs", title="Ends")
@@ -75,15 +79,12 @@ def _ends(runs: Mapping[str, Simulation], prediction: Prediction | None, width: 
     return figure
 
 
-def _plane(runs: Mapping[str, Simulation], prediction: Prediction | None) -> Figure:
+def _plane(runs: Runs, limits: Curves) -> Figure:
     with panel() as (figure, axes):
-        for name, simulation in runs.items():
-            ends = simulation.points[:500, -1]
-            axes.scatter(ends[:, 0], ends[:, 1], s=9, alpha=0.5, label=name)
-        for limit in prediction.limits if prediction else ():
-            if limit.x is not None:
-                style = "--" if limit.kind == "cycle" else "x"
-                axes.plot(*limit.place.points.T, style, color=INK, label="predicted")
+        for name, points in runs.items():
+            axes.scatter(points[:500, -1, 0], points[:500, -1, 1], s=9, alpha=0.5, label=name)
+        for limit in limits:
+            axes.plot(*limit.T, "x" if len(limit) == 1 else "--", color=INK, label="predicted")
         axes.set(xlabel="x[0]", ylabel="x[1]", title="Ends")
         _legend(figure, axes)
     return figure

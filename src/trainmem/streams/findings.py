@@ -1,7 +1,6 @@
 """A stream's results in plain words."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,9 +8,7 @@ from trainmem.report.page import Finding
 from trainmem.streams.chain import Chain, ClosedClass
 from trainmem.streams.order import LEAST_STEPS
 from trainmem.streams.sequences import Sequences
-
-if TYPE_CHECKING:
-    from trainmem.streams.result import StreamResult
+from trainmem.streams.statistics import Statistics
 
 CANNOT_TELL = "Cannot tell."
 SHORT_RUN = 50
@@ -35,12 +32,12 @@ def extent(log: Sequences) -> str:
     )
 
 
-def findings(result: "StreamResult") -> list[Finding]:
+def findings(result: Statistics) -> list[Finding]:
     found = [_memory(result), _policy(result), _runs(result), _drift(result), _classes(result)]
     return [finding for finding in (*found, _error_bars(result)) if finding]
 
 
-def _memory(result: "StreamResult") -> Finding:
+def _memory(result: Statistics) -> Finding:
     acting, test = result.states_only_test is not None, result.order_test
     question = f"Is the {'environment' if acting else 'stream'} Markov?"
     present = "the present state and action" if acting else "the present state"
@@ -64,7 +61,7 @@ def _memory(result: "StreamResult") -> Finding:
     return Finding(question, f"Yes, as far as tested: {present} is enough.", f"{detail} {evidence}")
 
 
-def _long_memory(result: "StreamResult", evidence: str) -> tuple[str, str]:
+def _long_memory(result: Statistics, evidence: str) -> tuple[str, str]:
     order = result.order or 0
     if order > 2:
         p = result.order_tests[order - 1].p_calibrated
@@ -84,7 +81,7 @@ def _long_memory(result: "StreamResult", evidence: str) -> tuple[str, str]:
     return f"No: it remembers at least {order} steps.", evidence
 
 
-def _policy(result: "StreamResult") -> Finding | None:
+def _policy(result: Statistics) -> Finding | None:
     test = result.states_only_test
     if test is None:
         return None
@@ -99,7 +96,7 @@ def _policy(result: "StreamResult") -> Finding | None:
     return Finding(question, "Yes.", detail)
 
 
-def _runs(result: "StreamResult") -> Finding:
+def _runs(result: Statistics) -> Finding:
     question, test, parts = "Do the runs share one law?", result.sharing, result.components
     if test is None:
         detail = "One run can never show that other runs would end elsewhere."
@@ -127,7 +124,7 @@ def _runs(result: "StreamResult") -> Finding:
     return Finding(question, f"{no}: they fall into {len(parts)} components.", detail)
 
 
-def _drift(result: "StreamResult") -> Finding:
+def _drift(result: Statistics) -> Finding:
     question, p = "Does it drift?", result.drift.p
     if p is None:
         return Finding(question, CANNOT_TELL, "The runs are too short to compare early with late.")
@@ -148,7 +145,7 @@ def _drift(result: "StreamResult") -> Finding:
     return Finding(question, "Yes." if p <= 0.01 else "Probably.", detail)
 
 
-def _classes(result: "StreamResult") -> Finding:
+def _classes(result: Statistics) -> Finding:
     question, chain = "Where does the mimic settle?", result.mimic.chain
     if result.log.transitions < LEAST_STEPS or not chain.classes:
         detail = (
@@ -183,7 +180,7 @@ def _class_text(chain: Chain, closed: ClosedClass) -> str:
     )
 
 
-def _error_bars(result: "StreamResult") -> Finding:
+def _error_bars(result: Statistics) -> Finding:
     question = "How wide is the error bar of a mean?"
     if not result.error_bars:
         return Finding(question, CANNOT_TELL, "There are too few rows, or nothing varies.")
@@ -208,7 +205,7 @@ def _error_bars(result: "StreamResult") -> Finding:
     return Finding(question, f"{answer}.", detail)
 
 
-def cautions(result: "StreamResult") -> list[str]:
+def cautions(result: Statistics) -> list[str]:
     found, mimic = list(result.log.cautions), result.mimic
     chain = mimic.chain
     if result.log.missing:

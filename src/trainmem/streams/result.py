@@ -1,21 +1,17 @@
 """What `tm.stream` returns."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trainmem.report.page import Finding, findings_text
+from trainmem.report.base import BaseResult
+from trainmem.report.page import Finding, Section
 from trainmem.streams import findings
 from trainmem.streams.chain import normalised
-from trainmem.streams.components import Component
-from trainmem.streams.drift import Drift
-from trainmem.streams.error_bars import ErrorBar
-from trainmem.streams.mimic import Mimic, transition_counts
-from trainmem.streams.order import OrderTest
-from trainmem.streams.sequences import Sequences
-from trainmem.streams.sharing import SharingTest
+from trainmem.streams.mimic import transition_counts
+from trainmem.streams.statistics import Statistics
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,36 +20,8 @@ FORMAT = 1
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class StreamResult:
+class StreamResult(Statistics, BaseResult):
     """Print it for the findings. `to_dict()` holds every number, under the user's labels."""
-
-    log: Sequences
-    first_order: Mimic
-    mimic: Mimic
-    order_tests: list[OrderTest]
-    order: int | None
-    order_within_runs: int | None
-    states_only_test: OrderTest | None
-    drift: Drift
-    sharing: SharingTest | None
-    components: list[Component]
-    spread: bool
-    error_bars: list[ErrorBar]
-    settings: dict[str, Any]
-
-    @property
-    def states(self) -> list[str]:
-        return list(self.first_order.chain.labels)
-
-    @property
-    def transition_matrix(self) -> np.ndarray:
-        """The pooled first-order mimic. A state never seen to move on has a row of NaN."""
-        return self.first_order.chain.matrix
-
-    @property
-    def order_test(self) -> OrderTest:
-        """First against second order."""
-        return self.order_tests[1]
 
     @property
     def findings(self) -> list[Finding]:
@@ -63,8 +31,22 @@ class StreamResult:
     def cautions(self) -> list[str]:
         return findings.cautions(self)
 
-    def __repr__(self) -> str:
-        return f"{findings_text(self.findings, self.cautions)}\n{findings.extent(self.log)}"
+    def _title(self) -> str:
+        return "Memory in a stream"
+
+    def _findings_and_cautions(self) -> tuple[Sequence[Finding], Sequence[str]]:
+        return self.findings, self.cautions
+
+    def _footer(self) -> str:
+        return f"\n{findings.extent(self.log)}"
+
+    def _page_settings(self) -> dict[str, Any]:
+        return {"read": findings.extent(self.log), **self.settings}
+
+    def sections(self) -> list[Section]:
+        from trainmem.streams.sections import sections  # which imports matplotlib
+
+        return sections(self)
 
     def to_dict(self) -> dict[str, Any]:
         first = self.first_order.to_dict()
@@ -110,12 +92,7 @@ class StreamResult:
         }
 
     def plot(self) -> "Figure":
-        """The transition graph, coloured by class."""
+        """The transition graph, coloured by class. It is drawn without the other figures."""
         from trainmem.streams.plots import transition_graph
 
         return transition_graph(self.mimic.chain, self.mimic.counts.sum(axis=1))
-
-    def report(self, path: str | Path) -> Path:
-        from trainmem.streams.report import page
-
-        return page(self).write(path)

@@ -8,8 +8,9 @@ from scipy import integrate, optimize, special
 
 from trainmem.errors import InputError
 from trainmem.sa.noise.source import Noise, check_range, floats, laws, pick, start_law
-from trainmem.sa.results import Figures, Result, Rows, Simulation
+from trainmem.sa.results import Figures, Result, Rows
 from trainmem.sa.simulation.iteration import simulate
+from trainmem.sa.simulation.result import Simulation
 from trainmem.sa.simulation.schedules import Schedule
 from trainmem.sa.theory.frozen import long_run_law
 from trainmem.streams.chain import communicating_sets, normalised

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from trainmem.sa.results import Comparison, Figures, Result, Rows, nearest_limit
+from trainmem.sa.results import Figures, Result, Rows
+from trainmem.sa.theory.result import Comparison, nearest_limit
 from trainmem.stats.intervals import t_interval
 
 
@@ -79,7 +80,7 @@ class Outcome(Result):
     def _rows(self) -> Rows:
         return [asdict(check) for check in self.evidence.checks]
 
-    def _settings(self) -> dict[str, Any]:
+    def _page_settings(self) -> dict[str, Any]:
         return self.parameters
 
     def _numbers(self) -> dict[str, Any]:

@@ -16,8 +16,8 @@ from trainmem.sa.noise.source import (
     check_range,
     unused,
 )
-from trainmem.sa.results import Simulation
 from trainmem.sa.simulation import loops
+from trainmem.sa.simulation.result import Simulation
 from trainmem.sa.simulation.schedules import step_sizes
 
 MAX_STEPS, MAX_NUMBERS = 100_000_000, 250_000_000

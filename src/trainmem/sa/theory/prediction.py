@@ -10,12 +10,13 @@ import numpy as np
 from trainmem.errors import InputError, warn
 from trainmem.sa.noise.finite import markov
 from trainmem.sa.noise.source import FiniteModel, Noise
-from trainmem.sa.results import Comparison, Limit, Prediction, Simulation, nearest_limit
 from trainmem.sa.simulation.iteration import Problem, Update, problem, run
+from trainmem.sa.simulation.result import Simulation
 from trainmem.sa.theory import ode, validity
 from trainmem.sa.theory.frozen import exact_kernel, mimic_of
 from trainmem.sa.theory.ode import Field, LimitSet
 from trainmem.sa.theory.regimes import Regime, Regimes, later_regimes, regimes_of
+from trainmem.sa.theory.result import Comparison, Limit, Prediction, nearest_limit
 
 TRACKED_RUNS, GRID = 8, 129
 

@@ -1,44 +1,43 @@
-"""The page for a stream."""
+"""The evidence on a stream's page."""
 
 from dataclasses import asdict
 
 import numpy as np
 import pandas as pd
 
-from trainmem.report.page import Page, Section
+from trainmem.report.page import Section
 from trainmem.streams import plots
 from trainmem.streams.chain import Chain
-from trainmem.streams.findings import extent, listed
-from trainmem.streams.result import StreamResult
+from trainmem.streams.findings import listed
+from trainmem.streams.statistics import Statistics
 
 MOST_ROWS = 60
 
 
-def page(result: StreamResult) -> Page:
-    sections = [
+def sections(result: Statistics) -> list[Section]:
+    found = [
         *_class_sections(result),
         _order_section(result),
         _runs_section(result),
         _error_section(result),
         _mimic_section(result),
     ]
-    settings = {"read": extent(result.log), **result.settings}
-    shown = [section for section in sections if section]
-    return Page("Memory in a stream", result.findings, result.cautions, shown, settings)
+    return [section for section in found if section]
 
 
-def _class_sections(result: StreamResult) -> list[Section]:
+def _class_sections(result: Statistics) -> list[Section]:
     chain = result.mimic.chain
     rows = [
         (index + 1, _law(chain, c.members, c.stationary), c.period, c.spectral_gap)
         for index, c in enumerate(chain.classes[:MOST_ROWS])
     ]
+    graph = plots.transition_graph(chain, result.mimic.counts.sum(axis=1))
     sections = [
         Section(
             "Classes",
             "A closed class is never left. A small spectral gap means slow forgetting within it.",
             [
-                (result.plot(), "Wider arrows are likelier steps. A ring is a step that stays."),
+                (graph, "Wider arrows are likelier steps. A ring is a step that stays."),
                 (plots.matrix_plot(chain), "Transition probabilities, with states by class."),
             ],
             pd.DataFrame(rows, columns=["class", "stationary law", "period", "spectral gap"]),
@@ -62,7 +61,7 @@ def _law(chain: Chain, members: np.ndarray, law: np.ndarray) -> str:
     return listed([f"{chain.labels[members[i]]}: {law[i]:.3g}" for i in order], 8)[1:-1]
 
 
-def _order_section(result: StreamResult) -> Section:
+def _order_section(result: Statistics) -> Section:
     rows = [
         (f"{t.order} against {t.order + 1}", t.statistic, t.df, t.p, t.p_calibrated, t.enough_data)
         for t in result.order_tests
@@ -78,7 +77,7 @@ def _order_section(result: StreamResult) -> Section:
     return Section("Order and drift", text, [(figure, "The states whose share moves most.")], table)
 
 
-def _runs_section(result: StreamResult) -> Section | None:
+def _runs_section(result: Statistics) -> Section | None:
     log, chain = result.log, result.first_order.chain
     if len(log.run_names) < 2:
         return None
@@ -99,7 +98,7 @@ def _runs_section(result: StreamResult) -> Section | None:
     return Section("Runs", figures=[(figure, caption)], table=table if rows else None)
 
 
-def _error_section(result: StreamResult) -> Section | None:
+def _error_section(result: Statistics) -> Section | None:
     if not result.error_bars:
         return None
     table = pd.DataFrame([asdict(bar) for bar in result.error_bars]).iloc[:, :7]
@@ -111,7 +110,7 @@ def _error_section(result: StreamResult) -> Section | None:
     return Section("Error bars", text, [(figure, "Standard errors of each mean.")], table)
 
 
-def _mimic_section(result: StreamResult) -> Section:
+def _mimic_section(result: Statistics) -> Section:
     table = result.mimic.frame()
     text = "Each transition seen, with a 95% interval for its probability."
     if len(table) > MOST_ROWS:

@@ -1,0 +1,189 @@
+"""What `sa.predict` and `sa.compare` return."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trainmem.sa.results import Figures, Result, Rows, point_text
+from trainmem.sa.simulation.result import Simulation
+from trainmem.sa.theory.ode import LimitSet
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A place where runs may end, and the classes (numbered from 1) whose ODEs lead there."""
+
+    place: LimitSet
+    probability: float
+    classes: list[int]
+
+    @property
+    def kind(self) -> str:
+        return self.place.kind
+
+    @property
+    def x(self) -> np.ndarray | None:
+        """The point, or the centre of the cycle."""
+        return self.place.points.mean(axis=0) if self.kind in ("point", "cycle") else None
+
+    def __str__(self) -> str:
+        if self.kind == "cycle":
+            return f"a cycle of period {self.place.period:.4g} around {point_text(self.x)}"
+        return {"diverges": "infinity", "unresolved": "unknown"}.get(self.kind) or point_text(
+            self.x
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        x = None if self.x is None else self.x.tolist()
+        details = {"stability": self.place.stability or None, "period": self.place.period}
+        return {
+            "kind": self.kind,
+            "x": x,
+            "probability": self.probability,
+            "classes": self.classes,
+        } | details
+
+
+def nearest_limit(limits: Sequence[Limit], runs: Simulation) -> np.ndarray:
+    """The limit nearest to the end of each run, or -1 where none can be."""
+    ends = np.nan_to_num(runs.points[:, -1])
+    distances = np.array([np.full(len(ends), 1e300), *(x.place.distance(ends) for x in limits)])
+    nearest = distances.argmin(axis=0) - 1
+    for index, limit in enumerate(limits):
+        if limit.kind in ("diverges", "unresolved"):
+            nearest[nearest < 0] = index
+    away = [index for index, limit in enumerate(limits) if limit.kind == "diverges"]
+    nearest[runs.diverged] = away[0] if away else -1
+    return nearest
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Prediction(Result):
+    """`limits` is empty where they form a continuum; `continuum` then holds a sample of them."""
+
+    title = "Stochastic approximation, predicted"
+    limits: list[Limit]
+    equilibria: list[list[LimitSet]]  # of each class's ODE, stable or not
+    probabilities_from: str  # "absorption", "sampled noise" or "simulation"
+    continuum: np.ndarray | None
+    steps: np.ndarray
+    paths: list[np.ndarray]  # of each class's ODE from x0, at `steps`
+    cautions: list[str]
+
+    def _statements(self) -> list[tuple[str, str, str]]:
+        question = "Where should the runs end?"
+        if self.continuum is not None:
+            low, high = (
+                point_text(np.nanquantile(self.continuum, q, axis=0)) for q in (0.05, 0.95)
+            )
+            return [(question, "Anywhere in a continuum.", f"Nine in ten from {low} to {high}.")]
+        if all(limit.kind == "unresolved" for limit in self.limits):
+            return [(question, "Cannot tell.", "")]
+        others = [
+            f"{point_text(zero.points[0])} ({zero.stability})"
+            for zeros in self.equilibria
+            for zero in zeros
+            if zero.stability != "stable"
+        ]
+        detail = f"Equilibria that do not attract: {', '.join(others[:6])}." if others else ""
+        if len(self.limits) == 1:
+            lead = {"point": "At", "cycle": "On"}.get(self.limits[0].kind, "They diverge to")
+            return [(question, f"{lead} {self.limits[0]}.", detail)]
+        places = "; ".join(f"{x} with probability {x.probability:.3g}" for x in self.limits[:8])
+        return [(question, f"In one of {len(self.limits)} places.", f"{places}. {detail}".strip())]
+
+    def _rows(self) -> Rows:
+        return [
+            {"limit": str(x), "stability": x.place.stability or None, "predicted": x.probability}
+            for x in self.limits
+        ]
+
+    def _numbers(self) -> dict[str, Any]:
+        return {
+            "limits": [limit.to_dict() for limit in self.limits],
+            "probabilities_from": self.probabilities_from or None,
+            "continuum": None if self.continuum is None else self.continuum.tolist(),
+            "equilibria": [
+                {"class": number, "x": zero.points[0].tolist(), "stability": zero.stability}
+                for number, zeros in enumerate(self.equilibria, start=1)
+                for zero in zeros
+            ],
+        }
+
+    def _figures(self) -> Figures:
+        return self._figures_beside({})
+
+    def _figures_beside(self, runs: dict[str, np.ndarray]) -> Figures:
+        from trainmem.sa import plots
+
+        places = [limit.place.points for limit in self.limits if limit.x is not None]
+        return plots.path_figures(runs, self.steps, self.paths, places, self.continuum)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Comparison(Result):
+    """The tracking error at a step is how far runs are from the ODE restarted one window before."""
+
+    title = "Stochastic approximation beside its predicted limits"
+    prediction: Prediction
+    true: Simulation
+    mimic: Simulation | None
+    tracking_steps: np.ndarray
+    tracking_error: np.ndarray
+    mimic_tracking_error: np.ndarray
+    cautions: list[str]
+
+    def _statements(self) -> list[tuple[str, str, str]]:
+        error = self.tracking_error[-1]
+        tracking = (
+            f"Tracking error over the last window: {error:.2g}." if np.isfinite(error) else ""
+        )
+        found = [
+            *self.prediction._statements(),
+            ("Where do they end?", self.true.summary(), tracking),
+        ]
+        if self.mimic:
+            found.append(("And under the pooled Markov mimic?", self.mimic.summary(), ""))
+        return found
+
+    def _rows(self) -> Rows:
+        limits, rows = self.prediction.limits, self.prediction._rows()
+        nearest = nearest_limit(limits, self.true)
+        for index, (limit, row) in enumerate(zip(limits, rows, strict=True)):
+            distances = limit.place.distance(self.true.points[nearest == index, -1])
+            row["observed"] = float(np.mean(nearest == index))
+            placed = len(distances) and limit.x is not None
+            row["median distance"] = float(np.median(distances)) if placed else np.nan
+        return rows
+
+    def _numbers(self) -> dict[str, Any]:
+        return {
+            **self.prediction._numbers(),
+            "observed": [row["observed"] for row in self._rows()],
+            "true": self.true._numbers(),
+            "mimic": self.mimic._numbers() if self.mimic else None,
+            "tracking": {
+                "steps": self.tracking_steps.tolist(),
+                "true": self.tracking_error.tolist(),
+                "mimic": self.mimic_tracking_error.tolist(),
+            },
+        }
+
+    def _figures(self) -> Figures:
+        from trainmem.sa import plots
+
+        runs = {"true noise": self.true.points} | (
+            {"mimic": self.mimic.points} if self.mimic else {}
+        )
+        figures = self.prediction._figures_beside(runs)
+        if np.isfinite(self.tracking_error).any():
+            errors = {"true noise": self.tracking_error, "mimic": self.mimic_tracking_error}
+            figure = plots.lines(
+                self.tracking_steps, errors, "Tracking error", "step", "distance", "xy"
+            )
+            figures.append(
+                (figure, "Distance from the ODE, restarted from each run in each window.")
+            )
+        return figures
