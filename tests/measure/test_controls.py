@@ -153,3 +153,56 @@ def test_eval_mode_warns_only_where_it_matters():
     learner = toys.trained()
     learner.model.eval()
     assert not tm.backflow(learner, toys.histories, toys.PROBE, repeats=1).cautions()
+
+
+def with_rounding_noise(learner, size=1e-6):
+    source = torch.Generator().manual_seed(0)
+
+    def noisy(gradient):
+        return gradient * (1 + size * torch.randn(gradient.shape, generator=source))
+
+    for parameter in learner.model.parameters():
+        parameter.register_hook(noisy)
+    return learner
+
+
+@pytest.mark.parametrize("engine", ["loop", "batched"])
+def test_rounding_noise_is_named_and_measured(engine):
+    noisy, exact = (
+        tm.backflow(wrap(toys.trained()), toys.histories, toys.PROBE, repeats=3, engine=engine)
+        for wrap in (with_rounding_noise, lambda learner: learner)
+    )
+    assert 3e-7 < noisy.manifest["controls"]["rounding"] < 1e-5
+    assert "rounding noise" in noisy.cautions()[0] and "outside" not in noisy.cautions()[0]
+    assert 0 < noisy.noise_floor["tv"] < 1e-6 and "noise floor" in noisy.findings()[0].detail
+    np.testing.assert_allclose(noisy.frame["d2"], exact.frame["d2"], atol=1e-6)
+
+
+def test_a_counter_as_small_as_rounding_is_not_called_rounding():
+    ticks = itertools.count()
+    learner = toys.trained(loss=lambda m, b: toys.loss(m, b) * (1 + 1e-6 * next(ticks)))
+    assert not warned(learner, "state outside").manifest["controls"]["rounding"]
+
+
+def test_rounding_noise_does_not_hide_state_in_the_update():
+    learner, ticks = with_rounding_noise(toys.trained()), itertools.count()
+
+    def step(model, batch):
+        toys.step(model, learner.optimizers[0], batch)
+        model[1].bias.data[0] += 0.01 * next(ticks)
+
+    learner.step = step
+    warned(learner, "Equal gradients gave unequal states, so SGD or the step")
+
+
+def test_changed_code_is_noticed_under_rounding_noise(tmp_path):
+    def run(scale, seeds):
+        def build(seed):
+            return with_rounding_noise(toys.trained(seed, loss=lambda *a: scale * toys.loss(*a)))
+
+        return tm.backflow(build, toys.histories, toys.PROBE, seeds=seeds, repeats=1, out=tmp_path)
+
+    run(1, seeds=1)
+    assert run(1, seeds=2).summary["n"][0] == 2
+    with pytest.raises(tm.InputError, match="other numbers"):
+        run(2, seeds=3)

@@ -11,7 +11,7 @@ from scipy import stats
 from studies import refused, run, succeeded
 
 import trainmem as tm
-from trainmem.study import settings
+from trainmem.study import runner, settings
 from trainmem.study.building import Recipe
 from trainmem.study.plan import read_plan
 from trainmem.study.runner import usual_workers
@@ -282,3 +282,13 @@ def test_keys_and_data_names_may_be_in_any_letter_case(tmp_path):
     assert typed.study == clean.study and list(typed.data) == ["digits"]
     own = settings.Optimizer.model_validate({"Name": "own.py:make", "Label": "mine", "T_max": 3})
     assert own.label == "mine" and own.model_extra == {"T_max": 3}
+
+
+def test_a_gpu_that_torch_cannot_use_is_not_given_to_workers(tmp_path, monkeypatch):
+    started = []
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr(runner, "Processes", lambda *given: started.append(given) or runner.Here())
+    file = studies.write(tmp_path, "optimizers = 'sgd'", "seeds = 1")
+    succeeded(studies.trainmem("run", file, "--out", tmp_path / "out", "--workers", 2, "--json"))
+    assert started == [(2, 0)]

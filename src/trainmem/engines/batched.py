@@ -23,6 +23,7 @@ from trainmem.engines.phase import Draw, Phase, Step, overridden, steps
 from trainmem.engines.probe import Chunk, unmasked
 from trainmem.state.carriers import Key
 from trainmem.state.compare import identical
+from trainmem.state.distances import float64_device, widened
 from trainmem.state.optimizers import held_parameters
 from trainmem.state.snapshot import State, capture
 from trainmem.state.values import map_leaves
@@ -86,7 +87,9 @@ class BatchedEngine(Engine):
         self._weights = list(loop.base.only("weights"))
         self._buffers = [k for k, value in loop.base.only("buffers").items() if value is not None]
         # Built on a dummy: every step replaces the groups and the state.
-        self._shadows = [type(o)([torch.zeros(1)], lr=1.0) for o in self.learner.optimizers]
+        self._stacked_optimizers = [
+            type(o)([torch.zeros(1)], lr=1.0) for o in self.learner.optimizers
+        ]
 
     def start(self, replicas: int) -> State:
         return self._lifted(self.loop.base, replicas)
@@ -182,13 +185,13 @@ class BatchedEngine(Engine):
         weights = {key.name: _dense(state[key]) for key in self._weights}
         values.update((key, weights[key.name]) for key in self._weights)
         owners = [adapter.owner for adapter in self.loop.optimizers]
-        for shadow in self._shadows:
-            shadow.state.clear()
+        for stacked in self._stacked_optimizers:
+            stacked.state.clear()
         for key, value in state.only("optimizer").items():
             if key.name in weights:
-                self._shadows[owners.index(key.owner)].state[weights[key.name]][key.slot] = _dense(
-                    value
-                )
+                self._stacked_optimizers[owners.index(key.owner)].state[weights[key.name]][
+                    key.slot
+                ] = _dense(value)
         for index, batch in enumerate(batches):
             gradients, buffers = self._gradient(values, batch) if index else first
             values.update(buffers)
@@ -200,21 +203,21 @@ class BatchedEngine(Engine):
             self._update(weights, groups[index])
         for name, weight in weights.items():
             weight.grad = None
-            for owner, shadow in zip(owners, self._shadows, strict=True):
-                slots = shadow.state.get(weight, {})
+            for owner, stacked in zip(owners, self._stacked_optimizers, strict=True):
+                slots = stacked.state.get(weight, {})
                 values.update((Key("optimizer", owner, name, slot), v) for slot, v in slots.items())
         return values
 
     def _update(self, weights: dict[str, Tensor], groups: Groups) -> None:
-        for shadow, real, fields in zip(
-            self._shadows, self.learner.optimizers, groups, strict=True
+        for stacked, real, fields in zip(
+            self._stacked_optimizers, self.learner.optimizers, groups, strict=True
         ):
             held = ([self._names[id(p)] for p in group["params"]] for group in real.param_groups)
-            shadow.param_groups = [
+            stacked.param_groups = [
                 {**own, "params": [weights[name] for name in names if name in weights]}
                 for own, names in zip(fields, held, strict=True)
             ]
-            shadow.step()
+            stacked.step()
 
     def _each_replica(
         self,
@@ -248,7 +251,7 @@ class BatchedEngine(Engine):
         with self.loop.probing(self.loop.base):
             replicas = len(values[self._weights[0]])
             rows = [chunk.rows(on(learner.predict, chunk), replicas) for chunk in chunks]
-            sums = [on(learner.loss, c).double() * len(c.examples) for c in chunks if losses]
+            sums = [widened(on(learner.loss, c)) * len(c.examples) for c in chunks if losses]
         total = torch.stack(sums).sum(0).reshape(replicas) if losses else None
         return Reading(rows[0] if len(rows) == 1 else torch.cat(rows, dim=1), total)
 
@@ -300,7 +303,9 @@ def _stack(batches: Sequence[Any], device: torch.device) -> tuple[Any, list[Tens
         elif all(identical(first, other) for other in column):
             return first
         elif all(isinstance(number, Real) for number in column):
-            stacked.append(torch.as_tensor(np.array(column), device=device))
+            numbers = torch.as_tensor(np.array(column))
+            narrow = numbers.is_floating_point() and float64_device(device) != device
+            stacked.append((numbers.float() if narrow else numbers).to(device))
         else:
             raise NotBatchable(f"the batches hold {type(first).__name__} values, not tensors")
         return _Slot

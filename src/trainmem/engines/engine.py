@@ -13,7 +13,7 @@ from trainmem.engines.learner import Learner
 from trainmem.engines.phase import Draw, Phase
 from trainmem.engines.probe import Chunk, cross_entropies, row_slices
 from trainmem.state.carriers import Key
-from trainmem.state.distances import METRICS, as_response
+from trainmem.state.distances import METRICS, as_response, float64_device, widened
 from trainmem.state.snapshot import State
 
 Pair = tuple[State, State]
@@ -91,9 +91,10 @@ class Engine(ABC):
         """Sums over rows for each pair of readings, a cache-sized slice at a time."""
         like, kind = next(iter(readings.values())).rows, self.learner.outputs
         shape = like.shape[:2] if by_row else like.shape[:1]
+        device = float64_device(like.device)
 
         def zeros(size: Sequence[int]) -> Tensor:
-            return torch.zeros(size, dtype=torch.float64, device=like.device)
+            return torch.zeros(size, dtype=torch.float64, device=device)
 
         sums = [{metric: zeros(shape) for metric in self.metrics} for _ in pairs]
         loss = {key: r.loss if labels is None else zeros(shape[:1]) for key, r in readings.items()}
@@ -107,9 +108,10 @@ class Engine(ABC):
                     )
             for (x, y), totals in zip(pairs, sums, strict=True):
                 for metric, total in totals.items():
-                    p, q = (raw[k].double() if metric == "rms" else responses[k] for k in (x, y))
+                    p, q = (widened(raw[k]) if metric == "rms" else responses[k] for k in (x, y))
                     distances = METRICS[metric](p, q)
-                    total[part if by_row else part[0]] += distances if by_row else distances.sum(1)
+                    summed = distances if by_row else distances.sum(1)
+                    total[part if by_row else part[0]] += summed.to(device)
         for (x, y), totals in zip(pairs, sums, strict=True):
             named = (("loss", loss[x]), ("loss_prime", loss[y]))
             totals.update((name, total) for name, total in named if total is not None)
@@ -134,7 +136,9 @@ class Engine(ABC):
             labels = _labels(probe, chunks)
             rows, loss = self.read(state, chunks, labels is None)
             if labels is not None:
-                loss = torch.zeros(len(rows), dtype=torch.float64, device=rows.device)
+                loss = torch.zeros(
+                    len(rows), dtype=torch.float64, device=float64_device(rows.device)
+                )
                 for part in row_slices(rows):
                     loss[part[0]] += cross_entropies(
                         rows[part], self.learner.outputs, labels[part[1]]

@@ -32,7 +32,7 @@ _NOT_READ_BY_A_GRADIENT = ("optimizer", "schedule")
 def borrowed(
     learner: Learner, probe: Sequence[Any], metrics: Sequence[str] | None = None
 ) -> Iterator["LoopEngine"]:
-    """Lend the learner to an engine. However the block ends, everything is put back."""
+    """A loop engine for the learner, whose state is restored however the block ends."""
     with ExitStack() as stack:
         # The caller may be inside any of these, as a callback often is.
         stack.enter_context(torch.inference_mode(False))
@@ -40,7 +40,7 @@ def borrowed(
         stack.enter_context(_outside_autocast(learner.device.type))
         stack.enter_context(preserved(learner.generators))
         engine = LoopEngine(learner, metrics)
-        stack.callback(engine.give_back)
+        stack.callback(engine.restore_base)
         engine.probe, engine.first_reading = engine.examine(probe)
         yield engine
         engine.frozen.check()
@@ -70,7 +70,7 @@ class LoopEngine(Engine):
         self.stepper, self.place = Stepper(learner), Place(learner.snapshots)
         self.frozen = FrozenAdapter(learner.frozen)
         self.adapters = [*learner.adapters, self.frozen]
-        self.optimizers = [h for h in self.adapters if isinstance(h, OptimizerAdapter)]
+        self.optimizers = [a for a in self.adapters if isinstance(a, OptimizerAdapter)]
         self.generators = list(learner.generators.values())
         # Schedule-free optimizers keep other weights for evaluation than for training.
         self.swapping = [
@@ -86,11 +86,11 @@ class LoopEngine(Engine):
         restore(self.adapters, state)
         self.place.release()
 
-    def give_back(self) -> None:
+    def restore_base(self) -> None:
         try:
             self.load(self.base)
         except KeyboardInterrupt:  # a second Ctrl-C must not leave half a model
-            self.give_back()
+            self.restore_base()
             raise
 
     def start(self, replicas: int) -> State:
@@ -240,10 +240,10 @@ def alike(states: Sequence[State]) -> list[list[State]]:
     """The distinct states, in families that differ only in what no gradient depends on."""
     families: dict[frozenset[tuple[Key, int]], dict[int, State]] = {}
     for state in states:
-        mark = frozenset(
+        signature = frozenset(
             (k, id(state[k])) for k in state if k.carrier not in _NOT_READ_BY_A_GRADIENT
         )
-        families.setdefault(mark, {})[id(state)] = state
+        families.setdefault(signature, {})[id(state)] = state
     return [list(family.values()) for family in families.values()]
 
 

@@ -20,7 +20,7 @@ from trainmem.engines.batches import (
 )
 from trainmem.engines.learner import Learner
 from trainmem.errors import InputError, warn
-from trainmem.state.distances import as_response
+from trainmem.state.distances import as_response, float64_device, widened
 from trainmem.state.rng import global_generators, preserved, reseed
 from trainmem.state.values import tensors
 
@@ -144,8 +144,9 @@ def cross_entropies(
     index = labels.clamp(min=0).expand(probabilities.shape[:-1]).unsqueeze(-1)
     chosen = probabilities.gather(-1, index).squeeze(-1).masked_fill_(labels == IGNORED_LABEL, 1)
     if chosen.dtype != torch.float64 and chosen.min() < torch.finfo(chosen.dtype).tiny:
-        return cross_entropies(outputs.double(), kind, labels)  # a loss above 87 underflows
-    return -chosen.log_().sum(-1, dtype=torch.float64)
+        wide = widened(outputs)  # a loss above 87 underflows
+        return cross_entropies(wide, kind, labels.to(wide.device))
+    return -chosen.log_().to(float64_device(chosen.device)).sum(-1, dtype=torch.float64)
 
 
 def check_together(chunks: Sequence[Chunk]) -> None:

@@ -15,7 +15,7 @@ class Stepper:
     def __init__(self, learner: Learner) -> None:
         self.learner = learner
         held = [p for optimizer in learner.optimizers for p in held_parameters(optimizer)]
-        self._trained = list({id(p): p for p in held}.values())
+        self.trained = list({id(p): p for p in held}.values())
         self._all = list({id(p): p for p in (*held, *learner.model.parameters())}.values())
         self._closures = [needs_closure(optimizer) for optimizer in learner.optimizers]
         plain = all(type(o).__module__.startswith("torch.optim.") for o in learner.optimizers)
@@ -77,7 +77,7 @@ class Stepper:
 
     def _clip(self) -> None:
         if self.learner.clip:
-            torch.nn.utils.clip_grad_norm_(self._trained, self.learner.clip)
+            torch.nn.utils.clip_grad_norm_(self.trained, self.learner.clip)
 
     def _drop_gradients(self) -> None:
         for parameter in self._all:

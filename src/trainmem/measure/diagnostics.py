@@ -83,7 +83,9 @@ class Diagnostics(Measurement):
             for k, g in halfway.only("gradients").items()
             if k.name in momentum
         ]
-        x, y = (torch.cat([pair[side].flatten().double() for pair in pairs]) for side in (0, 1))
+        x, y = (
+            torch.cat([pair[side].flatten().cpu().double() for pair in pairs]) for side in (0, 1)
+        )
         return float(x @ y / (x.norm() * y.norm()))
 
 
@@ -96,7 +98,7 @@ def features(loop: LoopEngine, state: State) -> np.ndarray | None:
             lambda _, inputs: seen.append(inputs[0].flatten(0, -2).clone())
         ):
             loop.read(state, loop.probe, False)
-    return torch.cat(seen).double().cpu().numpy() if seen else None
+    return torch.cat(seen).cpu().double().numpy() if seen else None
 
 
 def cka(x: np.ndarray | None, y: np.ndarray | None) -> float:

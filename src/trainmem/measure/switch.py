@@ -156,11 +156,11 @@ class Switch(Measurement):
         for choice, phase in run.drawn[0].items():
             if (state := self._entering(run, choice)) is None:
                 continue
-            marks = np.unique(
+            readings = np.unique(
                 np.linspace(0, len(phase), self.points + 1).round().astype(int)
             ).tolist()
             losses = {0: at_start}
-            for start, stop in itertools.pairwise(marks):
+            for start, stop in itertools.pairwise(readings):
                 (state,) = run.train([state], choice, key="new", part=range(start, stop))
                 losses[stop] = {task: run.engine.losses(state, p) for task, p in probes.items()}
             stalled = run.stalled([run.start], [state], choice)

@@ -114,6 +114,8 @@ class BackflowResult(Result):
         row = self.headline("transplant")
         if row is None or row["verdict"] == NO_VERDICT:
             return "not measured" if row is None else NO_VERDICT
+        if not (self.frame["hidden"] != "").any() and not self.manifest["controls"]["faults"]:
+            return "no"  # both branches entered B in one state
         # This Δ is a distance, so being above zero is no evidence; it has to clear the margin.
         if row["low"] > max(self.margin(self.metric) or 0, row["noise_floor"]):
             return "yes"
@@ -155,7 +157,7 @@ class BackflowResult(Result):
         carriers = ", ".join(
             sorted({c for cell in self.frame["hidden"].unique() for c in cell.split(", ") if c})
         )
-        if not carriers and not row["noise_floor"]:
+        if not carriers and not self.manifest["controls"]["faults"]:
             return "No.", "The two histories left no difference outside what the probe can see."
         detail = (
             f"From equal weights, hidden state alone ({carriers or 'none differed'}) moved the "

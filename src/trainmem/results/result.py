@@ -201,12 +201,30 @@ class Result(Report):
             return f"B left the weights unchanged: {rows['stalled'].max()}"
         return ""
 
+    def _floors(self) -> str:
+        return ", ".join(f"{name} {number(v, False)}" for name, v in self.noise_floor.items())
+
+    @property
+    def _noise_matters(self) -> bool:
+        return self.noise_floor.get(self.metric, 0.0) >= (self.margin(self.metric) or math.inf)
+
+    def _rounding(self) -> list[str]:
+        if not (size := self.manifest["controls"].get("rounding")):
+            return []
+        return [
+            f"Two runs of the same computation differ by about {size:.0e} of its size, which is "
+            f"rounding noise, as from nondeterministic kernels. The noise floor is "
+            f"{self._floors()}, and only effects above it count. "
+            "torch.use_deterministic_algorithms(True) may remove it."
+        ]
+
     def doubts(self) -> list[str]:
         """What the controls and the table show to be wrong. These are also raised as warnings."""
         frame, doubts = self.frame, list(self.manifest["controls"]["faults"])
         if doubts:
-            floors = ", ".join(f"{name} {number(v, False)}" for name, v in self.noise_floor.items())
-            doubts[-1] += f" The noise floor is {floors}."
+            doubts[-1] += f" The noise floor is {self._floors()}."
+        if self._noise_matters:
+            doubts += self._rounding()
         total = self._count(frame)
         if (failed := frame[self.value].isna()).any():
             doubts.append(
@@ -224,6 +242,7 @@ class Result(Report):
 
     def cautions(self) -> list[str]:
         cautions = [*self.doubts(), *self.manifest["cautions"]]
+        cautions += [] if self._noise_matters else self._rounding()
         seeds, models = len(self._models), len(set(self._models.values()))
         if models < seeds:
             cautions.append(
@@ -240,9 +259,10 @@ class Result(Report):
                 {"control": "placebo (same history in both branches)", **controls["placebo"]},
             ]
         )
-        outcome = "They did not: see the cautions above." if controls["faults"] else "They did."
+        exact = not any(self.noise_floor.values())
+        outcome = "They did." if exact else "They did not: see the cautions above."
         return Section(
-            "Controls", f"Both must give exactly 0, for every seed. {outcome}", table=table
+            "Controls", f"Both should give exactly 0, for every seed. {outcome}", table=table
         )
 
     def settings(self) -> dict[str, object]:

@@ -46,12 +46,12 @@ class SensitivityResult(Result):
         if reason := self.unsound(self.frame):
             return "No verdict.", f"That is because {reason}."
         table = self.brief()
-        whole, surest = table.iloc[-1], table.iloc[0]  # the smallest size has the most subsets
+        whole, smallest = table.iloc[-1], table.iloc[0]  # the smallest size has the most subsets
         # The error of a mean over examples falls as one over the root of their number.
-        error = 1.96 * surest["spread"] * math.sqrt(surest["size"] / whole["size"])
+        error = 1.96 * smallest["spread"] * math.sqrt(smallest["size"] / whole["size"])
         half = (whole["high"] - whole["low"]) / 2
         detail = f"On all {whole['size']} examples Δ = {self.phrase(whole)}."
-        if surest["subsets"] < 8 or math.isnan(half):
+        if smallest["subsets"] < 8 or math.isnan(half):
             return "Cannot tell.", f"{detail} That takes an interval, and 8 subsets of one size."
         detail += (
             f" Another probe of this size would move it by up to about {number(error, False)}."

@@ -76,7 +76,7 @@ class SwitchResult(Result):
 
     @cached_property
     def _decision(self) -> tuple[str, list[str], list[str]]:
-        """The answer, the choices that are still in the running, and those that are not."""
+        """The answer, the choices that remain, and those that are ruled out."""
         choices = list(self.frame["choice"].unique())
         failed = set(self.summary.loc[self.summary["failed"] > 0, "choice"])
         sound = [choice for choice in choices if choice not in failed]

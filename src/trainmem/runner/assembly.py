@@ -1,4 +1,4 @@
-"""From finished parts to a result's two ingredients: the table and the manifest."""
+"""Join the finished blocks of repeats into a result's table and manifest."""
 
 import json
 from collections.abc import Mapping
@@ -44,6 +44,7 @@ def assemble(
             "probe": _largest([control["probe"] for control in controls]),
             "placebo": _largest([control["placebo"] for control in controls]),
             "faults": list(dict.fromkeys(f for control in controls for f in control["faults"])),
+            "rounding": max(control.get("rounding", 0.0) for control in controls),
         },
         "cautions": [
             *job.cautions,

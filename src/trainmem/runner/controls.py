@@ -9,7 +9,8 @@ import numpy as np
 from trainmem.engines.engine import Reading, groups
 from trainmem.engines.loop import LoopEngine
 from trainmem.runner.measurement import Branches
-from trainmem.state.compare import identical
+from trainmem.runner.noise import diagnose, rounding_limit
+from trainmem.state.compare import identical, relative_distance
 from trainmem.state.snapshot import State
 
 Floor = dict[str, float]  # by metric
@@ -31,16 +32,23 @@ def run_controls(run: Branches, path: Sequence[str]) -> tuple[dict[str, Any], St
     probe_seconds = (time.perf_counter() - began) / share
     probe_floor = _apart(loop, loop.first_reading, other_seed)
 
-    faults, probe_noise = [], 0.0
+    faults, probe_noise, rounding = [], 0.0, 0.0
     if any(probe_floor.values()):
         once, twice = (loop.read(loop.base, chunks, False) for _ in range(2))
         probe_noise = _apart(loop, once, twice)[loop.metrics[0]]
-        faults.append(
-            _probe_fault(loop, probe_noise > 0, identical(loop.first_reading.rows, once.rows))
-        )
+        gap = max(relative_distance(once.rows, r.rows) or 0.0 for r in (twice, loop.first_reading))
+        if probe_noise and gap <= rounding_limit(loop) / 10:
+            rounding = gap
+        else:
+            unchanged = identical(loop.first_reading.rows, once.rows)
+            faults.append(_probe_fault(loop, probe_noise > 0, unchanged))
     if any(placebo_floor.values()):
-        faults.append(_placebo_fault(loop, probe_noise > 0))
-    controls = {"probe": probe_floor, "placebo": placebo_floor, "faults": faults}
+        found = diagnose(run, path)
+        rounding = max(rounding, found.size)
+        if found.cause != "rounding":
+            faults.append(_placebo_fault(loop, probe_noise > 0, found.cause))
+    controls: dict[str, Any] = {"probe": probe_floor, "placebo": placebo_floor, "faults": faults}
+    controls["rounding"] = rounding
     seconds = {"step_seconds": step_seconds, "probe_seconds": probe_seconds}
     return {**controls, "probe_noise": probe_noise, **seconds}, trained
 
@@ -92,10 +100,15 @@ def _probe_fault(loop: LoopEngine, unseeded: bool, same_as_before_training: bool
     )
 
 
-def _placebo_fault(loop: LoopEngine, noisy_probe: bool) -> str:
+def _placebo_fault(loop: LoopEngine, noisy_probe: bool, cause: str) -> str:
+    start = f"The placebo (A′ = A) did not give 0{', beyond the noisy probe' * noisy_probe}."
+    if cause == "update":
+        names = " or ".join(type(optimizer).__name__ for optimizer in loop.learner.optimizers)
+        return (
+            f"{start} Equal gradients gave unequal states, so {names} or the step keeps state "
+            "outside the Learner, which snapshots miss; hand it over as extras=."
+        )
     return (
-        f"The placebo (A′ = A) did not give 0{', beyond the noisy probe' * noisy_probe}. The "
-        "likely cause is state outside the Learner, such as a counter, a list or a random "
-        "generator "
-        f"that the step uses; hand it over as extras=. {_kernels(loop)}"
+        f"{start} The likely cause is state outside the Learner, such as a counter, a list or a "
+        f"random generator that the step uses; hand it over as extras=. {_kernels(loop)}"
     )

@@ -20,7 +20,7 @@ MAX_REPEATS_IN_ALL = 1_000_000
 class Work(NamedTuple):
     seed: int
     repeats: range
-    facts: Facts | None  # from an earlier visit to this seed
+    facts: Facts | None  # from earlier work on this seed
     deltas: np.ndarray  # of its earlier repeats, where the stopping rule needs them
 
 

@@ -20,7 +20,7 @@ from trainmem.runner.measurement import Measurement
 from trainmem.runner.resume import check_same_run, check_seeds_kept
 from trainmem.runner.seeds import Build, Facts, Job, Part, probe_cautions, threads
 from trainmem.runner.work import built, carry_out
-from trainmem.state.rng import global_generators, preserved
+from trainmem.state.rng import global_state_preserved
 from trainmem.state.values import fingerprint
 
 Source = Learner | Build
@@ -50,7 +50,7 @@ def measure(
         raise InputError("histories must be a function of a numpy Generator: histories(rng).")
     build, counts = _as_build(source), Counts(_seeds_for(source, seeds), repeats, precision)
     metrics = [metrics] if isinstance(metrics, str) else metrics
-    with preserved(global_generators()):
+    with global_state_preserved():
         job = Job(measurement, materialised(probe), engine, metrics)
         _check_histories(job, counts)
         identity = {

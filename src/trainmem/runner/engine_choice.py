@@ -1,9 +1,9 @@
 """Choosing the engine, once: batched only where it is valid, agrees with the loop and is faster."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -25,6 +25,7 @@ ENGINES = ("auto", "loop", "batched")
 LOOP_BLOCK = 8  # repeats between two writes to the journal
 LEAST_WIDTH = 16  # narrower batches gain too little to pay for the trial
 LEAST_GAIN = 1.5
+NOISE_SLACK = 10  # noise floors by which two runs of one repeat may differ: a floor is one sample
 CPU_BYTES, CPU_WIDTH, GPU_WIDTH = 160 * 2**20, 256, 1024
 
 
@@ -45,6 +46,7 @@ class Trial(NamedTuple):
     repeats: Sequence[int]
     table: Callable[[Engine, Sequence[int]], pd.DataFrame]
     obstacle: str  # against batching, if one is known already
+    noise_floor: float = 0.0
 
 
 def choose(asked: str, trial: Trial) -> tuple[Choice, pd.DataFrame | None]:
@@ -82,7 +84,9 @@ def _try_batched(trial: Trial, must: bool) -> tuple[int, pd.DataFrame, str]:
         raise NotBatchable(
             f"the model fails under vmap ({str(error).splitlines()[0][:160]})"
         ) from error
-    if not agree(reference, table.iloc[: len(reference)], 1e-3):
+    if not agree(
+        reference, table.iloc[: len(reference)], 1e-3, 1e-6 + NOISE_SLACK * trial.noise_floor
+    ):
         raise NotBatchable("it disagrees with the loop on a trial repeat")
     if must:
         return width, table, "asked for"
@@ -112,6 +116,10 @@ def agree(first: pd.DataFrame, second: pd.DataFrame, tolerance: float, slack: fl
         if not close:
             return False
     return True
+
+
+def largest_floor(controls: Mapping[str, Any]) -> float:
+    return float(max(*controls["probe"].values(), *controls["placebo"].values()))
 
 
 def state_bytes(state: State) -> int:

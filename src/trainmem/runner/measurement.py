@@ -13,6 +13,7 @@ from trainmem.engines.engine import SKIPPED, Engine
 from trainmem.engines.loop import LoopEngine
 from trainmem.engines.phase import Draw, Phase, as_phase, changes, steps, window
 from trainmem.errors import InputError
+from trainmem.state.distances import widened
 from trainmem.state.rng import global_generators, reseed, seed_for
 from trainmem.state.snapshot import State
 
@@ -71,14 +72,14 @@ class Branches:
         squares = np.zeros(len(self.repeats))
         for key, weight in before.only("weights").items():
             change = (after.get(key, weight) - weight).reshape(len(squares), -1)
-            squares += change.abs().double().square().sum(1).cpu().numpy()
+            squares += widened(change.abs()).square().sum(1).cpu().numpy()
         return np.sqrt(squares)
 
     def stalled(self, before: Sequence[State], after: Sequence[State], name: str) -> np.ndarray:
         """For each replica, why the phase moved no weight in any of these branches, or ""."""
         moved = np.zeros(len(self.repeats), dtype=bool)
-        for entering, left in zip(before, after, strict=True):
-            moved = moved if moved.all() else moved | self.moved(entering, left)
+        for start, end in zip(before, after, strict=True):
+            moved = moved if moved.all() else moved | self.moved(start, end)
         cause = "" if moved.all() else _stall_cause(before[0], after[0], self.drawn[0][name])
         return np.where(moved, "", cause)
 

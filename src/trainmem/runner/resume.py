@@ -1,12 +1,14 @@
-"""Is this call the one that began the folder? Told by what its code does, not by how it reads."""
+"""Check that a call matches the run folder that it resumes, by replaying a stored repeat."""
+
+import pandas as pd
 
 from trainmem.engines.loop import borrowed
 from trainmem.errors import warn
 from trainmem.runner.counts import Counts
 from trainmem.runner.description import model_fingerprint
-from trainmem.runner.engine_choice import agree
+from trainmem.runner.engine_choice import NOISE_SLACK, agree, largest_floor
 from trainmem.runner.journal import Journal, changed_since, differences
-from trainmem.runner.seeds import Build, Job, visiting
+from trainmem.runner.seeds import Build, Job, Part, seed_run
 from trainmem.runner.work import built
 
 
@@ -24,18 +26,13 @@ def check_same_run(job: Job, counts: Counts, build: Build, journal: Journal) -> 
     assert journal.folder is not None and job.choice is not None
     part = journal.parts()[0]
     block = range(part.start, part.stop if job.choice.name == "batched" else part.start + 1)
-    with visiting(job, built(build, part.seed), part.seed, block) as run:
+    with seed_run(job, built(build, part.seed), part.seed, block) as run:
         now, stored = run.facts, part.facts
         changed = [d for n in ("learner", "device") for d in differences(stored[n], now[n], n)]
         if not changed and now["data"] != stored["data"]:
             changed = ["the histories give other batches, or ignore their rng"]
-        if not changed and now["model"] == stored["model"]:
-            replayed = run.block(block)
-            noisy = stored["controls"]["faults"] or now["device"] != "cpu"
-            if not noisy and not agree(part.frame.iloc[: len(replayed)], replayed, 1e-6, 1e-12):
-                changed = [
-                    "a repeat gives other numbers: the code of loss, predict or step changed"
-                ]
+        if not changed and now["model"] == stored["model"] and not _replays(part, run.block(block)):
+            changed = ["a repeat gives other numbers: the code of loss, predict or step changed"]
     if not changed and now["model"] != stored["model"]:
         with borrowed(built(build, part.seed), job.probe) as loop:
             if model_fingerprint(loop) == now["model"]:
@@ -46,6 +43,20 @@ def check_same_run(job: Job, counts: Counts, build: Build, journal: Journal) -> 
             _forget_unfinished(counts, journal)
     if changed:
         raise changed_since(journal.folder, "; ".join(changed))
+
+
+def _replays(part: Part, replayed: pd.DataFrame) -> bool:
+    """Whether the stored repeats came out the same, as far as the noise lets one tell."""
+    controls = part.facts["controls"]
+    if controls["faults"]:
+        warn("The controls failed, so a change in the code of this run would go unnoticed.")
+        return True
+    # An earlier version may have stored fewer columns, or left some empty.
+    stored = part.frame.iloc[: len(replayed)].dropna(axis="columns", how="all")
+    floor = largest_floor(controls)
+    exact = part.facts["device"] == "cpu" and not floor
+    tolerances = (1e-6, 1e-12) if exact else (1e-3, 1e-6 + NOISE_SLACK * floor)
+    return agree(stored, replayed.filter(list(stored)), *tolerances)
 
 
 def _forget_unfinished(counts: Counts, journal: Journal) -> None:

@@ -15,7 +15,7 @@ from trainmem.engines.learner import Learner
 from trainmem.engines.loop import LoopEngine, borrowed
 from trainmem.runner import controls
 from trainmem.runner.description import describe, model_fingerprint
-from trainmem.runner.engine_choice import Choice, Trial, choose, refusal, state_bytes
+from trainmem.runner.engine_choice import Choice, Trial, choose, largest_floor, refusal, state_bytes
 from trainmem.runner.measurement import Branches, Drawn, Measurement
 from trainmem.state.values import fingerprint
 
@@ -57,7 +57,10 @@ def probe_cautions(job: Job) -> list[str]:
 
 
 class SeedRun:
-    """One learner, on loan. `facts` from an earlier visit save running the controls again."""
+    """Measures one seed's Learner, whose state is restored afterwards.
+
+    With the `facts` of an earlier call for this seed, the controls are not run again.
+    """
 
     def __init__(
         self, job: Job, loop: LoopEngine, seed: int, repeats: range, facts: Facts | None
@@ -116,12 +119,13 @@ class SeedRun:
     def _choose(self, ahead: range) -> pd.DataFrame | None:
         measurement, drawn = self.job.measurement, self._held[ahead[0]]
         obstacle = "" if measurement.batchable else "this measurement reads the live model"
-        obstacle = "the controls found noise" if self.facts["controls"]["faults"] else obstacle
+        obstacle = "the controls failed" if self.facts["controls"]["faults"] else obstacle
         phase, cost = (
             drawn[measurement.placebo_path(drawn)[0]],
             measurement.cost(drawn, self._trained),
         )
-        trial = Trial(self.loop, phase, self._trained, cost, ahead, self.table, obstacle)
+        floor = largest_floor(self.facts["controls"])
+        trial = Trial(self.loop, phase, self._trained, cost, ahead, self.table, obstacle, floor)
         self.job.choice, frame = choose(self.job.engine, trial)
         return frame
 
@@ -149,7 +153,7 @@ class SeedRun:
 
 
 @contextmanager
-def visiting(
+def seed_run(
     job: Job, learner: Learner, seed: int, repeats: range, facts: Facts | None = None
 ) -> Iterator[SeedRun]:
     with borrowed(learner, job.probe, job.metrics) as loop:

@@ -1,4 +1,4 @@
-"""One piece of work on one seed, the same in this process and on a worker."""
+"""Build one seed's Learner and measure its repeats, in this process or on a worker."""
 
 import time
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import torch
 from trainmem.engines.learner import Learner
 from trainmem.errors import InputError
 from trainmem.runner.counts import STOP_EVERY, Counts, Work, headline
-from trainmem.runner.seeds import Build, Facts, Job, Part, visiting
+from trainmem.runner.seeds import Build, Facts, Job, Part, seed_run
 from trainmem.state.rng import global_generators, reseed
 
 
@@ -36,7 +36,7 @@ def carry_out(
 ) -> None:
     began, deltas = time.perf_counter(), work.deltas
     choosing = job.choice is None
-    with visiting(job, learner, work.seed, work.repeats, work.facts) as run:
+    with seed_run(job, learner, work.seed, work.repeats, work.facts) as run:
         run.facts.setdefault("setup_seconds", build_seconds + time.perf_counter() - began)
         announce(run.facts)
         for part in run.parts(STOP_EVERY if counts.early_stop else None):

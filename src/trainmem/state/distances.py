@@ -11,6 +11,21 @@ from torch import Tensor
 OUTPUTS = ("logits", "probabilities", "values")
 
 
+def float64_device(device: torch.device) -> torch.device:
+    """`device` if it can compute in float64, and else the CPU. MPS cannot, for one."""
+    if device.type not in ("cpu", "cuda"):
+        try:
+            torch.ones(1, dtype=torch.float64, device=device).sum()
+        except (TypeError, RuntimeError):
+            return torch.device("cpu")
+    return device
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In float64, on the CPU if the tensor's own device has none."""
+    return (tensor if tensor.is_cpu else tensor.to(float64_device(tensor.device))).double()
+
+
 def as_response(outputs: Tensor, kind: str) -> Tensor:
     """What distances compare: class probabilities, or the values themselves."""
     dtype = torch.promote_types(outputs.dtype, torch.float32)

@@ -128,9 +128,9 @@ class Inventory:
             ModuleAdapter(self.model, "model", keep=lambda p: id(p) not in frozen)
         ]
         if loose := self.loose_parameters:
-            shelf: Any = nn.Module()
-            shelf._parameters.update((str(index), p) for index, p in enumerate(loose))
-            found.append(ModuleAdapter(shelf, "parameters"))
+            container: Any = nn.Module()
+            container._parameters.update((str(index), p) for index, p in enumerate(loose))
+            found.append(ModuleAdapter(container, "parameters"))
         names = self.parameter_names
         found += [OptimizerAdapter(o, n, names) for n, o in numbered("optimizer", self.optimizers)]
         found += [adapter_for(live, carrier, owner) for carrier, owner, live in self.parts]

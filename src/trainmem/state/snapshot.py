@@ -64,7 +64,7 @@ class State(Mapping[Key, Any]):
 def capture(adapters: Iterable[Adapter], copy: Callable[[Any], Any] = copied) -> State:
     # Under inference mode a copy would be an inference tensor, and crash the next step.
     with torch.inference_mode(False):
-        return State(copy({key: value for h in adapters for key, value in h.read().items()}))
+        return State(copy({key: value for a in adapters for key, value in a.read().items()}))
 
 
 def restore(adapters: Iterable[Adapter], state: Mapping[Key, Any]) -> None:

@@ -26,14 +26,14 @@ class Place:
             return copied(value)
         mapped = self._to_disk(value) if self.name == "disk" else {}
 
-        def parked(leaf: Any) -> Any:
+        def offloaded(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
                 return copied(leaf)
             kept = mapped[id(leaf)] if id(leaf) in mapped else leaf.detach().to("cpu", copy=True)
             setattr(kept, HOME, leaf.device)
             return kept
 
-        return map_leaves(parked, value)
+        return map_leaves(offloaded, value)
 
     def _to_disk(self, value: Any) -> dict[int, Tensor]:
         """Map one nameless file, which vanishes with its last tensor, also after `kill -9`."""
@@ -62,7 +62,7 @@ class Place:
         }
 
     def release(self) -> None:
-        """Hand the pages that were read back to the system. The files keep their content."""
+        """Free the memory of the pages that were read. The files keep their content."""
         if hasattr(mmap, "MADV_DONTNEED"):
             for pages in self._maps:
                 pages.madvise(mmap.MADV_DONTNEED)

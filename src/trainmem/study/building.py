@@ -31,7 +31,7 @@ from trainmem.runner.counts import Counts
 from trainmem.runner.measurement import Histories, Measurement
 from trainmem.runner.seeds import Job
 from trainmem.runner.work import built
-from trainmem.state.rng import global_generators, preserved, reseed
+from trainmem.state.rng import global_generators, global_state_preserved, reseed
 from trainmem.study.code import Code, is_own, resolve
 from trainmem.study.settings import Cell, Optimizer, Regime, Study
 from trainmem.zoo.augmentations import AUGMENTATIONS
@@ -128,7 +128,7 @@ class Recipe:
 
     def probe(self, change: Callable[[Any], Any] = AUGMENTATIONS["none"]) -> list[Any]:
         x, y = self.datasets[1][: DIAGNOSTIC_ROWS if self.cell.diagnostics else None]
-        with preserved(global_generators()):
+        with global_state_preserved():
             reseed(global_generators().values(), 0)
             x = change(x.clone())
         return list(zip(x.split(DATASET_BATCH), y.split(DATASET_BATCH), strict=True))
@@ -238,7 +238,7 @@ def check_parts(recipe: Recipe) -> None:
         for name in settings.model_extra or ():
             if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known):
                 check_choice(f"setting of {settings.name}", name, [p.name for p in known])
-    with preserved(global_generators()):
+    with global_state_preserved():
         recipe.measurement().draw(0, 0)
 
 

@@ -10,7 +10,7 @@ from trainmem.engines.loop import LoopEngine, borrowed
 from trainmem.engines.phase import Draw, Phase, steps
 from trainmem.runner.engine_choice import saved_sizes, state_bytes
 from trainmem.runner.seeds import threads
-from trainmem.state.rng import global_generators, preserved
+from trainmem.state.rng import global_state_preserved
 from trainmem.state.snapshot import State
 from trainmem.study.building import Recipe, counts
 from trainmem.study.plan import Plan
@@ -34,7 +34,7 @@ def estimate(plan: Plan) -> pd.DataFrame:
     study, rows = plan.study, []
     pilots: dict[tuple[str, ...], _Pilot] = {}
     bases: set[str] = set()
-    with threads(study.threads), preserved(global_generators()):
+    with threads(study.threads), global_state_preserved():
         for recipe in plan.recipes(plan.cells):
             cell = recipe.cell
             setup = (cell.data, cell.model, cell.key["optimizer"])

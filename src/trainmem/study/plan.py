@@ -10,7 +10,7 @@ from typing import Any
 from trainmem import histories
 from trainmem.errors import InputError, warn
 from trainmem.results.result import checked_analysis
-from trainmem.state.rng import global_generators, preserved, reseed
+from trainmem.state.rng import global_generators, global_state_preserved, reseed
 from trainmem.state.values import fingerprint
 from trainmem.study import building
 from trainmem.study.code import Code, gather, is_own, own_files, resolve
@@ -110,7 +110,7 @@ def _data_name(typed: str, folder: Path) -> str:
 
 def _data(name: str, folder: Path, code: Code) -> zoo.Data:
     if is_own(name):
-        with preserved(global_generators()):
+        with global_state_preserved():
             reseed(global_generators().values(), 0)  # a random split must be the same next time
             given = resolve(name, {}, "data", code)()
             if not (isinstance(given, tuple | list) and len(given) == 2):

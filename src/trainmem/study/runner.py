@@ -63,7 +63,9 @@ def usual_workers(plan: Plan) -> int:
 
 
 def _gpus(plan: Plan) -> int:
-    return 0 if plan.study.device == "cpu" else torch.cuda.device_count()
+    # The count comes from the driver, which also lists GPUs that this build of torch cannot use.
+    usable = plan.study.device != "cpu" and torch.cuda.is_available()
+    return torch.cuda.device_count() if usable else 0
 
 
 def _executor(plan: Plan, workers: int | None, scheduler: str | None) -> Here:

@@ -11,7 +11,7 @@ from trainmem.runner.description import versions
 from trainmem.runner.engine_choice import Choice
 from trainmem.runner.seeds import Part, threads
 from trainmem.runner.work import carry_out
-from trainmem.state.rng import global_generators, preserved
+from trainmem.state.rng import global_state_preserved
 from trainmem.study.building import Recipe, counts
 from trainmem.study.code import Code
 from trainmem.study.settings import Cell, Study
@@ -38,7 +38,7 @@ def _working(order: Order, data: Data) -> Iterator[Recipe]:
         raise InputError(
             f"A worker has {software()}, and the study runs on {dict(order.versions)}."
         )
-    with _ONE_AT_A_TIME, threads(order.study.threads), preserved(global_generators()):
+    with _ONE_AT_A_TIME, threads(order.study.threads), global_state_preserved():
         yield Recipe(order.study, order.cell, order.code, data)
 
 
