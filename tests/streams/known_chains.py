@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from trainmem.streams.mimic import transition_counts
+from trainmem.streams.roles import Roles
 from trainmem.streams.sequences import Sequences, sequences_from
-from trainmem.streams.tables import Roles, load_table
+from trainmem.streams.tables import load_table
 
 LAG_COPY = np.array([[0.9, 0.1, 0, 0], [0, 0, 0.9, 0.1], [0.1, 0.9, 0, 0], [0, 0, 0.1, 0.9]])
 KINDS = {
@@ -31,3 +33,17 @@ def coins(chances, steps, rng):
 
 def log_of(data) -> Sequences:
     return sequences_from(load_table(data, Roles()))
+
+
+def read(data, column=(), bins=None, missing=(), **roles):
+    return sequences_from(load_table(data, Roles(column, **roles)), bins, missing)
+
+
+def pairs(log):
+    counts = transition_counts(log)
+    return {(log.labels[i], log.labels[j]): counts[i, j] for i, j in np.argwhere(counts)}
+
+
+def saved(folder, content, name="log.csv"):
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder / name

@@ -4,29 +4,13 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from streams.known_chains import pairs, read, saved
 
 import trainmem as tm
-from trainmem.streams.mimic import transition_counts
-from trainmem.streams.sequences import sequences_from
-from trainmem.streams.tables import Roles, load_table
 
 ROWS = ["a,0,NA", "a,1,01", "a,2,None", "a,3,NA", "b,0,01", "b,1,01", "b,2,NA"]
 CLEAN = "\n".join(["run,t,state", *ROWS]) + "\n"
 COUNTS = {("NA", "01"): 1, ("01", "None"): 1, ("None", "NA"): 1, ("01", "01"): 1, ("01", "NA"): 1}
-
-
-def read(data, column=(), bins=None, missing=(), **roles):
-    return sequences_from(load_table(data, Roles(column, **roles)), bins, missing)
-
-
-def pairs(log):
-    counts = transition_counts(log)
-    return {(log.labels[i], log.labels[j]): counts[i, j] for i, j in np.argwhere(counts)}
-
-
-def saved(folder, content, name="log.csv"):
-    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return folder / name
 
 
 @pytest.mark.parametrize(
@@ -78,7 +62,7 @@ def test_json_lines_as_python_writes_them(tmp_path):
     log = read(saved(tmp_path, "\n".join(lines), "log.jsonl"))
     assert (pairs(log), log.missing) == ({("1", "1"): 1}, 1)
     with pytest.raises(tm.InputError, match="Line 2"):
-        read(saved(tmp_path, '{"state": 1}\n{"state": ', "log.jsonl"))
+        read(saved(tmp_path, '{"state": 1}\nstate: 2', "log.jsonl"))
 
 
 def test_labels_that_look_alike_are_merged_or_pointed_out():

@@ -10,7 +10,9 @@ from trainmem.errors import InputError
 
 
 def stream(
-    file: Annotated[Path, typer.Argument(help="CSV, TSV, Parquet, JSON Lines or .npy.")],
+    file: Annotated[
+        Path, typer.Argument(help="CSV, TSV, Parquet, JSON, JSON Lines, .xlsx or .npy.")
+    ],
     column: Annotated[
         list[str] | None,
         typer.Option(help="The column of states; repeat it to join several. [default: state]"),

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -64,7 +65,13 @@ def logarithmic(axes: Axes, which: str) -> None:
 
 
 def data_url(figure: Figure) -> str:
-    buffer = io.BytesIO()
-    with matplotlib.rc_context(_SETTINGS):
-        figure.savefig(buffer, format="svg", metadata={"Date": None})
+    """An SVG with its text as outlines, or as text for the browser if our font lacks a letter."""
+    for font_type in ("path", "none"):
+        buffer = io.BytesIO()
+        settings: dict[Any, Any] = {**_SETTINGS, "svg.fonttype": font_type}
+        with matplotlib.rc_context(settings), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            figure.savefig(buffer, format="svg", metadata={"Date": None})
+        if not any("missing from" in str(each.message) for each in caught):
+            break
     return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()

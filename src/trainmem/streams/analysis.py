@@ -19,9 +19,10 @@ from trainmem.streams.order import (
     order_within_runs,
 )
 from trainmem.streams.result import StreamResult
+from trainmem.streams.roles import Roles
 from trainmem.streams.sequences import Sequences, sequences_from
 from trainmem.streams.sharing import sharing_test
-from trainmem.streams.tables import Roles, load_table
+from trainmem.streams.tables import load_table
 
 MAX_STATE_ACTIONS = 10_000
 
@@ -43,8 +44,8 @@ def stream(
 ) -> StreamResult:
     """Find the memory in one logged sequence, or in many.
 
-    `data` is a path (CSV, TSV, Parquet, JSON Lines, .npy), a data frame, a list of labels, a list
-    of such lists, or an array of shape (steps,) or (runs, steps).
+    `data` is a path (CSV, TSV, Parquet, JSON, JSON Lines, .xlsx, .npy), a data frame, a list of
+    labels, a list of such lists, or an array of shape (steps,) or (runs, steps).
 
     Args:
         column: the column of states, or several that make one state.

@@ -50,6 +50,19 @@ def coded(column: pd.Series, name: str, missing: Sequence[str] = (), states: boo
     return Coded(lookup[codes], labels)
 
 
+def categories(column: pd.Series, missing: Sequence[str] = ()) -> list[str]:
+    """The labels that a categorical column declares, whether or not they occur."""
+    declared = []
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        declared = list(column.cat.categories)
+    elif isinstance(column.dtype, pd.ArrowDtype) and pa.types.is_dictionary(
+        column.dtype.pyarrow_dtype
+    ):
+        chunks = pa.chunked_array(pa.array(column)).chunks
+        declared = [value for chunk in chunks for value in chunk.dictionary.to_pylist()]
+    return _sorted(set(map(label_text, declared)) - {"", *missing})
+
+
 def label_text(value: Any) -> str:
     if isinstance(value, float | np.floating):
         if np.isnan(value):

@@ -25,10 +25,12 @@ def listed(labels: Sequence[str], most: int = 6) -> str:
 
 
 def extent(log: Sequences) -> str:
+    used = f" and used {len(log.states):,}," if log.left_out else ""
+    left_out = ", ".join(f"{count:,} {reason}" for reason, count in log.left_out.items())
     return (
-        f"Read {counted(len(log.states), 'row')} in {counted(len(log.run_names), 'run')}: "
+        f"Read {counted(log.rows_read, 'row')}{used} in {counted(len(log.run_names), 'run')}: "
         f"{counted(len(log.labels), 'state')}, {counted(log.transitions, 'transition')}, "
-        f"{counted(log.missing, 'missing value')}."
+        f"{counted(log.missing, 'missing value')}.{f' Left out: {left_out}.' if left_out else ''}"
     )
 
 
@@ -210,6 +212,10 @@ def cautions(result: Statistics) -> list[str]:
     chain = mimic.chain
     if result.log.missing:
         found.append(f"{counted(result.log.missing, 'missing value')} broke the sequence.")
+        if result.log.missing > len(result.log.states) / 10 and "time" not in result.settings:
+            found[-1] += " If one step is spread over several rows, pass its column as --time."
+    if result.log.unseen:
+        found.append(f"Unseen, and so not in the mimic: {listed(result.log.unseen)}.")
     if len(chain.unresolved):
         found.append(
             f"{listed(chain.names(chain.unresolved))} appeared only as a run was ending, so what "

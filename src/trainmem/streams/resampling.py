@@ -1,9 +1,19 @@
 """Compiled null distributions for the order test and the shared-law test."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numba
 import numpy as np
 
 ENOUGH = 100  # draws as extreme as the data, after which p is known to a tenth of itself
+
+
+def _compiled(function: Callable[..., Any]) -> Any:
+    try:
+        return numba.njit(function, cache=True, nogil=True)
+    except RuntimeError:  # neither the install nor the home is writable: compile in each process
+        return numba.njit(function, nogil=True)
 
 
 def monte_carlo_p(extreme: int, draws: int) -> float:
@@ -11,7 +21,7 @@ def monte_carlo_p(extreme: int, draws: int) -> float:
     return extreme / draws if extreme >= ENOUGH else (extreme + 1) / (draws + 1)
 
 
-@numba.njit(cache=True, nogil=True)
+@_compiled
 def shuffle_walks(
     first_edge: np.ndarray,
     target: np.ndarray,
@@ -60,7 +70,7 @@ def shuffle_walks(
     return extreme, draws
 
 
-@numba.njit(cache=True, nogil=True)
+@_compiled
 def _spanning_tree(
     first_edge: np.ndarray,
     target: np.ndarray,
@@ -82,7 +92,7 @@ def _spanning_tree(
             node = target[exits[last_exit[node]]]
 
 
-@numba.njit(cache=True, nogil=True)
+@_compiled
 def redraw_steps(
     first_step: np.ndarray,
     cell: np.ndarray,
@@ -109,7 +119,7 @@ def redraw_steps(
     return drawn
 
 
-@numba.njit(cache=True, nogil=True)
+@_compiled
 def agreement(cells: np.ndarray, bounds: np.ndarray, context_of: np.ndarray) -> tuple[float, float]:
     """How much more often two steps from one context agree within a run than across all runs.
 

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +10,8 @@ import numpy as np
 from trainmem.errors import InputError
 from trainmem.streams import columns
 from trainmem.streams.columns import Coded
-from trainmem.streams.tables import Table
+from trainmem.streams.roles import Table
+from trainmem.streams.tables import merge_steps
 
 CHUNK = 1 << 18  # rows counted at a time: keeps temporaries in the cache
 DENSE_CELLS = 1 << 22
@@ -32,6 +33,12 @@ class Sequences:
     endings: np.ndarray | None = None  # how many true ends there were in each state
     missing: int = 0
     cautions: Sequence[str] = ()
+    left_out: dict[str, int] = field(default_factory=dict)  # rows of the log not here, by reason
+    unseen: Sequence[str] = ()  # categories and bins that no row has
+
+    @property
+    def rows_read(self) -> int:
+        return len(self.states) + sum(self.left_out.values())
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -139,8 +146,9 @@ def sequences_from(
     table: Table, bins: int | Sequence[float] | None = None, missing: Sequence[str] = ()
 ) -> Sequences:
     """Consume a table. Columns are dropped once coded, since they hold most of the memory."""
+    whole, table = table, merge_steps(table)
     roles, cautions = table.roles, list(table.cautions)
-    state, values, value_name = _states_and_values(table, bins, missing)
+    state, values, value_name, unseen = _states_and_values(table, bins, missing)
     rows = len(state.codes)
     if not (state.codes >= 0).any():
         raise InputError(f"The column {roles.state[0]!r} has no values; give it one for each step.")
@@ -151,6 +159,7 @@ def sequences_from(
     )
     done = columns.flags_in(table.columns[roles.done], roles.done) if roles.done else None
     times = columns.times_in(table.columns[roles.time], roles.time) if roles.time else None
+    whole.release()
     table.release()
     order = _row_order(group.codes, times, cautions)
     states, runs = state.codes[order], group.codes[order]
@@ -162,7 +171,10 @@ def sequences_from(
         last |= done[order]
         endings = np.bincount(states[done[order] & known], minlength=len(state.labels))
     no_action = (action.codes[order] < 0) & ~last if action else np.zeros(rows, dtype=bool)
+    if len(table.gaps):
+        last |= np.isin(np.arange(rows)[order], table.gaps)
     first = np.append(True, (last | no_action | ~known)[:-1])[known]
+    left_out = table.left_out | {"without a state": rows - int(known.sum())}
     present, piece_runs = np.unique(runs[known][first], return_inverse=True)
     return Sequences(
         states=states[known],
@@ -177,25 +189,32 @@ def sequences_from(
         endings=endings,
         missing=int((no_action | ~known).sum()),
         cautions=cautions,
+        left_out={reason: count for reason, count in left_out.items() if count},
+        unseen=unseen,
     )
 
 
 def _states_and_values(
     table: Table, bins: int | Sequence[float] | None, missing: Sequence[str]
-) -> tuple[Coded, np.ndarray | None, str]:
-    names, parts = table.roles.state, []
+) -> tuple[Coded, np.ndarray | None, str, list[str]]:
+    names, parts, unseen = table.roles.state, [], []
     values, value_name = None, ""
     for name in names:
         column = table.columns[name]
         if bins is None or (len(names) > 1 and _is_categorical(column, name, bins, missing)):
-            parts.append(columns.coded(column, name, missing))
+            part = columns.coded(column, name, missing)
+            declared = columns.categories(column, missing)
         else:
             values, value_name = columns.numbers_in(column, name, missing), name
-            parts.append(_without_unseen(columns.binned(values, bins)))
+            part = columns.binned(values, bins)
+            declared = part.labels
+        parts.append(_without_unseen(part) if declared else part)
+        absent = [label for label in declared if label not in parts[-1].labels]
+        unseen += [f"{name}: {label}" for label in absent] if len(names) > 1 else absent
     if table.roles.value:
         value_name = table.roles.value
         values = columns.numbers_in(table.columns[value_name], value_name, missing)
-    return columns.combined(parts, names), values, value_name
+    return columns.combined(parts, names), values, value_name, unseen
 
 
 def _is_categorical(
@@ -245,7 +264,8 @@ def _row_order(
         if ties:
             cautions.append(
                 f"{ties:,} rows repeat the time of the row before, and were kept in the order "
-                "given. If they belong to different runs, pass --group."
+                "given. If they belong to different runs, pass --group. If a resumed run logged "
+                "them again, remove the earlier ones, or they will look like memory."
             )
     return order
 

@@ -1,11 +1,11 @@
 """Any input (a file, lists, an array, a data frame) as a table of the columns that matter."""
 
 import csv
-import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import islice
+import zipfile
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,45 +14,14 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
 
-from trainmem.errors import InputError, check_choice
-from trainmem.streams.columns import label_text
-from trainmem.streams.delimited import find_layout, read_columns
+from trainmem.errors import InputError, check_choice, require
+from trainmem.streams.delimited import read_delimited
+from trainmem.streams.json_logs import parse_json, read_json_lines, read_objects
+from trainmem.streams.roles import Roles, Table, check_rows, resolve
+from trainmem.streams.text_files import TextFile
 
-MAX_ROWS = 50_000_000
-MAX_TEXT_BYTES = 8 * 2**30
-TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".tab")
-SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".pq", ".jsonl", ".ndjson", ".npy")
-_RUN_NAMES = {"run", "sequence", "episode", "group", "seed", "trajectory", "session", "user"}
-
-
-@dataclass(frozen=True)
-class Roles:
-    """Which column plays which part."""
-
-    state: tuple[str, ...] = ()
-    group: str | None = None
-    time: str | None = None
-    action: str | None = None
-    done: str | None = None
-    value: str | None = None
-
-    def others(self) -> dict[str, str]:
-        return {role: name for role, name in vars(self).items() if role != "state" and name}
-
-    def names(self) -> list[str]:
-        return list(dict.fromkeys([*self.state, *self.others().values()]))
-
-
-@dataclass
-class Table:
-    columns: dict[str, pd.Series]
-    roles: Roles
-    cautions: list[str] = field(default_factory=list)
-
-    def release(self) -> None:
-        """Drop the columns, and make Arrow hand their memory back."""
-        self.columns.clear()
-        pa.default_memory_pool().release_unused()
+DELIMITED, JSON = (".csv", ".tsv", ".txt", ".tab"), (".jsonl", ".ndjson", ".json")
+BINARY, COMPRESSED = (".parquet", ".pq", ".npy", ".xlsx"), (".gz", ".bz2", ".zst")
 
 
 def load_table(data: Any, roles: Roles) -> Table:
@@ -73,7 +42,7 @@ def load_table(data: Any, roles: Roles) -> Table:
     if isinstance(data, pd.DataFrame):
         check_rows(len(data))
         header = [str(name) for name in data.columns]
-        roles, cautions = _resolve(roles, header)
+        roles, cautions = resolve(roles, header)
         return Table({n: data.iloc[:, header.index(n)] for n in roles.names()}, roles, cautions)
     if roles.names():
         raise InputError(
@@ -83,13 +52,10 @@ def load_table(data: Any, roles: Roles) -> Table:
     return _from_sequences(data)
 
 
-def check_rows(rows: int) -> None:
-    if rows > MAX_ROWS:
-        raise InputError(f"The log has {rows:,} rows and the limit is {MAX_ROWS:,}; pass a part.")
-
-
 def _from_sequences(data: Any) -> Table:
     """One sequence, or one for each inner list or row. A tuple is a state of several parts."""
+    if isinstance(data, pd.Categorical):
+        data = pd.Series(data)
     if hasattr(data, "__array__") and not isinstance(data, pd.Series):
         data = np.asarray(data)
         check_rows(data.size)
@@ -122,29 +88,54 @@ def _with_runs(labels: pd.Series, runs: np.ndarray) -> Table:
 def _read_file(path: Path, roles: Roles) -> Table:
     if not path.is_file():
         raise InputError(f"There is no file {str(path)[:200]}; check the path.")
-    suffix = path.suffix.lower()
-    check_choice("file type", suffix, SUFFIXES)
+    packed = path.suffix.lower() in COMPRESSED
+    suffix = (path.with_suffix("") if packed else path).suffix.lower()
+    check_choice("file type", suffix, (*DELIMITED, *JSON, *(() if packed else BINARY)))
+    text = TextFile(path, partial(pa.input_stream, path))
     try:
+        if suffix in DELIMITED:
+            return read_delimited(text, roles)
+        if suffix in JSON:
+            return _read_json(text, roles) if suffix == ".json" else read_json_lines(text, roles)
         if suffix == ".npy":
             return load_table(_read_array(path), roles)
-        if suffix in (".parquet", ".pq"):
-            file = parquet.ParquetFile(path)
-            check_rows(file.metadata.num_rows)
-            roles, cautions = _resolve(roles, file.schema_arrow.names)
-            table = file.read(roles.names())
-        elif path.stat().st_size > MAX_TEXT_BYTES:
-            raise InputError(f"{path} is over the limit of 8 GiB for text; pass a part of it.")
-        elif suffix in TEXT_SUFFIXES:
-            table, roles, cautions = _read_delimited(path, roles)
-        else:
-            table, roles, cautions = _read_json_lines(path, roles)
+        return _read_workbook(path, roles) if suffix == ".xlsx" else _read_parquet(path, roles)
     except UnicodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
-    except (pa.ArrowException, csv.Error) as error:
-        raise InputError(f"{path} is not a valid {suffix} file ({error}); mend it.") from None
-    check_rows(len(table))
-    columns = {n: pd.Series(pd.arrays.ArrowExtensionArray(table[n])) for n in roles.names()}
-    return Table(columns, roles, cautions)
+    except (pa.ArrowException, csv.Error, zipfile.BadZipFile, OSError) as error:
+        raise InputError(f"{path} cannot be read as a {suffix} file ({error}).") from None
+
+
+def _read_parquet(path: Path, asked: Roles) -> Table:
+    file = parquet.ParquetFile(path)
+    check_rows(file.metadata.num_rows)
+    roles, cautions = resolve(asked, file.schema_arrow.names)
+    return Table.from_arrow(file.read(roles.names()), roles, cautions)
+
+
+def _read_json(file: TextFile, roles: Roles) -> Table:
+    content = parse_json(file)
+    if content is None:
+        return read_json_lines(file, roles)
+    if isinstance(content, list) and content and all(isinstance(row, dict) for row in content):
+        return read_objects(file.path, lambda: iter(content), roles)
+    return load_table(content, roles)
+
+
+def _read_workbook(path: Path, roles: Roles) -> Table:
+    """The first sheet with content, by way of CSV, so that titles and blanks follow one rule."""
+    require("openpyxl", "excel")
+    try:
+        sheets = pd.read_excel(
+            path, sheet_name=None, header=None, dtype=str, na_filter=False, engine="openpyxl"
+        )
+    except (KeyError, ValueError, SyntaxError) as error:
+        raise InputError(f"{path} is not a valid workbook ({error}); save it as CSV.") from None
+    name, *others = [name for name, sheet in sheets.items() if len(sheet)] or list(sheets)
+    content = sheets[name].to_csv(header=False, index=False).encode()
+    table = read_delimited(TextFile(path, partial(pa.BufferReader, content)), roles)
+    note = f"Only the sheet {name!r} was read, and not {', '.join(map(repr, others))}."
+    return replace(table, cautions=[*table.cautions, note]) if others else table
 
 
 def _read_array(path: Path) -> np.ndarray:
@@ -157,93 +148,31 @@ def _read_array(path: Path) -> np.ndarray:
         ) from None
 
 
-def _records(path: Path) -> Iterator[dict[str, Any]]:
-    """Python's own parser, since logs that it wrote hold NaN, and keys that change type."""
-    with path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(file, start=1):
-            try:
-                record = json.loads(line) if line.strip() else {}
-            except ValueError:
-                record = None
-            if not isinstance(record, dict):
-                raise InputError(
-                    f"Line {number:,} of {path} is not a JSON object; write one on each line."
-                )
-            if record:
-                yield record
+def merge_steps(table: Table) -> Table:
+    """Make one row of the rows that share a run and a time, and hold one state between them.
 
-
-def _read_json_lines(path: Path, asked: Roles) -> tuple[pa.Table, Roles, list[str]]:
-    header = list({key: None for record in islice(_records(path), 10_000) for key in record})
-    if not header:
-        raise InputError(f"{path} is empty; it needs one JSON object for each step.")
-    roles, cautions = _resolve(asked, header)
-    records, parts = _records(path), []
-    schema = pa.schema([(name, pa.string()) for name in roles.names()])
-    while batch := list(islice(records, 20_000)):
-        cells = {name: [_cell(record.get(name)) for record in batch] for name in schema.names}
-        parts.append(pa.table(cells, schema))
-    return pa.concat_tables(parts), roles, cautions
-
-
-def _cell(value: Any) -> str | None:
-    if value is None or isinstance(value, str):
-        return (value or "").strip() or None
-    return label_text(tuple(value) if isinstance(value, list) else value) or None
-
-
-def _read_delimited(path: Path, asked: Roles) -> tuple[pa.Table, Roles, list[str]]:
-    layout = find_layout(path, [*(asked.state or ["state"]), *asked.others().values()])
-    roles, cautions = _resolve(asked, layout.names)
-    table = read_columns(path, layout, roles.names())
-    name = roles.state[0]
-    if not asked.state and name.casefold() != "state" and len(table):
-        # Nothing vouches for this header: it may be the first label, or a title.
-        labels = table[name].slice(0, 100_000).to_pylist()
-        if name in labels:
-            raise InputError(
-                f"The first row of {path} ({name!r}) looks like data; add a header row, or "
-                f"confirm that it is one with --column {name!r}."
-            )
-        if len(layout.names) == 1 and labels.count(labels[0]) == 1 and labels[0].isalpha():
-            raise InputError(
-                f"Either {name!r} or {labels[0]!r} could be the header of {path}; name the "
-                "right one with --column."
-            )
-    return table, roles, cautions
-
-
-def _resolve(roles: Roles, header: Sequence[str]) -> tuple[Roles, list[str]]:
-    """Spell each name as the header does, and choose the state column if none was named."""
-    others = {role: _match(name, header) for role, name in roles.others().items()}
-    state = tuple(_match(name, header) for name in roles.state)
-    free = [name for name in header if name and name not in others.values()]
-    if not state:
-        if any(name.strip().casefold() == "state" for name in free):
-            state = (_match("state", header),)
-        elif len(free) == 1:
-            state = (_match(free[0], header),)
-        else:
-            raise InputError(
-                f"Name the column that holds the states with --column: {', '.join(header[:30])}."
-            )
-    cautions = [
-        f"The column {name!r} was not used. If it tells runs apart, pass it as --group; "
-        "otherwise transitions cross from one run to the next."
-        for name in free
-        if name.casefold().removesuffix("_id") in _RUN_NAMES
-        and name not in state
-        and not (roles.group or roles.done)
-    ]
-    return replace(roles, state=state, **others), cautions
-
-
-def _match(name: str, header: Sequence[str]) -> str:
-    found = [column for column in header if column == name] or [
-        column for column in header if column.strip().casefold() == name.strip().casefold()
-    ]
-    if len(found) > 1:
-        raise InputError(f"There are {len(found)} columns named {name!r}; rename all but one.")
-    if not found:
-        check_choice("column", name, header)
-    return found[0]
+    Loggers such as Lightning's write each metric of a step on a row of its own.
+    """
+    roles, states = table.roles, list(table.roles.state)
+    if not roles.time or not any(table.columns[name].hasnans for name in states):
+        return table
+    keys = list(dict.fromkeys(name for name in (roles.group, roles.time) if name))
+    frame = pd.DataFrame({n: column.reset_index(drop=True) for n, column in table.columns.items()})
+    if set(keys) & set(states) or frame[keys].isna().any(axis=None):
+        return table
+    times = frame[roles.time]
+    near = frame[times.isin(times[frame[states].isna().any(axis=1)].unique())]
+    steps, agree = near.groupby(keys, sort=False, observed=True), np.ones(len(near), dtype=bool)
+    for name in frame.columns.difference(keys):
+        agree &= (steps[name].transform("count" if name in states else "nunique") <= 1).to_numpy()
+    merging = near[agree]
+    filled = merging.groupby(keys, sort=False, observed=True).transform("first")
+    frame.loc[filled.index, filled.columns] = filled
+    frame = frame.drop(merging.index[merging.duplicated(keys)])
+    merged = {"merged with another row of the same step": len(times) - len(frame)}
+    return replace(
+        table,
+        columns={name: frame[name] for name in frame},
+        left_out=table.left_out | merged,
+        gaps=(np.searchsorted(frame.index, table.gaps, side="right") - 1).tolist(),
+    )

@@ -191,8 +191,9 @@ def replay(
 
     Numbers are passed to h as they are, and text labels as their place in sorted order.
     """
+    from trainmem.streams.roles import Roles
     from trainmem.streams.sequences import sequences_from
-    from trainmem.streams.tables import Roles, load_table
+    from trainmem.streams.tables import load_table
 
     table = load_table(data, Roles((column,) if column else (), group, time))
     try:
@@ -201,8 +202,8 @@ def replay(
         if not table.columns:  # the states were read, so the fault lies elsewhere
             raise
         log = sequences_from(table)
-    if log.missing:
-        raise InputError(f"The log has {log.missing:,} missing values; fill them in to replay it.")
+    if lost := log.missing + len(table.gaps):
+        raise InputError(f"The log has {lost:,} missing values; fill them in to replay it.")
     values, codes = np.unique(log.states if log.values is None else log.values, return_inverse=True)
     values = values if (values % 1).any() or np.abs(values).max() > 2**53 else values.astype(int)
     tape = codes, np.append(0, np.cumsum(log.run_lengths))

@@ -1,0 +1,91 @@
+"""Which column of a log plays which part, and the table of those columns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import pandas as pd
+import pyarrow as pa
+
+from trainmem.errors import InputError, check_choice
+
+MAX_ROWS = 50_000_000
+_RUN_NAMES = {"run", "sequence", "episode", "group", "seed", "trajectory", "session", "user"}
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Which column plays which part."""
+
+    state: tuple[str, ...] = ()
+    group: str | None = None
+    time: str | None = None
+    action: str | None = None
+    done: str | None = None
+    value: str | None = None
+
+    def others(self) -> dict[str, str]:
+        return {role: name for role, name in vars(self).items() if role != "state" and name}
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.state, *self.others().values()]))
+
+
+@dataclass
+class Table:
+    columns: dict[str, pd.Series]
+    roles: Roles
+    cautions: list[str] = field(default_factory=list)
+    left_out: dict[str, int] = field(default_factory=dict)  # rows of the log not here, by reason
+    gaps: Sequence[int] = ()  # the rows after which a line was lost
+
+    @classmethod
+    def from_arrow(cls, table: pa.Table, roles: Roles, cautions: list[str]) -> "Table":
+        check_rows(len(table))
+        columns = {n: pd.Series(pd.arrays.ArrowExtensionArray(table[n])) for n in roles.names()}
+        return cls(columns, roles, cautions)
+
+    def release(self) -> None:
+        """Drop the columns, and make Arrow hand their memory back."""
+        self.columns.clear()
+        pa.default_memory_pool().release_unused()
+
+
+def check_rows(rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise InputError(f"The log has {rows:,} rows and the limit is {MAX_ROWS:,}; pass a part.")
+
+
+def resolve(roles: Roles, header: Sequence[str]) -> tuple[Roles, list[str]]:
+    """Spell each name as the header does, and choose the state column if none was named."""
+    others = {role: _match(name, header) for role, name in roles.others().items()}
+    state = tuple(_match(name, header) for name in roles.state)
+    free = [name for name in header if name and name not in others.values()]
+    if not state:
+        if any(name.strip().casefold() == "state" for name in free):
+            state = (_match("state", header),)
+        elif len(free) == 1:
+            state = (_match(free[0], header),)
+        else:
+            raise InputError(
+                f"Name the column that holds the states with --column: {', '.join(header[:30])}."
+            )
+    cautions = [
+        f"The column {name!r} was not used. If it tells runs apart, pass it as --group; "
+        "otherwise transitions cross from one run to the next."
+        for name in free
+        if name.casefold().removesuffix("_id") in _RUN_NAMES
+        and name not in state
+        and not (roles.group or roles.done)
+    ]
+    return replace(roles, state=state, **others), cautions
+
+
+def _match(name: str, header: Sequence[str]) -> str:
+    found = [column for column in header if column == name] or [
+        column for column in header if column.strip().casefold() == name.strip().casefold()
+    ]
+    if len(found) > 1:
+        raise InputError(f"There are {len(found)} columns named {name!r}; rename all but one.")
+    if not found:
+        check_choice("column", name, header)
+    return found[0]
