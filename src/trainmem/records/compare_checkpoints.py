@@ -5,7 +5,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from trainmem.records.checkpoints import Contents, read_checkpoint
+from trainmem.checkpoints.contents import Contents, read_checkpoint
 from trainmem.records.result import Diff, Difference
 from trainmem.report.page import Finding
 from trainmem.state.carriers import CARRIERS, WIRING
