@@ -123,12 +123,12 @@ def test_the_command(tmp_path, monkeypatch):
     (tmp_path / "cut").write_bytes((tmp_path / "a.pt").read_bytes()[:900])
     (tmp_path / "text").write_text("hello")
     (tmp_path / "empty").mkdir()
-    np.savez(tmp_path / "z.npz", a=1)
+    (tmp_path / "z.npy").write_bytes(b"\x93NUMPY")
     bad = {
         "cut": "truncated",
         "text": "not a torch",
         "empty": "no checkpoint",
-        "z.npz": "cannot be read",
+        "z.npy": "cannot be read",
         "gone": "nothing at",
     }
     for name, message in bad.items():

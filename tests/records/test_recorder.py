@@ -87,7 +87,7 @@ def test_format_1_foreign_and_newer_records(tmp_path):
     result = tm.diff(FIXTURES / "record-1a", FIXTURES / "record-1b")
     assert (result.first_step, result.carrier) == (2, "data")
     for text, message in (
-        (json.dumps({"format": 2}), "upgrade"),
+        (json.dumps({"format": 3}), "upgrade"),
         ("hello", "Line 1"),
         ("{1,}", "Line 1"),
     ):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from safetensors.torch import save_file
 from torch import nn
@@ -14,7 +15,7 @@ from torch.utils.data import TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import trainmem as tm
-from trainmem.records import saving
+from trainmem.checkpoints.state_file import MARK
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -97,7 +98,7 @@ def test_a_kill_during_a_save_leaves_the_previous_one(tmp_path):
             draft.write_bytes(before[: len(before) // 2])
             os.kill(os.getpid(), signal.SIGKILL)
 
-        saving.save_file = half_then_die
+        safetensors.torch.save_file = half_then_die
         try:
             tm.save_state(path, learner, step=2)
         finally:
@@ -130,8 +131,8 @@ def test_truncated_foreign_and_newer_files(tmp_path):
     (tmp_path / "truncated").write_bytes(whole[:-10])
     torch.save({}, tmp_path / "not a safetensors")
     save_file({"a": torch.ones(1)}, tmp_path / "not written by")
-    save_file({}, tmp_path / "upgrade", {saving.MARK: json.dumps({"format": 2})})
-    save_file({}, tmp_path / "damaged", {saving.MARK: "{"})
+    save_file({}, tmp_path / "upgrade", {MARK: json.dumps({"format": 3})})
+    save_file({}, tmp_path / "damaged", {MARK: "{"})
     for name in (
         "truncated",
         "not a safetensors",

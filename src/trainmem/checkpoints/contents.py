@@ -1,24 +1,23 @@
-"""Sorts the contents of anyone's checkpoint into carriers.
+"""Sort the contents of anyone's checkpoint into carriers.
 
 A file holds no live objects. So this goes by the shape of PyTorch's state dicts, and then by
 the usual words in their keys.
 """
 
-import json
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from trainmem.checkpoints.opening import is_safetensors, load_torch, open_safetensors
-from trainmem.errors import InputError
-from trainmem.records.saving import MARK, read_state
+from trainmem.checkpoints.on_demand import is_tensor, unloaded
+from trainmem.checkpoints.reader import Checkpoint
+from trainmem.checkpoints.state_file import SavedState
 from trainmem.state.carriers import WIRING
-from trainmem.state.values import tensors
+from trainmem.state.values import unresolved
 
-Contents = dict[str, tuple[str, Any]]  # by path: the carrier and the value
+Contents = dict[str, tuple[str, Any]]  # by path: the carrier, and the value or a `StoredTensor`
+_Entries = Iterator[tuple[str, str, Any]]  # the carrier, the path and the value
 
 _WORDS = {
     "average": {"ema", "swa", "average", "averaged", "averaging", "avg", "shadow"},
@@ -31,57 +30,60 @@ _WORDS = {
 }
 _SETTINGS = {"args", "config", "cfg", "hparams", "hyper"}
 _BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
-_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
-_TRAINER_SETTINGS = "training_args.bin"
 
 
-def read_checkpoint(path: Path, allow_pickle: bool) -> tuple[Contents, list[str]]:
-    """The contents, and notes on what was left unread."""
-    if not path.is_dir():
-        return _read_file(path, "", allow_pickle), []
-    files = sorted(file for file in path.iterdir() if file.suffix in _SUFFIXES and file.is_file())
-    if not files:
-        raise InputError(f"{path} holds no checkpoint file and no record; name one that does.")
+def contents_of(checkpoint: Checkpoint) -> Contents:
     contents: Contents = {}
-    notes = []
-    for file in files:
-        if file.name == _TRAINER_SETTINGS and not allow_pickle:
-            notes.append(f"{file.name} was not compared: it holds settings, and needs pickle.")
-        else:
-            # Shards and either format of a Hugging Face model read as one model.
-            name = re.sub(r"^pytorch_|-\d+-of-\d+$", "", file.stem)
-            contents |= _read_file(file, name, allow_pickle)
-    if (progress := path / "trainer_state.json").is_file():
-        try:
-            entries = json.loads(progress.read_bytes()).items()
-        except (ValueError, AttributeError):
-            raise InputError(f"{progress} is truncated or damaged; use another copy.") from None
-        contents |= {f"trainer_state.{name}": ("other", value) for name, value in entries}
-    return contents, notes
+    by_file = checkpoint.content if checkpoint.path.is_dir() else {}
+    settings = {id(value) for name, value in by_file.items() if name.lower().endswith(".json")}
+    for name, part in checkpoint.parts().items():
+        known = "other" if id(part) in settings else _by_words(name.rpartition("/")[2], part)
+        for carrier, path, value in _sorted(part, name, known):
+            while path in contents:  # as for {"a.b": 1, "a": {"b": 2}}
+                path += "'"
+            contents[path] = carrier, value
+    return contents
 
 
-def _read_file(path: Path, name: str, allow_pickle: bool) -> Contents:
-    if not is_safetensors(path):
-        value = load_torch(path, allow_pickle)
-    elif MARK in ((file := open_safetensors(path)).metadata() or {}):
-        state = read_state(path)[1]
-        return {_joined(name, key.path): (key.carrier, value) for key, value in state.items()}
-    else:
-        value = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-    found = _sorted(value, name, _by_words(name, value))
-    return {where: (carrier, item) for carrier, where, item in found}
+def is_optimizer_state(value: Mapping[Any, Any]) -> bool:
+    return "state" in value and "param_groups" in value
+
+
+def is_scheduler_state(value: Mapping[Any, Any]) -> bool:
+    """A script may also keep a `last_epoch` of its own, beside its model and optimizer."""
+    if "last_epoch" not in value:
+        return False
+    return "_last_lr" in value or "base_lrs" in value or not _holds_tensors(value)
+
+
+def is_model_state(value: Any) -> bool:
+    if not isinstance(value := unresolved(value), Mapping):
+        return False
+    named = [item for key, item in unloaded(value).items() if not str(key).endswith("_extra_state")]
+    return all(map(is_tensor, named)) and any(item.dtype.is_floating_point for item in named)
+
+
+def _holds_tensors(value: Any) -> bool:
+    if isinstance(value := unresolved(value), Mapping):
+        value = list(unloaded(value).values())
+    if isinstance(value, list | tuple):
+        return any(map(_holds_tensors, value))
+    return is_tensor(value) or isinstance(value, nn.Module)
 
 
 def _joined(path: str, key: Any) -> str:
     return f"{path}[{key}]" if isinstance(key, int) else f"{path}.{key}".lstrip(".")
 
 
-def _sorted(value: Any, path: str, carrier: str | None) -> Iterator[tuple[str, str, Any]]:
-    if isinstance(value, nn.Module) or (hasattr(value, "state_dict") and not callable(value)):
+def _sorted(value: Any, path: str, carrier: str | None) -> _Entries:
+    value = unresolved(value)
+    if isinstance(value, nn.Module) or (hasattr(type(value), "state_dict") and not callable(value)):
         value = value.state_dict()  # a whole object, from a pickle that was allowed
-    if isinstance(value, Mapping):
-        yield from _sorted_mapping(value, path, carrier)
-    elif isinstance(value, list | tuple) and carrier != "rng" and _has_parts(value):
+    if isinstance(value, SavedState):
+        yield from ((key.carrier, _joined(path, key.path), item) for key, item in value.items())
+    elif isinstance(value, Mapping):
+        yield from _sorted_mapping(unloaded(value), path, carrier)
+    elif isinstance(value, list | tuple) and _has_parts(value, carrier):
         for index, item in enumerate(value):
             yield from _sorted(item, _joined(path, index), carrier)
     elif carrier == "weights" and path.endswith(_BUFFERS):
@@ -90,37 +92,34 @@ def _sorted(value: Any, path: str, carrier: str | None) -> Iterator[tuple[str, s
         yield carrier or "other", path or "(the whole file)", value
 
 
-def _has_parts(items: Any) -> bool:
-    return any(isinstance(item, Mapping | Tensor) for item in items)
+def _has_parts(items: Any, carrier: str | None) -> bool:
+    if carrier == "rng" and isinstance(items, tuple):  # one generator's state
+        return False
+    return any(isinstance(item, Mapping) or _holds_tensors(item) for item in items)
 
 
-def _sorted_mapping(
-    value: Mapping[Any, Any], path: str, carrier: str | None
-) -> Iterator[tuple[str, str, Any]]:
-    if {"state", "param_groups"} <= value.keys():
+def _sorted_mapping(value: Mapping[Any, Any], path: str, carrier: str | None) -> _Entries:
+    if is_optimizer_state(value) and isinstance(value["param_groups"], list | tuple):
         for index, group in enumerate(value["param_groups"]):
-            for name, item in group.items():
+            for name, item in unloaded(group).items():
                 kind = WIRING if name in ("params", "param_names") else "schedule"
-                yield kind, _joined(path, f"param_groups[{index}].{name}"), item
+                yield from _sorted_field(kind, _joined(path, f"param_groups[{index}].{name}"), item)
         value, carrier = {k: v for k, v in value.items() if k != "param_groups"}, "optimizer"
-    elif "last_epoch" in value:
+    elif is_scheduler_state(value):
         carrier = "schedule"
     elif {"scale", "growth_factor"} <= value.keys():
         carrier = "scaler"
     elif "n_averaged" in value:
         carrier = "average"
-    elif carrier is None and _is_model(value):
+    elif carrier is None and is_model_state(value):
         carrier = "weights"
     for key, item in value.items():
         yield from _sorted(item, _joined(path, key), carrier or _by_words(str(key), item))
 
 
-def _is_model(value: Any) -> bool:
-    if not isinstance(value, Mapping):
-        return False
-    named = [item for key, item in value.items() if not str(key).endswith("_extra_state")]
-    flat = all(isinstance(item, Tensor) for item in named)
-    return flat and any(item.is_floating_point() for item in named)
+def _sorted_field(carrier: str, path: str, value: Any) -> _Entries:
+    """In a parameter group, None is a setting like any other."""
+    yield from [(carrier, path, value)] if value is None else _sorted(value, path, carrier)
 
 
 def _by_words(key: str, value: Any) -> str | None:
@@ -128,8 +127,8 @@ def _by_words(key: str, value: Any) -> str | None:
     if words & _SETTINGS:
         return "other"
     carrier = next((carrier for carrier, known in _WORDS.items() if words & known), None)
-    if carrier == "rng" and _is_model(value):
+    if carrier == "rng" and is_model_state(value):
         return None  # a GAN's generator
-    if carrier == "average" and "loss" in words and not tensors(value)[1:]:
+    if carrier == "average" and "loss" in words and not is_model_state(value):
         return None
     return carrier

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainmem.checkpoints.sharding import sharding_of
 from trainmem.state.optimizers import _Reference
+from trainmem.state.values import local
 
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "Size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
@@ -52,9 +54,9 @@ class Encoder:
     def _array(self, value: Any) -> Any:
         name = str(len(self.tensors))
         if isinstance(value, Tensor):
-            dense = value.detach().to_dense()
+            dense = local(value).detach().to_dense()
             self.tensors[name] = dense.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            return ["tensor", name, str(value.device), value.is_sparse]
+            return ["tensor", name, str(value.device), value.is_sparse, sharding_of(value)]
         if value.dtype.kind not in "biufc":
             raise Unencodable(f"NumPy array of {value.dtype}")
         self.tensors[name] = torch.from_numpy(np.array(value, order="C"))
@@ -62,15 +64,19 @@ class Encoder:
 
 
 def decode(
-    tree: Any, tensor: Callable[[str, str], Tensor], parameter: Callable[[str], Any] = str
+    tree: Any, tensor: Callable[[str, str, Any], Tensor], parameter: Callable[[str], Any] = str
 ) -> Any:
-    """`tensor(name, device)` and `parameter(name)` supply what the tree points at."""
+    """`tensor(name, device, sharding)` and `parameter(name)` supply what the tree points at."""
     if not isinstance(tree, list):
         return tree
     kind, content, *rest = tree
 
     def inner(item: Any) -> Any:
         return decode(item, tensor, parameter)
+
+    def stored(device: str, sparse: bool, sharding: Any = None) -> Tensor:
+        dense = tensor(content, device, sharding)
+        return dense.to_sparse() if sparse else dense
 
     if kind in _MAPPINGS:
         return _MAPPINGS[kind]({inner(key): inner(item) for key, item in content})
@@ -81,10 +87,8 @@ def decode(
         "bytes": lambda: base64.b64decode(content),
         "parameter": lambda: parameter(content),
         "reference": lambda: _Reference(p) if isinstance(p := parameter(content), Tensor) else p,
-        "tensor": lambda: (
-            tensor(content, rest[0]).to_sparse() if rest[1] else tensor(content, rest[0])
-        ),
-        "array": lambda: tensor(content, "cpu").numpy(),
-        "scalar": lambda: tensor(content, "cpu").numpy()[()],
+        "tensor": lambda: stored(*rest),
+        "array": lambda: tensor(content, "", None).numpy(),
+        "scalar": lambda: tensor(content, "", None).numpy()[()],
     }
     return readers[kind]()

@@ -97,3 +97,10 @@ def read_json(path: Path, allow_pickle: bool) -> Any:
         return json.loads(path.read_bytes())
     except ValueError:
         raise InputError(f"{path} is truncated or damaged; use another copy.") from None
+
+
+def reason_for(path: Path, error: Exception) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    cause = str(error).partition("\n")[0][:120] or type(error).__name__
+    return f"{path} cannot be read as a checkpoint ({cause})."

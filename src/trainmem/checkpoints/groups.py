@@ -1,10 +1,11 @@
-"""Which parameter each entry of a saved optimizer belongs to. The file has only positions."""
+"""Which parameter each entry of a saved optimizer belongs to. Most files have only positions."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
+from trainmem.checkpoints.names import match_names
 from trainmem.errors import InputError
 
 Saved = Mapping[str, Any]  # an optimizer's `state_dict`
@@ -22,11 +23,40 @@ def fits(parameter: Tensor, slots: Mapping[str, Any]) -> bool:
     return not shapes or parameter.shape in shapes or "func_evals" in slots
 
 
+def _named_groups(model: nn.Module, saved: Saved) -> list[list[nn.Parameter]] | None:
+    """The model's parameters in each saved group, if the file names them all."""
+    named = dict(model.named_parameters())
+    groups = [group.get("param_names", group["params"]) for group in saved["param_groups"]]
+    names = [name for group in groups for name in group]
+    own = match_names((name for name in names if isinstance(name, str)), named)
+    if not all(name in own for name in names):
+        return None
+    return [[named[own[name]] for name in group] for group in groups]
+
+
+def in_order_of(optimizer: Any, model: nn.Module, saved: Saved) -> Saved:
+    """`load_state_dict` goes by position, also where names show that the order is another."""
+    named = _named_groups(model, saved)
+    if named is None or list(map(len, named)) != [len(g["params"]) for g in optimizer.param_groups]:
+        return saved
+    groups = []
+    for parameters, stored, live in zip(
+        named, saved["param_groups"], optimizer.param_groups, strict=True
+    ):
+        places = {id(parameter): place for place, parameter in enumerate(parameters)}
+        if places.keys() != set(map(id, live["params"])):
+            raise InputError(f"A saved group holds other parameters than this one does; {_ASK}.")
+        order = [places[id(parameter)] for parameter in live["params"]]
+        lists = stored.keys() & {"params", "param_names"}
+        groups.append({**stored, **{name: [stored[name][at] for at in order] for name in lists}})
+    return {**saved, "param_groups": groups}
+
+
 def rebuilt_groups(model: nn.Module, saved: Saved) -> list[list[nn.Parameter]]:
     """By name where names were saved; else the one way to deal the parameters out in order."""
+    if (by_name := _named_groups(model, saved)) is not None:
+        return by_name
     named, groups = dict(model.named_parameters()), saved["param_groups"]
-    if all(name in named for group in groups for name in group.get("param_names", [None])):
-        return [[named[name] for name in group["param_names"]] for group in groups]
     count = sum(len(group["params"]) for group in groups)
     trainable = [parameter for parameter in named.values() if parameter.requires_grad]
     if count not in (len(trainable), len(named)):

@@ -1,8 +1,9 @@
 """The one checkpoint reader, for `diff`, `from_checkpoint` and the audit."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from trainmem.checkpoints import files
@@ -10,15 +11,57 @@ from trainmem.checkpoints.formats import format_of
 from trainmem.checkpoints.state_file import MARK, read_state
 from trainmem.errors import InputError
 
-_USUAL_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".distcp")
+_USUAL_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt")
+_METADATA, _SHARD = ".metadata", ".distcp"  # of torch.distributed.checkpoint
+_SHARD_NUMBER = re.compile(r"-\d+-of-\d+$")  # of Hugging Face, whose index lists the shards
+_INDEX = ".index.json"
 
 
 @dataclass
 class Checkpoint:
+    """A distributed checkpoint's whole content stands under the name of its `.metadata` file."""
+
     path: Path
     content: Any = None  # the nested value; for a folder, a dict of them by file
     unread: dict[str, str] = field(default_factory=dict)  # the reason, by file
     damaged: set[str] = field(default_factory=set)  # those of `unread` that are not sound
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.path.is_dir() and any(name.endswith(_METADATA) for name in self.content)
+
+    def parts(self) -> dict[str, Any]:
+        """The content by a name without the format: "model" for all shards of either kind."""
+        if not self.path.is_dir():
+            return {"": self.content}
+        whole: dict[PurePosixPath, Any] = {}
+        for name, value in self.content.items():
+            file = PurePosixPath(name)
+            joined = file.with_name(_SHARD_NUMBER.sub("", file.stem) + file.suffix)
+            if name.endswith(_INDEX) and _listed(value):
+                continue
+            if joined != file and type(value) is dict and joined.as_posix() not in self.content:
+                shards = whole.setdefault(joined, {})
+                if shards.keys().isdisjoint(value):
+                    shards.update(value)
+                    continue
+            whole[file] = value
+        parts: dict[str, Any] = {}
+        # Of two files with one short name, the format that Hugging Face would load keeps it.
+        for file in sorted(whole, key=lambda file: (file.suffix != ".safetensors", file)):
+            short = _short_name(file)
+            parts[file.as_posix() if short in parts else short] = whole[file]
+        return parts
+
+
+def _short_name(file: PurePosixPath) -> str:
+    stem = "" if file.name == _METADATA else file.stem.removeprefix("pytorch_")
+    return "/".join(filter(None, (*file.parent.parts, stem)))
+
+
+def _listed(index: Any) -> set[str]:
+    shards = index.get("weight_map") if isinstance(index, Mapping) else None
+    return set(map(str, shards.values())) if isinstance(shards, Mapping) else set()
 
 
 def read_checkpoint(path: str | Path, allow_pickle: bool = False) -> Checkpoint:
@@ -30,24 +73,54 @@ def read_checkpoint(path: str | Path, allow_pickle: bool = False) -> Checkpoint:
     if not path.exists():
         raise InputError(f"There is no file at {path}; check the path.")
     checkpoint, content = Checkpoint(path), {}
-    for name, file in (_files(path) if path.is_dir() else {path.name: path}).items():
+    root, found = (path, list(_walk(path))) if path.is_dir() else (path.parent, [path])
+    described = {file.parent for file in found if file.name.endswith(_METADATA)}
+    for file in found:
+        name = file.relative_to(root).as_posix()
+        if file.suffix == _SHARD and file.parent in described:
+            continue
         try:
-            content[name] = _adapter(file)(file, allow_pickle)
+            value = _adapter(file)(file, allow_pickle)
+            _check_shards(file, value)
+            content[name] = value
         except Exception as error:  # a foreign file can make a loader raise anything
-            checkpoint.unread[name] = _reason(file, error)
-            if not isinstance(error, files.NotOpened):
+            checkpoint.unread[name] = files.reason_for(file, error)
+            # Metadata stands for other files too, so its own bytes say little.
+            if not isinstance(error, files.NotOpened) or name.endswith(_METADATA):
                 checkpoint.damaged.add(name)
     checkpoint.content = content if path.is_dir() else content.get(path.name)
     return checkpoint
 
 
-def _files(folder: Path) -> dict[str, Path]:
-    found = (file for file in sorted(folder.rglob("*")) if not file.is_dir())
-    return {file.relative_to(folder).as_posix(): file for file in found}
+def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Follows links to folders, which `rglob` would pass over in silence."""
+    above = (*above, folder.resolve())
+    for entry in sorted(folder.iterdir()):
+        if not entry.is_dir():
+            yield entry
+        elif entry.resolve() not in above:
+            yield from _walk(entry, above)
+
+
+def _check_shards(file: Path, value: Any) -> None:
+    for shard in sorted(_listed(value)) if file.name.endswith(_INDEX) else ():
+        if not (file.parent / shard).is_file():
+            raise InputError(f"{file} lists the shard {shard}, which is missing; fetch it.")
 
 
 def _adapter(file: Path) -> Callable[[Path, bool], Any]:
-    kind = format_of(file) if file.is_file() else None
+    if not file.is_file():
+        raise InputError(f"{file} is a broken link or no regular file; check the path.")
+    if file.suffix == _SHARD:
+        raise InputError(
+            f"{file} is one part of a distributed checkpoint; name a folder that also has its "
+            f"{_METADATA}, which a save writes last."
+        )
+    kind = format_of(file)
+    if kind == "pickle" and file.name.endswith(_METADATA):
+        from trainmem.checkpoints.distributed import read_distributed  # slow to import
+
+        return read_distributed
     if kind in _ADAPTERS:
         return _ADAPTERS[kind]
     if file.suffix.lower() == ".json":
@@ -71,10 +144,3 @@ _ADAPTERS: dict[str | None, Callable[[Path, bool], Any]] = {
     "npy": files.read_numpy,
     "safetensors": _read_safetensors,
 }
-
-
-def _reason(file: Path, error: Exception) -> str:
-    if isinstance(error, InputError):
-        return str(error)
-    cause = str(error).partition("\n")[0][:120] or type(error).__name__
-    return f"{file} cannot be read as a checkpoint ({cause})."

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from trainmem.cli.common import Json, Out, show, working, write_out
+from trainmem.cli.common import Json, Out, check_out, show, working, write_out
 
 
 def diff(
@@ -15,6 +15,10 @@ def diff(
     allow_pickle: Annotated[
         bool, Option("--allow-pickle", help="Unpickle the files, which can run any code in them.")
     ] = False,
+    tolerance: Annotated[
+        float,
+        Option(help="Let each tensor of two checkpoints differ by this relative L2 distance."),
+    ] = 0.0,
     out: Out = None,
     as_json: Json = False,
 ) -> None:
@@ -22,7 +26,9 @@ def diff(
     from trainmem.records.comparing import diff as compare
 
     with working():
-        result = compare(a, b, allow_pickle=allow_pickle)
+        check_out(out, "diff")
+        result = compare(a, b, allow_pickle=allow_pickle, tolerance=tolerance)
         write_out(result, out, "diff")
     show(str(result), result.to_dict(), as_json)
-    raise typer.Exit(0 if result.equal else 1)
+    differ = any(each.kind != "unread" for each in result.differences)
+    raise typer.Exit(0 if result.equal else 1 if differ else 2)

@@ -1,76 +1,151 @@
-"""Two checkpoints, value by value, in little memory."""
+"""Compare two checkpoints value by value, in little memory."""
 
+import filecmp
 import math
-from itertools import takewhile
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trainmem.checkpoints.contents import Contents, read_checkpoint
+from trainmem.checkpoints.contents import Contents, contents_of
+from trainmem.checkpoints.names import common_prefix, match_names, plain_name
+from trainmem.checkpoints.on_demand import loaded
+from trainmem.checkpoints.rank_files import other_ranks
+from trainmem.checkpoints.reader import Checkpoint, read_checkpoint
+from trainmem.errors import InputError
 from trainmem.records.result import Diff, Difference
 from trainmem.report.page import Finding
-from trainmem.state.carriers import CARRIERS, WIRING
+from trainmem.state.carriers import CARRIERS, ORDER
 from trainmem.state.compare import ABSENT, difference, distance
 
-_ORDER = (*CARRIERS[:-1], WIRING, "other")
+_QUESTION = "Are the checkpoints equal?"
+_RENAMED = "(prefix of the weights' names)"
+_MOST_NOTES = 5
 
 
-def compare_checkpoints(a: Path, b: Path, allow_pickle: bool) -> Diff:
-    (ours, our_notes), (theirs, their_notes) = (read_checkpoint(p, allow_pickle) for p in (a, b))
-    ours, theirs = _named_alike(ours, theirs)
+def compare_checkpoints(a: Path, b: Path, allow_pickle: bool, tolerance: float) -> Diff:
+    first, second = (_opened(path, allow_pickle) for path in (a, b))
+    ours, theirs = (_with_other_ranks(checkpoint) for checkpoint in (first, second))
+    if first.is_distributed or second.is_distributed:  # such a save turns every key into text
+        theirs = _renamed(theirs, match_names(ours, theirs, _with_keys_as_text))
+    ours, theirs = _unwrapped(ours, theirs)
     carriers = {path: carrier for path, (carrier, _) in (theirs | ours).items()}
-    found = (_difference(carrier, path, ours, theirs) for path, carrier in carriers.items())
-    differences = sorted(filter(None, found), key=lambda each: _ORDER.index(each.carrier))
-    held = [carrier for carrier in _ORDER if carrier in carriers.values()]
+    found = [_difference(c, path, ours, theirs, tolerance) for path, c in carriers.items()]
+    differences = sorted(filter(None, found), key=lambda each: ORDER.index(each.carrier))
+    held = [carrier for carrier in ORDER if carrier in carriers.values()]
+    sizes = [_sizes(carrier, carriers, differences) for carrier in held]
+    unread = list(_unread(first, second))
+    differences += [each for each, _ in unread if each]
+    notes = [note for _, note in sorted(unread, key=lambda pair: pair[0] is None)]
+    if more := notes[_MOST_NOTES:]:
+        notes[_MOST_NOTES:] = [f"{len(more)} more files were not read as checkpoints."]
     return Diff(
         "checkpoints",
         str(a),
         str(b),
-        _finding(differences, held, _strangers(ours, theirs)),
+        _finding(differences, held, _no_weight_in_common(ours, theirs), tolerance),
         differences,
         absent=[carrier for carrier in CARRIERS[:-1] if carrier not in held],
-        carriers=[_sizes(carrier, carriers, differences) for carrier in held],
-        notes=list(dict.fromkeys(our_notes + their_notes)),
+        carriers=sizes,
+        notes=notes,
+        tolerance=tolerance,
     )
+
+
+def _opened(path: Path, allow_pickle: bool) -> Checkpoint:
+    checkpoint = read_checkpoint(path, allow_pickle)
+    if not path.is_dir() and checkpoint.unread:
+        raise InputError(*checkpoint.unread.values())
+    if path.is_dir() and all(name.lower().endswith(".json") for name in checkpoint.content):
+        reasons = (
+            w for n, w in checkpoint.unread.items() if n in checkpoint.damaged or "pickle" in w
+        )
+        raise InputError(
+            next(reasons, f"{path} holds no checkpoint file and no record; name one that does.")
+        )
+    return checkpoint
+
+
+def _with_other_ranks(checkpoint: Checkpoint) -> Contents:
+    """The path that was given to `save_state` stands for the files of all ranks."""
+    contents = contents_of(checkpoint)
+    for rank, file in other_ranks(checkpoint).items():
+        own = contents_of(_opened(file, allow_pickle=False))
+        contents |= {f"rank {rank}: {path}": entry for path, entry in own.items()}
+    return contents
+
+
+def _unread(first: Checkpoint, second: Checkpoint) -> Iterator[tuple[Difference | None, str]]:
+    """For each file that was not read, its difference if it has one, and a note."""
+    sides = (first, second)
+    for name, reason in (second.unread | first.unread).items():
+        files = [side.path / name for side in sides]
+        a, b = ("not read" if name in side.unread else "read" for side in sides)
+        if any(name in side.damaged for side in sides):
+            damaged = next(side for side in sides if name in side.damaged)
+            a, b = (
+                word if f.is_file() else "absent" for word, f in zip((a, b), files, strict=True)
+            )
+            yield Difference("other", name, a, b, kind="unread"), damaged.unread[name]
+        elif not all(file.is_file() for file in files):
+            a, b = ("a file" if file.is_file() else "absent" for file in files)
+            yield Difference("other", name, a, b, kind="absent"), f"Only one folder has {name}."
+        elif filecmp.cmp(files[0], files[1], shallow=False):
+            yield None, f"{name} was not read as a checkpoint, but has the same bytes in both."
+        else:
+            why = reason if "pickle" in reason else "Its format is not one that diff reads."
+            found = Difference("other", name, "some bytes", "other bytes")
+            yield found, f"{name} has other bytes in B than in A. {why}"
+
+
+def _with_keys_as_text(path: str) -> str:
+    return re.sub(r"\[(\d+)\]", r".\1", path)
+
+
+def _renamed(theirs: Contents, matched: dict[str, str]) -> Contents:
+    new = {their_path: our_path for our_path, their_path in matched.items()}
+    return {new.get(path, path): entry for path, entry in theirs.items()}
 
 
 def _model_paths(contents: Contents) -> list[str]:
     return [path for path, (carrier, _) in contents.items() if carrier in ("weights", "buffers")]
 
 
-def _strangers(ours: Contents, theirs: Contents) -> bool:
+def _no_weight_in_common(ours: Contents, theirs: Contents) -> bool:
     first, second = _model_paths(ours), _model_paths(theirs)
     return bool(first and second) and set(first).isdisjoint(second)
 
 
-def _named_alike(ours: Contents, theirs: Contents) -> tuple[Contents, Contents]:
-    """DataParallel, torch.compile and an outer dict each put a prefix on a model's names."""
-    if not _strangers(ours, theirs):
+def _unwrapped(ours: Contents, theirs: Contents) -> tuple[Contents, Contents]:
+    """Give B the names of A, where wrappers or an outer key make the only difference."""
+    matched = match_names(ours, theirs)
+    if _no_weight_in_common(ours, _renamed(theirs, matched)):
+        inner = [_without_outer_key(_model_paths(side)) for side in (ours, theirs)]
+        if inner[0].keys() == inner[1].keys():
+            matched |= {path: inner[1][name] for name, path in inner[0].items()}
+    example = next((pair for pair in matched.items() if pair[0] != pair[1]), None)
+    if example is None:
         return ours, theirs
-    (our_prefix, our_paths), (their_prefix, their_paths) = _unwrapped(ours), _unwrapped(theirs)
-    if our_paths.keys() != their_paths.keys():
-        return ours, theirs
-    renamed = {path: our_paths[name] for name, path in their_paths.items()}
-    theirs = {renamed.get(path, path): held for path, held in theirs.items()}
-    # The prefix stays a difference, since loading one file as the other would miss every key.
-    row = "(prefix of the weights' names)"
-    return ours | {row: ("other", our_prefix)}, theirs | {row: ("other", their_prefix)}
+    # It stays a difference, since loading one file as the other would miss these keys.
+    a, b = ({_RENAMED: ("other", name)} for name in example)
+    return ours | a, _renamed(theirs, matched) | b
 
 
-def _unwrapped(contents: Contents) -> tuple[str, dict[str, str]]:
-    """The prefix that all of the model's paths share, and those paths by what follows it."""
-    paths = _model_paths(contents)
-    levels = zip(*(path.split(".")[:-1] for path in paths), strict=False)
-    prefix = "".join(f"{same[0]}." for same in takewhile(lambda at: len(set(at)) == 1, levels))
-    return prefix, {path.removeprefix(prefix): path for path in paths}
+def _without_outer_key(paths: list[str]) -> dict[str, str]:
+    prefix = common_prefix(map(plain_name, paths))
+    return {plain_name(path).removeprefix(prefix): path for path in paths}
 
 
-def _difference(carrier: str, path: str, ours: Contents, theirs: Contents) -> Difference | None:
-    first, second = (side[path][1] if path in side else ABSENT for side in (ours, theirs))
-    if (found := difference(first, second)) is None:
+def _difference(
+    carrier: str, path: str, ours: Contents, theirs: Contents, tolerance: float
+) -> Difference | None:
+    first, second = (loaded(side[path][1]) if path in side else ABSENT for side in (ours, theirs))
+    if (found := difference(first, second, tolerance)) is None:
         return None
-    if carrier == "rng" and found.kind != "absent":
+    if carrier == "rng" and found.kind == "value":
         return Difference(carrier, path, "one state", "another")
-    return Difference(carrier, path, found.a, found.b, found.element, distance(first, second))
+    size = distance(first, second)
+    return Difference(carrier, path, found.a, found.b, found.element, size, found.kind)
 
 
 def _sizes(carrier: str, carriers: dict[str, str], differences: list[Difference]) -> dict[str, Any]:
@@ -86,27 +161,37 @@ def _sizes(carrier: str, carriers: dict[str, str], differences: list[Difference]
     }
 
 
-def _finding(differences: list[Difference], held: list[str], strangers: bool) -> Finding:
+def _finding(
+    differences: list[Difference], held: list[str], strangers: bool, tolerance: float
+) -> Finding:
     differing = list(dict.fromkeys(each.carrier for each in differences))
-    question, names = "Are the checkpoints equal?", ", ".join(differing)
+    names = ", ".join(differing)
+    equal = f"equal within a relative distance of {tolerance:g}" if tolerance else "equal"
+    if damaged := [each.path for each in differences if each.kind == "unread"]:
+        return Finding(
+            _QUESTION,
+            f"Cannot tell: {', '.join(damaged[:3])} could not be read.",
+            "What such a file holds is missing from the comparison, and may show as absent.",
+        )
     if strangers:
         return Finding(
-            question,
+            _QUESTION,
             "No: no weight has the same name in both.",
             "So the weights' values were not compared. These may be different models.",
         )
     if not differing:
-        return Finding(question, "Yes, bit for bit, in all that they hold.")
+        how = equal if tolerance else "bit for bit"
+        return Finding(_QUESTION, f"Yes, {how}, in all that they hold.")
     if "weights" in differing or "weights" not in held:
-        return Finding(question, f"No: they differ in {names}.")
+        return Finding(_QUESTION, f"No: they differ in {names}.")
     if differing == ["other"]:
         return Finding(
-            question,
+            _QUESTION,
             "No, but only in values of no known carrier.",
-            "The weights are equal. Whether the rest matters depends on how the script uses it.",
+            f"The weights are {equal}. Whether the rest matters depends on how the script uses it.",
         )
     return Finding(
-        question,
+        _QUESTION,
         "No: these will not continue alike.",
-        f"The weights are equal, but they differ in {names}.",
+        f"The weights are {equal}, but they differ in {names}.",
     )

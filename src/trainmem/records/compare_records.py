@@ -1,115 +1,150 @@
-"""Two records: the first step at which they part, and what parts first."""
+"""Compare two records: the first step at which they diverge, on which rank, and in what."""
 
-from itertools import pairwise
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from trainmem.errors import InputError
-from trainmem.records.log import Record, read_record
+from trainmem.records.divergence import Divergence, carrier_of, first_divergence
+from trainmem.records.log import Record, rank_folders, read_record
 from trainmem.records.result import Diff, Difference
 from trainmem.report.page import Finding
-from trainmem.state.carriers import CARRIERS, WIRING
+from trainmem.state.carriers import CARRIERS, INPUTS
 
-# Within one update, causes come before their effects.
-_INPUTS = (WIRING, "data", "rng", "schedule")
-_ORDER = (*_INPUTS, "scaler", "gradients", "optimizer", "buffers", "weights", "average", "other")
 _QUESTION = "Do the two runs agree?"
+_MOST_RANKS = 8  # named in a sentence
 
 
 def compare_records(a: Path, b: Path) -> Diff:
-    records = read_record(a), read_record(b)
-    ours, theirs = (record.steps for record in records)
-    if not (common := sorted(ours.keys() & theirs.keys())):
-        raise InputError(f"{a} and {b} have no step in common, so there is nothing to compare.")
-    logged = [{name for row in r.rows for name in row["state"]} for r in records]
-    # A generator that nothing draws from is unseeded in most scripts, and harmless.
-    idle = {n for n in logged[0] if n.startswith("rng:") and not any(_moves(r, n) for r in records)}
-    shared = (logged[0] & logged[1]) - idle
-    names: list[str] = []
-    for step in common:
-        states = ours[step]["state"], theirs[step]["state"]
-        if names := sorted(n for n in shared if states[0].get(n) != states[1].get(n)):
-            break
-    lost = [n for n in names if any(_lost_at_resume(record, step, n) for record in records)]
-    names.sort(key=lambda name: (name not in lost, _ORDER.index(_carrier(name))))
-    carrier = _singled_out(names, lost)
-    notes = [
-        f"{p} has {r.torn} line(s) cut short, left out."
-        for p, r in zip((a, b), records, strict=True)
-        if r.torn
-    ]
-    if lonely := sorted(logged[0] ^ logged[1]):
-        notes.append(f"Only one record logs {', '.join(lonely)}, so that was not compared.")
-    if ours.keys() != theirs.keys():
-        notes.append(
-            f"A has {_span(list(ours))} and B has {_span(list(theirs))}; "
-            "only those in both were compared."
-        )
-    held = set(map(_carrier, logged[0] | logged[1]))
+    ours, theirs = ({rank: read_record(f) for rank, f in rank_folders(p).items()} for p in (a, b))
+    pairs = _by_rank(a, b, ours, theirs)
+    found = {rank: first_divergence(*pair) for rank, pair in pairs.items()}
+    origin = _origin(found)
+    shown = origin[0] if origin else min(pairs, key=lambda rank: len(found[rank].steps))
+    first, count = found[shown], max(map(_rank_count, (*ours.values(), *theirs.values())))
+    notes = list(dict.fromkeys(note for r in pairs for note in _notes(*pairs[r], found[r])))
+    if unpaired := sorted(set(range(count)) - pairs.keys()):
+        notes.insert(0, f"Only some ranks have a record in both, and not {_ranks(unpaired)}.")
+    held = set(map(carrier_of, first.logged[0] | first.logged[1]))
+    if origin:
+        finding = _diverged(first, f" on {_ranks(origin)}" if count > 1 else "", len(origin))
+    else:
+        where = f" on {_ranks(list(pairs))}" if count > 1 else ""
+        but = ", but for the attributes noted below" if first.settings else ""
+        finding = Finding(_QUESTION, f"Yes, in every checksum of {_span(first.steps)}{where}{but}.")
     return Diff(
         "records",
         str(a),
         str(b),
-        _parted(step, names, carrier, bool(lost), step == common[0])
-        if names
-        else Finding(_QUESTION, f"Yes, in every checksum of {_span(common)}."),
-        [Difference(*name.split(":", 1)) for name in names],  # type: ignore[arg-type]
+        finding,
+        [_difference(name, pairs[shown], first.step) for name in first.names],
         absent=[name for name in CARRIERS[:-1] if name not in held],
-        first_step=step if names else None,
-        carrier=carrier,
-        settings=_settings(records, ours[step], theirs[step]),
-        notes=notes,
+        first_step=first.step if origin else None,
+        carrier=first.carrier,
+        settings=_settings(pairs[shown], first.step),
+        notes=notes[: _MOST_RANKS + 1],
+        ranks=origin,
     )
 
 
-def _carrier(name: str) -> str:
-    carrier = name.partition(":")[0]
-    return carrier if carrier in _ORDER else "other"
+def _last_start(record: Record) -> dict[str, Any]:
+    return record.starts[max(record.starts)] if record.starts else {}
+
+
+def _rank_count(record: Record) -> int:
+    return int(_last_start(record).get("ranks", 1))
+
+
+def _by_rank(
+    a: Path, b: Path, ours: dict[int, Record], theirs: dict[int, Record]
+) -> dict[int, tuple[Record, Record]]:
+    if len(ours) == len(theirs) == 1:  # perhaps each rank was given a folder of its own
+        (first,), (second,) = ours.values(), theirs.values()
+        return {max(_last_start(each).get("rank", 0) for each in (first, second)): (first, second)}
+    counts = [_last_start(side[min(side)]).get("ranks") for side in (ours, theirs)]
+    if None not in counts and counts[0] != counts[1]:
+        raise InputError(
+            f"{a} was recorded on {counts[0]} rank(s) and {b} on {counts[1]}, so each rank had "
+            "other batches and shards; compare their checkpoints instead."
+        )
+    if not (common := sorted(ours.keys() & theirs.keys())):
+        raise InputError(f"{a} and {b} have no rank in common, so there is nothing to compare.")
+    return {rank: (ours[rank], theirs[rank]) for rank in common}
+
+
+def _origin(found: dict[int, Divergence]) -> list[int]:
+    """The ranks on which it begins. The all-reduce of the same step carries it to the others."""
+
+    def lateness(each: Divergence) -> tuple[int, int, int]:
+        if each.lost or carrier_of(each.names[0]) in INPUTS:
+            return each.step, 0, 0
+        return each.step, 1, -len(each.names)  # the others see the effect, but not the cause
+
+    late = {rank: lateness(each) for rank, each in found.items() if each.names}
+    return [rank for rank, value in late.items() if value == min(late.values())]
+
+
+def _ranks(ranks: list[int]) -> str:
+    if len(ranks) > _MOST_RANKS:
+        return f"{len(ranks)} ranks, from rank {ranks[0]} on"
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
 
 
 def _span(steps: list[int]) -> str:
     return f"{len(steps)} steps ({steps[0]} to {steps[-1]})"
 
 
-def _moves(record: Record, name: str) -> bool:
-    pairs = (pair for pair in pairwise(record.rows) if pair[0]["start"] == pair[1]["start"])
-    return any(before["state"].get(name) != after["state"].get(name) for before, after in pairs)
+def _difference(name: str, records: tuple[Record, Record], step: int) -> Difference:
+    in_both = all(name in record.steps[step]["state"] for record in records)
+    carrier, _, owner = name.partition(":")
+    return Difference(carrier, owner, kind="value" if in_both else "absent")
 
 
-def _lost_at_resume(record: Record, step: int, name: str) -> bool:
-    """Did a process begin at this step with another value than the step before had left?"""
-    steps = record.steps
-    earlier = steps.get(step - 1)
-    if earlier is None or earlier["start"] == steps[step]["start"]:
-        return False
-    before = record.starts.get(steps[step]["start"], {}).get("before", {})
-    return name in before and before[name] != earlier["state"].get(name)
+def _notes(a: Record, b: Record, found: Divergence) -> Iterator[str]:
+    for record in (a, b):
+        if record.torn:
+            yield f"{record.folder} has {record.torn} line(s) cut short, left out."
+    if lonely := sorted(found.logged[0] ^ found.logged[1]):
+        yield f"Only one record logs {', '.join(lonely)}, so that was not compared."
+    if a.steps.keys() != b.steps.keys():
+        yield (
+            f"A has {_span(list(a.steps))} and B has {_span(list(b.steps))}; "
+            "only those in both were compared."
+        )
+    if found.settings:
+        yield (
+            f"Floats, flags or text differ among the attributes of {', '.join(found.settings)}. "
+            "They may be timers or paths, so they do not count; to see them, diff two files of "
+            "save_state."
+        )
 
 
-def _singled_out(names: list[str], lost: list[str]) -> str | None:
-    carriers = list(dict.fromkeys(map(_carrier, names)))
-    clear = lost or len(carriers) == 1 or (carriers and carriers[0] in _INPUTS)
-    return carriers[0] if clear else None
+def _diverged(found: Divergence, ranks: str, count: int) -> Finding:
+    listed = ", ".join("{} ({})".format(*name.split(":", 1)) for name in found.names)
+    which = " the first of them differs" if count > 1 else " they differ"
+    sentences = [f"At that step{which} in {listed}."]
+    if found.lost:
+        sentences.append(
+            f"One run resumed there, and its load did not restore the {found.carrier}."
+        )
+    elif found.carrier is None:
+        sentences.append("These first differ at the same step, so the cause is unknown.")
+    if found.weights_step is None:
+        sentences.append("The weights agree at every step.")
+    elif found.weights_step > found.step:
+        sentences.append(f"The weights first differ at step {found.weights_step}.")
+    if found.step == found.steps[0]:
+        sentences.append("It is the first step that both hold, so they may have diverged earlier.")
+    where = f", first in {found.carrier}" if found.carrier else ""
+    answer = f"No: they diverge at step {found.step}{ranks}{where}."
+    return Finding(_QUESTION, answer, " ".join(sentences))
 
 
-def _parted(step: int, names: list[str], carrier: str | None, lost: bool, first: bool) -> Finding:
-    listed = ", ".join("{} ({})".format(*name.split(":", 1)) for name in names)
-    sentences = [f"At that step they differ in {listed}."]
-    if lost:
-        sentences.append(f"One run resumed there, and its load did not restore the {carrier}.")
-    elif carrier is None:
-        sentences.append("These part together, so the record cannot tell which led.")
-    if first:
-        sentences.append("It is the first step that both hold, so they may have parted earlier.")
-    where = f", first in {carrier}" if carrier else ""
-    return Finding(_QUESTION, f"No: they part at step {step}{where}.", " ".join(sentences))
-
-
-def _settings(records: tuple[Record, Record], *rows: dict[str, Any]) -> list[dict[str, Any]]:
-    """Those of the processes that wrote these two rows."""
+def _settings(records: tuple[Record, Record], step: int) -> list[dict[str, Any]]:
+    """Those of the processes that logged this step."""
     ours, theirs = (
-        {**record.starts.get(row["start"], {}).get("settings", {}), "lr": row.get("lr")}
-        for record, row in zip(records, rows, strict=True)
+        {**record.start_of(record.steps[step])["settings"], "lr": record.steps[step].get("lr")}
+        for record in records
     )
     names = (name for name in {**ours, **theirs} if repr(ours.get(name)) != repr(theirs.get(name)))
     return [{"setting": name, "A": ours.get(name), "B": theirs.get(name)} for name in names]

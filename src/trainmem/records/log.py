@@ -1,38 +1,42 @@
-"""A record on disk: a folder of two append-only files of JSON lines."""
+"""A record on disk: a folder of two append-only files of JSON lines, and one such for each rank.
+
+Rank 0 writes into the folder itself, and rank N into its subfolder `rank-N`.
+"""
 
 import json
+import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from trainmem.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
 STARTS, STEPS = "starts.jsonl", "steps.jsonl"
+_OPENINGS = (b'{"step": ', b'{"format": ')
 
 
 def append(path: Path, entry: dict[str, Any]) -> None:
-    """One unbuffered write a line: a kill cannot lose a line that was logged."""
-    with path.open("ab", buffering=0) as file:
-        file.write(json.dumps(entry, default=str).encode() + b"\n")
-
-
-def end_torn_line(path: Path) -> None:
-    """A full disk or a power cut may leave half a line, which must not swallow the next."""
-    if path.exists() and path.stat().st_size:
-        with path.open("ab+") as file:
+    """One write a line, so that a kill cannot lose a line that was logged."""
+    line = json.dumps(entry, default=str).encode() + b"\n"
+    with path.open("ab+") as file:
+        if file.tell():  # a full disk may have left half a line, which must not swallow this one
             file.seek(-1, 2)
-            if file.read() != b"\n":
-                file.write(b"\n")
+            line = line if file.read() == b"\n" else b"\n" + line
+        file.write(line)
 
 
 @dataclass(frozen=True)
 class Record:
+    """Of one rank."""
+
+    folder: Path
     starts: dict[int, dict[str, Any]]  # the settings of each process that wrote to it
     rows: list[dict[str, Any]]
     torn: int  # lines that were cut short
 
-    @property
+    @cached_property
     def steps(self) -> dict[int, dict[str, Any]]:
         """The run as it stands: a resume replaces the steps from its first one on."""
         steps: dict[int, dict[str, Any]] = {}
@@ -42,33 +46,49 @@ class Record:
             steps[row["step"]] = row
         return steps
 
+    def start_of(self, row: dict[str, Any]) -> dict[str, Any]:
+        return self.starts.get(row["start"], {"format": 1, "settings": {}, "before": {}})
+
+
+def rank_folder(folder: Path, rank: int) -> Path:
+    return folder / f"rank-{rank}" if rank else folder
+
+
+def rank_folders(folder: Path) -> dict[int, Path]:
+    below = (re.fullmatch(r"rank-(\d+)", path.name) for path in folder.glob("rank-*"))
+    ranks = sorted({0, *(int(found[1]) for found in below if found)})
+    folders = {rank: rank_folder(folder, rank) for rank in ranks}
+    return {rank: path for rank, path in folders.items() if (path / STARTS).is_file()}
+
 
 def folder_of(path: Path) -> Path | None:
     folder = path.parent if path.name in (STARTS, STEPS) else path
-    return folder if (folder / STARTS).is_file() else None
+    return folder if rank_folders(folder) else None
 
 
 def read_record(folder: Path) -> Record:
     starts, torn_starts = _lines(folder / STARTS, {"format": int})
     for start in starts:
-        if start["format"] != FORMAT:
+        if not 1 <= start["format"] <= FORMAT:
             raise InputError(
                 f"{folder} has format {start['format']}, and this trainmem reads {FORMAT}; "
                 "upgrade it."
             )
     starts, _ = _lines(folder / STARTS, {"start": int, "settings": dict, "before": dict})
     rows, torn = _lines(folder / STEPS, {"step": int, "start": int, "state": dict})
-    return Record({start["start"]: start for start in starts}, rows, torn + torn_starts)
+    return Record(folder, {start["start"]: start for start in starts}, rows, torn + torn_starts)
 
 
 def _lines(path: Path, fields: dict[str, type]) -> tuple[list[dict[str, Any]], int]:
     entries, torn = [], 0
     for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else (), 1):
+        if not line.strip():
+            continue
         try:
             entry = json.loads(line)
         except ValueError:
-            if line.count(b"{") > line.count(b"}") or not line.strip():
-                torn += bool(line.strip())
+            if _is_torn(line):
+                torn += 1
                 continue
             entry = None
         if not isinstance(entry, dict) or not all(
@@ -79,3 +99,9 @@ def _lines(path: Path, fields: dict[str, type]) -> tuple[list[dict[str, Any]], i
             )
         entries.append(entry)
     return entries, torn
+
+
+def _is_torn(line: bytes) -> bool:
+    """Does it begin as our lines do? After a power cut, the unwritten part reads as zeros."""
+    written = line.partition(b"\0")[0]
+    return any(written[: len(opening)] == opening[: len(written)] for opening in _OPENINGS)

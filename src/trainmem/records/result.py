@@ -20,6 +20,7 @@ class Difference:
     b: str = ""
     element: str = ""
     distance: float | None = None  # L2, where both sides are numbers of one shape
+    kind: str = "value"  # or "dtype", "shape", "absent", or "unread" for a damaged file
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,16 +33,22 @@ class Diff(BaseResult):
     absent: list[str]  # carriers that neither side holds
     carriers: list[dict[str, Any]] = field(default_factory=list)  # checkpoints: sizes by carrier
     first_step: int | None = None
-    carrier: str | None = None  # records: the one that parts first, if it can be singled out
+    carrier: str | None = None  # records: the one that diverges first, if it can be singled out
     settings: list[dict[str, Any]] = field(default_factory=list)  # records: those that differ
     notes: list[str] = field(default_factory=list)
+    tolerance: float = 0.0
+    ranks: list[int] = field(default_factory=list)  # records: those on which it begins
 
     @property
     def equal(self) -> bool:
         return not self.differences
 
+    @property
+    def first_rank(self) -> int | None:
+        return min(self.ranks, default=None)
+
     def to_dict(self) -> dict[str, Any]:
-        return {"format": 1, "equal": self.equal, **asdict(self)}
+        return {"format": 1, "equal": self.equal, **asdict(self), "first_rank": self.first_rank}
 
     def _title(self) -> str:
         return f"Two {self.kind} compared"
@@ -57,7 +64,13 @@ class Diff(BaseResult):
             count = len(self.differences)
             title = "Differences" if count <= most else f"The first {most} of {count} differences"
             tables[title] = [
-                {"carrier": d.carrier, "path": d.path + d.element, "A": d.a, "B": d.b}
+                {
+                    "carrier": d.carrier,
+                    "path": d.path + d.element,
+                    "kind": d.kind,
+                    "A": d.a,
+                    "B": d.b,
+                }
                 for d in self.differences[:most]
             ]
         return [Section(title, table=pd.DataFrame(rows)) for title, rows in tables.items() if rows]

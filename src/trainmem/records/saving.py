@@ -1,20 +1,23 @@
-"""A complete checkpoint of a Learner: one safetensors file, replaced atomically."""
+"""A complete checkpoint of a Learner: one safetensors file for each rank, replaced atomically."""
 
-import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
-from trainmem.checkpoints.encoding import Encoder, Unencodable, decode
-from trainmem.checkpoints.opening import open_safetensors
+from trainmem.checkpoints import rank_files
+from trainmem.checkpoints.encoding import Encoder, Unencodable
+from trainmem.checkpoints.sharding import is_sharded, sharding_of
+from trainmem.checkpoints.state_file import Header, read_state, write_state
 from trainmem.errors import InputError
-from trainmem.files import replacing
+from trainmem.records.placement import Placement
+from trainmem.records.ranks import distributing, is_bookkeeping, rank_and_count
 from trainmem.state.carriers import Key
+from trainmem.state.in_place import write_into
+from trainmem.state.inventory import Inventory, numbered
 from trainmem.state.objects import StateDictAdapter
 from trainmem.state.rng import generator_adapters
 from trainmem.state.snapshot import Adapter, restore
@@ -23,8 +26,6 @@ from trainmem.state.values import copied
 if TYPE_CHECKING:
     from trainmem.engines.learner import Learner
 
-FORMAT = 1
-MARK = "trainmem.state"
 _VALUES = "values"
 
 
@@ -32,12 +33,15 @@ def save_state(path: str | Path, learner: "Learner", *, data: Any = None, **valu
     """Save all of `learner`, its random generators, the position of `data`, and plain `values`.
 
     `data` is any object with `state_dict`, such as torchdata's `StatefulDataLoader`. Saving does
-    not change the run, and a kill during it leaves the previous file whole.
+    not change the run, and a kill during it leaves the previous file whole. In a process group,
+    call it on every rank with the same path.
     """
-    adapters = [*_adapters(learner, data), *generator_adapters(learner.generators)]
-    state = {key: value for adapter in adapters for key, value in adapter.read().items()}
-    state |= {**learner.frozen, **{Key("other", _VALUES, name): v for name, v in values.items()}}
-    encode = Encoder({id(p): name for name, p in learner.model.named_parameters()})
+    path, inventory = Path(path), _inventory(learner)
+    wrappers = distributing(inventory.optimizers)
+    state = _read([*_adapters(inventory, data), *generator_adapters(inventory.generators)])
+    state = {key: value for key, value in state.items() if not is_bookkeeping(key, wrappers)}
+    state |= inventory.frozen | {Key("other", _VALUES, name): v for name, v in values.items()}
+    encode = Encoder(inventory.parameter_names)
     entries = []
     for key, value in state.items():
         try:
@@ -48,10 +52,10 @@ def save_state(path: str | Path, learner: "Learner", *, data: Any = None, **valu
                     f"Cannot save {key.path} without pickle: it holds a {error}; keep to tensors, "
                     "arrays, numbers, text, and lists and dicts of them."
                 ) from None
-    header = json.dumps({"format": FORMAT, "parts": _parts(learner, data), "entries": entries})
-    with replacing(Path(path)) as draft:
-        save_file(encode.tensors, draft, {MARK: header})
-    return Path(path)
+    header = replace(_header(learner, data), serial=rank_files.next_serial(path))
+    write_state(rank_files.file_of(path, header.rank), header, entries, encode.tensors)
+    rank_files.mark_as_saved(path, header.rank)
+    return path
 
 
 def restore_state(path: str | Path, learner: "Learner", *, data: Any = None) -> dict[str, Any]:
@@ -59,56 +63,73 @@ def restore_state(path: str | Path, learner: "Learner", *, data: Any = None) -> 
 
     A file that does not fit `learner` is refused before anything is changed.
     """
-    parameters = dict(learner.model.named_parameters())
-    parts, state = read_state(Path(path), lambda name: parameters.get(name, name), place=True)
-    adapters = _adapters(learner, data)
-    live = {key: value for adapter in learner.adapters for key, value in adapter.read().items()}
-    _check_parts(path, parts, _parts(learner, data))
-    _check_shapes(path, state, {**live, **learner.frozen})
-    code = {key: value for key, value in live.items() if callable(value)}
-    restore(adapters, code | state)
-    for key, parameter in learner.frozen.items():
-        parameter.data.copy_(state[key])
+    file = rank_files.file_to_restore(Path(path), *rank_and_count())
+    inventory = _inventory(learner)
+    adapters = _adapters(inventory, data)
+    live = _read(inventory.adapters) | inventory.frozen
+    parameters, placement = dict(inventory.model.named_parameters()), Placement(inventory, live)
+    saved = read_state(file, lambda name: parameters.get(name, name), placement.on_reading)
+    _check_parts(file, saved.header.parts, _parts(learner, data))
+    _check_shapes(file, saved, live)
+    _check_groups(file, saved.header.groups or {}, _groups(inventory))
+    # Format 1 has a sampler or loader in `extras` under the carrier "other".
+    sources = {owner for carrier, owner, _ in inventory.parts if carrier == "data"}
+    state = {
+        key._replace(carrier="data") if _is_old_source(key, sources, saved) else key: value
+        for key, value in saved.items()
+    }
+    wrappers = distributing(inventory.optimizers)
+    kept = {k: v for k, v in live.items() if callable(v) and k not in state}
+    kept |= {key: value for key, value in live.items() if is_bookkeeping(key, wrappers)}
+    restore(adapters, state | placement.beside_parameters(state) | kept)
+    for key, parameter in inventory.frozen.items():
+        write_into(parameter, state[key])
     if isinstance(data, torch.utils.data.DataLoader):
         # This makes a StatefulDataLoader build its iterator now. Left to the loop, that would draw
         # a seed from the restored generator, which the uninterrupted run never drew.
         data.state_dict()  # type: ignore[attr-defined]
-    restore([h for h in generator_adapters(learner.generators) if h.key in state], state)
-    values = {key.name: value for key, value in state.items() if key.owner == _VALUES}
-    return copied(values)
+    restore([each for each in generator_adapters(inventory.generators) if each.key in state], state)
+    return copied({key.name: value for key, value in saved.items() if key.owner == _VALUES})
 
 
-def read_state(
-    path: Path, parameter: Callable[[str], Any] = str, *, place: bool = False
-) -> tuple[dict[str, str], dict[Key, Any]]:
-    """The type of each saved object, and the state. With `place`, tensors go to their devices."""
-    file = open_safetensors(path)
-    if MARK not in (file.metadata() or {}):
-        raise InputError(f"{path} was not written by trainmem.save_state; load it as it was saved.")
-
-    def tensor(name: str, device: str) -> Tensor:
-        available = place and device != "cpu" and torch.accelerator.is_available()
-        return file.get_tensor(name).to(device if available else "cpu")
-
-    try:
-        header = json.loads(file.metadata()[MARK])
-        if (version := header["format"]) == FORMAT:
-            entries = header["entries"]
-            return header["parts"], {Key(*k): decode(v, tensor, parameter) for *k, v in entries}
-    except (ValueError, LookupError, TypeError, SafetensorError):
-        raise InputError(f"{path} is damaged; go back to an earlier checkpoint.") from None
-    raise InputError(f"{path} has format {version}, and this trainmem reads {FORMAT}; upgrade it.")
+def _is_old_source(key: Key, sources: set[str], saved: Any) -> bool:
+    return saved.header.groups is None and key.carrier == "other" and key.owner in sources
 
 
-def _adapters(learner: "Learner", data: Any) -> list[Adapter]:
+def _inventory(learner: "Learner") -> Inventory:
+    inventory = learner.inventory
+    gathered = not all(map(is_sharded, inventory.model.parameters()))
+    if gathered and any(map(is_sharded, inventory.loose_parameters)):
+        raise InputError(
+            "The model holds gathered weights in place of its shards, as after a forward pass "
+            "without a backward pass; call reshard() on it first, on every rank."
+        )
+    return inventory
+
+
+def _read(adapters: list[Adapter]) -> dict[Key, Any]:
+    return {key: value for adapter in adapters for key, value in adapter.read().items()}
+
+
+def _adapters(inventory: Inventory, data: Any) -> list[Adapter]:
     if data is None:
-        return learner.adapters
+        return inventory.adapters
     if not (hasattr(data, "state_dict") and hasattr(data, "load_state_dict")):
         raise InputError(
             f"data needs state_dict and load_state_dict, which {type(data).__name__} lacks; "
             "use torchdata's StatefulDataLoader."
         )
-    return [*learner.adapters, StateDictAdapter(data, "data", "data")]
+    if "data" in inventory.extras:
+        raise InputError(
+            "data= and extras['data'] would be saved under one name; rename the extra."
+        )
+    return [*inventory.adapters, StateDictAdapter(data, "data", "data")]
+
+
+def _header(learner: "Learner", data: Any) -> Header:
+    rank, ranks = rank_and_count()
+    sharded = any(map(is_sharded, learner.model.parameters())) or distributing(learner.optimizers)
+    return Header(_parts(learner, data), _groups(learner.inventory), rank, ranks, bool(sharded))
 
 
 def _parts(learner: "Learner", data: Any) -> dict[str, str]:
@@ -120,7 +141,15 @@ def _parts(learner: "Learner", data: Any) -> dict[str, str]:
     return parts | {"parameter groups": str(groups), "accumulate": str(learner.accumulate)}
 
 
-def _check_parts(path: str | Path, saved: Mapping[str, str], live: Mapping[str, str]) -> None:
+def _groups(inventory: Inventory) -> dict[str, list[list[str]]]:
+    names = inventory.parameter_names
+    return {
+        owner: [[names.get(id(p), "") for p in group["params"]] for group in each.param_groups]
+        for owner, each in numbered("optimizer", inventory.optimizers)
+    }
+
+
+def _check_parts(path: Path, saved: Mapping[str, str], live: Mapping[str, str]) -> None:
     for name in {**saved, **live}:
         if saved.get(name) != live.get(name):
             raise InputError(
@@ -129,9 +158,25 @@ def _check_parts(path: str | Path, saved: Mapping[str, str], live: Mapping[str, 
             )
 
 
-def _check_shapes(path: str | Path, saved: Mapping[Key, Any], live: Mapping[Key, Any]) -> None:
+def _check_groups(path: Path, saved: Mapping[str, Any], live: Mapping[str, Any]) -> None:
+    """A parameter in another group would go on with that group's learning rate."""
+    for owner, groups in saved.items():
+        for index, (theirs, ours) in enumerate(zip(groups, live[owner], strict=True)):
+            elsewhere = {name for group in live[owner] for name in group} - {*ours, ""}
+            if moved := sorted(elsewhere.intersection(theirs)):
+                raise InputError(
+                    f"{path} has {moved[0]} in group {index} of {owner}, but this run does not; "
+                    "build the same groups as at the save."
+                )
+
+
+def _check_shapes(path: Path, saved: Mapping[Key, Any], live: Mapping[Key, Any]) -> None:
     def form(value: Any) -> str:
-        return f"{value.dtype} {tuple(value.shape)}" if isinstance(value, Tensor) else "nothing"
+        if not isinstance(value, Tensor):
+            return "nothing"
+        sharding = sharding_of(value)
+        how = f" sharded as {', '.join(sharding['placements'])}" if sharding else ""
+        return f"{value.dtype} {tuple(value.shape)}{how}"
 
     for key in {**saved, **live}:
         # A buffer may have grown or been filled in training, so it only has to be there.

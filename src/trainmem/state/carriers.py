@@ -19,6 +19,9 @@ CARRIERS = (
 )
 # Not a value but a connection: which tensors an optimizer holds, a tie, `requires_grad`.
 WIRING = "wiring"
+ORDER = (*CARRIERS[:-1], WIRING, "other")  # in which every result lists them
+# What an update reads before it computes anything. Each of these can cause those after it.
+INPUTS = (WIRING, "data", "rng", "schedule")
 
 
 class Key(NamedTuple):

@@ -1,15 +1,27 @@
-"""Checksums cheap enough to take at every step. They detect accidents, not forgeries."""
+"""Checksums cheap enough to take at every step. They detect accidents, not forgeries.
+
+A checksum has one or two parts. The first covers the tensors, arrays and scalars in a value, and
+is all that a record of format 1 holds. The second, after a "+", covers the keys of dicts and the
+content of objects, if the value has any.
+"""
 
 import hashlib
+import re
 import zlib
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import is_dataclass
+from enum import Enum
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from trainmem.state.values import as_bytes, fingerprint, leaves
+from trainmem.state.values import SCALARS, SEQUENCES, as_bytes, fingerprint, leaves, local
 
 # A large tensor is first summed into this many 64-bit columns, in one pass on its own device.
 # The number is prime, so that reordering rows of any usual width moves them to other columns.
@@ -17,26 +29,54 @@ _COLUMNS = 1021
 _FOLD_FROM = 32 * 1024  # bytes
 _IN_NUMPY = frozenset({torch.float32, torch.float64, torch.int64, torch.uint8})
 _OF_NONE = fingerprint(None)
+_TWO_PARTS = re.compile(r"[0-9a-f]{16}\+[0-9a-f]{16}")
+_LOWEST_ADDRESS = 2**32
 
 
 def tensor_checksum(tensor: Tensor) -> int:
+    """Of a DTensor, that of this rank's shard."""
+    tensor = local(tensor)
     dtype = tensor.dtype
-    start = _start(dtype, tensor.shape)
+    found = _start(dtype, tensor.shape)
     usual = dtype in _IN_NUMPY and tensor.is_cpu and tensor.layout is torch.strided
     if usual and tensor.nbytes < _FOLD_FROM:
-        return zlib.crc32(tensor.numpy(force=True).tobytes(), start)
-    if tensor.is_meta:
-        return start
-    if tensor.is_quantized:
-        tensor = tensor.dequantize()
+        return zlib.crc32(tensor.numpy(force=True).tobytes(), found)
+    if not tensor.is_cpu:
+        return found if tensor.is_meta else tensor_checksums([tensor])[0]
+    for piece in _folded(tensor):
+        found = zlib.crc32(piece.numpy().data, found)
+    return found
+
+
+def tensor_checksums(tensors: Sequence[Tensor]) -> list[int]:
+    """`tensor_checksum` of each, with one blocking read for each accelerator."""
+    found = []
+    waiting: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
+    for index, tensor in enumerate(map(local, tensors)):
+        if tensor.is_cpu or tensor.is_meta:
+            found.append(tensor_checksum(tensor))
+            continue
+        found.append(_start(tensor.dtype, tensor.shape))
+        pieces = [piece.view(torch.uint8) for piece in _folded(tensor)]
+        # Joined at once, since the last piece may be a view that keeps a large copy alive.
+        waiting[tensor.device][index] = torch.cat(pieces) if pieces[1:] else pieces[0]
+    for held in waiting.values():
+        data, at = torch.cat(list(held.values())).cpu().numpy().data, 0
+        for index, piece in held.items():
+            found[index] = zlib.crc32(data[at : at + len(piece)], found[index])
+            at += len(piece)
+    return found
+
+
+def _folded(tensor: Tensor) -> tuple[Tensor, ...]:
+    """At most 32 KiB that stand for the tensor, on its device."""
     raw = as_bytes(tensor)
-    if len(raw) >= _FOLD_FROM:
-        if raw.storage_offset() % 8:
-            raw = raw.clone()
-        whole = len(raw) - len(raw) % (8 * _COLUMNS)
-        columns = raw[:whole].view(torch.int64).view(-1, _COLUMNS).sum(0)
-        start, raw = zlib.crc32(columns.cpu().numpy().data, start), raw[whole:]
-    return zlib.crc32(raw.cpu().numpy().data, start)
+    if (size := len(raw)) < _FOLD_FROM:
+        return (raw,)
+    if raw.storage_offset() % 8:
+        raw = raw.clone()
+    whole = size - size % (8 * _COLUMNS)
+    return raw[:whole].view(torch.int64).view(-1, _COLUMNS).sum(0), raw[whole:]
 
 
 @lru_cache(maxsize=1024)
@@ -51,14 +91,108 @@ def combined(parts: Iterable[Any]) -> str:
 
 def checksum(value: Any) -> str:
     """A checksum of the data in `value` that is the same in every process."""
-    return combined(map(_leaf_checksum, leaves(value)))
+    if type(value) is Tensor:
+        return combined((tensor_checksum(value),))
+    first: list[Any] = []
+    second: list[Any] = []
+    waiting: list[Any] = []
+    _collect((value,), first, second, waiting, ())
+    if waiting:
+        _read_together(waiting)
+    return _joined(first, second)
 
 
-def _leaf_checksum(leaf: Any) -> Any:
-    if type(leaf) in (int, float, bool, str):
-        return leaf
-    if leaf is None:
-        return _OF_NONE
-    if isinstance(leaf, set | frozenset):
-        return sorted(map(checksum, leaf))
-    return tensor_checksum(leaf) if isinstance(leaf, Tensor) else fingerprint(leaf)
+def checksums(values: Sequence[Any]) -> list[str]:
+    """`checksum` of each, with one blocking read for each accelerator."""
+    parts: list[tuple[list[Any], list[Any]]] = [([], []) for _ in values]
+    waiting: list[Any] = []
+    for value, (first, second) in zip(values, parts, strict=True):
+        _collect((value,), first, second, waiting, ())
+    _read_together(waiting)
+    return [_joined(*each) for each in parts]
+
+
+def _joined(first: list[Any], second: list[Any]) -> str:
+    return f"{combined(first)}+{combined(second)}" if second else combined(first)
+
+
+def _read_together(waiting: list[tuple[list[Any], int]]) -> None:
+    found = tensor_checksums([part[index] for part, index in waiting])
+    for (part, index), number in zip(waiting, found, strict=True):
+        part[index] = number
+
+
+def _collect(
+    items: Iterable[Any], first: list[Any], second: list[Any], waiting: list[Any], inside: Any
+) -> None:
+    """Fill the two parts. A tensor on an accelerator stays in its place, listed in `waiting`."""
+    for item in items:
+        kind = type(item)
+        if kind in (int, float, bool):
+            first.append(item)
+        elif isinstance(item, Tensor):
+            if not item.is_cpu:
+                waiting.append((first, len(first)))
+            first.append(tensor_checksum(item) if item.is_cpu else item)
+        elif item is None:
+            first.append(_OF_NONE)
+        elif kind is str:
+            _collect_text(item, first, second)
+        elif isinstance(item, SEQUENCES):
+            _collect(item, first, second, waiting, inside)
+        elif kind is dict or isinstance(item, Mapping):
+            if keys := [key if type(key) is str else _stable(key) for key in item]:
+                second.append(keys)
+                _collect(item.values(), first, second, waiting, inside)
+        else:
+            _collect_object(item, first, second, waiting, inside)
+
+
+def _collect_text(text: str, first: list[Any], second: list[Any]) -> None:
+    # A checksum of checksums, as of the batches of one update, also keeps the two parts apart.
+    if len(text) == 33 and _TWO_PARTS.fullmatch(text):
+        text, _, rest = text.partition("+")
+        second.append(rest)
+    first.append(text)
+
+
+def _collect_object(
+    item: Any, first: list[Any], second: list[Any], waiting: list[Any], inside: Any
+) -> None:
+    if isinstance(item, set | frozenset):
+        members = sorted(map(checksum, item))
+        first.append([member[:16] for member in members])
+        second += [member for member in members if "+" in member]
+        return
+    first.append(fingerprint(item))  # of an object, only its type
+    if isinstance(item, Enum | torch.dtype | range):
+        second.append(getattr(item, "name", None) or repr(item))
+    elif not (isinstance(item, (*SCALARS, np.ndarray)) or callable(item) or id(item) in inside):
+        _collect((_content(item, bool(inside)),), second, second, waiting, (*inside, id(item)))
+
+
+def _content(item: Any, nested: bool) -> dict[str, Any]:
+    """All fields of a dataclass. Of another object only its arrays, as it may hold a clock."""
+    plain = is_dataclass(type(item)) or type(item) is SimpleNamespace
+    if not plain and (nested or isinstance(item, torch.optim.Optimizer)):
+        return {}
+    state: Any = None
+    with suppress(TypeError):  # a type written in C may refuse
+        state = object.__getstate__(item)  # its `__dict__`, or that and its `__slots__`
+    own, slots = state if isinstance(state, tuple) else (state, None)
+    fields = dict(sorted({**(own or {}), **(slots or {})}.items()))
+    if plain:
+        return fields
+    arrays = {
+        name: [leaf for leaf in leaves(value) if isinstance(leaf, Tensor | np.ndarray)]
+        for name, value in fields.items()
+    }
+    return {name: found for name, found in arrays.items() if found}
+
+
+def _stable(key: Any) -> Any:
+    """A key as every process has it. One that is an object, or its `id`, counts by its type."""
+    if isinstance(key, tuple):
+        return tuple(map(_stable, key))
+    address = type(key) is int and key >= _LOWEST_ADDRESS
+    return key if isinstance(key, SCALARS) and not address else type(key).__name__

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainmem.state.values import SCALARS, SEQUENCES, as_bytes, fingerprint, local, tensors
+from trainmem.state.values import SCALARS, SEQUENCES, as_bytes, fingerprint, local, unresolved
 
 ABSENT: Any = object()  # stands for the side that has no such value
 _CHUNK = 2**20  # elements compared at a time, which bounds the memory that it takes
@@ -48,6 +48,7 @@ def _identical(first: Any, second: Any, open_pairs: dict[tuple[int, int], Any]) 
     if (id(first), id(second)) in open_pairs:  # an object that points back at itself
         return True
     open_pairs[id(first), id(second)] = (first, second)
+    first, second = unresolved(first), unresolved(second)
     if isinstance(first, Mapping) and isinstance(second, Mapping):
         same_names = first.keys() == second.keys()
         return same_names and all(_identical(first[k], second[k], open_pairs) for k in first)
@@ -108,6 +109,7 @@ def difference(first: Any, second: Any, tolerance: float = 0.0) -> Difference | 
         return Difference("absent", summary(first), summary(second))
     if identical(first, second):
         return None
+    first, second = unresolved(first), unresolved(second)
     if (places := _places(first, second)) is not None:
         for place, ours, theirs in places:
             if found := difference(ours, theirs, tolerance):
@@ -179,12 +181,18 @@ def _norms(first: Any, second: Any) -> tuple[float, float] | None:
         return None
     if first.shape != second.shape or first.is_meta or second.is_meta:
         return None
-    norms = [
-        [float(each.norm()) for each in (x - y, x, y)]
-        for x, y in (map(_widened, pair) for pair in _chunks(first, second))
-    ]
+    norms = [_chunk_norms(*map(_widened, pair)) for pair in _chunks(first, second)]
     gap, *sizes = (math.hypot(*column) for column in zip(*norms, strict=True))
     return gap, max(sizes)
+
+
+def _chunk_norms(x: Tensor, y: Tensor) -> list[float]:
+    norms = [float(each.norm()) for each in (x - y, x, y)]
+    if math.isfinite(norms[0]):
+        return norms
+    # An infinity or NaN that both hold, as in an attention mask, is no distance.
+    kept = ~((x == y) & x.isinf() | x.isnan() & y.isnan())
+    return [float(each[kept].norm()) for each in (x - y, x, y)]
 
 
 def distance(first: Any, second: Any) -> float | None:
@@ -193,7 +201,7 @@ def distance(first: Any, second: Any) -> float | None:
 
 
 def relative_distance(first: Any, second: Any) -> float | None:
-    """`distance`, over the larger of the two norms. It is infinite if either is not finite."""
+    """`distance`, over the larger of the two norms. It is infinite if that is not finite."""
     if (norms := _norms(first, second)) is None:
         return None
     gap, size = norms
@@ -206,6 +214,12 @@ def dtype_name(tensor: Tensor) -> str:
 
 def _form(tensor: Tensor) -> str:
     return f"{dtype_name(tensor)} tensor of shape {tuple(tensor.shape)}"
+
+
+def _tensor_count(value: Any) -> int:
+    if isinstance(value, (dict, *SEQUENCES)):
+        return sum(map(_tensor_count, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Tensor)
 
 
 def summary(value: Any) -> str:
@@ -221,7 +235,7 @@ def summary(value: Any) -> str:
         return f"{number:.9g}" if value.dtype == torch.float32 else repr(number)
     if isinstance(value, np.generic):
         return repr(value.item())
-    if count := len(tensors(value)):
+    if count := _tensor_count(value := unresolved(value)):
         return f"{count} tensor{'s' * (count > 1)}"
     if isinstance(value, list | dict) and len(value) > 3:
         return f"{len(value)} entries"

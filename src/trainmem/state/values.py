@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
@@ -71,6 +72,14 @@ def _copied_leaf(leaf: Any) -> Any:
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard of a DTensor, and any other tensor as it is. Nothing is communicated."""
     return tensor if type(tensor) in _USUAL_LEAVES else getattr(tensor, "_local_tensor", tensor)
+
+
+def unresolved(value: Any) -> Any:
+    """An OmegaConf node as plain containers, since reading `???` or `${...}` in it may raise."""
+    if not type(value).__module__.startswith("omegaconf."):
+        return value
+    library = sys.modules["omegaconf"].OmegaConf
+    return library.to_container(value, resolve=False) if library.is_config(value) else value
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

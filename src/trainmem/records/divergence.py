@@ -1,0 +1,136 @@
+"""Find the first step at which two records of one rank diverge, and in which checksums."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from trainmem.errors import InputError
+from trainmem.records.log import Record
+from trainmem.state.carriers import INPUTS, ORDER, WIRING
+
+_SETTINGS = ".settings"  # a module's floats, flags and text, which may be timers and paths
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """`names` is empty if there is none, and `step` is then the last one compared."""
+
+    steps: list[int]  # those that both records hold
+    step: int
+    names: list[str]  # the likeliest cause first
+    lost: bool  # did a resume at this step fail to restore the first of them?
+    logged: tuple[set[str], set[str]]
+    settings: list[str]  # modules whose settings differed up to that step
+    weights_step: int | None  # the first step at which the weights differ
+
+    @property
+    def carrier(self) -> str | None:
+        """The one that diverges first, if it can be singled out."""
+        carriers = list(dict.fromkeys(map(carrier_of, self.names)))
+        clear = self.lost or len(carriers) == 1 or (carriers and carriers[0] in INPUTS)
+        return carriers[0] if clear else None
+
+
+def carrier_of(name: str) -> str:
+    carrier = name.partition(":")[0]
+    return carrier if carrier in ORDER else "other"
+
+
+def first_divergence(a: Record, b: Record) -> Divergence:
+    if not (steps := sorted(a.steps.keys() & b.steps.keys())):
+        raise InputError(
+            f"{a.folder} and {b.folder} have no step in common, so there is nothing to compare."
+        )
+    _rename_format_1(a, b)
+    logged = _names(a.rows), _names(b.rows)
+    shared = (logged[0] & logged[1]) - _idle(a, b, logged[0])
+    pair = _Pair(a, b)
+    settings: set[str] = set()
+    for step in steps:
+        names = pair.differing(step, shared)
+        settings.update(name for name in names if name.endswith(_SETTINGS))
+        if names := sorted(set(names) - settings):
+            break
+    lost = [name for name in names if _lost(a, step, name) or _lost(b, step, name)]
+    rank = {carrier: index for index, carrier in enumerate(dict.fromkeys((*INPUTS, *ORDER)))}
+    names.sort(key=lambda name: (name not in lost, rank[carrier_of(name)]))
+    weights = [name for name in shared if name.startswith("weights:")] if names else []
+    weights_step = next((later for later in steps if pair.differing(later, weights)), None)
+    modules = sorted(name.partition(":")[2].removesuffix(_SETTINGS) for name in settings)
+    return Divergence(steps, step, names, bool(lost), logged, modules, weights_step)
+
+
+def _names(rows: Iterable[dict[str, Any]]) -> set[str]:
+    return {name for row in rows for name in row["state"]}
+
+
+def _is_format_1(record: Record, row: dict[str, Any]) -> bool:
+    return bool(record.start_of(row)["format"] == 1)
+
+
+def _rename_format_1(*records: Record) -> None:
+    """It has a generator in `extras` under its bare name, and a sampler there as "other"."""
+    rows = [(row, _is_format_1(record, row)) for record in records for row in record.rows]
+    current = _names(row for row, old in rows if not old)
+    older = {"rng:extras.": "rng:", "data:": "other:"}
+    renamed = {
+        before + name.removeprefix(now): name
+        for name in current - {"data:batch"}
+        for now, before in older.items()
+        if name.startswith(now)
+    }
+    for row in (row for row, old in rows if old):
+        row["state"] = {renamed.get(name, name): value for name, value in row["state"].items()}
+
+
+def _same(first: Any, second: Any, format_1: bool) -> bool:
+    """Format 1 has only the part of a checksum before the "+"."""
+    if format_1:
+        return str(first).partition("+")[0] == str(second).partition("+")[0]
+    return bool(first == second)
+
+
+class _Pair:
+    def __init__(self, *records: Record) -> None:
+        self._records = records
+        # A record that was begun in format 1 logs more from the step at which it was continued.
+        self._in_format_1 = [_names(r for r in x.rows if _is_format_1(x, r)) for x in records]
+
+    def differing(self, step: int, names: Iterable[str]) -> list[str]:
+        ours, theirs = rows = [record.steps[step] for record in self._records]
+        if ours["state"] == theirs["state"]:
+            return []
+        sides = zip(self._records, rows, self._in_format_1, strict=True)
+        limits = [known for record, row, known in sides if _is_format_1(record, row)]
+        return [
+            name
+            for name in names
+            if all(name in known for known in limits)
+            and not _same(ours["state"].get(name), theirs["state"].get(name), bool(limits))
+        ]
+
+
+def _idle(a: Record, b: Record, names: set[str]) -> set[str]:
+    """Generators that nothing draws from, which most scripts leave unseeded; but not a module's."""
+    modules = (name.removeprefix(f"{WIRING}:") for name in names if carrier_of(name) == WIRING)
+    owned = tuple(f"rng:{module}." for module in modules)
+    others = (name for name in names if name.startswith("rng:") and not name.startswith(owned))
+    return {name for name in others if not (_moves(a, name) or _moves(b, name))}
+
+
+def _moves(record: Record, name: str) -> bool:
+    pairs = (pair for pair in pairwise(record.rows) if pair[0]["start"] == pair[1]["start"])
+    return any(before["state"].get(name) != after["state"].get(name) for before, after in pairs)
+
+
+def _lost(record: Record, step: int, name: str) -> bool:
+    """Did a process begin at this step with another value than the step before had left?"""
+    earlier, row = record.steps.get(step - 1), record.steps[step]
+    if earlier is None or earlier["start"] == row["start"]:
+        return False
+    before, left = record.start_of(row)["before"], earlier["state"]
+    old = _is_format_1(record, earlier)
+    if name not in before or (old and name not in left):
+        return False
+    return not _same(before[name], left.get(name), old)

@@ -1,0 +1,53 @@
+"""The versions and configuration that a record notes for each process."""
+
+import os
+import platform
+import sys
+from typing import Any
+
+import torch
+
+from trainmem.state.inventory import Inventory, numbered
+from trainmem.state.optimizers import held_parameters
+from trainmem.state.values import is_data
+
+_LIBRARIES = (
+    "torch",
+    "numpy",
+    "torchvision",
+    "lightning",
+    "transformers",
+    "accelerate",
+    "trainmem",
+)
+
+
+def settings_of(inventory: Inventory) -> dict[str, Any]:
+    found: dict[str, Any] = {
+        "python": platform.python_version(),
+        "machine": platform.machine(),
+        "device": str(held_parameters(inventory.optimizers[0])[0].device),
+        "threads": torch.get_num_threads(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "matmul_precision": torch.get_float32_matmul_precision(),
+        "seed": torch.initial_seed(),
+        "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED"),
+        "model": type(inventory.model).__name__,
+        "model.parameters": sum(p.numel() for p in inventory.model.parameters()),
+    }
+    found |= {name: sys.modules[name].__version__ for name in _LIBRARIES if name in sys.modules}
+    for owner, each in numbered("optimizer", inventory.optimizers):
+        found[owner] = type(each).__name__
+        defaults = getattr(each, "defaults", {})
+        for index, group in enumerate(each.param_groups):
+            fields = {name: group[name] for name in defaults if name in group}
+            rate = group.get("initial_lr", defaults.get("lr"))
+            fields["lr"] = None if rate is None else float(rate)
+            found |= {f"{owner}.param_groups[{index}].{n}": v for n, v in fields.items()}
+    found |= {name: type(part).__name__ for name, part in inventory.extras.items()}
+    for _, owner, part in inventory.parts:
+        found[owner] = type(part).__name__
+        if isinstance(part, torch.optim.lr_scheduler.LRScheduler):
+            fixed = (i for i in vars(part).items() if i[0][0] != "_" and i[0] != "last_epoch")
+            found |= {f"{owner}.{name}": value for name, value in fixed if is_data(value)}
+    return found
