@@ -1,3 +1,4 @@
+import argparse
 import json
 import os
 
@@ -10,7 +11,6 @@ from typer.testing import CliRunner
 
 import trainmem as tm
 from trainmem.cli import app
-from trainmem.state.checksums import checksum
 
 
 def checkpoint():
@@ -136,13 +136,47 @@ def test_the_command(tmp_path, monkeypatch):
         assert (done.exit_code, message in done.stderr) == (2, True), done.stderr
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
-@pytest.mark.parametrize("rows", [3, 300])
-def test_checksums_see_one_bit_and_a_reordering(dtype, rows):
-    values = (torch.randn(rows * 256 + 1) * 100).to(dtype)[1:].view(rows, 256)
-    assert checksum(values) == checksum(values.clone()) == checksum(values.T.contiguous().T)
-    assert checksum(values) != checksum(values.flip(0))
-    for position in (0, values.nbytes // 2, -1):
-        changed = values.clone()
-        changed.view(-1).view(torch.uint8)[position] ^= 1
-        assert checksum(changed) != checksum(values)
+def diff_of(folder, a, b, **options):
+    torch.save(a, folder / "a")
+    torch.save(b, folder / "b")
+    return tm.diff(folder / "a", folder / "b", **options)
+
+
+def test_kinds_and_the_tolerance(tmp_path):
+    one = torch.ones(4)
+    a = {"value": one, "dtype": one, "shape": one, "absent": one, "meta": one.to("meta")}
+    b = {"value": one + 1e-4, "dtype": one.half(), "shape": one[:2], "meta": one.to("meta")}
+    assert all(d.kind == d.path for d in diff_of(tmp_path, a, b).differences)
+    assert [len(diff_of(tmp_path, a, b, tolerance=t).differences) for t in (1e-5, 1e-3)] == [4, 3]
+    diff_of(tmp_path, {"w": one}, {"w": one + 1e-4})
+    for tolerance, status, words in (("1e-3", 0, "within"), ("0", 1, "No"), ("-1", 2, "from 0")):
+        files = [str(tmp_path / name) for name in "ab"]
+        done = CliRunner().invoke(app, ["diff", *files, "--tolerance", tolerance])
+        assert (done.exit_code, words in done.output) == (status, True)
+
+
+def test_one_compiled_submodule_is_still_the_same_weight(tmp_path):
+    a = {"body.w": torch.ones(2), "head.w": torch.ones(2)}
+    result = diff_of(tmp_path, a, {"body._orig_mod.w": torch.zeros(2), "head.w": torch.ones(2)})
+    assert [(d.carrier, d.kind) for d in result.differences] == [
+        ("weights", "value"),
+        ("other", "value"),
+    ]
+
+
+def test_a_scripts_own_last_epoch_is_no_scheduler(tmp_path):
+    a, b = ({"model": {"w": torch.full((2,), n)}, "last_epoch": 3} for n in (0.0, 1.0))
+    assert [d.carrier for d in diff_of(tmp_path, a, b).differences] == ["weights"]
+
+
+def test_omegaconf_values_are_compared_unresolved(tmp_path):
+    create = pytest.importorskip("omegaconf").OmegaConf.create
+
+    def saved(folder):
+        config = create({"seed": "???", "out": ["${hydra:" + folder + "}"]})
+        return {"cfg": config, "all": [config.out], "args": argparse.Namespace(config=config)}
+
+    assert diff_of(tmp_path, saved("a"), saved("a"), allow_pickle=True).equal
+    result = diff_of(tmp_path, saved("a"), saved("b"), allow_pickle=True)
+    assert [d.path for d in result.differences] == ["cfg.out", "all", "args"]
+    assert len(diff_of(tmp_path, saved("a"), {}, allow_pickle=True).differences) == 4

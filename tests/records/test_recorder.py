@@ -161,3 +161,48 @@ def test_reference_faults(shared, tmp_path, monkeypatch, fault, first_step, carr
             shutil.copytree(tmp_path / "b", tmp_path / "a")
     result = tm.diff(tmp_path / "a", tmp_path / "b")
     assert (result.first_step, result.carrier) == (first_step, carrier)
+
+
+@pytest.mark.parametrize("cut", [1, 40, -9])
+def test_only_the_torn_step_is_lost_whatever_its_text(tmp_path, cut):
+    model = nn.Linear(1, 1)
+    recorder = tm.Recorder(tmp_path, model, torch.optim.SGD(model.parameters()))
+    recorder.log(1, text="}}}")
+    steps = tmp_path / "steps.jsonl"
+    steps.write_bytes(steps.read_bytes() + steps.read_bytes()[:cut])
+    recorder.log(3, text="}}}")
+    result = tm.diff(tmp_path, tmp_path)
+    assert "2 steps (1 to 3)" in result.finding.answer and "1 line(s) cut" in result.notes[0]
+
+
+def recorded(folder, change):
+    for n in (0, 1):
+        torch.manual_seed(0)
+        model, loose = nn.Linear(2, 2), nn.Parameter(torch.zeros(1))
+        learner = tm.Learner(model, torch.optim.SGD([*model.parameters(), loose]), accumulate=2)
+        change(learner, n)
+        tm.Recorder(folder / str(n), learner).log(1)
+    return tm.diff(folder / "0", folder / "1")
+
+
+@pytest.mark.parametrize(
+    ("change", "carrier"),
+    [
+        (lambda run, n: run.inventory.loose_parameters[0].data.fill_(n), "weights"),
+        (lambda run, n: setattr(run.model, "own", torch.Generator().manual_seed(n)), "rng"),
+        (lambda run, n: setattr(run.model, "hidden", torch.full((2,), n)), "other"),
+        (lambda run, n: setattr(run.model, "calls", n), "other"),
+        (lambda run, n: run.model.train(bool(n)), "other"),
+        (lambda run, n: setattr(run.accumulation, "pending", n), "gradients"),
+        (lambda run, n: run.optimizers[0].param_groups[0].update(initial_lr=n), "schedule"),
+    ],
+)
+def test_a_record_sees_what_a_save_sees(tmp_path, change, carrier):
+    assert recorded(tmp_path, change).carrier == carrier
+
+
+def test_a_timer_in_a_module_is_noted_but_is_no_divergence(tmp_path):
+    result = recorded(tmp_path, lambda run, n: setattr(run.model, "began", n + 0.5))
+    assert result.equal and "attributes of model" in result.notes[0]
+    with pytest.raises(tm.InputError, match="no tolerance"):
+        tm.diff(tmp_path / "0", tmp_path / "1", tolerance=0.1)

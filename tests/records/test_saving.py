@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from records.stored_run import Position
 from safetensors.torch import save_file
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -152,3 +153,51 @@ def test_format_1_stays_readable():
     values = tm.restore_state(FIXTURES / "state-1.safetensors", tm.Learner(model, optimizer))
     assert (values, model.weight.item(), optimizer.param_groups[0]["lr"]) == ({"step": 1}, 1.5, 0.5)
     assert optimizer.state[model.weight]["momentum_buffer"].item() == 1
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o002, 0o664), (0o077, 0o600)])
+def test_the_umask_decides_who_can_read(tmp_path, umask, mode):
+    before = os.umask(umask)
+    try:
+        assert tm.save_state(tmp_path / "s", build(0)).stat().st_mode & 0o777 == mode
+    finally:
+        os.umask(before)
+
+
+@pytest.mark.parametrize("how", ["restore_state", "from_checkpoint"])
+def test_a_fused_optimizer_gets_slots_with_the_strides_of_its_parameters(tmp_path, how):
+    def fresh():
+        torch.manual_seed(0)
+        model = nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
+        return tm.Learner(model, torch.optim.AdamW(model.parameters(), 0.01, fused=True))
+
+    def step(learner):
+        learner.model.zero_grad()
+        learner.model(torch.arange(27.0).view(1, 3, 3, 3)).square().mean().backward()
+        learner.optimizers[0].step()
+        return learner.model.weight
+
+    step(first := fresh())
+    path, second = tm.save_state(tmp_path / "s", first), fresh()
+    if how == "restore_state":
+        tm.restore_state(path, second)
+    else:
+        second = tm.Learner.from_checkpoint(path, second.model, second.optimizers)
+    assert torch.equal(step(first), step(second))
+
+
+def test_parameters_in_other_groups_are_refused(tmp_path):
+    model = nn.Linear(1, 1)
+    groups = [[{"params": [p]} for p in model.parameters()] for _ in range(2)]
+    path = tm.save_state(tmp_path / "s", tm.Learner(model, torch.optim.SGD(groups[0])))
+    with pytest.raises(tm.InputError, match="weight in group 0"):
+        tm.restore_state(path, tm.Learner(model, torch.optim.SGD(groups[1][::-1])))
+
+
+def test_data_and_an_extra_of_that_name_stay_apart(tmp_path):
+    (learner := build(0)).extras["data"] = extra = Position()
+    extra.at = 5
+    tm.save_state(tmp_path / "s", learner, data=(data := Position()))
+    extra.at = data.at = 9
+    tm.restore_state(tmp_path / "s", learner, data=data)
+    assert (extra.at, data.at) == (5, 0)

@@ -71,3 +71,9 @@ def test_the_tolerance_is_relative_and_spares_only_floating_point_values():
 def test_the_distance_over_several_chunks():
     values = torch.zeros(2**21 + 4)
     assert distance(values, values + 2) == pytest.approx(2 * len(values) ** 0.5)
+
+
+def test_an_infinity_that_both_hold_is_no_distance():
+    mask = torch.tensor([-torch.inf, torch.nan, 1])
+    assert distance(mask, mask * 3) == 2 and difference(mask, mask * 1.0001, 1e-3) is None
+    assert difference(mask, mask * torch.tensor([-1, 1, 1]), 1e-3).element == "[0]"

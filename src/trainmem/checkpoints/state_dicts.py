@@ -32,7 +32,12 @@ def as_state_dicts(
         elif (key.owner, key.slot) == ("model", "extra_state"):
             weights[f"{key.name}._extra_state".lstrip(".")] = value
     optimizers = list(dict.fromkeys(k.owner for k in state if k.name.startswith("param_groups[")))
-    attributes = (key for key in state if key.carrier == "optimizer" and not key.name)
+    attributes = (  # but for torch's own private flags
+        key
+        for key, value in state.items()
+        if key.carrier == "optimizer" and not key.name
+        if not (key.slot.startswith("_") and isinstance(value, bool | None))
+    )
     if any("." in owner for owner in optimizers) or any(attributes):
         raise InputError(f"The optimizer in {path} has state outside its slots; {_ASK}.")
     if ("weights", "parameters") in owners:

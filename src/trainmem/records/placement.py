@@ -32,7 +32,8 @@ class Placement:
         if len(devices := {each.device for each in tensors(self._live.get(key))}) == 1:
             return tensor.to(devices.pop())
         device = torch.device(saved_from)
-        known = device.type == "cpu" or device in self._devices
+        # A buffer moves with its module. Any other tensor may be on the CPU on purpose.
+        known = device in self._devices or (device.type == "cpu" and key.carrier != "buffers")
         return tensor.to(device if known else self._devices[0])
 
     def _weight_of(self, key: Key) -> Tensor | None:

@@ -72,12 +72,7 @@ def restore_state(path: str | Path, learner: "Learner", *, data: Any = None) -> 
     _check_parts(file, saved.header.parts, _parts(learner, data))
     _check_shapes(file, saved, live)
     _check_groups(file, saved.header.groups or {}, _groups(inventory))
-    # Format 1 has a sampler or loader in `extras` under the carrier "other".
-    sources = {owner for carrier, owner, _ in inventory.parts if carrier == "data"}
-    state = {
-        key._replace(carrier="data") if _is_old_source(key, sources, saved) else key: value
-        for key, value in saved.items()
-    }
+    state = _from_format_1(saved, inventory) if saved.header.groups is None else saved
     wrappers = distributing(inventory.optimizers)
     kept = {k: v for k, v in live.items() if callable(v) and k not in state}
     kept |= {key: value for key, value in live.items() if is_bookkeeping(key, wrappers)}
@@ -92,8 +87,20 @@ def restore_state(path: str | Path, learner: "Learner", *, data: Any = None) -> 
     return copied({key.name: value for key, value in saved.items() if key.owner == _VALUES})
 
 
-def _is_old_source(key: Key, sources: set[str], saved: Any) -> bool:
-    return saved.header.groups is None and key.carrier == "other" and key.owner in sources
+def _from_format_1(saved: Mapping[Key, Any], inventory: Inventory) -> dict[Key, Any]:
+    """It has a sampler or loader in `extras` under the carrier "other"."""
+    moved = {("other", owner): ("data", owner) for owner in _data_sources(inventory)}
+    moved["data", "data"] = ("data", _data_owner(inventory))
+    return {Key(*moved.get(key[:2], key[:2]), *key[2:]): value for key, value in saved.items()}
+
+
+def _data_sources(inventory: Inventory) -> list[str]:
+    return [owner for carrier, owner, _ in inventory.parts if carrier == "data"]
+
+
+def _data_owner(inventory: Inventory) -> str:
+    """The name of the `data` argument, which one of the extras may have too."""
+    return "data=" if "data" in _data_sources(inventory) else "data"
 
 
 def _inventory(learner: "Learner") -> Inventory:
@@ -119,11 +126,7 @@ def _adapters(inventory: Inventory, data: Any) -> list[Adapter]:
             f"data needs state_dict and load_state_dict, which {type(data).__name__} lacks; "
             "use torchdata's StatefulDataLoader."
         )
-    if "data" in inventory.extras:
-        raise InputError(
-            "data= and extras['data'] would be saved under one name; rename the extra."
-        )
-    return [*inventory.adapters, StateDictAdapter(data, "data", "data")]
+    return [*inventory.adapters, StateDictAdapter(data, "data", _data_owner(inventory))]
 
 
 def _header(learner: "Learner", data: Any) -> Header:

@@ -1,0 +1,120 @@
+"""Training on several ranks, in forked processes that talk over the loopback interface."""
+
+import multiprocessing
+import os
+import warnings
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+import trainmem as tm
+from trainmem.records import recorder, saving  # noqa: F401  (imported once, before the forks)
+
+
+def launch(function, folder, ranks):
+    def main(rank):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        store = f"file://{folder}/store-{function.__name__}"
+        limit = timedelta(seconds=120)
+        dist.init_process_group("gloo", store, limit, ranks, rank)
+        function(folder, rank)
+        dist.barrier()
+        dist.destroy_process_group()
+
+    fork = multiprocessing.get_context("fork")
+    processes = [fork.Process(target=main, args=(rank,), daemon=True) for rank in range(ranks)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(300)
+    assert [process.exitcode for process in processes] == [0] * ranks
+
+
+def network():
+    return nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5), nn.Dropout(), nn.Linear(5, 1))
+
+
+def build(kind, seed=0):
+    torch.manual_seed(seed)
+    model = network()
+    if kind == "fsdp":
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        fully_shard(model[0], mesh=mesh)
+        fully_shard(model, mesh=mesh)
+    else:
+        # With three ranks, rebuilding the buckets would change the order of a sum.
+        model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+    if kind == "zero":
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.1)
+    else:
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
+    torch.manual_seed(100 * seed + dist.get_rank())
+    return tm.Learner(model, optimizer, scheduler=torch.optim.lr_scheduler.StepLR(optimizer, 2))
+
+
+def alone(function, *arguments):
+    """Call it, and check that it joined no collective."""
+    before = dist.group.WORLD._get_sequence_number_for_group()
+    result = function(*arguments)
+    assert dist.group.WORLD._get_sequence_number_for_group() == before
+    return result
+
+
+def train(learner, record, steps, scale=lambda step: 1, after_step=lambda step: None):
+    log = alone(tm.Recorder, record, learner).log
+    for step in steps:
+        x = torch.randn(6, 3) * scale(step)
+        learner.optimizers[0].zero_grad()
+        learner.model(x).square().mean().backward()
+        learner.optimizers[0].step()
+        learner.schedulers[0].step()
+        alone(log, step, x)
+        after_step(step)
+
+
+def save_distributed(learner, folder):
+    """Also the whole state as one torch file, gathered by DTensor and not by our code."""
+    model, optimizer = get_state_dict(learner.model, learner.optimizers[0])
+    state = {"model": model, "optim": optimizer, "step": 4, "history": [torch.ones(2), "a"]}
+    if isinstance(learner.model, nn.Sequential):
+        state["model"] = {n: v for n, v in model.items() if "running" not in n}  # a rank's own
+    dcp.save(state, checkpoint_id=folder)
+    gather = lambda value: value.full_tensor() if hasattr(value, "full_tensor") else value  # noqa: E731
+    whole = torch.utils._pytree.tree_map(gather, state)
+    if dist.get_rank() == 0:
+        torch.save(whole, folder.with_suffix(".pt"))
+
+
+def all_kinds(folder, rank):
+    warnings.filterwarnings("ignore", ".*find_unused_parameters")
+    last = rank == dist.get_world_size() - 1
+    for kind in ("ddp", "zero", "fsdp"):
+        _one_kind(kind, folder / kind, last)
+
+
+def _one_kind(kind, folder, last):
+    learner = build(kind)
+
+    def save(step):
+        if step == 2:
+            alone(tm.save_state, folder / "state", learner)
+            if kind == "zero":
+                learner.optimizers[0].consolidate_state_dict()
+
+    train(learner, folder / "whole", range(1, 5), after_step=save)
+    tm.save_state(folder / "end", learner)
+    if kind == "fsdp":
+        save_distributed(learner, folder / "dcp")
+    dist.barrier()
+    resumed = build(kind, seed=1)
+    alone(tm.restore_state, folder / "state", resumed)
+    train(resumed, folder / "resumed", range(3, 5))
+    tm.save_state(folder / "resumed-end", resumed)
+    train(build(kind), folder / "faulty", range(1, 5), lambda step: 1 + (last and step == 3))

@@ -1,0 +1,44 @@
+"""The run that the fixtures named `full` hold. Its arithmetic is exact, so it repeats anywhere."""
+
+import random
+
+import torch
+from torch import nn
+
+import trainmem as tm
+
+
+class Position(torch.utils.data.Sampler):
+    def __init__(self):
+        self.at = 0
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+def build():
+    model = nn.Linear(2, 1)
+    nn.init.ones_(model.weight)
+    nn.init.zeros_(model.bias).requires_grad = False
+    model.register_buffer("seen", torch.zeros(1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+    extras = {"sampler": Position(), "noise": random.Random(0)}
+    return tm.Learner(model, optimizer, scheduler=scheduler, extras=extras)
+
+
+def train(learner, folder, steps):
+    recorder = tm.Recorder(folder, learner)
+    for step in steps:
+        learner.extras["sampler"].at += 1
+        batch = {"x": torch.tensor([step, int(8 * learner.extras["noise"].random())]).float()}
+        learner.model.zero_grad()
+        learner.model(batch["x"]).backward()
+        learner.model.seen += 1
+        learner.optimizers[0].step()
+        learner.schedulers[0].step()
+        recorder.log(step, batch)
+    return learner
