@@ -1,4 +1,4 @@
-"""Training on several ranks, in forked processes that talk over the loopback interface."""
+"""Training on several ranks, in processes that talk over the loopback interface."""
 
 import multiprocessing
 import os
@@ -18,18 +18,21 @@ import trainmem as tm
 from trainmem.records import recorder, saving  # noqa: F401  (imported once, before the forks)
 
 
-def launch(function, folder, ranks):
-    def main(rank):
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        store = f"file://{folder}/store-{function.__name__}"
-        limit = timedelta(seconds=120)
-        dist.init_process_group("gloo", store, limit, ranks, rank)
-        function(folder, rank)
-        dist.barrier()
-        dist.destroy_process_group()
+def _main(function, folder, ranks, rank):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=120), ranks, rank)
+    function(folder, rank)
+    dist.barrier()
+    dist.destroy_process_group()
 
-    fork = multiprocessing.get_context("fork")
-    processes = [fork.Process(target=main, args=(rank,), daemon=True) for rank in range(ranks)]
+
+def launch(function, folder, ranks):
+    # A fork saves the imports, but autograd refuses one once it has a thread for a device.
+    context = multiprocessing.get_context("spawn" if torch.accelerator.is_available() else "fork")
+    processes = [
+        context.Process(target=_main, args=(function, folder, ranks, rank), daemon=True)
+        for rank in range(ranks)
+    ]
     for process in processes:
         process.start()
     for process in processes:
