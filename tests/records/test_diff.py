@@ -118,7 +118,8 @@ def test_the_command(tmp_path, monkeypatch):
     done = CliRunner().invoke(app, ["diff", "a.pt", "b.pt", "--json", "--out", "out"])
     result = json.loads(done.stdout)
     assert (done.exit_code, result["equal"], result["differences"][0]["path"]) == (1, False, "<b>")
-    assert "<b>" not in (tmp_path / "out/report.html").read_text()
+    page = (tmp_path / "out/report.html").read_text()
+    assert "<b>" not in page and "&lt;b&gt;" in page
     assert CliRunner().invoke(app, ["diff", "a.pt", "a.pt"]).exit_code == 0
     (tmp_path / "cut").write_bytes((tmp_path / "a.pt").read_bytes()[:900])
     (tmp_path / "text").write_text("hello")

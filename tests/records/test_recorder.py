@@ -206,3 +206,23 @@ def test_a_timer_in_a_module_is_noted_but_is_no_divergence(tmp_path):
     assert result.equal and "attributes of model" in result.notes[0]
     with pytest.raises(tm.InputError, match="no tolerance"):
         tm.diff(tmp_path / "0", tmp_path / "1", tolerance=0.1)
+
+
+@pytest.mark.parametrize(
+    ("change", "owner"),
+    [
+        (lambda model, n: setattr(model, "bias", nn.Parameter(torch.full((2,), n))), "weights"),
+        (lambda model, n: model.register_buffer("late", torch.tensor(n)), "buffers"),
+        (lambda model, n: setattr(model, "own", torch.Generator().manual_seed(int(n))), "rng"),
+    ],
+)
+def test_an_object_that_arrives_between_two_steps_is_seen(tmp_path, change, owner):
+    for n in (0.0, 1.0):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(2, 2))
+        recorder = tm.Recorder(tmp_path / str(n), model, torch.optim.SGD(model.parameters()))
+        recorder.log(1)
+        change(model[0], n)
+        recorder.log(2)
+    result = tm.diff(tmp_path / "0.0", tmp_path / "1.0")
+    assert result.first_step == 2 and owner in [each.carrier for each in result.differences]

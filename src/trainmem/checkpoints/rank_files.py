@@ -66,7 +66,7 @@ def _check_can_stand_in(header: Header, own: Path, rank: int) -> None:
 
 
 def _check_one_save(path: Path, header: Header, ranks: int) -> None:
-    for file in (file_of(path, rank) for rank in range(ranks if header.ranks else 0)):
+    for file in (file_of(path, rank) for rank in range(ranks)):
         other = read_header(file) if file.exists() else header
         if other.ranks is not None and other.serial != header.serial:
             raise InputError(

@@ -1,1 +1,1 @@
-"""What a run leaves behind: per-step records, complete checkpoints, and their comparison."""
+"""The recorder, complete checkpoints of a Learner, and the diff of two records or checkpoints."""

@@ -1,7 +1,6 @@
 """Group a run's state under the names that a record logs a checksum for: "carrier:owner"."""
 
 from collections import defaultdict
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -12,55 +11,91 @@ from trainmem.records.ranks import distributing, is_bookkeeping
 from trainmem.state.carriers import WIRING, Key
 from trainmem.state.checksums import combined
 from trainmem.state.inventory import Inventory, numbered
-from trainmem.state.optimizers import held_parameters
+from trainmem.state.optimizers import held_parameters, innermost
+from trainmem.state.rng import global_generators
 from trainmem.state.values import local
 
 # Reading memory is most of the cost. What a sample of these misses shows in the next weights.
 _SAMPLED, _SAMPLE = ("optimizer", "gradients"), 4096  # elements of each tensor
-_plain_name = lru_cache(maxsize=None)(plain_name)
 
 
-def grouped_state(inventory: Inventory) -> dict[str, Any]:
+class Grouping:
     """A name that format 1 has keeps its values and their order, so that the two compare."""
-    groups: dict[str, dict[str, Any]] = defaultdict(dict)
-    wrappers = distributing(inventory.optimizers)
-    attributes: dict[str, list[Any]] = defaultdict(list)
-    for adapter in inventory.all_adapters:
-        for key, value in adapter.read().items():
-            name = f"{key.carrier}:{key.owner}"
-            if key.slot == "attributes":
-                attributes[name] += value.items()
-            elif key.slot == "initial_lr":
-                groups[f"{name}.initial_lr"][key.name] = value
-            elif not is_bookkeeping(key, wrappers):
-                _add(groups[name], key, _sample(value) if key.carrier in _SAMPLED else value)
-    found: dict[str, Any] = dict(groups)
-    for name, pairs in attributes.items():
-        found[f"{name}.attributes"], found[f"{name}.settings"] = _split(pairs)
-    names = inventory.parameter_names
-    for owner, each in numbered("optimizer", inventory.optimizers):
-        held = [names.get(id(parameter)) for parameter in held_parameters(each)]
-        found[f"{WIRING}:{owner}"] = held
-        if owner not in wrappers:
-            found.setdefault(f"optimizer:{owner}", {})  # present even while it has no state
+
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+        self._structure: list[Any] = []
+
+    def read(self) -> dict[str, Any]:
+        if (structure := _structure(self._inventory)) != self._structure:
+            self._structure = structure
+            self._list_adapters()
+        groups: dict[str, Any] = defaultdict(dict, {name: {} for name in self._optimizers})
+        attributes: dict[str, list[Any]] = defaultdict(list)
+        for adapter in self._adapters:
+            for key, value in adapter.read().items():
+                name, label = self._places.get(key) or self._place(key)
+                if key.slot == "attributes":
+                    attributes[name] += value.items()
+                elif name:
+                    groups[name][label] = _sample(value) if key.carrier in _SAMPLED else value
+        for name, pairs in attributes.items():
+            groups[f"{name}.attributes"], groups[f"{name}.settings"] = _split(pairs)
+        return {**groups, **self._wiring}
+
+    def _list_adapters(self) -> None:
+        inventory = self._inventory
+        self._adapters, self._wrappers = inventory.all_adapters, distributing(inventory.optimizers)
+        self._places: dict[Key, tuple[str, str]] = {}
+        self._taken: set[tuple[str, str]] = set()
+        names, named = inventory.parameter_names, dict(numbered("optimizer", inventory.optimizers))
+        self._wiring = {
+            f"{WIRING}:{owner}": [names.get(id(parameter)) for parameter in held_parameters(each)]
+            for owner, each in named.items()
+        }
+        # These are logged even while they have no state.
+        self._optimizers = [f"optimizer:{owner}" for owner in named if owner not in self._wrappers]
+
+    def _place(self, key: Key) -> tuple[str, str]:
+        """The group of a value, or none, and its label there, which no wrapper's prefix changes."""
+        name = "" if is_bookkeeping(key, self._wrappers) else f"{key.carrier}:{key.owner}"
+        name += ".initial_lr" if key.slot == "initial_lr" else ""
+        place = name, f"{plain_name(key.name)}:{key.slot}"
+        while place in self._taken:
+            place = name, f"{place[1]}'"
+        self._taken.add(place)
+        self._places[key] = place
+        return place
+
+
+def _structure(inventory: Inventory) -> list[Any]:
+    """It changes when an object is added or replaced, and is far cheaper than new adapters."""
+    found: list[Any] = list(global_generators())
+    modules: list[Any] = list(inventory.modules.values())
+    seen = {id(None)}
+    while modules:
+        if id(module := modules.pop()) not in seen:
+            seen.add(id(module))
+            modules += module._modules.values()
+            found += (*module._modules, *module._parameters, *module._buffers)
+            found += map(id, (module, *vars(module).values(), *module._parameters.values()))
+    for optimizer in inventory.optimizers:
+        for each in (optimizer, *innermost(optimizer)):
+            found += map(id, (each, *held_parameters(each)))
     return found
-
-
-def _add(group: dict[str, Any], key: Key, value: Any) -> None:
-    label = f"{_plain_name(key.name)}:{key.slot}"
-    group[label if label not in group else f"{key.name}:{key.slot}:{len(group)}"] = value
 
 
 def _split(attributes: list[tuple[str, Any]]) -> tuple[list[Any], str]:
     """A module's tensors, counters and mode; and the rest, which may be timers and paths."""
     counters, held, rest = [], [], []
     for pair in attributes:
-        if type(pair[1]) is int or pair[0] == "training":
+        kind = type(pair[1])
+        if kind is int or pair[0] == "training":
             counters.append(pair)
-        elif _has_tensor(pair[1]):
-            held.append(pair)
-        else:
+        elif kind in (bool, float, str) or not _has_tensor(pair[1]):
             rest.append(pair)
+        else:
+            held.append(pair)
     return [combined(counters), held], combined(rest)
 
 
@@ -69,9 +104,9 @@ def _has_tensor(value: Any) -> bool:
 
 
 def _sample(value: Any) -> Any:
-    if not (isinstance(value, Tensor) and value.layout is torch.strided):
+    if not isinstance(value, Tensor):
         return value
     value = local(value)
-    if value.numel() < 2 * _SAMPLE:
+    if (size := value.numel()) < 2 * _SAMPLE or value.layout is not torch.strided:
         return value
-    return value.reshape(-1)[:: (value.numel() // _SAMPLE) | 1]
+    return value.reshape(-1)[:: (size // _SAMPLE) | 1]

@@ -13,7 +13,7 @@ from torch import nn
 from trainmem.engines.learner import Learner
 from trainmem.errors import InputError
 from trainmem.records import log
-from trainmem.records.grouping import grouped_state
+from trainmem.records.grouping import Grouping
 from trainmem.records.ranks import rank_and_count
 from trainmem.records.settings import settings_of
 from trainmem.state.carriers import WIRING
@@ -58,11 +58,10 @@ class Recorder:
         if not (isinstance(given.model, nn.Module) and has_optimizers):
             raise InputError("A Recorder needs a model and its optimizer, or a Learner.")
         named = {**given.extras, **(extras or {})}
-        self._inventory = replace(
-            given,
-            average=_readable(given.average),
-            extras={name: _readable(part) for name, part in named.items()},
-            copy_frozen=True,
+        self._inventory = replace(given, extras=named, copy_frozen=True)
+        readable = {name: _readable(part) for name, part in named.items()}
+        self._grouping = Grouping(
+            replace(self._inventory, average=_readable(given.average), extras=readable)
         )
         self.folder, self._settings = Path(folder), dict(settings or {})
         self._rank, self._ranks = rank_and_count()
@@ -91,7 +90,7 @@ class Recorder:
         columns = {name: _column(name, value) for name, value in values.items()}
         if self._last is None:
             self._begin()
-        groups = grouped_state(self._inventory)
+        groups = self._grouping.read()
         if batch is not None:
             groups["data:batch"] = batch
         rates = [g.get("lr") for each in self._inventory.optimizers for g in each.param_groups]
@@ -102,7 +101,7 @@ class Recorder:
     def _before_first_step(self, *ignored: Any) -> None:
         """What a load has restored, before the first update changes it."""
         if not self._before:
-            groups = grouped_state(self._inventory).items()
+            groups = self._grouping.read().items()
             self._before = _checksums({n: value for n, value in groups if n.startswith(_STILL)})
 
     def _begin(self) -> None:

@@ -70,8 +70,11 @@ def tensor_checksums(tensors: Sequence[Tensor]) -> list[int]:
 
 def _folded(tensor: Tensor) -> tuple[Tensor, ...]:
     """At most 32 KiB that stand for the tensor, on its device."""
-    raw = as_bytes(tensor)
-    if (size := len(raw)) < _FOLD_FROM:
+    plain = tensor.dtype in _IN_NUMPY and tensor.layout is torch.strided and tensor.numel() > 1
+    raw = (
+        tensor.view(-1).view(torch.uint8) if plain and tensor.is_contiguous() else as_bytes(tensor)
+    )
+    if (size := raw.numel()) < _FOLD_FROM:
         return (raw,)
     if raw.storage_offset() % 8:
         raw = raw.clone()
