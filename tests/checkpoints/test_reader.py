@@ -130,11 +130,15 @@ def test_shards_read_as_one_model_and_a_missing_one_is_reported(tmp_path):
 
 @pytest.mark.parametrize("kept", [0, 200])
 def test_a_damaged_file_never_counts_as_equal(tmp_path, kept):
-    torch.save(weights(0), tmp_path / "model.pt")
-    (tmp_path / "optimizer.pt").write_bytes((tmp_path / "model.pt").read_bytes()[:kept])
-    assert list(read_checkpoint(tmp_path).unread) == ["optimizer.pt"]
-    done = CliRunner().invoke(app, ["diff", str(tmp_path), str(tmp_path)])
-    assert (done.exit_code, "Cannot tell: optimizer.pt" in done.stdout) == (2, True)
+    for name in ("whole", "cut"):
+        (tmp_path / name).mkdir()
+        for file in ("model.pt", "optimizer.pt"):
+            torch.save(weights(0), tmp_path / name / file)
+    os.truncate(tmp_path / "cut/optimizer.pt", kept)
+    assert list(read_checkpoint(tmp_path / "cut").unread) == ["optimizer.pt"]
+    for other in ("whole", "cut"):
+        done = CliRunner().invoke(app, ["diff", str(tmp_path / "cut"), str(tmp_path / other)])
+        assert (done.exit_code, "Cannot tell: optimizer.pt" in done.stdout) == (2, True)
 
 
 def test_names_match_across_wrappers_unless_that_is_ambiguous():
