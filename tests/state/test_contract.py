@@ -2,7 +2,10 @@
 
 import copy
 import inspect
+import itertools
+import random
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -56,6 +59,28 @@ DENSE = {
     if inspect.isclass(kind) and issubclass(kind, optim.Optimizer)
     if name not in ("Optimizer", "SparseAdam")
 }
+
+
+class Late(optim.Optimizer):
+    """Creates a field of its groups on the first step, and draws from a generator of its own."""
+
+    def __init__(self, params, lr=0.1):
+        super().__init__(params, {"lr": lr})
+        self.source, self.clock = random.Random(0), SimpleNamespace(ticks=0)
+
+    def step(self, closure=None):
+        if closure:
+            closure()
+        (group,) = self.param_groups
+        self.clock.ticks += 1
+        if "scale" not in group:
+            group["scale"] = float(group["params"][0].grad.norm())
+        for p in group["params"]:
+            p.data -= (
+                group["lr"] * self.source.random() * p.grad / group["scale"] / self.clock.ticks
+            )
+
+
 OPTIMIZERS = {
     **DENSE,
     "LBFGS": partial(optim.LBFGS, lr=0.3, max_iter=3),
@@ -66,6 +91,7 @@ OPTIMIZERS = {
     "tensor lr": lambda parameters: optim.Adam(parameters, lr=torch.tensor(0.02)),
     "wrapper": lambda parameters: Lookahead(toys.adamw(parameters), period=3),
     "counting": Counting,
+    "late": Late,
 }
 FIRST, SECOND, THIRD = (toys.batches(4, seed) for seed in (1, 2, 3))
 DEVICES = [
@@ -192,3 +218,52 @@ def test_a_wrapper_that_cannot_be_rebuilt_is_refused_a_reset():
     learner = toys.trained(optimizer=lambda parameters: Opaque(toys.momentum(parameters), 2))
     with pytest.raises(tm.InputError, match="Cannot reset Opaque"):
         tm.backflow(learner, toys.histories, toys.PROBE, repeats=1)
+
+
+class Countdown(optim.SGD):
+    def __init__(self, params, warmup=3):
+        super().__init__(params, lr=0.1)
+        self.left = warmup
+
+    def step(self, closure=None):
+        self.left -= 1
+        return super().step(closure) if self.left < 0 else None
+
+
+class Secretive(optim.SGD):
+    def __init__(self, params):
+        super().__init__(params, lr=0.1)
+        self.count = itertools.count().__next__
+
+    def step(self, closure=None):
+        return super().step(closure) if self.count() > 2 else None
+
+
+def test_a_starting_value_that_is_lost_takes_a_factory():
+    learner = toys.trained(optimizer=partial(Countdown, warmup=5))
+    with borrowed(learner, toys.PROBE) as engine, pytest.raises(tm.InputError, match="'left'"):
+        engine.reset(engine.base, "optimizer")
+    learner.optimizer_factory = lambda model: Countdown(model.parameters(), warmup=5)
+    with borrowed(learner, toys.PROBE) as engine:
+        assert [*engine.reset(engine.base, "optimizer").only("optimizer.left").values()] == [5]
+    assert learner.optimizers[0].left == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "factory", "reason"),
+    [
+        (Secretive, None, "Secretive: after a reset it steps unlike a new instance"),
+        (Counting, lambda model: Counting(copy.deepcopy(model).parameters()), "other classes"),
+        (Counting, lambda model: [], "must build 1"),
+    ],
+)
+def test_a_reset_that_cannot_be_right_is_refused(kind, factory, reason):
+    learner = toys.trained(optimizer=kind, optimizer_factory=factory)
+    with borrowed(learner, toys.PROBE) as engine, pytest.raises(tm.InputError, match=reason):
+        engine.reset(engine.base, "optimizer")
+
+
+def test_a_slot_whose_start_is_unknown_is_not_zeroed():
+    learner = toys.trained(optimizer=OPTIMIZERS["wrapper"])
+    with borrowed(learner, toys.PROBE) as engine, pytest.raises(tm.InputError, match="'slow'"):
+        engine.reset(engine.base, "optimizer.slow")

@@ -81,7 +81,7 @@ class BatchedEngine(Engine):
     def __init__(self, loop: LoopEngine) -> None:
         check_batchable(loop.learner)
         self.loop, self.learner = loop, loop.learner
-        self.probe, self.metrics = loop.probe, loop.metrics
+        self.probe, self.metrics, self.outputs = loop.probe, loop.metrics, loop.outputs
         self._caller = _Caller(self.learner.model)
         self._names = {id(p): name for name, p in self.learner.model.named_parameters()}
         self._weights = list(loop.base.only("weights"))

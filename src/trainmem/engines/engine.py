@@ -38,6 +38,7 @@ class Engine(ABC):
     learner: Learner
     probe: list[Chunk]
     metrics: Sequence[str]
+    outputs: str  # logits, probabilities or values
 
     @abstractmethod
     def start(self, replicas: int) -> State:
@@ -57,6 +58,10 @@ class Engine(ABC):
 
     @abstractmethod
     def read(self, state: State, chunks: Sequence[Chunk], losses: bool) -> Reading: ...
+
+    def for_evaluation(self, state: State) -> State:
+        """With the weights that predictions use, so that a schedule-free iterate is hidden."""
+        return state
 
     def compare(
         self, pairs: Sequence[Pair], *, losses: bool = False, by_row: bool = False
@@ -89,7 +94,7 @@ class Engine(ABC):
         by_row: bool = False,
     ) -> list[dict[str, Tensor]]:
         """Sums over rows for each pair of readings, a cache-sized slice at a time."""
-        like, kind = next(iter(readings.values())).rows, self.learner.outputs
+        like, kind = next(iter(readings.values())).rows, self.outputs
         shape = like.shape[:2] if by_row else like.shape[:1]
         device = float64_device(like.device)
 
@@ -140,9 +145,7 @@ class Engine(ABC):
                     len(rows), dtype=torch.float64, device=float64_device(rows.device)
                 )
                 for part in row_slices(rows):
-                    loss[part[0]] += cross_entropies(
-                        rows[part], self.learner.outputs, labels[part[1]]
-                    )
+                    loss[part[0]] += cross_entropies(rows[part], self.outputs, labels[part[1]])
             assert loss is not None
             total = total + loss.cpu().numpy()
         return np.where(np.isfinite(total), total / _loss_rows(probe), np.nan)
@@ -154,13 +157,13 @@ class Engine(ABC):
         (a count sketch), which keeps squared distances up to about √(2 / limit) of themselves.
         """
         classes = self.probe[0].shape[-1]
-        width = 2 if classes == 1 and self.learner.outputs != "values" else classes
+        width = 2 if classes == 1 and self.outputs != "values" else classes
         count = width * sum(len(chunk.examples) for chunk in self.probe)
         rng, parts = np.random.default_rng(0), []
         for chunks in groups(self.probe):
             rows = self.read(state, chunks, False).rows
             for _, across in row_slices(rows[:1]):
-                flat = as_response(rows[:, across], self.learner.outputs).flatten(1).cpu().double()
+                flat = as_response(rows[:, across], self.outputs).flatten(1).cpu().double()
                 if count <= limit:
                     parts.append(flat)
                     continue

@@ -18,6 +18,7 @@ from trainmem.state.optimizers import held_parameters, is_optimizer
 from trainmem.state.rng import GENERATORS
 from trainmem.state.snapshot import Adapter
 from trainmem.state.storage import PLACES
+from trainmem.stats.arguments import check_positive
 
 OnBatch = Callable[[Any, Any], Any]
 
@@ -32,10 +33,11 @@ class Learner:
             the model's own loss on dict batches.
         predict: `predict(model, batch)`, of shape (..., classes), or that with a mask of
             shape (...). By default the model's output.
-        outputs: What `predict` gives: "logits", "probabilities" or "values".
+        outputs: What `predict` gives: "logits", "probabilities" or "values". By default the
+            loss decides between logits and values, and the result says so where it cannot.
         scheduler: One or a list, stepped after each update.
         scaler: A `GradScaler`.
-        average: An `AveragedModel`, or any object with `update(model)`, updated after each update.
+        average: An `AveragedModel`, or an object with `update(model)` or `update()`.
         extras: Further state by name: objects with `state_dict`, and random generators.
         clip: The largest gradient norm.
         accumulate: Batches in one update.
@@ -43,6 +45,8 @@ class Learner:
         step: `step(model, batch)`, which replaces the whole default step.
         snapshots: Where branches wait: "device", "cpu" or "disk".
         copy_frozen: Put frozen weights in snapshots, for large ones that a step writes to.
+        optimizer_factory: `optimizer_factory(model)` builds a new optimizer, or list of them, like
+            the given one. A reset asks for it if it cannot rebuild the optimizer by itself.
     """
 
     def __init__(
@@ -52,7 +56,7 @@ class Learner:
         *,
         loss: OnBatch | None = None,
         predict: OnBatch | None = None,
-        outputs: str = "logits",
+        outputs: str | None = None,
         scheduler: Any = None,
         scaler: torch.amp.GradScaler | None = None,
         average: Any = None,
@@ -63,13 +67,19 @@ class Learner:
         step: OnBatch | None = None,
         snapshots: str = "device",
         copy_frozen: bool = False,
+        optimizer_factory: Callable[[nn.Module], Any] | None = None,
     ) -> None:
         self.model, self.optimizers, self.schedulers = model, as_list(optimizer), as_list(scheduler)
         self.loss, self.predict = loss or default_loss, predict or default_predict
-        self.outputs, self.scaler, self.average = outputs, scaler, average
+        self.outputs, self.declares_outputs = (
+            "logits" if outputs is None else outputs,
+            bool(outputs),
+        )
+        self.scaler, self.average = scaler, average
         self.extras = extras or {}
         self.clip, self.accumulate, self.autocast, self.step = clip, accumulate, autocast, step
         self.snapshots, self.copy_frozen = snapshots, copy_frozen
+        self.optimizer_factory = optimizer_factory
         self.accumulation = SimpleNamespace(pending=0)  # batches since the last update
         _check_arguments(self)
         _check_default_step(self)
@@ -142,11 +152,13 @@ def _check_arguments(learner: Learner) -> None:
         raise InputError(f"model must be a torch.nn.Module, not {type(learner.model).__name__}.")
     if not learner.optimizers or not all(map(is_optimizer, learner.optimizers)):
         raise InputError("optimizer must be a built optimizer, or a list of them.")
+    if not (learner.optimizer_factory is None or callable(learner.optimizer_factory)):
+        raise InputError("optimizer_factory must be a function of the model.")
     check_choice("kind of outputs", learner.outputs, OUTPUTS)
     check_choice("place for snapshots", learner.snapshots, PLACES)
     check_count("accumulate", learner.accumulate)
-    if learner.clip is not None and not learner.clip > 0:
-        raise InputError(f"clip must be a positive gradient norm, not {learner.clip!r}.")
+    if learner.clip is not None:
+        check_positive("clip", learner.clip)
     if not (learner.autocast is None or isinstance(learner.autocast, torch.dtype)):
         raise InputError("autocast must be a dtype, such as torch.bfloat16.")
     if not isinstance(learner.extras, Mapping) or {"model", "average"} & set(learner.extras):

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,8 @@ from torch.optim.lr_scheduler import OneCycleLR
 from trainmem.engines.batches import default_loss, private_copy
 from trainmem.engines.engine import SKIPPED, Engine, Reading, groups
 from trainmem.engines.learner import Learner
+from trainmem.engines.live import attributes_restored, measuring
+from trainmem.engines.outputs import kind_of_outputs
 from trainmem.engines.phase import Draw, Phase, Step, overridden, steps
 from trainmem.engines.probe import Chunk, cache_sized, check_together, examine, trial_loss, unmasked
 from trainmem.engines.stepping import Stepper
@@ -20,30 +24,47 @@ from trainmem.state import optimizer_reset
 from trainmem.state.carriers import Key, as_selectors, check_slots, select
 from trainmem.state.compare import identical
 from trainmem.state.frozen import FrozenAdapter
-from trainmem.state.optimizers import OptimizerAdapter
+from trainmem.state.inventory import as_list
+from trainmem.state.objects import helper_adapters
+from trainmem.state.optimizers import OptimizerAdapter, with_modes
 from trainmem.state.rng import preserved, reseed, seed_for
 from trainmem.state.snapshot import State, capture, restore
 from trainmem.state.storage import Place
+from trainmem.state.values import tensors
 
+SATURATED = 1e-3  # the default margin of the total variation
 _NOT_READ_BY_A_GRADIENT = ("optimizer", "schedule")
 
 
 @contextmanager
 def borrowed(
-    learner: Learner, probe: Sequence[Any], metrics: Sequence[str] | None = None
+    learner: Learner,
+    probe: Sequence[Any],
+    metrics: Sequence[str] | None = None,
+    sample: Sequence[Any] = (),
 ) -> Iterator["LoopEngine"]:
-    """A loop engine for the learner, whose state is restored however the block ends."""
+    """A loop engine for the learner, whose state is restored however the block ends.
+
+    `sample` holds a training batch, if one is at hand, to show what the loss expects.
+    """
     with ExitStack() as stack:
         # The caller may be inside any of these, as a callback often is.
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(_outside_autocast(learner.device.type))
         stack.enter_context(preserved(learner.generators))
-        engine = LoopEngine(learner, metrics)
+        stack.enter_context(attributes_restored(_all_modules(learner)))
+        stack.enter_context(measuring())
+        engine = LoopEngine(learner, sample)
         stack.callback(engine.restore_base)
+        engine.choose_metrics(metrics, probe)
         engine.probe, engine.first_reading = engine.examine(probe)
         yield engine
         engine.frozen.check()
+
+
+def _all_modules(learner: Learner) -> list[nn.Module]:
+    return [child for module in learner.modules.values() for child in module.modules()]
 
 
 @contextmanager
@@ -64,20 +85,32 @@ def _outside_autocast(device: str) -> Iterator[None]:
 class LoopEngine(Engine):
     first_reading: Reading  # of the probe's first group, before any training
 
-    def __init__(self, learner: Learner, metrics: Sequence[str] | None) -> None:
+    def __init__(self, learner: Learner, sample: Sequence[Any]) -> None:
         self.learner, self.device = learner, learner.device
-        self.metrics = _checked_metrics(metrics, learner.outputs)
+        self.sample = sample
         self.stepper, self.place = Stepper(learner), Place(learner.snapshots)
         self.frozen = FrozenAdapter(learner.frozen)
-        self.adapters = [*learner.adapters, self.frozen]
+        self.adapters = [*replace(learner.inventory, shared_once=True).adapters, self.frozen]
         self.optimizers = [a for a in self.adapters if isinstance(a, OptimizerAdapter)]
+        self.adapters += [each for a in self.optimizers for each in helper_adapters(a)]
+        self._resets: dict[str, optimizer_reset.OptimizerReset] = {}
         self.generators = list(learner.generators.values())
-        # Schedule-free optimizers keep other weights for evaluation than for training.
-        self.swapping = [
-            o for o in learner.optimizers if hasattr(o, "eval") and hasattr(o, "train")
-        ]
+        self.swapping = [each for o in learner.optimizers for each in with_modes(o)]
         self._shares: bool | None = learner.loss is default_loss or None
         self.base = self.capture(skipped=0)
+
+    def choose_metrics(self, metrics: Sequence[str] | None, probe: Sequence[Any]) -> None:
+        with self.probing(self.base):
+            for optimizer in self.swapping if self.learner.step else ():
+                optimizer.train()
+            kind = kind_of_outputs(self.learner, [*self.sample, probe[0]], metrics or ())
+        self.outputs, self.remarks = kind.name, [kind.caution] * bool(kind.caution)
+        self.metrics = _checked_metrics(metrics, self.outputs)
+
+    def _has_labels(self, batch: Any) -> bool:
+        """One tensor is enough for a loss only if the training batches are one tensor too."""
+        count = len(tensors(batch))
+        return count > 1 or all(0 < len(tensors(own)) == count for own in self.sample)
 
     def capture(self, skipped: int) -> State:
         return State({**capture(self.adapters, self.place.copy), SKIPPED: skipped})
@@ -175,14 +208,37 @@ class LoopEngine(Engine):
     def _fresh(self, state: State, adapter: OptimizerAdapter, own: set[Key]) -> State:
         if optimizer_reset.starts_empty(adapter):
             return state.take_keys(own, source=State({}))
+        load = partial(self._load_for_evaluation, state)  # the weights that one would save
+        if adapter.owner not in self._resets:
+            index = self.optimizers.index(adapter)
+            factory = self.learner.optimizer_factory and partial(self._new_optimizer, index)
+            self._resets[adapter.owner] = optimizer_reset.OptimizerReset(adapter, factory, load)
+        load()
+        self._resets[adapter.owner].apply()
+        return self._updated(state)
+
+    def _new_optimizer(self, index: int) -> Any:
+        assert self.learner.optimizer_factory is not None
+        built = as_list(self.learner.optimizer_factory(self.learner.model))
+        if len(built) != len(self.optimizers):
+            raise InputError(f"optimizer_factory must build {len(self.optimizers)} optimizer(s).")
+        return built[index]
+
+    def _updated(self, state: State) -> State:
+        """The live state, sharing with `state` the values that have not changed."""
+        now = self.capture(state[SKIPPED])
+        return state.take_keys(state.differences(now), source=now)
+
+    def _load_for_evaluation(self, state: State) -> None:
         self.load(state)
-        for (
-            optimizer
-        ) in self.swapping:  # a new instance starts from the weights that one would save
+        for optimizer in self.swapping:
             optimizer.eval()
-        optimizer_reset.refresh(adapter, self.base)
-        renewed = self.capture(state[SKIPPED])
-        return state.take_keys(state.differences(renewed), source=renewed)
+
+    def for_evaluation(self, state: State) -> State:
+        if not self.swapping:
+            return state
+        self._load_for_evaluation(state)
+        return self._updated(state)
 
     def mix(self, state: State, taken: Mapping[Key, np.ndarray], source: State) -> State:
         return state.take_keys([key for key, mask in taken.items() if mask[0]], source=source)
@@ -190,11 +246,9 @@ class LoopEngine(Engine):
     @contextmanager
     def probing(self, state: State, seed: int = 0) -> Iterator[None]:
         """Eval mode. The modes are part of the state, so the next `load` puts each one back."""
-        self.load(state)
+        self._load_for_evaluation(state)
         for module in self.learner.modules.values():
             module.eval()
-        for optimizer in self.swapping:
-            optimizer.eval()
         reseed(self.generators, seed)
         with torch.no_grad():
             yield
@@ -219,13 +273,28 @@ class LoopEngine(Engine):
             for batch in cache_sized(learner, batches):
                 on_device = private_copy(batch, self.device)
                 predicted = learner.predict(learner.model, private_copy(batch, self.device))
-                loss = trial_loss(learner, private_copy(batch, self.device))
-                chunks.append(examine(learner, on_device, predicted, loss))
+                labelled = self._has_labels(batch)
+                loss = trial_loss(learner, private_copy(batch, self.device)) if labelled else None
+                chunks.append(examine(self.outputs, on_device, predicted, loss))
         check_together(chunks)
         chunks = [chunk for chunk in chunks if chunk.values]
         return chunks, self.read(self.base, next(groups(chunks)), False)
 
     def cautions(self) -> list[str]:
+        return self._eval_mode() + self._saturation()
+
+    def _saturation(self) -> list[str]:
+        rows = [len(chunk.examples) for chunk in self.probe]
+        if not np.average([chunk.uncertainty for chunk in self.probe], weights=rows) < SATURATED:
+            return []
+        return [
+            "The distance is saturated: on the probe the model gives its likeliest class a mean "
+            f"probability above {1 - SATURATED:g}, so large changes in the outputs show as almost "
+            "none. If they are not logits, or to compare the logits, pass outputs='values'; or "
+            "use a harder probe."
+        ]
+
+    def _eval_mode(self) -> list[str]:
         self.load(self.base)
         layers = list(self.learner.model.modules())
         if self.learner.step or any(m.training for m in layers) or not any(map(_has_modes, layers)):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from trainmem.engines.batches import listed
 from trainmem.errors import InputError, check_choice
 from trainmem.state.optimizers import innermost
+from trainmem.stats.arguments import check_number
 
 
 class Draw(NamedTuple):
@@ -88,6 +89,8 @@ def changes(groups: Sequence[dict[str, Any]], step: Step) -> list[dict[str, Any]
         _check_override(groups, field, given)
         for index, group in enumerate(groups):
             value = given[index] if isinstance(given, list) else given
+            if isinstance(value, str) and not isinstance(group.get(field, 0), str | None):
+                check_number(field, value)
             if field in group:
                 changed[index][field] = value
             elif field == "momentum" and "betas" in group:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from trainmem.engines.learner import Learner
 from trainmem.errors import InputError, warn
 from trainmem.state.distances import as_response, float64_device, widened
 from trainmem.state.rng import global_generators, preserved, reseed
-from trainmem.state.values import tensors
+from trainmem.state.values import map_leaves, tensors
 
 DATASET_BATCH = 256
 CACHED_INPUTS = 3 * 2**16  # input values in one forward pass: 64 images of 32×32
@@ -65,6 +66,25 @@ def _pieces(batch: Any) -> list[Any]:
     return [type(batch)(piece) for piece in zip(*(part.split(rows) for part in parts), strict=True)]
 
 
+def dealt(batches: Sequence[Any], count: int) -> list[list[Any]]:
+    """Up to `count` disjoint parts of a probe: whole batches if there are enough, else rows."""
+    pieces, rng = [], np.random.default_rng(0)
+    for batch in batches:
+        sizes = {len(tensor) if tensor.ndim else 0 for tensor in tensors(batch)}
+        rows = sizes.pop() if len(sizes) == 1 else 0
+        cuts = min(-(-count // len(batches)), rows // 2)
+        if cuts < 2:
+            pieces.append(batch)
+            continue
+        for index in map(torch.from_numpy, np.array_split(rng.permutation(rows), cuts)):
+            pieces.append(map_leaves(partial(_rows_at, index), batch))
+    return [pieces[start::count] for start in range(min(count, len(pieces)))]
+
+
+def _rows_at(index: Tensor, leaf: Any) -> Any:
+    return leaf[index] if isinstance(leaf, Tensor) else leaf
+
+
 @dataclass(frozen=True)
 class Chunk:
     """One batch of the probe. A row is one prediction: an example, or one of its tokens."""
@@ -75,6 +95,7 @@ class Chunk:
     examples: np.ndarray  # for each row, its example within the batch
     loss: float | None
     labels: Tensor | None  # by row, if the loss is the cross-entropy of the outputs with them
+    uncertainty: float = math.nan  # the mean probability outside each row's likeliest class
 
     @property
     def values(self) -> int:
@@ -89,10 +110,10 @@ def unmasked(predicted: Any) -> Tensor:
     return predicted[0] if isinstance(predicted, tuple) else predicted
 
 
-def examine(learner: Learner, batch: Any, predicted: Any, loss: float | None) -> Chunk:
+def examine(kind: str, batch: Any, predicted: Any, loss: float | None) -> Chunk:
     """Check one batch's outputs, and note how to turn them into rows."""
     outputs, mask = _outputs_and_mask(predicted)
-    _check_shape(outputs, batch, learner.outputs)
+    check_shape(outputs, batch, kind)
     if outputs.ndim < 2:
         outputs = outputs.reshape(-1, 1)
     if mask is not None and mask.shape != outputs.shape[:-1]:
@@ -106,19 +127,17 @@ def examine(learner: Learner, batch: Any, predicted: Any, loss: float | None) ->
     rows = flat
     if kept is not None:
         examples, rows = examples[kept.cpu().numpy()], flat[kept]
-    _check_values(rows, learner.outputs)
-    labels = _matching_labels(labels_of(batch), outputs.shape[:-1], kept, rows, learner, loss)
-    return Chunk(batch, tuple(flat.shape), kept, examples, loss, labels)
+    _check_values(rows, kind)
+    labels = _matching_labels(labels_of(batch), outputs.shape[:-1], kept, rows, kind, loss)
+    return Chunk(batch, tuple(flat.shape), kept, examples, loss, labels, _uncertainty(rows, kind))
 
 
 def trial_loss(learner: Learner, batch: Any) -> float | None:
     """The loss on a probe batch, or None where the batch has no labels that it can use."""
     labels = labels_of(batch)
-    if learner.loss is default_loss:
-        # Beside a custom step, cross-entropy is only a guess, and a wrong one for real targets.
-        if labels is None or (learner.step and labels.is_floating_point()):
-            return None
-    elif len(tensors(batch)) < 2:
+    # Beside a custom step, cross-entropy is only a guess, and a wrong one for real targets.
+    guessed = labels is None or (learner.step and labels.is_floating_point())
+    if learner.loss is default_loss and guessed:
         return None
     try:
         return float(learner.loss(learner.model, batch))
@@ -175,7 +194,7 @@ def _outputs_and_mask(predicted: Any) -> tuple[Tensor, Tensor | None]:
     return outputs, mask
 
 
-def _check_shape(outputs: Tensor, batch: Any, kind: str) -> None:
+def check_shape(outputs: Tensor, batch: Any, kind: str) -> None:
     if kind == "values":
         return
     shape, labels = tuple(outputs.shape), labels_of(batch)
@@ -198,6 +217,18 @@ def _check_shape(outputs: Tensor, batch: Any, kind: str) -> None:
         )
 
 
+def is_normalised(rows: Tensor) -> bool:
+    tolerance = max(1e-4, 4 * torch.finfo(rows.dtype).eps)
+    return bool(rows.min() >= 0) and bool(((rows.sum(-1) - 1).abs() < tolerance).all())
+
+
+def _uncertainty(rows: Tensor, kind: str) -> float:
+    if kind == "values" or not rows.numel():
+        return math.nan
+    some = rows[:: 1 + rows.numel() // SLICE]
+    return float(1 - as_response(some, kind).amax(-1).mean())
+
+
 def _check_values(rows: Tensor, kind: str) -> None:
     if not rows.numel():
         return
@@ -205,8 +236,7 @@ def _check_values(rows: Tensor, kind: str) -> None:
     if math.isnan(high) or high == math.inf:
         return  # a model that has diverged: its repeats are counted as failed
     in_range, single = low >= 0 and high <= 1, rows.shape[-1] == 1
-    tolerance = max(1e-4, 4 * torch.finfo(rows.dtype).eps)
-    normalised = in_range and bool(((rows.sum(-1) - 1).abs() < tolerance).all())
+    normalised = in_range and is_normalised(rows)
     if kind == "probabilities" and not (in_range if single else normalised):
         raise InputError(
             "The outputs are declared as probabilities but are not rows in [0, 1] that sum "
@@ -226,12 +256,12 @@ def _matching_labels(
     positions: torch.Size,
     kept: Tensor | None,
     rows: Tensor,
-    learner: Learner,
+    kind: str,
     loss: float | None,
 ) -> Tensor | None:
     """Labels with which the outputs give the loss, which saves it a forward pass of its own."""
     usable = labels is not None and labels.dtype == torch.int64 and labels.shape == positions
-    if labels is None or loss is None or not usable or learner.outputs == "values":
+    if labels is None or loss is None or not usable or kind == "values":
         return None
     for candidate in (labels, next_token_labels(labels))[: min(labels.ndim, 2)]:
         flat = candidate.reshape(-1) if kept is None else candidate.reshape(-1)[kept]
@@ -239,7 +269,7 @@ def _matching_labels(
         if not count or int(flat.max()) >= max(2, rows.shape[-1]):
             continue
         total = sum(
-            float(cross_entropies(rows[part], learner.outputs, flat[part]))
+            float(cross_entropies(rows[part], kind, flat[part]))
             for _, part in row_slices(rows[None])
         )
         if math.isclose(total / count, loss, rel_tol=1e-5):

@@ -1,5 +1,6 @@
 """The training step on a Learner's live objects, in two halves that branches can share."""
 
+import inspect
 from contextlib import nullcontext
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from trainmem.engines.learner import Learner, needs_closure
 from trainmem.errors import InputError
-from trainmem.state.optimizers import held_parameters
+from trainmem.state.optimizers import held_parameters, is_stock
 
 
 class Stepper:
@@ -18,7 +19,7 @@ class Stepper:
         self.trained = list({id(p): p for p in held}.values())
         self._all = list({id(p): p for p in (*held, *learner.model.parameters())}.values())
         self._closures = [needs_closure(optimizer) for optimizer in learner.optimizers]
-        plain = all(type(o).__module__.startswith("torch.optim.") for o in learner.optimizers)
+        plain = all(map(is_stock, learner.optimizers))
         # Is a step a gradient, followed by an update that needs nothing else?
         self.separable = plain and not (learner.step or learner.scaler or any(self._closures))
 
@@ -57,7 +58,7 @@ class Stepper:
             elif scaler:
                 scaler.step(optimizer)
             else:
-                optimizer.step()
+                _step(optimizer)
         self._finish()
 
     def _finish(self) -> None:
@@ -67,8 +68,8 @@ class Stepper:
         self._drop_gradients()
         for scheduler in learner.schedulers:
             scheduler.step()
-        if (average := learner.average) is not None:
-            (getattr(average, "update_parameters", None) or average.update)(learner.model)
+        if learner.average is not None:
+            _update_average(learner.average, learner.model)
 
     def _evaluate_again(self, batch: Any) -> Tensor:
         loss = self.backward(batch)
@@ -82,6 +83,28 @@ class Stepper:
     def _drop_gradients(self) -> None:
         for parameter in self._all:
             parameter.grad = None
+
+
+def _step(optimizer: Any) -> None:
+    try:
+        optimizer.step()
+    except Exception as error:
+        if is_stock(optimizer) or isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise InputError(
+            f"{type(optimizer).__name__}.step() failed after one backward pass ({error!r}); if it "
+            "needs a closure, a second pass or the loss, pass your own training step as step=."
+        ) from error
+
+
+def _update_average(average: Any, model: torch.nn.Module) -> None:
+    """EMA libraries take the model, its parameters, or nothing because they hold the model."""
+    update = getattr(average, "update_parameters", None) or average.update
+    first = next(iter(inspect.signature(update).parameters), None)
+    if first is None:
+        update()
+    else:
+        update(model.parameters() if first in ("parameters", "params") else model)
 
 
 def check_loss(loss: Any) -> None:

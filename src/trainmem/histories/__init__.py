@@ -24,6 +24,7 @@ from trainmem.errors import InputError, check_choice, check_count, check_phase_l
 from trainmem.histories.sampling import Rows, with_input
 from trainmem.state.rng import global_generators, preserved, reseed, seed_for
 from trainmem.state.values import copied
+from trainmem.stats.arguments import check_number
 
 __all__ = ["augmentation", "datasets", "order", "rows"]
 
@@ -90,6 +91,7 @@ def _shape(options: dict[str, Any]) -> _Shape:
     check_phase_length("k", shape.k)
     check_count("batch_size", shape.batch_size)
     check_phase_length("b_steps", shape.k if shape.b_steps is None else shape.b_steps)
+    check_number("overlap", shape.overlap)
     if not 0 <= shape.overlap <= 1:
         raise InputError(f"overlap is a share from 0 to 1, not {shape.overlap!r}.")
     return shape

@@ -4,10 +4,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback
+from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
+from transformers import Trainer, TrainerCallback
 
 from trainmem.engines.learner import Learner
-from trainmem.errors import InputError
+from trainmem.engines.live import attributes_restored, is_measuring
+from trainmem.errors import InputError, warn
 from trainmem.measure.monitor import Monitor
 from trainmem.records.recorder import Recorder
 from trainmem.state.checksums import checksum
@@ -32,10 +34,17 @@ class MeasureCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._learner()  # a mistake should show now, not hours in
+        own_step = type(self._trainer).training_step is not Trainer.training_step
+        if own_step and "step" not in self._options:
+            warn(
+                f"{type(self._trainer).__name__} overrides training_step, and the branches run "
+                "only its compute_loss; if that trains differently, give MeasureCallback step=."
+            )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self.monitor.due(state.global_step):
-            figures = self.monitor(self._learner(), state.global_step)
+            with attributes_restored([self._trainer]):  # a compute_loss may collect metrics there
+                figures = self.monitor(self._learner(), state.global_step)
             wanted = control.should_log  # `log` clears it, which would cost the run its own entry
             self._trainer.log(figures)
             control.should_log = wanted
@@ -57,7 +66,10 @@ class MeasureCallback(TrainerCallback):
         if "step" not in self._options:  # mixed precision is already inside the model's forward
             found["loss"], found["clip"] = self._loss, args.max_grad_norm or None
             found["accumulate"] = args.gradient_accumulation_steps
-        return Learner(trainer.model, innermost(trainer.optimizer), **{**found, **self._options})
+        optimizer = trainer.optimizer
+        while isinstance(optimizer, AcceleratedOptimizer):  # a wrapper of the user's must stay
+            optimizer = optimizer.optimizer
+        return Learner(trainer.model, optimizer, **{**found, **self._options})
 
 
 class RecorderCallback(TrainerCallback):
@@ -91,7 +103,7 @@ class RecorderCallback(TrainerCallback):
         self._hook = parts["model"].register_forward_pre_hook(self._see, with_kwargs=True)
 
     def _see(self, model: Any, args: Any, inputs: Any) -> None:
-        if model.training:
+        if model.training and not is_measuring():
             self._batches.append(checksum((args, inputs)))
             self._columns = self.values(inputs)
 

@@ -1,20 +1,30 @@
 """Lightning callbacks: back-flow during training, and the recorder."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from trainmem.engines.batches import default_predict
 from trainmem.engines.learner import Learner
-from trainmem.errors import InputError
+from trainmem.errors import InputError, warn
 from trainmem.measure.monitor import Monitor
 from trainmem.records.recorder import Recorder
 from trainmem.state.checksums import checksum
 
 _AUTOCAST = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
+# The default step calls none of these. The first replace a part of it; the others mostly log.
+_REPLACING = ("optimizer_step", "backward", "configure_gradient_clipping", "lr_scheduler_step")
+_BESIDE = (
+    *("on_before_backward", "on_after_backward", "on_before_optimizer_step"),
+    *("on_before_zero_grad", "optimizer_zero_grad", "on_train_batch_start", "on_train_batch_end"),
+)
 
 
 class MeasureCallback(Callback):
@@ -30,6 +40,11 @@ class MeasureCallback(Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._seen = trainer.global_step
         self._learner(trainer, pl_module)  # a mistake should show now, not hours in
+        if "step" not in self._options and (skipped := _overridden(pl_module, _BESIDE)):
+            warn(
+                f"The branches do not run the module's {skipped}; if that changes the training, "
+                "give MeasureCallback step=."
+            )
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         updated, self._seen = trainer.global_step > self._seen, trainer.global_step
@@ -47,12 +62,19 @@ class MeasureCallback(Callback):
             raise InputError(
                 "With manual optimization or clipping by value, give MeasureCallback step=."
             )
+        if "step" not in self._options and (replaced := _overridden(module, _REPLACING)):
+            raise InputError(
+                f"{type(module).__name__} overrides {replaced}, which the branches cannot run "
+                "outside the trainer; give MeasureCallback step=, a function of the module and a "
+                "batch that makes the same update."
+            )
         each_step = [
             c for c in trainer.lr_scheduler_configs if (c.interval, c.frequency) == ("step", 1)
         ]
         found = {
             "scheduler": [config.scheduler for config in each_step if not config.reduce_on_plateau],
             "scaler": getattr(trainer.precision_plugin, "scaler", None),
+            "predict": _predict,
         }
         if "step" not in self._options:
             found["loss"], found["clip"] = _training_loss, trainer.gradient_clip_val or None
@@ -61,19 +83,48 @@ class MeasureCallback(Callback):
         return Learner(module, trainer.optimizers, **{**found, **self._options})
 
 
+def _overridden(module: Any, hooks: tuple[str, ...]) -> str:
+    return " and ".join(hook for hook in hooks if is_overridden(hook, module, LightningModule))
+
+
+@contextmanager
+def _as_in_the_trainer(module: Any, batch: Any) -> Iterator[Any]:
+    """Yield the batch after the precision's cast and the batch transfer hooks."""
+    trainer, stage = module.trainer, module.trainer.state.stage
+    if not torch.is_grad_enabled():  # the probe; hooks augment only while `trainer.training`
+        trainer.state.stage = RunningStage.VALIDATING
+    plugin = trainer.precision_plugin
+    try:
+        batch = module._on_before_batch_transfer(plugin.convert_input(batch), dataloader_idx=0)
+        batch = trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+        with plugin.forward_context() if trainer.precision.endswith("-true") else nullcontext():
+            yield batch
+    finally:
+        trainer.state.stage = stage
+
+
+def _predict(module: Any, batch: Any) -> Any:
+    with _as_in_the_trainer(module, batch) as batch:
+        return default_predict(module, batch)
+
+
 def _training_loss(module: Any, batch: Any) -> Any:
     takes_index = module.training_step.__code__.co_argcount != 2
-    output = module.training_step(batch, 0) if takes_index else module.training_step(batch)
+    with _as_in_the_trainer(module, batch) as batch:
+        output = module.training_step(batch, 0) if takes_index else module.training_step(batch)
     return output["loss"] if isinstance(output, Mapping) else output
 
 
 @contextmanager
 def _unlogged(module: Any) -> Iterator[None]:
     """The branches' losses must stay out of the real run's logs."""
+    trainer, loggers = module.trainer, module.trainer.loggers
     module.log = module.log_dict = lambda *arguments, **named: None
+    trainer.loggers = [DummyLogger() for _ in loggers]
     try:
         yield
     finally:
+        trainer.loggers = loggers
         del module.log, module.log_dict
 
 

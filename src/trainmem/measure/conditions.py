@@ -37,11 +37,10 @@ def hidden_keys(
         check_slots({**first, **second}, named)
         return differing
     # A prediction may read an average or the user's own state, and only a trial can tell.
-    swaps = any(hasattr(optimizer, "eval") for optimizer in run.engine.learner.optimizers)
     candidates: dict[str, list[Key]] = {}
     for key in differing:
-        if key.carrier in ("average", "other") or (swaps and key.carrier == "optimizer"):
-            candidates.setdefault(label(key) + key.slot * swaps, []).append(key)
+        if key.carrier in ("average", "other"):
+            candidates.setdefault(label(key), []).append(key)
     visible = {key for name in _seen(run, first, second, candidates) for key in candidates[name]}
     return [key for key in differing if key not in visible]
 

@@ -108,4 +108,5 @@ class Curve(Measurement):
 
     def _rejoined(self, run: Branches, first: State, second: State) -> tuple[State, State]:
         """The second takes the first's weights again, and keeps only its own hidden state."""
+        first, second = map(run.engine.for_evaluation, (first, second))
         return first, first.take_keys(hidden_keys(run, first, second, self.hidden), source=second)

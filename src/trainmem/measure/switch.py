@@ -1,7 +1,7 @@
 """At a change of data or task: keep the optimizer's state, or reset it?"""
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, pairwise, repeat
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,15 @@ import numpy as np
 from trainmem.engines.engine import has_losses
 from trainmem.engines.loop import LoopEngine
 from trainmem.engines.phase import Phase, as_phase, scaled
-from trainmem.engines.probe import Chunk, materialised
+from trainmem.engines.probe import Chunk, dealt, materialised
 from trainmem.errors import InputError, check_count
-from trainmem.results.switch import SwitchResult
+from trainmem.results.switch import PROBE_PARTS, SwitchResult
 from trainmem.runner.driver import Seeds, Source, measure
 from trainmem.runner.measurement import Branches, Cost, Drawn, Histories, Measurement, Row
+from trainmem.state.optimizers import is_stock
 from trainmem.state.snapshot import State
 from trainmem.state.values import fingerprint
+from trainmem.stats.arguments import check_number, check_positive
 
 FIRST_MOMENTS = ("exp_avg", "momentum_buffer")
 # By name: what is reset, and whether the rate warms up. The simpler choices come first.
@@ -62,8 +64,7 @@ def switch(
 
     The other arguments are those of `backflow`.
     """
-    if not margin > 0:
-        raise InputError(f"A margin must be positive, not {margin!r}.")
+    check_positive("margin", margin)
     measurement = Switch(
         data, lr=lr, old_probe=old_probe, schedule=schedule, warmup=warmup, points=points
     )
@@ -95,12 +96,15 @@ class Switch(Measurement):
     ) -> None:
         check_count("warmup", 2 if warmup is None else warmup, 2)
         check_count("points", points)
+        for rate in lr if isinstance(lr, list) else [lr]:
+            check_number("lr", rate)
         if not np.all(np.asarray(lr, dtype=float) >= 0) or not np.any(lr):
             raise InputError(f"lr must be the new phase's positive learning rate, not {lr!r}.")
         self.histories, self.lr, self.schedule = histories, lr, schedule
         self.warmup, self.points, self.curricula = warmup, points, False
         self.old_batches = None if old_probe is None else materialised(old_probe, "The old probe")
         self._old: list[Chunk] | None = None
+        self._parts: dict[str, list[list[Chunk]]] = {}
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -141,12 +145,14 @@ class Switch(Measurement):
                 "A switch is judged by held-out loss, and the loss could not be computed on a "
                 "probe; give it labelled batches of the kind that training uses."
             )
-        if self.curricula or any(key.name for key in loop.base.only("optimizer")):
+        self._parts = {"new": _parts_of(loop, loop.probe), "old": _parts_of(loop, self._old or [])}
+        stock = all(map(is_stock, loop.learner.optimizers))  # others keep state in their groups too
+        if self.curricula or not stock or any(key.name for key in loop.base.only("optimizer")):
             return []
         return ["The optimizer has no state, so keeping it and resetting it are the same."]
 
     def cost(self, drawn: Drawn, trained: State) -> Cost:
-        readings = len(drawn) * self.points * (2 if self.old_batches else 1)
+        readings = len(drawn) * (self.points + 1) * (2 if self.old_batches else 1)
         return Cost(sum(map(len, drawn.values())), readings, 3)
 
     def rows(self, run: Branches) -> list[Row]:
@@ -160,15 +166,18 @@ class Switch(Measurement):
                 np.linspace(0, len(phase), self.points + 1).round().astype(int)
             ).tolist()
             losses = {0: at_start}
-            for start, stop in itertools.pairwise(readings):
+            for start, stop in pairwise(readings):
                 (state,) = run.train([state], choice, key="new", part=range(start, stop))
                 losses[stop] = {task: run.engine.losses(state, p) for task, p in probes.items()}
             stalled = run.stalled([run.start], [state], choice)
-            rows += [
-                {"choice": choice, "task": task, "step": step, "loss": loss, "stalled": stalled}
-                for step, by_task in losses.items()
-                for task, loss in by_task.items()
-            ]
+            for step, by_task in losses.items():
+                for task, loss in by_task.items():
+                    parts = self._parts[task] if step == len(phase) else []
+                    by_part = chain((run.engine.losses(state, p) for p in parts), repeat(np.nan))
+                    row = {"choice": choice, "task": task, "step": step, "loss": loss}
+                    rows.append(
+                        {**row, "stalled": stalled, **dict(zip(PROBE_PARTS, by_part, strict=False))}
+                    )
         return rows
 
     def _entering(self, run: Branches, choice: str) -> State | None:
@@ -179,3 +188,13 @@ class Switch(Measurement):
         slots = {key.slot for key in run.start.only("optimizer") if key.name}
         first: Sequence[str] = [f"optimizer.{slot}" for slot in FIRST_MOMENTS if slot in slots]
         return run.engine.reset(run.start, first) if 0 < len(first) < len(slots) else None
+
+
+def _parts_of(loop: LoopEngine, probe: Sequence[Chunk]) -> list[list[Chunk]]:
+    """The final loss is also read on each of these, and their spread gives the probe's error."""
+    try:
+        pieces = dealt([chunk.batch for chunk in probe], len(PROBE_PARTS))
+        parts = [loop.examine(batches)[0] for batches in pieces] if len(pieces) > 1 else []
+    except (LookupError, RuntimeError, ValueError):  # the batches cannot be cut by row
+        return []
+    return parts if all(map(has_losses, parts)) else []

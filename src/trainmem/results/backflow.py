@@ -20,6 +20,7 @@ _BACKFLOW = {
     "negligible": "No back-flow. The same further training left their distance as it was.",
     "inconclusive": "Cannot tell from this many seeds and repeats.",
 }
+_LARGEST = {"tv": 1.0, "hellinger": 1.0, "js": float(np.log(2))}
 _SUMMARY_COLUMNS = ["mean", "low", "high", "unit", "n", "verdict", "p", "noise_floor", "failed"]
 _MEANINGS = (
     "carry: training as it is. reset: both branches get fresh optimizer state before B. "
@@ -194,8 +195,8 @@ class BackflowResult(Result):
             f"exposed nothing, and memory is not in itself good or bad for accuracy. {self.scope()}"
         )
 
-    def cautions(self) -> list[str]:
-        cautions, frame = super().cautions(), self.frame
+    def own_cautions(self) -> list[str]:
+        cautions, frame = self._saturation(), self.frame
         if frame["retried"].any():
             count = self._count(frame[frame["retried"]])
             cautions.append(
@@ -214,6 +215,16 @@ class BackflowResult(Result):
                 "a small pilot chose the counts, which stay fixed to keep the interval honest."
             )
         return cautions
+
+    def _saturation(self) -> list[str]:
+        row = self.headline("carry")
+        if row is None or not row["d1"] > 0.9 * _LARGEST.get(self.metric, np.inf):
+            return []
+        return [
+            f"The distance is saturated: before B it is already {row['d1']:.3g}, near the largest "
+            f"that {self.metric} can be, so it has little room to grow. Use histories that "
+            "differ less."
+        ]
 
     def brief(self) -> pd.DataFrame:
         columns = ["condition", "metric", "d1", "d2", "mean", "low", "high", "unit", "n", "verdict"]

@@ -10,12 +10,13 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from trainmem.errors import InputError, check_choice
+from trainmem.errors import check_choice
 from trainmem.files import write_atomically
 from trainmem.report.base import BaseResult
 from trainmem.report.page import Finding, Section
 from trainmem.report.tables import csv_text, table_text
 from trainmem.results import folder
+from trainmem.stats.arguments import check_positive
 from trainmem.stats.intervals import Estimate, pooled_bootstrap, t_interval
 
 INTERVALS = ("t", "pooled-bootstrap")
@@ -249,7 +250,11 @@ class Result(Report):
                 f"The {seeds} seeds gave only {models} distinct model{'s' * (models > 1)}, and "
                 "equal models count as one; make build(seed) depend on its seed."
             )
-        return cautions
+        return [*cautions, *self.own_cautions(), *self.manifest.get("remarks", [])]
+
+    def own_cautions(self) -> list[str]:
+        """Those that only this kind of result has."""
+        return []
 
     def controls_section(self) -> Section:
         controls = self.manifest["controls"]
@@ -291,8 +296,8 @@ def checked_analysis(interval: str, margin: float | Mapping[str, float] | None) 
     for metric in margin if isinstance(margin, Mapping) else ():
         check_choice("metric", metric, MARGINS)
     sizes = margin.values() if isinstance(margin, Mapping) else [] if margin is None else [margin]
-    if not all(size > 0 for size in sizes):
-        raise InputError(f"A margin must be positive, not {margin!r}.")
+    for size in sizes:
+        check_positive("margin", size)
     return {"interval": interval, "margin": margin}
 
 

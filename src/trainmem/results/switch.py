@@ -9,8 +9,9 @@ import pandas as pd
 from trainmem.report.page import Finding, Section
 from trainmem.report.plots import curve_plot, dot_plot
 from trainmem.results.result import Result
-from trainmem.stats.intervals import NO_VERDICT, t_interval
+from trainmem.stats.intervals import NO_VERDICT, crossed_interval
 
+PROBE_PARTS = [f"loss_part_{index}" for index in range(16)]  # the final loss on parts of the probe
 _QUESTION = "What should happen at the switch?"
 
 
@@ -49,13 +50,18 @@ class SwitchResult(Result):
 
     @cached_property
     def contrasts(self) -> pd.DataFrame:
-        """Paired differences in final loss. The intervals hold together (Bonferroni, 95%)."""
+        """Paired differences in final loss. The intervals hold together (Bonferroni, 95%).
+
+        They include the probe's sampling error, since a choice is made for unseen rows.
+        """
         pairs = [(x, y) for x, y in permutations(self._final, 2) if x[0] == y[0]]
         table = []
         for x, y in pairs:
             rows = self._final[x].merge(self._final[y], on=["seed", "repeat"])
             units = self.units(rows.assign(gap=rows["loss_x"] - rows["loss_y"]), "gap")
-            mean, low, high, *_ = t_interval(units, level=1 - 0.05 / (len(pairs) / 2))
+            ours, theirs = (rows.reindex(columns=[f"{p}_{s}" for p in PROBE_PARTS]) for s in "xy")
+            parts = (ours - theirs.to_numpy()).mean().dropna()
+            mean, low, high, *_ = crossed_interval(units, parts, level=1 - 0.05 / (len(pairs) / 2))
             where = {"task": x[0], "choice": x[1], "against": y[1]}
             table.append(
                 {
@@ -94,7 +100,7 @@ class SwitchResult(Result):
         best = [x for x in running if all((x, y) in no_worse for y in sound if y != x)]
         if best == choices:
             return "no practical difference", running, out
-        if best and out:
+        if best and out and self.contrasts["low"].notna().any():
             return best[0], best, out
         if any((y, x) in beats and {x, y} <= set(running) for x, y in beats):
             return "trade-off", running, out
@@ -112,12 +118,22 @@ class SwitchResult(Result):
         unmeasured = "" if "old" in set(self.frame["task"]) else "The old task was not measured. "
         limits = (
             f"{unmeasured}The comparison is of held-out loss after {self.frame['step'].max()} "
-            f"steps at this learning rate; a longer phase may end otherwise. {self.scope()}"
+            f"steps at this learning rate; a longer phase may end otherwise. {self.scope()} "
+            f"{self._probe_error()}"
         )
         return [
             Finding(_QUESTION, *self._advice()),
             Finding("What this does not show.", "", limits),
         ]
+
+    def _probe_error(self) -> str:
+        measured = self.frame.filter(PROBE_PARTS[:1]).notna().any(axis="columns")
+        if measured.groupby(self.frame["task"]).any().all():
+            return "The decision also allows for the probe's sampling error."
+        return (
+            "A probe's sampling error was not measured, which takes several rows or batches, so "
+            "the decision holds for these probe rows only."
+        )
 
     def _advice(self) -> tuple[str, str]:
         answer, running, out = self._decision
@@ -128,14 +144,17 @@ class SwitchResult(Result):
                 "That is because "
                 f"{self.unsound(self.frame) or 'every choice had a repeat that was not finite'}.",
             )
-        ruled_out = f" Ruled out: {', '.join(out)}." if out else ""
+        failed = set(self.summary.loc[self.summary["failed"] > 0, "choice"])
+        named = (f"{choice} (not finite)" if choice in failed else choice for choice in out)
+        ruled_out = f" Ruled out: {', '.join(named)}." if out else ""
         if answer == "no practical difference":
             return (
                 "No practical difference.",
                 f"All choices end within {margin} of each other in loss.",
             )
         if answer == "trade-off":
-            leaders = self.summary.loc[self.summary.groupby("task")["mean"].idxmin()]
+            remaining = self.summary[self.summary["choice"].isin(running)]
+            leaders = remaining.loc[remaining.groupby("task")["mean"].idxmin()]
             lowest = "; ".join(
                 f"on the {row.task} task, {row.choice}" for row in leaders.itertuples()
             )
@@ -146,13 +165,14 @@ class SwitchResult(Result):
         if answer == "cannot tell":
             return (
                 "Cannot tell.",
-                f"The intervals do not settle it to within {margin}; more {self.unit}s would "
-                f"help.{ruled_out}",
+                f"The intervals do not settle it to within {margin}; more {self.unit}s, or a "
+                f"larger probe, would help.{ruled_out}",
             )
         equals = f" As good: {', '.join(running[1:])}." if running[1:] else ""
         return (
             f"Choose: {answer}.",
-            f"No other choice is better by {margin} in loss on any task.{equals}{ruled_out}",
+            f"No other choice that stayed finite is better by {margin} in loss on any task."
+            f"{equals}{ruled_out}",
         )
 
     def sections(self) -> list[Section]:
@@ -197,7 +217,8 @@ class SwitchResult(Result):
         ]
         text = (
             "Each choice's final loss minus the other's. These intervals hold all together at "
-            "95%, and decide the recommendation."
+            "95%, include the probe's sampling error if it was measured, and decide the "
+            "recommendation."
         )
         return [
             Section("The measurement", "", figures),

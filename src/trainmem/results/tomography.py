@@ -110,14 +110,14 @@ class TomographyResult(Result):
             return f"All {slots} slots matter; the memory may be deeper still.", detail
         return f"The last {self.depth} of {slots} slots predict the outcome.", detail
 
-    def cautions(self) -> list[str]:
+    def own_cautions(self) -> list[str]:
         sampled = (
             "The design is a fixed random sample of the sequences, so higher-order terms leak "
             "into these, and small ones come out too large."
         )
         settings = self.manifest["settings"]
         partial = 0 < (settings["sample"] or 0) < len(self.manifest["phases"]) ** settings["slots"]
-        return super().cautions() + [sampled] * partial
+        return [sampled] * partial
 
     def sections(self) -> list[Section]:
         band = f"The band is the 95% interval over {self.unit}s."

@@ -50,6 +50,7 @@ def assemble(
             *job.cautions,
             *dict.fromkeys(c for facts in seeds.values() for c in facts["cautions"]),
         ],
+        "remarks": list(dict.fromkeys(r for f in seeds.values() for r in f.get("remarks", ()))),
     }
     frame = pd.concat([part.frame for part in parts], ignore_index=True)
     return frame, json.loads(to_json(manifest))

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from trainmem.state.compare import identical, relative_distance
 from trainmem.state.snapshot import State
 
 Floor = dict[str, float]  # by metric
+# One noisy pair is closer than the average pair over half of the time; the widest of six rarely is.
+NOISY_BRANCHES = 6
 
 
 def run_controls(run: Branches, path: Sequence[str]) -> tuple[dict[str, Any], State]:
@@ -43,6 +46,8 @@ def run_controls(run: Branches, path: Sequence[str]) -> tuple[dict[str, Any], St
             unchanged = identical(loop.first_reading.rows, once.rows)
             faults.append(_probe_fault(loop, probe_noise > 0, unchanged))
     if any(placebo_floor.values()):
+        more, _ = placebo(run, path, NOISY_BRANCHES)
+        placebo_floor = {m: max(placebo_floor.get(m, 0.0), value) for m, value in more.items()}
         found = diagnose(run, path)
         rounding = max(rounding, found.size)
         if found.cause != "rounding":
@@ -53,20 +58,20 @@ def run_controls(run: Branches, path: Sequence[str]) -> tuple[dict[str, Any], St
     return {**controls, "probe_noise": probe_noise, **seconds}, trained
 
 
-def placebo(run: Branches, path: Sequence[str]) -> tuple[Floor, State]:
-    """The largest distance between two branches that are given the same of everything."""
+def placebo(run: Branches, path: Sequence[str], branches: int = 2) -> tuple[Floor, State]:
+    """The largest distance between branches that are given the same of everything."""
     floor = dict.fromkeys(run.engine.metrics, 0.0)
-    first = second = run.start
+    states = [run.start] * branches
     for name in path:
-        # Two calls, for within one an engine would notice that it can share the work.
-        (first,), (second,) = run.train([first], name), run.train([second], name)
-        if first.differences(second):
-            (apart,) = run.engine.compare([(first, second)], losses=True)
+        # One call each, for within one an engine would notice that it can share the work.
+        states = [run.train([state], name)[0] for state in states]
+        pairs = [(x, y) for x, y in combinations(states, 2) if x.differences(y)]
+        for apart in run.engine.compare(pairs, losses=True) if pairs else ():
             if "loss" in apart:
                 apart["loss"] = np.abs(apart["loss"] - apart.pop("loss_prime"))
             for metric, values in apart.items():
                 floor[metric] = max(floor.get(metric, 0.0), float(np.nan_to_num(values).max()))
-    return floor, first
+    return floor, states[0]
 
 
 def _apart(loop: LoopEngine, first: Reading, second: Reading) -> Floor:

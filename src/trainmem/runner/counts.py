@@ -12,6 +12,7 @@ from trainmem.errors import InputError, check_count
 from trainmem.runner.journal import Journal
 from trainmem.runner.seeds import Facts, Part
 from trainmem.stats import precision
+from trainmem.stats.arguments import check_positive
 
 STOP_FROM, STOP_EVERY = 64, 32  # the published rule for stopping early
 MAX_REPEATS_IN_ALL = 1_000_000
@@ -37,8 +38,8 @@ class Counts:
         check_count("repeats", self.repeats, 2 if self.precision else 1)
         if len(self.seeds) * self.repeats > MAX_REPEATS_IN_ALL:
             raise InputError(f"Seeds times repeats may be at most {MAX_REPEATS_IN_ALL:,}.")
-        if self.precision is not None and not self.precision > 0:
-            raise InputError(f"precision must be a positive half-width, not {self.precision!r}.")
+        if self.precision is not None:
+            check_positive("precision", self.precision)
         if self.precision and self.early_stop:
             raise InputError("precision and early_stop both decide the repeats; give only one.")
 

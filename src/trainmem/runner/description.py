@@ -43,7 +43,7 @@ def describe(loop: LoopEngine) -> dict[str, Any]:
         accumulate=learner.accumulate > 1 and learner.accumulate,
         autocast=learner.autocast and str(learner.autocast),
         step=learner.step and "custom",
-        outputs=learner.outputs,
+        outputs=loop.outputs,
     )
     return {name: value for name, value in described.items() if value}
 

@@ -25,7 +25,7 @@ ENGINES = ("auto", "loop", "batched")
 LOOP_BLOCK = 8  # repeats between two writes to the journal
 LEAST_WIDTH = 16  # narrower batches gain too little to pay for the trial
 LEAST_GAIN = 1.5
-NOISE_SLACK = 10  # noise floors by which two runs of one repeat may differ: a floor is one sample
+NOISE_SLACK = 10  # noise floors by which two runs of one repeat may differ
 CPU_BYTES, CPU_WIDTH, GPU_WIDTH = 160 * 2**20, 256, 1024
 
 

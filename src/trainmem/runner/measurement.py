@@ -56,7 +56,7 @@ class Branches:
     def diverge(self) -> tuple[State, State]:
         """The states after A and after A′."""
         (a,), (a_prime,) = (self.train([self.start], name, key="a") for name in ("a", "a_prime"))
-        return a, a_prime
+        return self.engine.for_evaluation(a), self.engine.for_evaluation(a_prime)
 
     def moved(self, before: State, after: State) -> np.ndarray:
         moved = np.zeros(len(self.repeats), dtype=bool)

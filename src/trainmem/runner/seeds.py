@@ -13,6 +13,7 @@ from trainmem.engines.batched import BatchedEngine, NotBatchable
 from trainmem.engines.engine import Engine
 from trainmem.engines.learner import Learner
 from trainmem.engines.loop import LoopEngine, borrowed
+from trainmem.errors import InputError
 from trainmem.runner import controls
 from trainmem.runner.description import describe, model_fingerprint
 from trainmem.runner.engine_choice import Choice, Trial, choose, largest_floor, refusal, state_bytes
@@ -42,6 +43,7 @@ class Job:
     engine: str = "auto"
     metrics: Sequence[str] | None = None
     choice: Choice | None = None  # made on the first seed
+    outputs: str | None = None  # their kind, as found on the first seed
     cautions: Sequence[str] = ()
     # Drawn before any training to check them. A loader may not give the same twice.
     drawn_early: dict[tuple[int, int], Drawn] = field(default_factory=dict)
@@ -63,10 +65,16 @@ class SeedRun:
     """
 
     def __init__(
-        self, job: Job, loop: LoopEngine, seed: int, repeats: range, facts: Facts | None
+        self,
+        job: Job,
+        loop: LoopEngine,
+        seed: int,
+        repeats: range,
+        facts: Facts | None,
+        first: Drawn,
     ) -> None:
         self.job, self.loop, self.seed, self.repeats = job, loop, seed, repeats
-        self._held = {repeats[0]: job.draw(seed, repeats[0])}
+        self._held = {repeats[0]: first}
         self._cautions = loop.cautions() + job.measurement.prepare(loop)
         self._trained = loop.base
         self.facts = facts or self._examine()
@@ -86,6 +94,7 @@ class SeedRun:
             "state_bytes": state_bytes(self._trained),
             "cost": measurement.cost(drawn, self._trained)._asdict(),
             "cautions": self._cautions,
+            "remarks": loop.remarks,  # cautions that are printed, but not raised as warnings
             "controls": found,
         }
 
@@ -156,8 +165,15 @@ class SeedRun:
 def seed_run(
     job: Job, learner: Learner, seed: int, repeats: range, facts: Facts | None = None
 ) -> Iterator[SeedRun]:
-    with borrowed(learner, job.probe, job.metrics) as loop:
-        yield SeedRun(job, loop, seed, repeats, facts)
+    first = job.draw(seed, repeats[0])
+    with borrowed(learner, job.probe, job.metrics, next(iter(first.values())).batches[:1]) as loop:
+        job.outputs = job.outputs or loop.outputs
+        if loop.outputs != job.outputs:
+            raise InputError(
+                f"The outputs seem to be {job.outputs} for one seed and {loop.outputs} for "
+                "another; pass the Learner outputs=."
+            )
+        yield SeedRun(job, loop, seed, repeats, facts, first)
 
 
 @contextmanager

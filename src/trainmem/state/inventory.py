@@ -70,6 +70,7 @@ class Inventory:
     extras: Mapping[str, Any] = field(default_factory=dict)
     accumulation: Any = None  # counts the batches since the last update
     copy_frozen: bool = True
+    shared_once: bool = False  # leave the model out of an average or extra that refers to it
 
     @property
     def modules(self) -> dict[str, nn.Module]:
@@ -133,7 +134,12 @@ class Inventory:
             found.append(ModuleAdapter(container, "parameters"))
         names = self.parameter_names
         found += [OptimizerAdapter(o, n, names) for n, o in numbered("optimizer", self.optimizers)]
-        found += [adapter_for(live, carrier, owner) for carrier, owner, live in self.parts]
+        found += [
+            ModuleAdapter(live, owner, carrier=carrier, without=self.model)
+            if self.shared_once and isinstance(live, nn.Module)
+            else adapter_for(live, carrier, owner)
+            for carrier, owner, live in self.parts
+        ]
         if self.accumulation is not None:
             found.append(AttributeAdapter(self.accumulation, "gradients", "accumulation"))
         return found

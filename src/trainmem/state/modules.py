@@ -16,7 +16,7 @@ class ModuleAdapter:
     """Walks the module itself: `state_dict` omits `.grad` and non-persistent buffers.
 
     `keep` says which parameters belong to the state. With `carrier`, as for an averaged
-    model, every value goes under that one carrier.
+    model, every value goes under that one carrier. What it shares with `without` is left out.
     """
 
     def __init__(
@@ -26,28 +26,35 @@ class ModuleAdapter:
         *,
         carrier: str | None = None,
         keep: Callable[[Tensor], bool] = lambda parameter: True,
+        without: nn.Module | None = None,
     ) -> None:
         def key(usual: str, name: str, slot: str = "") -> Key:
             return Key(carrier or usual, owner, name, slot)
 
+        shared = (
+            set() if without is None else {*map(id, (*without.modules(), *without.parameters()))}
+        )
+        children = [
+            (name, child) for name, child in module.named_modules() if id(child) not in shared
+        ]
         self._all = list(module.parameters())
         self._trainable = Key(WIRING, owner, slot="requires_grad")
         self._parameters = [
             (key("weights", name), key("gradients", name, "grad"), parameter)
             for name, parameter in module.named_parameters()
-            if keep(parameter)
+            if keep(parameter) and id(parameter) not in shared
         ]
         self._buffers = [
             (key("buffers", f"{prefix}.{name}".lstrip(".")), child, name)
-            for prefix, child in module.named_modules()
+            for prefix, child in children
             for name in child._buffers
         ]
         self._attributes = [
-            (key("other", prefix, "attributes"), child) for prefix, child in module.named_modules()
+            (key("other", prefix, "attributes"), child) for prefix, child in children
         ]
         self._extra = [
             (key("other", prefix, "extra_state"), child)
-            for prefix, child in module.named_modules()
+            for prefix, child in children
             if type(child).get_extra_state is not nn.Module.get_extra_state
         ]
         self._originals = Originals(self.read)

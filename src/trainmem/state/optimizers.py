@@ -31,6 +31,22 @@ def innermost(optimizer: Any) -> list[Any]:
     return [core for each in inner for core in innermost(each)] or [optimizer]
 
 
+def nested(optimizer: Any) -> list[Any]:
+    """The optimizer and all that it wraps, outermost first."""
+    return [optimizer, *(each for inner in wrapped(optimizer).values() for each in nested(inner))]
+
+
+def with_modes(optimizer: Any) -> list[Any]:
+    """Schedule-free optimizers put other weights in the model for `eval()` than for `train()`."""
+    if hasattr(optimizer, "eval") and hasattr(optimizer, "train"):
+        return [optimizer]
+    return [each for inner in wrapped(optimizer).values() for each in with_modes(inner)]
+
+
+def is_stock(optimizer: Any) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
 def held_parameters(optimizer: Any) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 

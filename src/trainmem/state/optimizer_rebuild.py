@@ -1,0 +1,82 @@
+"""Build a new instance of a live optimizer, from the arguments that can be read off it."""
+
+import inspect
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from trainmem.state.optimizers import held_parameters, is_optimizer, nested, wrapped
+
+_EMPTY = inspect.Parameter.empty
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+def rebuilt(optimizer: Any, fields: Collection[str], guesses: Mapping[str, Any]) -> Any:
+    """A new instance on the same parameters, whose groups are given these of the live fields.
+
+    `guesses` stand in for arguments that cannot be read, which otherwise take their defaults.
+    """
+    kind = type(optimizer)
+    first, named, takes_more = _signature(kind)
+    known = {**guesses, **_stored(optimizer)}
+    arguments = {name: known[name] for name in named if name in known}
+    inner = list(wrapped(optimizer).values())
+    if inner and "param" not in first:
+        target = rebuilt(inner[0], fields, guesses)
+    else:  # a wrapper such as SAM builds its inner optimizer from a class
+        arguments = {n: type(v) if is_optimizer(v) else v for n, v in arguments.items()}
+        target = [
+            {
+                f: list(v) if f == "params" else v
+                for f, v in group.items()
+                if f in {*fields, "params"}
+            }
+            for group in optimizer.param_groups
+        ]
+    defaults = getattr(optimizer, "defaults", {}) if takes_more else {}
+    with suppress(TypeError):
+        return kind(target, **{**defaults, **arguments})
+    accepted = argument_names(optimizer)
+    return kind(target, **{n: v for n, v in {**defaults, **arguments}.items() if n in accepted})
+
+
+def argument_names(optimizer: Any) -> set[str]:
+    """Of the constructors of the optimizer, of its base classes and of those that it wraps."""
+    kinds = {kind for each in nested(optimizer) for kind in type(each).__mro__[:-1]}
+    return {name for kind in kinds for name in _signature(kind)[1]}
+
+
+def unread_defaults(optimizer: Any) -> dict[str, Any]:
+    """The default of each optional argument that is not stored under its own name."""
+    return {
+        name: default
+        for each in nested(optimizer)
+        for name, default in _signature(type(each))[1].items()
+        if default is not _EMPTY and name not in _stored(each)
+    }
+
+
+def _signature(kind: Any) -> tuple[str, dict[str, Any], bool]:
+    """The first argument's name, the others with their defaults, and whether it has **kwargs."""
+    given = list(inspect.signature(kind.__init__).parameters.values())[1:]
+    named = {p.name: p.default for p in given[1:] if p.kind not in _VARIADIC}
+    first = given[0].name if given and given[0].kind not in _VARIADIC else "params"
+    return first, named, any(p.kind is p.VAR_KEYWORD for p in given)
+
+
+def _stored(optimizer: Any) -> dict[str, Any]:
+    attributes = {name.lstrip("_"): value for name, value in vars(optimizer).items()}
+    return {**attributes, **getattr(optimizer, "defaults", {})}
+
+
+@contextmanager
+def no_new_hooks(optimizer: Any) -> Iterator[None]:
+    """Remove the hooks that a constructor in the block puts on the optimizer's parameters."""
+    kinds = ("_backward_hooks", "_post_accumulate_grad_hooks")
+    before = [(p, k, set(getattr(p, k) or ())) for p in held_parameters(optimizer) for k in kinds]
+    try:
+        yield
+    finally:
+        for parameter, kind, handles in before:
+            for handle in set(getattr(parameter, kind) or ()) - handles:
+                del getattr(parameter, kind)[handle]
