@@ -206,3 +206,19 @@ def test_changed_code_is_noticed_under_rounding_noise(tmp_path):
     assert run(1, seeds=2).summary["n"][0] == 2
     with pytest.raises(tm.InputError, match="other numbers"):
         run(2, seeds=3)
+
+
+def test_findings_say_what_was_left_untested_or_came_out_as_zero():
+    learner = toys.trained()
+    narrowed = tm.backflow(learner, toys.histories, toys.PROBE, repeats=2, hidden="scaler")
+    assert "Only scaler was tested" in narrowed.findings()[1].detail
+    same = tm.backflow(learner, toys.fixed(*[toys.PROBE] * 3), toys.PROBE, repeats=1, metrics="js")
+    assert ["83%" in same.cautions()[0], "exactly 0" in same.cautions()[1]] == [True, True]
+
+
+def test_a_difference_by_rounding_is_not_hidden_memory_in_rms():
+    phases = toys.fixed([8.0, 8.0], [0.0, 14.400000000000002], [-1.0])
+    result = tm.backflow(toys.scalar(outputs="values"), phases, toys.SCALAR_PROBE, repeats=2)
+    assert result.headline("transplant")["mean"] < 1e-14 and result.hidden_memory == "no"
+    in_tv = tm.backflow(toys.scalar(), phases, toys.SCALAR_PROBE, repeats=2)
+    assert "A reset still changes Δ" in in_tv.findings()[1].detail

@@ -7,6 +7,7 @@ import lightning
 import numpy as np
 import pytest
 import torch
+import torchmetrics
 import toys
 import transformers
 from torch import nn
@@ -256,3 +257,64 @@ def test_lora_snapshots_hold_the_adapters_only(tmp_path):
     toys.assert_same(learner.model.state_dict(), trainer.model.state_dict())
     result = tm.attribute(learner, text_histories, text(1, 9), by="layer", repeats=2)
     assert all("lora" in part for part in result.summary["part"]) and result.summary["mean"].all()
+
+
+class Collecting(Lit):
+    """Shifts its batches in a hook, and keeps a metric, a list and a log of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.auc, self.means = torchmetrics.AUROC("multiclass", num_classes=3), []
+
+    def on_after_batch_transfer(self, batch, index):
+        return batch[0] + 5, batch[1]
+
+    def forward(self, x):
+        assert x.mean() > 3
+        return self.net(x)
+
+    def training_step(self, batch, batch_idx):
+        self.means.append(float(batch[0].mean()))
+        self.auc.update(self(batch[0]).float(), batch[1])
+        self.log("auc", self.auc, on_step=False, on_epoch=True)
+        self.logger.log_metrics({"mean": self.means[-1]}, self.global_step)
+        return toys.loss(self, batch)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
+def test_a_measurement_leaves_a_modules_metrics_and_lists_alone(tmp_path, precision):
+    def run(callbacks):
+        torch.manual_seed(0)
+        model, loader = Collecting(), DataLoader(toys.batches(3, dtype=torch.float32), None)
+        _, log = fit(
+            tmp_path, model, loader, max_epochs=1, precision=precision, callbacks=callbacks
+        )
+        return model.means, [row[name] for row in log for name in ("auc", "mean") if row[name]]
+
+    monitor = tm.Monitor(toys.histories32, toys.PROBE32, every=2, repeats=1)
+    assert run([trainmem.lightning.MeasureCallback(monitor)]) == run([]) and monitor.result
+
+
+def test_an_overridden_optimizer_step_is_refused(tmp_path):
+    class WarmingUp(Lit):
+        def optimizer_step(self, *arguments, **named):
+            super().optimizer_step(*arguments, **named)
+
+    callback = trainmem.lightning.MeasureCallback(tm.Monitor(toys.histories32, toys.PROBE32))
+    with pytest.raises(tm.InputError, match=r"WarmingUp overrides optimizer_step.*step="):
+        fit(
+            tmp_path, WarmingUp(), DataLoader(toys.PROBE32, None), max_steps=1, callbacks=[callback]
+        )
+
+
+def test_the_branches_batches_stay_out_of_the_trainers_record(tmp_path):
+    for name in ("plain", "measured"):
+        trainer = hugging_face_trainer(
+            tmp_path, gpt(), rows_of(text(3, 0)), save_strategy="no", lr_scheduler_type="constant"
+        )
+        trainer.add_callback(trainmem.huggingface.RecorderCallback(tmp_path / name))
+        if name == "measured":
+            monitor = tm.Monitor(text_histories, text(1, 9), every=3, repeats=1)
+            trainer.add_callback(trainmem.huggingface.MeasureCallback(trainer, monitor))
+        trainer.train()
+    assert monitor.result and tm.diff(tmp_path / "plain", tmp_path / "measured").to_dict()["equal"]

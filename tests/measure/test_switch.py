@@ -100,3 +100,28 @@ def test_curriculum_orders():
 def test_a_probe_without_labels_is_refused():
     with pytest.raises(tm.InputError, match="labelled batches"):
         tm.switch(toys.trained(), lambda rng: toys.PROBE, [toys.PROBE[0][0]], lr=0.1)
+
+
+def test_the_probes_sampling_error_enters_the_decision():
+    def decided(targets):
+        learner = toys.scalar(
+            loss=lambda model, batch: ((model.w - batch[0]) ** 2).mean() / 2,
+            predict=lambda model, batch: model.w.expand(len(batch[0]), 1),
+            outputs="values",
+        )
+        learner.optimizers[0].state[learner.model.w]["momentum_buffer"] = torch.tensor(
+            -5.0
+        ).double()
+        data = [(torch.ones(2),)] * 4
+        return tm.switch(learner, lambda rng: data, [(targets,)], lr=0.02, repeats=2, points=1)
+
+    spread = torch.linspace(-1, 1, 32).double()  # every probe has the mean 1
+    assert decided(1 + 0.1 * spread).recommendation == "keep"
+    assert decided(1 + 20 * spread).recommendation == "cannot tell"
+    assert "for these probe rows only" in " ".join(str(advice(5.0, repeats=2)).split())
+
+
+@pytest.mark.parametrize("option", ["lr", "margin"])
+def test_a_number_given_as_text_is_named(option):
+    with pytest.raises(tm.InputError, match=f"{option} must be a number, not '1e-3'"):
+        tm.switch(toys.trained(), toys.histories, toys.PROBE, **{"lr": 0.1, option: "1e-3"})

@@ -267,3 +267,14 @@ def test_a_monitor_logs_and_leaves_training_bit_identical():
 def test_hidden_states_that_differ_by_rounding_have_no_half_life():
     phases = toys.fixed([8.0, 8.0], [0.0, 14.400000000000002], [0.0] * 12)
     assert tm.memory_curve(toys.scalar(), phases, toys.SCALAR_PROBE, repeats=1).half_life is None
+
+
+def test_a_depth_under_plain_sgd_is_not_put_down_to_hidden_state():
+    assert "no sign of hidden state" in linear_tomography(0.1, 3).findings()[0].detail
+
+
+def test_an_influence_that_comes_late_is_not_called_absent():
+    learner = toys.scalar(accumulate=3, outputs="values")
+    phases = toys.fixed([1.0] * 3, [2.0] * 3, [0.0] * 9)
+    result = tm.memory_curve(learner, phases, toys.SCALAR_PROBE, repeats=1)
+    assert result.half_life is None and "largest at lag 2" in result.findings()[0].detail

@@ -8,8 +8,8 @@ import pytest
 from scipy import stats
 
 from trainmem.stats import precision, shapley
-from trainmem.stats.decay import half_life
-from trainmem.stats.intervals import jackknife, pooled_bootstrap, t_interval, verdict
+from trainmem.stats.decay import decay, half_life
+from trainmem.stats.intervals import crossed_interval, pooled_bootstrap, t_interval, verdict
 
 
 def seeds_and_repeats(rng, seeds, repeats, between=0.25):
@@ -95,18 +95,32 @@ def test_counts_chosen_from_a_pilot_keep_the_coverage(between):
     assert np.median([estimate.high - estimate.mean for estimate in estimates]) < 1.1 * target
 
 
-def test_the_half_lifes_interval_covers():
-    rng, lags = np.random.default_rng(0), np.arange(30)
+def test_the_interval_of_a_noisy_curves_half_life_covers():
+    rng, exact = np.random.default_rng(0), 0.5 ** (np.arange(80) / 40)
+    found = [
+        decay(rng.lognormal(0, 0.3, (4, 1)) * rng.lognormal(0, 0.4, (4, 80)) * exact)
+        for _ in range(200)
+    ]
+    assert 0.92 <= np.mean([covers(each, 40) for each in found]) <= 0.985
+    assert np.median([each.half_life for each in found]) == pytest.approx(40, rel=0.05)
 
-    def curves(count):
-        return rng.lognormal(0, 0.2, (count, 1)) * rng.normal(0.9, 0.01, (count, 1)) ** lags
 
-    truth = half_life(curves(100_000).mean(0))
-    assert (
-        0.92
-        <= np.mean([covers(jackknife(curves(5), half_life), truth) for _ in range(1000)])
-        <= 0.98
+def test_a_curve_that_is_not_exponential_gets_no_interval():
+    lags, sizes = np.arange(60), np.array([[1.0], [1.1], [0.8]])
+    plateau = decay(sizes * np.maximum(0.8**lags, 0.3))
+    assert plateau.shape == "bent" and math.isnan(plateau.low)
+    assert plateau.half_life == pytest.approx(math.log(0.5) / math.log(0.8))
+    assert math.isnan(decay(sizes * np.where(lags % 5, 0.01, 1)).half_life)
+
+
+def test_the_interval_over_repeats_and_probe_rows_covers():
+    rng = np.random.default_rng(0)
+    tables = (
+        rng.normal(size=(1000, 4, 1))
+        + rng.normal(0, 2, (1000, 1, 16))
+        + rng.normal(size=(1000, 4, 16))
     )
+    assert 0.92 <= np.mean([covers(crossed_interval(t.mean(1), t.mean(0))) for t in tables]) <= 0.98
 
 
 def test_half_life_at_its_edges():

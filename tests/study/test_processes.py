@@ -1,10 +1,13 @@
 """Real processes: local workers, a Dask cluster, and kills."""
 
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -125,3 +128,36 @@ def test_a_cluster_without_a_shared_disk_survives_a_killed_worker(tmp_path, whol
                 process.kill()
                 process.wait()
     assert tm.load(tmp_path / "out").frame.equals(whole)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def test_the_manuals_tls_recipe_lets_in_only_holders_of_the_key(tmp_path, monkeypatch):
+    import dask
+    import distributed
+
+    manual = (Path(__file__).parents[2] / "docs" / "studies.md").read_text()
+    (recipe,) = re.findall(r"```bash\n(.*?)```", manual, re.DOTALL)
+    shell = {"env": {**os.environ, "HOME": str(tmp_path)}, "capture_output": True, "text": True}
+    printed = subprocess.run(["bash", "-ec", f"{recipe}env"], check=True, **shell).stdout
+    variables = dict(re.findall(r"^(DASK_\w+)=(.*)", printed, re.MULTILINE))
+    with dask.config.set(dask.config.merge(dask.config.config, dask.config.collect_env(variables))):
+        security = distributed.Security()
+    studies.write(tmp_path, "optimizers = 'sgd'", "seeds = 1")
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tls://"}
+    with distributed.LocalCluster(
+        n_workers=1,
+        threads_per_worker=1,
+        processes=False,
+        security=security,
+        scheduler_port=0,
+        scheduler_kwargs={"dashboard": False},
+        worker_dashboard_address="127.0.0.1:0",
+        **local,
+    ) as cluster:
+        address = cluster.scheduler_address
+        assert address.startswith("tls://127.0.0.1")
+        assert start(tmp_path, "--scheduler", address).wait(120) == 2
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        assert start(tmp_path, "--scheduler", address).wait(120) == 0

@@ -292,3 +292,68 @@ def test_a_gpu_that_torch_cannot_use_is_not_given_to_workers(tmp_path, monkeypat
     file = studies.write(tmp_path, "optimizers = 'sgd'", "seeds = 1")
     succeeded(studies.trainmem("run", file, "--out", tmp_path / "out", "--workers", 2, "--json"))
     assert started == [(2, 0)]
+
+
+INDIRECT = """
+import json, os, pathlib, sys
+from torch import nn
+
+HERE = pathlib.Path(__file__).parent
+sys.path.append(str(HERE.parent / "library"))
+
+def net(shape, classes):
+    if os.environ.get("BROKEN"):
+        raise RuntimeError("out of memory")
+    import {name}_beside, {name}_elsewhere
+    json.loads((HERE / "late.json").read_text())
+    slope = float(os.environ.get("SLOPE", 0))
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 9), nn.LeakyReLU(slope), nn.Linear(9, classes))
+"""
+
+
+@pytest.fixture
+def indirect(tmp_path, request):
+    """Runs a study whose model depends on things that its own file does not show."""
+    folder, name = tmp_path / "study", f"indirect_{abs(hash(request.node.name))}"
+    for file, text in {
+        folder / "parts.py": INDIRECT.format(name=name),
+        folder / f"{name}_beside.py": "",
+        folder / "late.json": "1",
+        tmp_path / "library" / f"{name}_elsewhere.py": "",
+    }.items():
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(text)
+    return lambda *lines: run(
+        folder, "models = ['parts.py:net', 'mlp']", "optimizers = 'sgd'", *lines
+    )
+
+
+def test_a_change_outside_the_named_file_is_refused(tmp_path, indirect, monkeypatch):
+    succeeded(indirect("seeds = 1"))
+    for pattern in ("study/*_beside.py", "library/*_elsewhere.py", "study/late.json"):
+        (file,) = tmp_path.glob(pattern)
+        file.write_text((before := file.read_text()) + "2")
+        assert file.name in refused(indirect())
+        file.write_text(before)
+    with monkeypatch.context() as patch:
+        patch.setenv("SLOPE", "0.9")
+        assert "other numbers in a trial step" in refused(indirect())
+    assert succeeded(result := indirect()) and "would go unnoticed" in result.stderr
+
+
+def test_a_cell_that_fails_later_stays_in_the_earlier_result(tmp_path, indirect, monkeypatch):
+    succeeded(indirect("seeds = 1"))
+    monkeypatch.setenv("BROKEN", "1")
+    assert "stays as it was" in indirect().stderr
+    assert len(tm.load(tmp_path / "study" / "out").cells) == 2
+
+
+def test_no_result_or_file_of_the_users_is_overwritten(tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "diagnostics.parquet").write_text("mine")
+    assert "diagnostics.parquet" in refused(run(tmp_path, out="mine"))
+    assert [file.name for file in (tmp_path / "mine").iterdir()] == ["diagnostics.parquet"]
+    succeeded(run(tmp_path, "optimizers = 'sgd'", "seeds = 1"))
+    for part in (tmp_path / "out" / "parts").rglob("*.parquet"):
+        part.unlink()
+    assert "would be lost" in refused(run(tmp_path))

@@ -23,6 +23,13 @@ from trainmem.stats.arguments import check_positive
 OnBatch = Callable[[Any, Any], Any]
 
 
+class _Default(str):
+    """Tells a default from the same text given by the caller."""
+
+
+_PRESUMED = _Default("logits")
+
+
 class Learner:
     """The user's own objects, and how they take one step on a batch.
 
@@ -33,8 +40,8 @@ class Learner:
             the model's own loss on dict batches.
         predict: `predict(model, batch)`, of shape (..., classes), or that with a mask of
             shape (...). By default the model's output.
-        outputs: What `predict` gives: "logits", "probabilities" or "values". By default the
-            loss decides between logits and values, and the result says so where it cannot.
+        outputs: What `predict` gives: "logits", "probabilities" or "values". If it is not given,
+            they are values where the loss shows that they are no logits.
         scheduler: One or a list, stepped after each update.
         scaler: A `GradScaler`.
         average: An `AveragedModel`, or an object with `update(model)` or `update()`.
@@ -56,7 +63,7 @@ class Learner:
         *,
         loss: OnBatch | None = None,
         predict: OnBatch | None = None,
-        outputs: str | None = None,
+        outputs: str = _PRESUMED,
         scheduler: Any = None,
         scaler: torch.amp.GradScaler | None = None,
         average: Any = None,

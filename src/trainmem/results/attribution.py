@@ -81,8 +81,11 @@ class AttributionResult(Result):
         if reason := self.unsound(self.frame) or self.unsound(rows):
             return "No verdict.", f"That is because {reason}."
         total = self.figures_for(rows, "d2")
-        if total["mean"] <= self.noise_floor[self.metric]:
-            return "Nowhere that this probe shows.", "After B the branches' predictions agree."
+        if total["mean"] <= self.resolution(self.metric):
+            return (
+                "Nowhere that this probe shows.",
+                "After B the branches' predictions agree, up to rounding and the noise floor.",
+            )
         table = self.summary[self.summary["metric"] == self.metric]
         ranked = table[table["mean"] != 0].sort_values("mean", ascending=False).to_dict("records")
         shares = "; ".join(f"{_name(r['carrier'], r['part'])} {self.phrase(r)}" for r in ranked[:4])
@@ -90,6 +93,8 @@ class AttributionResult(Result):
             f"After B the branches are {self.phrase(total, signed=False)} apart in {self.metric}. "
             f"{'The largest shares' if len(ranked) > 4 else 'The shares'}: {shares}."
         )
+        if any(row["carrier"] == "schedule" for row in ranked):
+            detail += " The schedule's share includes what the optimizer keeps in its groups."
         first = _name(ranked[0]["carrier"], ranked[0]["part"])
         if len(ranked) == 1:
             return f"All of it is in: {first}.", detail

@@ -17,13 +17,13 @@ if TYPE_CHECKING:
 _BACKFLOW = {
     "amplifies": "Yes. The same further training drove the two branches further apart.",
     "attenuates": "No back-flow. The same further training brought the two branches closer.",
-    "negligible": "No back-flow. The same further training left their distance as it was.",
+    "negligible": "No back-flow. The same further training kept their distance within the margin.",
     "inconclusive": "Cannot tell from this many seeds and repeats.",
 }
 _LARGEST = {"tv": 1.0, "hellinger": 1.0, "js": float(np.log(2))}
 _SUMMARY_COLUMNS = ["mean", "low", "high", "unit", "n", "verdict", "p", "noise_floor", "failed"]
 _MEANINGS = (
-    "carry: training as it is. reset: both branches get fresh optimizer state before B. "
+    "carry: training as it is. reset: before B, both branches get fresh state in {}. "
     "equalize: both get branch A's hidden state. transplant: both get branch A's weights, so "
     "only hidden state differs."
 )
@@ -35,7 +35,11 @@ class BackflowResult(Result):
     def _judged(self, rows: pd.DataFrame, metric: str) -> dict[str, Any]:
         units, floor = self.units(rows, "delta"), self.noise_floor[metric]
         estimate = self.interval(units)
-        judged = NO_VERDICT if self.unsound(rows) else verdict(estimate, self.margin(metric), floor)
+        judged = (
+            NO_VERDICT
+            if self.unsound(rows)
+            else verdict(estimate, self.margin(metric), self.resolution(metric))
+        )
         failed = int(np.isnan(rows["delta"].to_numpy()).sum())
         figures = (*estimate[:3], self.unit, len(units), judged, estimate.p, floor, failed)
         return dict(zip(_SUMMARY_COLUMNS, figures, strict=True))
@@ -118,9 +122,10 @@ class BackflowResult(Result):
         if not (self.frame["hidden"] != "").any() and not self.manifest["controls"]["faults"]:
             return "no"  # both branches entered B in one state
         # This Δ is a distance, so being above zero is no evidence; it has to clear the margin.
-        if row["low"] > max(self.margin(self.metric) or 0, row["noise_floor"]):
+        if row["low"] > max(self.margin(self.metric) or 0, self.resolution(self.metric)):
             return "yes"
-        return "no" if row["verdict"] == "negligible" or row["high"] == 0 else "cannot tell"
+        rounding = not row["noise_floor"] and row["high"] <= self.resolution(self.metric)
+        return "no" if row["verdict"] == "negligible" or rounding else "cannot tell"
 
     def findings(self) -> list[Finding]:
         return [
@@ -158,8 +163,15 @@ class BackflowResult(Result):
         carriers = ", ".join(
             sorted({c for cell in self.frame["hidden"].unique() for c in cell.split(", ") if c})
         )
+        named = ", ".join(self.manifest["settings"]["hidden"])
+        notes = [f"Only {named} was tested, as hidden= asks."] * bool(named) + self._despite_reset()
         if not carriers and not self.manifest["controls"]["faults"]:
-            return "No.", "The two histories left no difference outside what the probe can see."
+            where = (
+                f"in {named}"
+                if named
+                else "outside the weights, the buffers and what predict reads"
+            )
+            return "No.", " ".join([f"The two histories left no difference {where}.", *notes])
         detail = (
             f"From equal weights, hidden state alone ({carriers or 'none differed'}) moved the "
             f"predictions apart by {self.phrase(row, signed=False)}"
@@ -171,7 +183,20 @@ class BackflowResult(Result):
             "no": "Not to a degree that matters.",
             "cannot tell": "Cannot tell.",
         }
-        return answers[self.hidden_memory], " ".join([detail, *self._cause()])
+        return answers[self.hidden_memory], " ".join([detail, *self._cause(), *notes])
+
+    def _despite_reset(self) -> list[str]:
+        gap = self.headline("reset", self.contrasts)
+        if (
+            self.hidden_memory == "yes"
+            or gap is None
+            or gap["verdict"] not in ("amplifies", "attenuates")
+        ):
+            return []
+        return [
+            "A reset still changes Δ: it also drops the state that both branches have in common, "
+            "and so changes the steps themselves."
+        ]
 
     def _cause(self) -> list[str]:
         carry, equalize = self.headline("carry"), self.headline("equalize")
@@ -197,6 +222,11 @@ class BackflowResult(Result):
 
     def own_cautions(self) -> list[str]:
         cautions, frame = self._saturation(), self.frame
+        if not (frame["d1"].any() or frame["d2"].any() or frame["failed"].any()):
+            cautions.append(
+                "Every distance is exactly 0, as in a placebo. Unless that is meant, check that A "
+                "and A′ differ, and that predict reads what is trained."
+            )
         if frame["retried"].any():
             count = self._count(frame[frame["retried"]])
             cautions.append(
@@ -264,7 +294,11 @@ class BackflowResult(Result):
             )
             figures.append((figure, caption))
         sections = [
-            Section("The measurement", _MEANINGS, figures),
+            Section(
+                "The measurement",
+                _MEANINGS.format(", ".join(self.manifest["settings"]["reset"])),
+                figures,
+            ),
             Section("Back-flow", "The mean is of Δ = d2 − d1.", table=self.summary),
         ]
         if len(self.contrasts):

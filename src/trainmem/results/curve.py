@@ -3,14 +3,12 @@
 import math
 from functools import cached_property
 
-import numpy as np
 import pandas as pd
 
 from trainmem.report.page import Finding, Section
 from trainmem.report.plots import curve_plot
 from trainmem.results.result import Result
-from trainmem.stats.decay import half_life
-from trainmem.stats.intervals import Estimate, jackknife
+from trainmem.stats.decay import Decay, decay
 
 _REPEAT = ["seed", "repeat"]
 
@@ -48,23 +46,22 @@ class CurveResult(Result):
 
     @property
     def half_life(self) -> float | None:
-        """In steps, for the first metric. None without influence; infinite if past the horizon."""
-        mean = self._half_life(self.metric)[0].mean
-        return None if math.isnan(mean) else mean
+        """In steps, for the first metric. Infinite if past the horizon, and None if it has none."""
+        life = self._decays[self.metric][0].half_life
+        return None if math.isnan(life) else life
 
-    def _floor(self, metric: str) -> float:
-        """An influence that rounding alone could make has no half-life either."""
-        double = self.manifest["learner"]["dtype"] == "torch.float64"
-        rounding = float(np.finfo(np.float64 if double else np.float32).eps)
-        return max(self.noise_floor[metric], rounding**2 if metric == "js" else rounding)
+    @cached_property
+    def _decays(self) -> dict[str, tuple[Decay, int]]:
+        return {metric: self._decay(metric) for metric in self.frame["metric"].unique()}
 
-    def _half_life(self, metric: str) -> tuple[Estimate, int]:
+    def _decay(self, metric: str) -> tuple[Decay, int]:
         rows = self._lags[self._lags["metric"] == metric].dropna(subset="influence")
         rows = rows.assign(unit=self.unit_of(rows))
         units = rows.pivot_table("influence", "unit", "lag").dropna(axis="columns").to_numpy()
-        if not units.size or units[:, 0].mean() <= self._floor(metric) or self.unsound(self._whole):
-            return Estimate(math.nan), len(units)
-        return jackknife(units, half_life), len(units)
+        visible = units.size and units[:, 0].mean() / 2 > self.resolution(metric)
+        return decay(units) if visible and not self.unsound(self._whole) else Decay(math.nan), len(
+            units
+        )
 
     @cached_property
     def summary(self) -> pd.DataFrame:
@@ -80,11 +77,11 @@ class CurveResult(Result):
         long = pd.DataFrame(statistics).reset_index().melt(keys, var_name="statistic")
         lives = []
         for metric in self.frame["metric"].unique():
-            (mean, low, high, *_), count = self._half_life(metric)
+            (mean, low, high, *_), count = self._decays[metric]
             where = {"statistic": "half_life", "condition": "influence", "metric": metric}
             figures = {
                 "mean": mean,
-                "low": np.maximum(low, 0),
+                "low": low,
                 "high": high,
                 "unit": self.unit,
                 "n": count,
@@ -111,28 +108,41 @@ class CurveResult(Result):
     def _duration(self) -> tuple[str, str]:
         if reason := self.unsound(self._whole):
             return "No verdict.", f"That is because {reason}."
-        if self.half_life is None:
+        own = self.influence[self.influence["metric"] == self.metric]
+        if not own["mean"].max() / 2 > self.resolution(self.metric):
             return (
                 "It has no influence to measure.",
-                "Its effect on the first step is at the noise floor.",
+                "In no step of B does its effect stand clear of rounding and the noise floor.",
             )
-        own = self.influence[self.influence["metric"] == self.metric]
         first = (
             "In the first step of B it moves the predictions by "
             f"{self.phrase(own.iloc[0], signed=False)}."
         )
-        if math.isinf(self.half_life):
+        if self.half_life is None:
+            peak, late = own.loc[own["mean"].idxmax()], own[own["mean"] > own["mean"].max() / 2]
             return (
-                f"Its half-life is > {len(own) - 1} steps, the last lag measured.",
-                f"{first} Lengthen B.",
+                "It has no half-life, since it does not fade steadily.",
+                f"{first} Its influence is largest at lag {peak['lag']}, and above half of that "
+                f"as late as lag {late['lag'].max()}, of {len(own) - 1} measured.",
             )
-        row = self.brief().iloc[-1]
-        interval = (
-            ""
-            if math.isnan(row["low"])
-            else f" (95% interval {row['low']:.3g} to {row['high']:.3g})"
+        return self._fading(self._decays[self.metric][0], len(own) - 1, first)
+
+    @staticmethod
+    def _fading(found: Decay, last: int, first: str) -> tuple[str, str]:
+        interval = f" (95% interval {found.low:.3g} to {found.high:.3g})"
+        if math.isinf(found.high):
+            interval = f" (95% interval from {found.low:.3g} up)"
+        if math.isnan(found.low) or math.isinf(found.low):
+            interval = ""
+        if found.shape != "exponential":
+            first += " It does not decay exponentially, so the figure is rough and has no interval."
+        if math.isfinite(found.half_life):
+            return f"Its half-life is {found.half_life:.3g} steps{interval}.", first
+        verb = "may be" if found.low < last else "is"
+        return (
+            f"Its half-life {verb} > {last} steps, the last lag measured{interval}.",
+            f"{first} Lengthen B.",
         )
-        return f"Its half-life is {self.half_life:.3g} steps{interval}.", first
 
     def _course(self) -> list[Finding]:
         table = self.brief()
@@ -163,7 +173,10 @@ class CurveResult(Result):
             influence.axes[0].axvline(self.half_life, color="0.5", linewidth=0.8)
         figures = [
             (distance, f"Step 0 is before B. {band}"),
-            (influence, "What hidden state does in one step; an upright line marks the half-life."),
+            (
+                influence,
+                "What hidden state does in one step; an upright line marks the half-life, if any.",
+            ),
         ]
         return [
             Section("The measurement", "", figures),

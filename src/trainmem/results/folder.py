@@ -3,7 +3,7 @@
 import hashlib
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from trainmem.files import to_json, write_atomically
 
 FORMAT, VERSION = "trainmem-run", 1
 MANIFEST, SUMMARY, REPORT = "manifest.json", "summary.csv", "report.html"
-MEASUREMENTS = "measurements.parquet"
+MEASUREMENTS, DIAGNOSTICS = "measurements.parquet", "diagnostics.parquet"
 JOURNAL = "parts/journal.json"  # present where the run can be continued
 
 
@@ -23,6 +23,9 @@ def write_data(
 ) -> None:
     """The manifest goes last and holds each table's hash, so a torn save cannot pass as whole."""
     hashes = {}
+    if (folder / MANIFEST).exists():
+        listed = read_versioned(folder / MANIFEST, FORMAT, VERSION).get("tables", {})
+        check_free(folder, [name for name in tables if name not in {MEASUREMENTS, *listed}])
     for name, table in tables.items():
         content = table.to_parquet(index=False)
         hashes[name] = hashlib.sha256(content).hexdigest()
@@ -66,8 +69,10 @@ def read_versioned(file: Path, kind: str, newest: int) -> dict[str, Any]:
     return dict(content)
 
 
-def check_free(folder: Path) -> None:
-    for name in (MANIFEST, MEASUREMENTS, SUMMARY, REPORT):
+def check_free(
+    folder: Path, names: Iterable[str] = (MANIFEST, MEASUREMENTS, DIAGNOSTICS, SUMMARY, REPORT)
+) -> None:
+    for name in names:
         if (folder / name).exists():
             raise InputError(
                 f"{folder} already holds a {name} that would be lost; use another folder."

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from trainmem.errors import InputError
-from trainmem.results.folder import MEASUREMENTS, read_data
+from trainmem.results.folder import DIAGNOSTICS, MEASUREMENTS, read_data
 from trainmem.results.registry import RESULTS
 from trainmem.results.result import Report, checked_analysis
-from trainmem.results.study import DIAGNOSTICS, StudyResult
+from trainmem.results.study import StudyResult
 
 
 def load(path: str | Path, *, interval: str | None = None) -> Report:

@@ -70,7 +70,10 @@ def _against_reset(table: pd.DataFrame) -> Section | None:
         axes.locator_params(nbins=5)
         axes.margins(0.1)
         figure.legend(dots, list(groups), loc="outside lower center", ncols=3)
-    text = f"A reset changes the sign of the mean Δ in {flipped.sum()} of {len(means)} cells."
+    text = (
+        f"A reset changes the sign of the mean Δ in {flipped.sum()} of {len(means)} cells. The "
+        "count is of estimates, so it includes means that cannot be told from 0."
+    )
     caption = (
         "Each dot is one cell; a ring marks a change of sign. On the dotted line a reset changes "
         "nothing."
@@ -122,7 +125,7 @@ def _dose_response(table: pd.DataFrame) -> Section | None:
         return None
     text = (
         f"Δ under carry, in the regimes whose B is weak; R² over all models is {found[1]:.3f}. "
-        "Three regimes fix three coefficients exactly, and they differ in other ways too, so "
+        "Few regimes fix the three coefficients, and they differ in other ways too, so "
         "the slopes describe these regimes and do not isolate a cause."
     )
     return Section("Dose–response", text, table=found[0])

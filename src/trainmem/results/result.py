@@ -20,6 +20,7 @@ from trainmem.stats.arguments import check_positive
 from trainmem.stats.intervals import Estimate, pooled_bootstrap, t_interval
 
 INTERVALS = ("t", "pooled-bootstrap")
+FEW_REPEATS = 8
 MARGINS = {"tv": 1e-3, "hellinger": 1e-3, "js": 1e-6, "rms": None}  # js is quadratic in the gap
 
 
@@ -115,6 +116,12 @@ class Result(Report):
         probe, placebo = (self.manifest["controls"][name] for name in ("probe", "placebo"))
         return {m: max(probe.get(m, 0.0), placebo.get(m, 0.0)) for m in {**probe, **placebo}}
 
+    def resolution(self, metric: str) -> float:
+        """The noise floor, or the rounding of the outputs if that is larger."""
+        double = self.manifest["learner"]["dtype"] == "torch.float64"
+        rounding = 1e-14 if double else float(np.finfo(np.float32).eps)
+        return max(self.noise_floor[metric], rounding**2 if metric == "js" else rounding)
+
     def margin(self, metric: str) -> float | None:
         given = self.manifest["analysis"].get("margin")
         if isinstance(given, Mapping):
@@ -169,16 +176,22 @@ class Result(Report):
         if row["low"] == row["high"]:
             notes.append(f"in every {self.unit}")
         elif not math.isnan(row["low"]):
-            notes.append(
-                f"95% interval {number(row['low'], signed)} to {number(row['high'], signed)}"
-            )
+            low = row["low"] if signed else max(row["low"], 0)  # no distance is negative
+            kind = "rough interval" if (metric or self.metric) == "js" else "95% interval"
+            notes.append(f"{kind} {number(low, signed)} to {number(row['high'], signed)}")
         if floor := self.noise_floor.get(metric or self.metric):
             notes.append(f"noise floor {number(floor, False)}")
         return f"{text} ({'; '.join(notes)})" if notes else text
 
     def scope(self) -> str:
         """What the intervals are intervals for."""
-        models, repeats = len(set(self._models.values())), self._count(self.frame)
+        finite = self.frame[self.frame[self.value].notna()]
+        models, repeats = (
+            len({self._models[s] for s in finite["seed"].unique()}),
+            self._count(finite),
+        )
+        if not repeats or (self.unit == "seed" and models == 1):
+            return "Too few repeats were finite to give an interval."
         if self._pooled:
             return (
                 f"The intervals are a bootstrap over all {repeats} repeats pooled, so they are "
@@ -188,7 +201,11 @@ class Result(Report):
             return f"The intervals are over {models} separately trained models ({repeats} repeats)."
         if repeats == 1:
             return "One repeat gives no interval, and holds for this one checkpoint only."
-        return f"The intervals are over {repeats} repeats, and hold for this one checkpoint only."
+        few = f" With under {FEW_REPEATS} repeats, those of distances cover nearer 90% than 95%."
+        return (
+            f"The intervals are over {repeats} repeats, and hold for this one checkpoint only."
+            + few * (repeats < FEW_REPEATS and self.metric != "loss")
+        )
 
     @staticmethod
     def _count(rows: pd.DataFrame) -> int:
@@ -249,6 +266,11 @@ class Result(Report):
             cautions.append(
                 f"The {seeds} seeds gave only {models} distinct model{'s' * (models > 1)}, and "
                 "equal models count as one; make build(seed) depend on its seed."
+            )
+        if self.metric == "js":
+            cautions.append(
+                "js is a squared distance, so its repeats are skewed, and its intervals cover as "
+                "little as 83% in place of 95%; use tv for verdicts."
             )
         return [*cautions, *self.own_cautions(), *self.manifest.get("remarks", [])]
 

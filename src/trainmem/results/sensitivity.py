@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
+from scipy.special import stdtrit
 
 from trainmem.report.page import Finding, Section
 from trainmem.report.plots import dot_plot
@@ -34,7 +35,7 @@ class SensitivityResult(Result):
 
     def findings(self) -> list[Finding]:
         limits = (
-            "The other measurements treat the probe as fixed, so their intervals leave this error "
+            "Except for a switch's, other intervals treat the probe as fixed and leave this error "
             f"out. It assumes that the probe's examples are independent. {self.scope()}"
         )
         return [
@@ -48,16 +49,19 @@ class SensitivityResult(Result):
         table = self.brief()
         whole, smallest = table.iloc[-1], table.iloc[0]  # the smallest size has the most subsets
         # The error of a mean over examples falls as one over the root of their number.
-        error = 1.96 * smallest["spread"] * math.sqrt(smallest["size"] / whole["size"])
+        quantile = float(stdtrit(smallest["subsets"] - 1, 0.975))
+        error = quantile * smallest["spread"] * math.sqrt(smallest["size"] / whole["size"])
         half = (whole["high"] - whole["low"]) / 2
         detail = f"On all {whole['size']} examples Δ = {self.phrase(whole)}."
         if smallest["subsets"] < 8 or math.isnan(half):
             return "Cannot tell.", f"{detail} That takes an interval, and 8 subsets of one size."
         detail += (
-            f" Another probe of this size would move it by up to about {number(error, False)}."
+            f" The choice of the probe adds an error of ±{number(error, False)} to that, at 95%."
         )
-        if error <= half:
-            return f"Yes: the probe adds less error than the {self.unit}s do.", detail
+        if error <= half / 1.5:  # both are estimates, so a near tie decides nothing
+            return f"Yes: the probe adds no more error than the {self.unit}s do.", detail
+        if error <= half * 1.5:
+            return f"The probe adds about as much error as the {self.unit}s do.", detail
         needed = (
             f" About {whole['size'] * (error / half) ** 2:,.0f} examples would even them."
             if half

@@ -10,18 +10,18 @@ from trainmem.report.page import Finding, Section
 from trainmem.report.plots import dot_plot
 from trainmem.results import published_study
 from trainmem.results.backflow import BackflowResult
+from trainmem.results.folder import DIAGNOSTICS
 from trainmem.results.registry import RESULTS
 from trainmem.results.result import Report, Result, listing
 from trainmem.stats.intervals import NO_VERDICT, Estimate
 
-DIAGNOSTICS = "diagnostics.parquet"
 KEYS = ["data", "model", "optimizer", "regime", "stage"]
 FEW_CELLS = 12  # up to this many are named and drawn one by one
 
 _BACKFLOW = {
     "amplifies": "Back-flow",
     "attenuates": "The branches drew closer",
-    "negligible": "No change",
+    "negligible": "No change beyond the margin",
     "inconclusive": "Cannot tell",
     NO_VERDICT: "No verdict",
 }
@@ -100,13 +100,16 @@ class StudyResult(Report):
 
     def findings(self) -> list[Finding]:
         first = next(iter(self.cells.values()))
+        limits = first.findings()[-1]
+        if len({cell.scope() for cell in self.cells.values()}) > 1:
+            counts = "The cells differ in their number of models or repeats; see unit and n."
+            limits = Finding(limits.question, "", limits.detail.replace(first.scope(), counts))
         if not self._backflows:
             leads = {name: cell.findings()[0] for name, cell in self.cells.items()}
             return [
                 *(Finding(f"{n}: {f.question}", f.answer, f.detail) for n, f in leads.items()),
-                first.findings()[-1],
+                limits,
             ]
-        limits = first.findings()[-1]
         corrected = (
             f"{limits.detail} Verdicts are corrected for the number of cells (Benjamini–Hochberg)."
         )

@@ -52,7 +52,8 @@ class TomographyResult(Result):
         """The fewest last slots that predict a held-out sequence with R² ≥ 0.95, else all slots."""
         if self.unsound(self.frame):
             return None
-        if not self.effects["mean"].any() and not self.interactions["mean"].any():
+        largest = max(self.effects["mean"].max(), self.interactions["mean"].max())
+        if largest <= self.resolution(self.metric):
             return 0
         return self._depth_by("mean")
 
@@ -75,11 +76,11 @@ class TomographyResult(Result):
             return [Finding(_QUESTION, "No verdict.", f"That is because {reason}."), last]
         orders = self.order_effects[self.order_effects["metric"] == self.metric]
         top = orders.loc[orders["mean"].idxmax()]
-        margin = max(self.margin(self.metric) or 0, self.noise_floor[self.metric])
+        margin = max(self.margin(self.metric) or 0, self.resolution(self.metric))
         answer = (
             "Yes."
             if top["low"] > margin
-            else "No."
+            else "Not to a degree that matters."
             if (orders["high"] <= margin).all()
             else "Cannot tell."
         )
@@ -96,7 +97,10 @@ class TomographyResult(Result):
     def _depth(self) -> tuple[str, str]:
         effects, slots = self.effects["mean"], len(self.effects)
         if self.depth == 0:
-            return "Not at all.", "Every sequence of these histories gives the same predictions."
+            return (
+                "Not at all.",
+                "No slot, and no pair of slots, moves the predictions beyond rounding and noise.",
+            )
         detail = (
             f"The choice in the last slot moves the outputs by {number(effects.iloc[0], False)}, "
             "and "
@@ -106,18 +110,30 @@ class TomographyResult(Result):
         fewest, most = self._depth_by("high"), self._depth_by("low")
         if fewest != most:
             detail += f" The intervals of R² allow a depth from {fewest} to {most}."
+        if self.depth != 1:
+            detail += (
+                " The weights alone give such a depth, as under plain SGD, so it is no sign of "
+                "hidden state; backflow's transplant condition tests for that."
+            )
+        if self._sampled and not (self._term("r2", [])["mean"] >= ENOUGH_R2).any():
+            return "Cannot tell: the sample is too small to predict the outcome.", detail
         if self.depth == slots:
-            return f"All {slots} slots matter; the memory may be deeper still.", detail
+            return f"Back to the first of the {slots} slots, and perhaps further.", detail
         return f"The last {self.depth} of {slots} slots predict the outcome.", detail
+
+    @property
+    def _sampled(self) -> bool:
+        settings = self.manifest["settings"]
+        return bool(
+            0 < (settings["sample"] or 0) < len(self.manifest["phases"]) ** settings["slots"]
+        )
 
     def own_cautions(self) -> list[str]:
         sampled = (
             "The design is a fixed random sample of the sequences, so higher-order terms leak "
             "into these, and small ones come out too large."
         )
-        settings = self.manifest["settings"]
-        partial = 0 < (settings["sample"] or 0) < len(self.manifest["phases"]) ** settings["slots"]
-        return [sampled] * partial
+        return [sampled] * self._sampled
 
     def sections(self) -> list[Section]:
         band = f"The band is the 95% interval over {self.unit}s."

@@ -75,6 +75,8 @@ def opened(out: str | Path | None, identity: Mapping[str, Any]) -> Iterator[Jour
         return
     journal, file = Journal(Path(out)), Path(out) / JOURNAL
     journal.identity = json.loads(to_json(identity))
+    if not file.exists():
+        check_free(Path(out))  # before anything is made in it
     file.parent.mkdir(parents=True, exist_ok=True)
     try:
         lock = filelock.FileLock(file.with_suffix(".lock")).acquire(blocking=False)
@@ -83,9 +85,9 @@ def opened(out: str | Path | None, identity: Mapping[str, Any]) -> Iterator[Jour
             f"Another run is writing to {out}; wait for it, or use another folder."
         ) from None
     with lock:
-        if not file.exists():
-            check_free(Path(out))
-        elif any(file.parent.rglob("*.parquet")):
+        if not (file.exists() and any(file.parent.rglob("*.parquet"))):
+            check_free(Path(out))  # without its parts, a result cannot be shown to be this run's
+        else:
             stored = read_versioned(file, FORMAT, VERSION)
             if changed := differences(stored["identity"], journal.identity):
                 raise changed_since(out, "; ".join(changed))

@@ -1,8 +1,91 @@
 """How fast a curve falls."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
+
+from trainmem.stats.intervals import bootstrap_t
+
+REACH = 1.25  # half-lives that the fit spans: longer is steadier, but less true to a bent curve
+CLEAR = 0.25  # the largest error of the fall over that span, as a share of it
+MISFIT = 0.15  # in the logarithm, beyond which a curve does not count as exponential
+
+
+class Decay(NamedTuple):
+    half_life: float  # infinite if past the last lag
+    low: float = math.nan
+    high: float = math.nan
+    # "exponential"; "bent" if it is so only at first; "other" if not even there. Only the first
+    # has an interval, since only there did it cover in benchmarks/measurement_calibration.py.
+    shape: str = "exponential"
+
+
+def decay(curves: np.ndarray) -> Decay:
+    """The half-life of the mean of independent curves, given as rows, with a 95% interval.
+
+    Noise makes a curve cross half of its start too early, so an exponential is fitted. Where none
+    fits, the crossing counts if the curve stays below it, and else there is no half-life.
+    """
+    mean = curves.mean(axis=0)
+    if len(mean) < 2:
+        return Decay(math.inf)
+    span = _span(mean)
+    if not _fits(curves[:, :span]):
+        crossing = half_life(mean)
+        stays = math.isinf(crossing) or (mean[np.arange(len(mean)) > crossing] <= mean[0] / 2).all()
+        return Decay(crossing if stays else math.nan, shape="other")
+    rate = bootstrap_t(curves, lambda curve: _rate(curve[: _span(curve)]))
+    life, low, high = (
+        math.inf if each <= 0 else math.log(2) / each for each in (rate.mean, rate.high, rate.low)
+    )
+    life = life if life <= len(mean) - 1 else math.inf
+    return Decay(life, low, high) if _fits(curves[:, : 4 * span]) else Decay(life, shape="bent")
+
+
+def _span(curve: np.ndarray) -> int:
+    """The fewest first lags that span `REACH` of their own half-lives, if the curve stays down."""
+    if len(curve) < 2 or not curve[0] > 0:
+        return len(curve)
+    logs, lags = np.log(np.maximum(curve, curve[0] * 1e-30)), np.arange(len(curve))
+    count, sums = lags[1:] + 1.0, np.cumsum(logs)[1:]
+    slopes = (np.cumsum(lags * logs)[1:] - sums * (count - 1) / 2) / (count * (count**2 - 1) / 12)
+    starts = sums / count - slopes * (count - 1) / 2
+    roughness = _roughness(logs)
+    for index in np.flatnonzero(-slopes * (count - 1) >= REACH * math.log(2)):
+        span = int(index) + 2
+        after = logs[span : 2 * span + 8]
+        clear = roughness * math.sqrt(12 / span) < CLEAR * REACH * math.log(2)
+        if not len(after) or (clear and after.mean() <= starts[index] - math.log(2)):
+            return span
+    return len(curve)
+
+
+def _roughness(logs: np.ndarray) -> float:
+    """The standard deviation of noise that is independent from lag to lag."""
+    return float(np.median(np.abs(np.diff(logs, 2)))) / 1.65 if len(logs) > 2 else 0.0
+
+
+def _rate(curve: np.ndarray) -> float:
+    lags = np.arange(len(curve)) - (len(curve) - 1) / 2
+    return -float(lags @ np.log(np.maximum(curve, np.finfo(float).tiny)) / (lags @ lags))
+
+
+def _fits(curves: np.ndarray) -> bool:
+    """Whether an exponential leaves little in the mean curve that noise does not explain."""
+    if not (curves > 0).all():
+        return False
+
+    def residuals(curve: np.ndarray) -> np.ndarray:
+        flat = np.log(curve) + _rate(curve) * np.arange(len(curve))
+        return flat - flat.mean()
+
+    count, total = len(curves), curves.sum(axis=0)
+    noise = _roughness(np.log(total)) ** 2
+    if count > 1:
+        left_out = [residuals(np.delete(curves, i, axis=0).sum(axis=0)) for i in range(count)]
+        noise = (count - 1) * float(np.var(left_out, axis=0).mean())
+    return float(np.mean(residuals(total) ** 2)) - 2 * noise <= MISFIT**2
 
 
 def half_life(influence: np.ndarray) -> float:

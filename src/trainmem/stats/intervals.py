@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from scipy.special import stdtr, stdtrit
 
 BOOTSTRAP_SAMPLES = 2000
+ERROR_SAMPLES = 100  # enough for a standard error, which needs no tails
 NO_VERDICT = "no verdict"
 
 
@@ -45,17 +46,18 @@ def crossed_interval(rows: ArrayLike, columns: ArrayLike, level: float = 0.95) -
     return _student(float(samples[0].mean()), math.sqrt(variances.sum()), freedom, level)
 
 
-def jackknife(units: ArrayLike, statistic: Callable[[np.ndarray], float]) -> Estimate:
-    """A t interval for a smooth function of the units' mean, such as a curve's half-life."""
+def bootstrap_t(units: ArrayLike, statistic: Callable[[np.ndarray], float]) -> Estimate:
+    """A t interval for a function of the units' mean, with the bootstrap's standard error.
+
+    Unlike the jackknife's, that error also holds for a function with jumps.
+    """
     values = np.asarray(units, dtype=float)
     whole, n = statistic(values.mean(axis=0)), len(values)
-    if n < 2 or not math.isfinite(whole):
-        return Estimate(whole)
-    left_out = np.array([statistic(np.delete(values, i, axis=0).mean(axis=0)) for i in range(n)])
-    if not np.isfinite(left_out).all():
-        return Estimate(whole)
-    error = math.sqrt((n - 1) * left_out.var())
-    return _student(whole, error, n - 1, 0.95)
+    if n < 2 or (values == values[0]).all():
+        return Estimate(whole) if n < 2 else _certain(whole)
+    weights = np.random.default_rng(0).multinomial(n, np.full(n, 1 / n), ERROR_SAMPLES) / n
+    resampled = np.array([statistic(mean) for mean in weights @ values])
+    return _student(whole, math.sqrt(resampled.var(ddof=1) * n / (n - 1)), n - 1, 0.95)
 
 
 def pooled_bootstrap(repeats: ArrayLike) -> Estimate:

@@ -102,6 +102,11 @@ class Cluster(Here):
             raise
         except (OSError, ValueError) as error:
             raise InputError(f"No Dask scheduler answered at {address} ({error}).") from error
+        except TypeError as error:  # Dask's way of saying that it has no certificate
+            raise InputError(
+                f"Dask cannot connect to {address} ({error}); for TLS, set the "
+                "DASK_DISTRIBUTED__COMM__TLS__ variables that the manual's studies page lists."
+            ) from error
         if not self._client.nthreads():
             print(f"trainmem: waiting for workers to join {address}.", file=sys.stderr)
         self._executor = self._client.get_executor(pure=False)

@@ -7,12 +7,15 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from trainmem import histories
 from trainmem.errors import InputError, warn
 from trainmem.results.result import checked_analysis
+from trainmem.runner.journal import differences
 from trainmem.state.rng import global_generators, global_state_preserved, reseed
 from trainmem.state.values import fingerprint
-from trainmem.study import building
+from trainmem.study import building, tracing
 from trainmem.study.code import Code, gather, is_own, own_files, resolve
 from trainmem.study.settings import Cell, Study, cells, locate, read_study
 from trainmem.study.tasks import Order, software
@@ -29,7 +32,11 @@ class Plan:
     code: Code
     data: dict[str, zoo.Data]
     fingerprints: dict[str, str]  # of the data
+    folder: Path  # of the study file
     cautions: dict[str, list[str]] = field(default_factory=dict)  # about the data
+    files: dict[str, str] = field(default_factory=dict)  # hashes of what the user's code reads
+    trials: dict[str, list[float]] = field(default_factory=dict)  # by cell, if it has such code
+    continued: dict[str, Any] = field(default_factory=dict)  # stored `ingredients`, by cell
 
     def recipes(self, cells: Iterable[Cell]) -> Iterator[building.Recipe]:
         """Neighbours with the same data share one conversion of it to tensors."""
@@ -52,7 +59,28 @@ class Plan:
     def ingredients(self, cell: Cell) -> dict[str, Any]:
         """By cell, so that mending the code of one that failed does not undo the others."""
         code = self._sources(building.references(self.study, cell))
-        return {"data": {cell.key["data"]: self.fingerprints[cell.data]}, "code": code}
+        own = {"files": self.files, "trial": self.trials.get(cell.id)} if code else {}
+        return {"data": {cell.key["data"]: self.fingerprints[cell.data]}, "code": code, **own}
+
+    def has_own_code(self, cell: Cell) -> bool:
+        return bool(own_files(building.references(self.study, cell)))
+
+    def changes(self, cell: Cell, stored: dict[str, Any]) -> list[str]:
+        """Since `ingredients` was stored. Earlier versions stored fewer modules, and no trial."""
+        now = self.ingredients(cell)
+        code = {name: now["code"].get(name) for name in stored["code"]}
+        found = differences(stored["data"], now["data"], "data")
+        found += differences(stored["code"], code, "code")
+        files = tracing.hashes(self.folder / name for name in stored.get("files", ()))
+        found = found or [
+            f"{name}, which your code reads, has changed"
+            for name, before in stored.get("files", {}).items()
+            if files.get(self.folder / name, before) != before
+        ]
+        before, after = stored.get("trial"), now.get("trial")
+        if not found and before and after and not np.allclose(before, after, rtol=1e-3):
+            found = [f"your code gives other numbers in a trial step of {cell.name}"]
+        return found
 
     def _sources(self, references: list[str]) -> dict[str, str]:
         own = own_files(references)
@@ -69,6 +97,12 @@ class Plan:
             seed,
         )
         machine = (software(), study.threads, study.device)
+        # A continued cell keeps the bases that it began with, since training may not repeat.
+        known = self.continued.get(cell.id) or self.ingredients(cell)
+        code = {name: value for name, value in code.items() if name in known["code"]}
+        if code and "files" in known:  # rounded, so that a processor's last digits do not matter
+            trial = [f"{value:.3g}" for value in (known["trial"] or [])[: tracing.OF_THE_BASE]]
+            code = {**code, **known["files"], "trial": " ".join(trial)}
         return (
             fingerprint(
                 [BASE_FORMAT, self.fingerprints[cell.data], cell.model, code, training, machine]
@@ -86,12 +120,17 @@ def read_plan(name: str, changes: dict[str, Any]) -> Plan:
     found = cells(study)
     building.counts(study, found[0])
     used = [reference for cell in found for reference in building.references(study, cell)]
-    code = gather([*study.data, *used], file.parent)
+    with tracing.files_read(bool(own_files(used))) as read:
+        code = gather(used, file.parent)
+    code = gather(study.data, file.parent) | code
     data = {
         name: _data(name, file.parent, code).cut(study.train_rows, study.probe)
         for name in study.data
     }
-    plan = Plan(file.stem, study, found, code, data, {n: fingerprint(d) for n, d in data.items()})
+    hashes = {name: fingerprint(each) for name, each in data.items()}
+    plan = Plan(file.stem, study, found, code, data, hashes, file.parent.resolve())
+    _trace(plan, read)
+    plan.code = gather([*study.data, *used], file.parent)  # with what functions imported
     for recipe in plan.recipes(found):
         building.check_parts(recipe)
         if (source := recipe.cell.data) not in plan.cautions:
@@ -100,6 +139,16 @@ def read_plan(name: str, changes: dict[str, Any]) -> Plan:
             for caution in plan.cautions[source]:
                 warn(f"In {source}: {caution}")
     return plan
+
+
+def _trace(plan: Plan, read: set[Path]) -> None:
+    """Run the user's parts once, since they may import modules and read files only when called."""
+    if own := [cell for cell in plan.cells if plan.has_own_code(cell)]:
+        with tracing.files_read() as called:
+            plan.trials = tracing.trials(plan.recipes(own))
+        sent = {Path(s.folder, name) for s in plan.code.values() for name, _ in s.files}
+        found = tracing.hashes(sorted((read | called) - sent))
+        plan.files = {os.path.relpath(path, plan.folder): value for path, value in found.items()}
 
 
 def _data_name(typed: str, folder: Path) -> str:

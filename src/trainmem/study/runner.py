@@ -2,6 +2,7 @@
 
 import errno
 import os
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from concurrent.futures.process import BrokenProcessPool
@@ -17,12 +18,13 @@ import torch
 from trainmem.errors import InputError, check_count
 from trainmem.files import write_atomically
 from trainmem.progress import progress
+from trainmem.results import folder
 from trainmem.results.study import StudyResult
 from trainmem.runner.assembly import assemble
 from trainmem.runner.counts import Work
 from trainmem.runner.description import versions
 from trainmem.runner.engine_choice import Choice
-from trainmem.runner.journal import Journal, changed_since, differences, opened
+from trainmem.runner.journal import Journal, changed_since, opened
 from trainmem.runner.resume import check_seeds_kept
 from trainmem.runner.seeds import Part
 from trainmem.study import tasks
@@ -33,6 +35,11 @@ from trainmem.study.settings import Cell
 
 USUAL_WORKERS = 4  # more need to be asked for, as each holds a model and the data
 DATA_COPIES = 4  # for each worker, on both sides of its pipe, while a task is being sent
+_LIMIT = (
+    "trainmem: continuing, as no change was found in your code, in the files that it reads or in a "
+    "trial step. A change in an installed package or the environment that shows only later in "
+    "training would go unnoticed; after one, use another folder."
+)
 
 
 def run_study(
@@ -42,15 +49,31 @@ def run_study(
         for cell in plan.cells:
             if journal.parts(cell.id):
                 check_seeds_kept(counts(plan.study, cell), journal, cell.id)
-                if changed := differences(
-                    journal.notes[f"made of{cell.id}"], plan.ingredients(cell)
-                ):
+                plan.continued[cell.id] = stored = journal.notes[f"made of{cell.id}"]
+                if changed := plan.changes(cell, stored):
                     raise changed_since(out, "; ".join(changed))
+        if any(plan.has_own_code(cell) and journal.parts(cell.id) for cell in plan.cells):
+            print(_LIMIT, file=sys.stderr)
         with _executor(plan, workers, scheduler) as executor:
             failures = _Dispatch(plan, journal, executor, cache or out / "bases").finish()
         result = _result(plan, journal, failures)
+        _check_nothing_lost(result, out)
         result.write(out)
     return result
+
+
+def _check_nothing_lost(result: StudyResult, out: Path) -> None:
+    """A cell that fails when a study is extended must not drop out of the earlier result."""
+    if not (result.manifest["failures"] and (out / folder.MANIFEST).exists()):
+        return
+    earlier = folder.read_versioned(out / folder.MANIFEST, folder.FORMAT, folder.VERSION)
+    known = {failure["cell"] for failure in earlier["failures"]}
+    for failure in result.manifest["failures"]:
+        if failure["cell"] not in known:
+            raise InputError(
+                f"{failure['cell']} failed ({failure['error']}), so the earlier result in {out} "
+                "stays as it was; the finished work is kept, and the same command continues it."
+            )
 
 
 def usual_workers(plan: Plan) -> int:
@@ -191,7 +214,8 @@ def _result(plan: Plan, journal: Journal, failures: dict[str, str]) -> StudyResu
         frame, manifest = assemble(job, counts(study, cell), journal, analysis, cell.id)
         frames[cell.diagnostics].append(frame.assign(**cell.key)[[*cell.key, *frame]])
         if not cell.diagnostics:
-            about = {"key": cell.key, "regime": cell.regime.model_dump(), **plan.ingredients(cell)}
+            made_of = {kind: plan.ingredients(cell)[kind] for kind in ("data", "code")}
+            about = {"key": cell.key, "regime": cell.regime.model_dump(), **made_of}
             described.append({**about, "manifest": manifest})
     failed = [
         {"cell": cell.name, "error": failures[cell.id]}
