@@ -78,10 +78,7 @@ class Learner:
     ) -> None:
         self.model, self.optimizers, self.schedulers = model, as_list(optimizer), as_list(scheduler)
         self.loss, self.predict = loss or default_loss, predict or default_predict
-        self.outputs, self.declares_outputs = (
-            "logits" if outputs is None else outputs,
-            bool(outputs),
-        )
+        self.outputs, self.declares_outputs = str(outputs), outputs is not _PRESUMED
         self.scaler, self.average = scaler, average
         self.extras = extras or {}
         self.clip, self.accumulate, self.autocast, self.step = clip, accumulate, autocast, step
