@@ -1,17 +1,26 @@
-"""False alarms and power of `trainmem stream`, on chains whose truth is known.
+"""False alarms, power and coverage of `trainmem stream`, on logs whose truth is known.
 
 python benchmarks/stream_calibration.py [REPEATS [PART OF A CASE'S NAME]]
+
+A name begins with its table: tests, drift or bars.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
+from scipy.signal import lfilter
 
-from trainmem.streams.drift import drift_test
+from trainmem.streams.chain import stationary
+from trainmem.streams.drift import drift_test, leaves_for_good
+from trainmem.streams.error_bars import error_bars
+from trainmem.streams.mimic import fit_mimic
 from trainmem.streams.order import order_test, order_within_runs
 from trainmem.streams.sequences import Sequences
 from trainmem.streams.sharing import sharing_test
+
+Draw = Callable[[np.random.Generator], Sequences]
 
 
 def dense(rng: np.random.Generator) -> np.ndarray:
@@ -38,50 +47,141 @@ def walk(matrix: np.ndarray, runs: int, steps: int, rng: np.random.Generator) ->
     return paths.T
 
 
-def as_log(paths: np.ndarray) -> Sequences:
-    runs, steps = paths.shape
-    labels, names = (list(map(str, range(count))) for count in (paths.max() + 1, runs))
-    return Sequences(paths.ravel(), labels, np.arange(runs) * steps, np.arange(runs), names)
+def as_log(runs: Sequence[np.ndarray] | np.ndarray, values: np.ndarray | None = None) -> Sequences:
+    labels, states = np.unique(np.concatenate(list(runs)), return_inverse=True)
+    lengths, numbers = np.array([len(run) for run in runs]), np.arange(len(runs))
+    starts, names = np.cumsum(lengths) - lengths, list(map(str, numbers))
+    return Sequences(
+        states.astype(np.int32), list(map(str, labels)), starts, numbers, names, values=values
+    )
 
 
-def lag_copy(runs: int, steps: int, rng: np.random.Generator) -> np.ndarray:
+def chain(kind: Callable, runs: int, steps: int, rng: np.random.Generator) -> Sequences:
+    return as_log(walk(kind(rng), runs, steps, rng))
+
+
+def lag_copy(runs: int, steps: int, rng: np.random.Generator) -> Sequences:
     pairs = np.array([[0.9, 0.1, 0, 0], [0, 0, 0.9, 0.1], [0.1, 0.9, 0, 0], [0, 0, 0.1, 0.9]])
-    return walk(pairs, runs, steps, rng) % 2
+    return as_log(walk(pairs, runs, steps, rng) % 2)
 
 
-def slow_hidden(runs: int, steps: int, rng: np.random.Generator) -> np.ndarray:
-    mood = walk(np.array([[0.98, 0.02], [0.02, 0.98]]), runs, steps, rng)
-    return (rng.random(mood.shape) < 0.3 + 0.4 * mood).astype(np.int32)
+def coin(chances: np.ndarray, rng: np.random.Generator) -> Sequences:
+    return as_log((rng.random(chances.shape) < chances).astype(int))
 
 
-def alarms(draw: Callable[[np.random.Generator], np.ndarray], repeats: int) -> np.ndarray:
-    rng, found = np.random.default_rng(0), []
-    for _ in range(repeats):
-        log = as_log(draw(rng))
-        test, shared = order_test(log, 1, rng), None
-        order = order_within_runs(log, 4, rng)
-        if len(log.run_names) > 1:
-            shared = sharing_test(log, order, rng).p
-        found.append([test.p, test.p_calibrated, shared, drift_test(log, order, rng).p])
-    ps = np.array(found, dtype=float)
-    return np.where(np.isnan(ps).all(axis=0), np.nan, (ps <= 0.05).mean(axis=0))
+def hidden(lean: float, flip: float, runs: int, steps: int, rng: np.random.Generator) -> Sequences:
+    """A coin whose bias flips between ½ - lean and ½ + lean, with chance `flip` a step."""
+    flips = (rng.random((runs, steps)) < flip).cumsum(axis=1) + rng.integers(2, size=(runs, 1))
+    return coin(0.5 + lean * (-1) ** flips, rng)
+
+
+def binned(values: np.ndarray) -> Sequences:
+    return as_log(np.searchsorted(np.quantile(values, [0.25, 0.5, 0.75]), values), values.ravel())
+
+
+def autoregression(keep: float, steps: int, rng: np.random.Generator) -> Sequences:
+    return binned(lfilter([1], [1, -keep], rng.normal(size=(1, steps + 1000)))[:, 1000:])
+
+
+def falling_loss(runs: int, steps: int, rng: np.random.Generator) -> Sequences:
+    return binned(rng.gamma(4, 0.25, (runs, steps)) * (0.1 + 50 / (25 + np.arange(steps))))
+
+
+def ruin(top: int, episodes: int, rng: np.random.Generator) -> Sequences:
+    """Fair walks from the middle, each until it reaches 0 or `top`."""
+    paths = top // 2 + np.pad(
+        rng.choice([-1, 1], (episodes, 10 * top**2)), [(0, 0), (1, 0)]
+    ).cumsum(1)
+    return as_log([path[: np.argmax(path % top == 0) + 1] for path in paths])
+
+
+def tests(log: Sequences, rng: np.random.Generator) -> list[float]:
+    test, order = order_test(log, 1, rng), order_within_runs(log, 4, rng)
+    shared = sharing_test(log, order, rng).p if len(log.run_names) > 1 else None
+    return [np.nan if p is None else p <= 0.05 for p in (test.p, test.p_calibrated, shared)]
+
+
+def drifts(log: Sequences, rng: np.random.Generator) -> list[float]:
+    """Whether the finding is "Yes" or "Probably", by the test or through transient states."""
+    order = order_within_runs(log, 4, rng) if len(log.run_names) > 1 else 1
+    p = drift_test(log, order, rng).p
+    return [p is not None and (p <= 0.05 or leaves_for_good(log, fit_mimic(log).chain))]
+
+
+def covers(truth: float, log: Sequences, rng: np.random.Generator) -> list[float]:
+    """Whether the first quantity's interval covers, if there is one, and whether there is."""
+    bars = error_bars(log, fit_mimic(log).chain, False)
+    shown = bool(bars) and np.isfinite(bars[0].low)
+    return [bars[0].low <= truth <= bars[0].high if shown else np.nan, shown]
+
+
+def sticky_shares(steps: int, rng: np.random.Generator) -> list[float]:
+    """The same for the share of every state of a sticky chain."""
+    matrix = sticky(rng)
+    log, truth = as_log(walk(matrix, 1, steps, rng)), stationary(matrix)
+    bars = error_bars(log, fit_mimic(log).chain, False)[1:]
+    hits = [b.low <= truth[int(b.quantity[-1])] <= b.high for b in bars if np.isfinite(b.low)]
+    return [np.mean(hits) if hits else np.nan, len(hits) / len(truth)]
+
+
+SHAPES = ((1, 300), (1, 1000), (3, 300), (20, 100), (200, 10))
+STEADY: dict[str, Draw] = {
+    **{
+        f"{kind.__name__} {runs} × {steps}": partial(chain, kind, runs, steps)
+        for kind in (dense, sparse, sticky, rare)
+        for runs, steps in SHAPES
+    },
+    "dense 1 × 120": partial(chain, dense, 1, 120),
+    "episodes, 100 to 0 or 5": partial(ruin, 5, 100),
+    "episodes, 20 to 0 or 12": partial(ruin, 12, 20),
+    "lag-2 copy 1 × 200": partial(lag_copy, 1, 200),
+    "lag-2 copy 20 × 200": partial(lag_copy, 20, 200),
+    "slow hidden 10 × 1000": partial(hidden, 0.2, 0.02, 10, 1000),
+    "slow hidden 1 × 1000": partial(hidden, 0.2, 0.02, 1, 1000),
+    "slow hidden 1 × 500": partial(hidden, 0.2, 0.02, 1, 500),
+    "binned AR(1) at 0.9, 1 × 500": partial(autoregression, 0.9, 500),
+}
+DRIFTING: dict[str, Draw] = {
+    "real: ramp 1 × 600": partial(coin, np.linspace(0.35, 0.65, 600)[None]),
+    "real: ramp 100 × 10": partial(coin, np.tile(np.linspace(0.35, 0.65, 10), (100, 1))),
+    "real: shift 1 × 1000": partial(coin, np.repeat([0.42, 0.58], 500)[None]),
+    "real: falling loss 1 × 1500": partial(falling_loss, 1, 1500),
+}
+MEANS: dict[str, tuple[float, Draw]] = {
+    "fair coin 1 × 100": (0.5, partial(coin, np.full((1, 100), 0.5))),
+    "fair coin 1 × 5000": (0.5, partial(coin, np.full((1, 5000), 0.5))),
+    "faint slow bias 1 × 20000": (0.5, partial(hidden, 0.02, 0.0005, 1, 20_000)),
+    "faint slow bias 5 × 4000": (0.5, partial(hidden, 0.02, 0.0005, 5, 4000)),
+    "slow hidden 1 × 1000": (0.5, partial(hidden, 0.2, 0.02, 1, 1000)),
+    "slow hidden 40 × 100": (0.5, partial(hidden, 0.2, 0.02, 40, 100)),
+    "AR(1) at 0.9, 1 × 500": (0.0, partial(autoregression, 0.9, 500)),
+    "AR(1) at 0.99, 1 × 2000": (0.0, partial(autoregression, 0.99, 2000)),
+    "beyond the limit: faint slow bias 1 × 20000": (0.5, partial(hidden, 0.02, 0.0001, 1, 20_000)),
+}
 
 
 def main(repeats: int, only: str) -> None:
-    print(f"Share of {repeats} logs with p <= 0.05")
-    print(f"{'':28}{'order, χ²':>12}{'calibrated':>12}{'shared law':>12}{'drift':>12}")
-    cases = [
-        (f"{kind.__name__} {r} × {n}", lambda rng, k=kind, r=r, n=n: walk(k(rng), r, n, rng))
-        for kind in (dense, sparse, sticky, rare)
-        for r, n in ((1, 300), (1, 1000), (3, 300), (20, 100), (200, 10))
-    ]
-    cases += [
-        ("lag-2 copy 1 × 200", lambda rng: lag_copy(1, 200, rng)),
-        ("lag-2 copy 20 × 200", lambda rng: lag_copy(20, 200, rng)),
-        ("slow hidden 10 × 1000", lambda rng: slow_hidden(10, 1000, rng)),
-    ]
-    for name, draw in (case for case in cases if only in case[0]):
-        print(f"{name:28}" + "".join(f"{rate:12.3f}" for rate in alarms(draw, repeats)), flush=True)
+    def on(draw: Draw, judge: Callable) -> Callable:
+        return lambda rng: judge(draw(rng), rng)
+
+    tables = {
+        "tests (p <= 0.05: order by χ², order calibrated, shared law)": {
+            name: on(draw, tests) for name, draw in STEADY.items()
+        },
+        "drift (reported)": {name: on(draw, drifts) for name, draw in (STEADY | DRIFTING).items()},
+        "bars (covering, shown)": {
+            **{name: on(draw, partial(covers, truth)) for name, (truth, draw) in MEANS.items()},
+            **{f"sticky shares 1 × {n}": partial(sticky_shares, n) for n in (300, 1000, 5000)},
+        },
+    }
+    for title, cases in tables.items():
+        print(f"{title}: shares of {repeats} logs")
+        for name, case in cases.items():
+            if only in f"{title.split()[0]} {name}":
+                rng = np.random.default_rng(0)
+                found = np.ma.masked_invalid(np.array([case(rng) for _ in range(repeats)], float))
+                rates = found.mean(axis=0).filled(np.nan)
+                print(f"  {name:46}" + "".join(f"{rate:8.3f}" for rate in rates), flush=True)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 import numpy as np
 
 MOST_BATCHES = 2000
+SLOW_WAVES = 6
+SLOW_SHARE = 20  # `slow_error` holds for correlation times up to one twentieth of the series
 
 
 def series_error(values: np.ndarray) -> tuple[float, float]:
@@ -31,6 +33,19 @@ def series_error(values: np.ndarray) -> tuple[float, float]:
     spectrum = residual * count / max(count - order - 1, 1) / (1 - weights.sum()) ** 2
     independent = min(count, count * covariances[0] / spectrum)
     return float(np.sqrt(spectrum * size / len(values))), max(1.0, independent / (order + 2))
+
+
+def slow_error(values: np.ndarray) -> tuple[float, float]:
+    """The same from the slowest cosine waves alone. It is noisy, but sees far longer memory.
+
+    Each wave's coefficient has about the variance of the mean, and none depends on the mean.
+    """
+    edges = np.unique(np.linspace(0, len(values), MOST_BATCHES + 1).astype(int))
+    sums = np.add.reduceat(values, edges[:-1], dtype=float)
+    sums -= sums.sum() * np.diff(edges) / len(values)
+    middles = (edges[:-1] + edges[1:]) / (2 * len(values))
+    waves = np.sqrt(2) * np.cos(np.pi * np.outer(np.arange(1, SLOW_WAVES + 1), middles))
+    return float(np.sqrt(np.mean((waves @ sums) ** 2)) / len(values)), float(SLOW_WAVES)
 
 
 def cluster_error(sums: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:

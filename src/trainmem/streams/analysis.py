@@ -127,7 +127,7 @@ def _analyse(
         order=estimate,
         order_within_runs=own_order if several else None,
         states_only_test=states_only,
-        drift=drift_test(log, own_order, for_drift),
+        drift=drift_test(log, own_order, for_drift, differ),
         sharing=sharing,
         components=components,
         spread=bool(grouping and grouping.spread),

@@ -19,6 +19,7 @@ CONCENTRATIONS = (*np.geomspace(0.5, 5000, 9), np.inf)
 class Component:
     groups: list[str]
     stationary: np.ndarray  # over all states
+    settled: bool = True  # False for the runs that have reached no closed class
 
 
 @dataclass(frozen=True)
@@ -156,6 +157,6 @@ def components_of(log: Sequences, members: np.ndarray, pooled: Chain) -> list[Co
             else:  # not absorbed yet, or episodes that end: the share of time in each state
                 states = log.states[np.repeat(own, log.run_lengths)]
                 law = np.bincount(states, minlength=len(law)) / len(states)
-            found.append((np.flatnonzero(own), law))
+            found.append((np.flatnonzero(own), law, bool(end >= 0)))
     found.sort(key=lambda item: item[0][0])
-    return [Component([log.run_names[run] for run in runs], law) for runs, law in found]
+    return [Component([log.run_names[run] for run in runs], law, ok) for runs, law, ok in found]

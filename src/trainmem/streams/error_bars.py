@@ -6,18 +6,22 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from trainmem.stats.long_run import cluster_error, series_error
+from trainmem.stats.long_run import cluster_error, series_error, slow_error
 from trainmem.streams.chain import Chain, long_run_variance, normalised
 from trainmem.streams.columns import label_numbers
 from trainmem.streams.mimic import transition_counts
 from trainmem.streams.sequences import Sequences
 
 MOST_STATES, LEAST_ROWS, MANY_RUNS, SHORT_PIECE = 10, 50, 30, 1000
+LEAST_DF = 3
 
 
 @dataclass(frozen=True)
 class ErrorBar:
-    """Standard errors of one mean. `low` and `high` are its 95% interval, from the data's own."""
+    """Standard errors of one mean. `low` and `high` are its 95% interval, from the data's own.
+
+    They are NaN where the log is too short for its memory.
+    """
 
     quantity: str
     mean: float
@@ -54,8 +58,9 @@ def error_bars(log: Sequences, pooled: Chain, runs_differ: bool) -> list[ErrorBa
         if clustered:
             sums = np.add.reduceat(kept, np.cumsum(sizes) - sizes, dtype=float)
             error, df = cluster_error(sums, sizes)
+            half = _half_width(error, df)
         else:
-            error, df = series_error(kept)
+            error, df, half = _within_runs(kept)
         mean, variance = float(kept.mean()), float(kept.var())
         effects = np.bincount(states, kept, len(visits)) - mean * np.bincount(
             states, None, len(visits)
@@ -64,14 +69,36 @@ def error_bars(log: Sequences, pooled: Chain, runs_differ: bool) -> list[ErrorBa
         extra = _mimic_covariance(log, pooled, visits / visits.sum(), effects)
         mimic = float(np.sqrt(np.maximum(variance + extra, 0) / len(kept)))
         independent = float(np.sqrt(variance / len(kept)))
-        half = float(special.stdtrit(df, 0.975) * error)
-        low, high = mean - half, mean + half
-        if values.dtype == bool:
-            low, high = max(low, 0.0), min(high, 1.0)
+        low, high = (
+            _share_interval(mean, half) if values.dtype == bool else (mean - half, mean + half)
+        )
         times = error / mimic if mimic > 1e-3 * independent else np.nan, error / independent
         unit = "run" if clustered else "step"
         bars.append(ErrorBar(name, mean, low, high, error, mimic, independent, *times, df, unit))
     return bars
+
+
+def _half_width(error: float, df: float) -> float:
+    return float(special.stdtrit(df, 0.975) * error)
+
+
+def _within_runs(values: np.ndarray) -> tuple[float, float, float]:
+    """A standard error, its degrees of freedom, and the half-width of the interval.
+
+    Memory too faint to detect can still double the error, so the interval is the wider of the two
+    estimates. The noisy one is reported as the error only where it is clearly the larger.
+    """
+    quick, slow = series_error(values), slow_error(values)
+    half = max(_half_width(*quick), _half_width(*slow)) if quick[1] >= LEAST_DF else np.nan
+    clearly = slow[0] ** 2 > quick[0] ** 2 * special.fdtri(slow[1], quick[1], 0.998)
+    return *(slow if clearly else quick), half
+
+
+def _share_interval(share: float, half: float) -> tuple[float, float]:
+    """Wilson's, for the number of independent steps that would give this half-width."""
+    pull = half**2 / (share * (1 - share))
+    centre, reach = share + pull / 2, float(np.sqrt(half**2 + pull**2 / 4))
+    return (centre - reach) / (1 + pull), (centre + reach) / (1 + pull)
 
 
 def _quantities(log: Sequences, visits: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:

@@ -5,7 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from trainmem.report.page import Finding
+from trainmem.stats.long_run import SLOW_SHARE
 from trainmem.streams.chain import Chain, ClosedClass
+from trainmem.streams.components import Component
+from trainmem.streams.drift import leaves_for_good, transient_share
+from trainmem.streams.error_bars import LEAST_DF
 from trainmem.streams.order import LEAST_STEPS
 from trainmem.streams.sequences import Sequences
 from trainmem.streams.statistics import Statistics
@@ -45,7 +49,8 @@ def _memory(result: Statistics) -> Finding:
     present = "the present state and action" if acting else "the present state"
     evidence = f"First against second order: p = {test.p_calibrated:.2g}."
     if result.order is not None and result.order > 1:
-        return Finding(question, *_long_memory(result, evidence))
+        answer, detail = _long_memory(result, evidence)
+        return Finding(question, answer, detail + _binning(result))
     if result.order is None:
         detail = (
             f"{counted(test.steps, 'step')} with two known predecessors, over "
@@ -54,13 +59,27 @@ def _memory(result: Statistics) -> Finding:
         return Finding(question, CANNOT_TELL, f"{detail} {evidence}" if test.df else detail)
     if test.p_calibrated <= 0.05:
         detail = f"There is weak evidence that the state before the present matters. {evidence}"
-        return Finding(question, "Probably not.", detail)
+        return Finding(question, "Probably not.", detail + _binning(result))
     reach = max(t.order for t in result.order_tests if t.enough_data) + 1
-    detail = f"Nothing further back helps to predict the next state, up to {reach} steps."
-    if result.order == 0:
-        detail = f"Not even the present state helps to predict the next, nor the last {reach}."
+    detail = f"Nothing further back was found to help predict the next state, up to {reach} steps."
+    if hint := next((t for t in result.order_tests[2:] if t.p_calibrated <= 0.01), None):
+        detail = (
+            f"There is a hint of longer memory (order {hint.order} against {hint.order + 1}: "
+            f"p = {hint.p_calibrated:.2g}), too weak to count among several tests."
+        )
+    elif result.order == 0 and result.order_tests[0].p_calibrated > 0.05:
+        detail = f"Neither the present state nor the last {reach} helped to predict the next."
         return Finding(question, "Yes: no memory was found at all.", f"{detail} {evidence}")
     return Finding(question, f"Yes, as far as tested: {present} is enough.", f"{detail} {evidence}")
+
+
+def _binning(result: Statistics) -> str:
+    if "bins" not in result.settings:
+        return ""
+    return (
+        " This holds for the bins, and may not for the numbers: binning a Markov series, such as "
+        "an AR(1) series, gives it memory too. If that is the cause, more bins will weaken it."
+    )
 
 
 def _long_memory(result: Statistics, evidence: str) -> tuple[str, str]:
@@ -80,7 +99,11 @@ def _long_memory(result: Statistics, evidence: str) -> tuple[str, str]:
         )
     if any(test.enough_data for test in result.order_tests[order:]):
         evidence += " Looking further back showed no clear gain."
-    return f"No: it remembers at least {order} steps.", evidence
+    if result.drift.p is not None and result.drift.p <= 0.01:
+        detail = f"The last {order} states help to predict the next, but drift alone can do that."
+        return "Not as one unchanging chain.", f"{detail} {evidence}"
+    subject = "the bins remember" if "bins" in result.settings else "it remembers"
+    return f"No: {subject} at least {order} steps.", evidence
 
 
 def _policy(result: Statistics) -> Finding | None:
@@ -92,10 +115,13 @@ def _policy(result: Statistics) -> Finding | None:
         answer = "None was found." if test.enough_data else CANNOT_TELL
         return Finding(question, answer, f"The states alone pass the order test ({evidence}).")
     detail = f"The states alone fail the order test ({evidence})"
-    if result.order is None or result.order_test.p_calibrated <= 0.05:
+    if result.order not in (0, 1) or result.order_test.p_calibrated <= 0.05:
         return Finding(question, CANNOT_TELL, f"{detail}, but the environment may be the cause.")
-    detail += ", and pass it given the actions: the policy changes, or depends on its past."
-    return Finding(question, "Yes.", detail)
+    detail += (
+        ", and pass it given the actions: the policy changes, differs between runs, or depends on "
+        "its past."
+    )
+    return Finding(question, "Yes." if test.raises_order else "Probably.", detail)
 
 
 def _runs(result: Statistics) -> Finding:
@@ -106,12 +132,15 @@ def _runs(result: Statistics) -> Finding:
     if test.p is None:
         return Finding(question, CANNOT_TELL, "The runs are too short to compare.")
     evidence = f"Test of one shared kernel: p = {test.p:.2g}."
-    sizes = ", ".join(f"{len(part.groups):,}" for part in parts[:12])
     if not test.differ:
-        if len(parts) > 1:
-            detail = f"They follow one kernel into different classes ({sizes} runs). {evidence}"
-            return Finding(question, f"No: they end in {len(parts)} different places.", detail)
-        return Finding(question, "Yes, as far as tested.", evidence)
+        settled = [part for part in parts if part.settled]
+        if len(settled) < 2:
+            return Finding(question, "Yes, as far as tested.", evidence)
+        detail = f"They follow one kernel into different classes ({_sizes(settled)} runs)."
+        if waiting := sum(len(part.groups) for part in parts if not part.settled):
+            detail += f" {counted(waiting, 'more run')} reached no class."
+        answer = f"No: they end in {len(settled)} different places."
+        return Finding(question, answer, f"{detail} {evidence}")
     no = "No" if test.clearly_differ else "Probably not"
     if len(parts) == 1:
         return Finding(question, f"{no}.", f"The evidence is weak, and shows no groups. {evidence}")
@@ -122,8 +151,13 @@ def _runs(result: Statistics) -> Finding:
         )
         return Finding(question, f"{no}, and they form no clear groups.", detail)
     spread = " Runs still differ within a component." if result.spread else ""
-    detail = f"The components hold {sizes} runs.{spread} The pooled mimic blends them. {evidence}"
+    detail = f"The components hold {_sizes(parts)} runs.{spread} The pooled mimic blends them."
+    detail += f" {evidence}"
     return Finding(question, f"{no}: they fall into {len(parts)} components.", detail)
+
+
+def _sizes(parts: Sequence[Component]) -> str:
+    return listed([f"{len(part.groups):,}" for part in parts], 12)[1:-1]
 
 
 def _drift(result: Statistics) -> Finding:
@@ -132,19 +166,29 @@ def _drift(result: Statistics) -> Finding:
         return Finding(question, CANNOT_TELL, "The runs are too short to compare early with late.")
     if p > 0.05:
         evidence = f"Test of a constant kernel: p = {p:.2g}."
-        passing = np.isin(result.log.states, result.first_order.chain.transient).mean()
-        if passing > 0.1 and result.log.endings is None:
-            detail = f"{passing:.0%} of the rows are in states that are then left for good."
-            return Finding(question, "Yes, through transient states.", f"{detail} {evidence}")
+        if passing := transient_share(result.log, result.first_order.chain):
+            detail = f"{passing:.0%} of the rows are in states that the log then leaves for good."
+            if leaves_for_good(result.log, result.first_order.chain):
+                return Finding(question, "Yes, through transient states.", f"{detail} {evidence}")
+            detail += " So few moves cannot tell a lasting change from a long stay."
+            return Finding(question, CANNOT_TELL, f"{detail} {evidence}")
         return Finding(question, "No drift was found.", evidence)
     shares = result.drift.shares
     state = int(np.argmax(np.ptp(shares, axis=0)))
+    when = "from episode to episode" if result.drift.across_episodes else "along the runs"
     detail = (
-        f"The law of the next state changes along the runs (p = {p:.2g}). The share of "
+        f"The transition probabilities change {when} (p = {p:.2g}). The share of "
         f"{result.log.labels[state]!r} moves most, between {shares[:, state].min():.0%} and "
         f"{shares[:, state].max():.0%}."
     )
+    if len(result.log.run_names) == 1:
+        detail += f" In one run, memory of more than {_horizon(result.log)} looks the same."
     return Finding(question, "Yes." if p <= 0.01 else "Probably.", detail)
+
+
+def _horizon(log: Sequences) -> str:
+    """The longest memory that the tests and the intervals allow for."""
+    return f"about {counted(int(float(f'{len(log.states) / SLOW_SHARE:.2g}')), 'step')}"
 
 
 def _classes(result: Statistics) -> Finding:
@@ -161,9 +205,17 @@ def _classes(result: Statistics) -> Finding:
     if len(chain.transient):
         sentences.append(f"Transient: {listed(chain.names(chain.transient))}.")
     sentences += [
-        f"{listed(chain.names(members))} is nearly closed: a visit lasts {stay:,.0f} steps."
+        f"{listed(chain.names(members))} is nearly closed: a visit lasts {stay:,.0f} steps "
+        "on average."
         for members, stay in sorted(chain.nearly_closed, key=lambda item: -item[1])[:3]
     ]
+    if (len(chain.classes) > 1 or len(chain.transient)) and result.log.endings is None:
+        seen = min(int(result.mimic.counts[closed.members].sum()) for closed in chain.classes)
+        if seen >= THIN_CLASS:  # with fewer there is a caution
+            sentences.append(
+                f"A way out of a class could have gone unseen if it is taken less than once in "
+                f"{seen // 3:,} steps."
+            )
     return Finding(question, answer, " ".join(sentences))
 
 
@@ -189,21 +241,24 @@ def _error_bars(result: Statistics) -> Finding:
     bar = result.error_bars[0]
     if result.log.values is None:
         bar = max(result.error_bars, key=lambda bar: bar.times_independent)
-    if bar.unit == "step" and bar.df < 3:
-        detail = (
-            f"The {bar.quantity} changes too slowly for a log of this length. A rough figure is "
-            f"{bar.times_independent:.0f} times what independence says."
-        )
+    interval = f"{bar.mean:.4g}, with 95% interval {bar.low:.4g} to {bar.high:.4g}"
+    if np.isnan(bar.low):
+        detail = f"The {bar.quantity} changes too slowly for a log of this length; log more steps."
+        return Finding(question, CANNOT_TELL, detail)
+    if bar.df < LEAST_DF:
+        detail = f"So few runs give only a rough spread. The {bar.quantity} is {interval}."
         return Finding(question, CANNOT_TELL, detail)
     answer = f"{bar.times_independent:.3g} times what independence says"
     if np.isfinite(bar.times_mimic):
         answer += f", and {bar.times_mimic:.3g} times what the first-order mimic says"
     source = "the spread between runs" if bar.unit == "run" else "the long-run variance"
     widest = "" if result.log.values is not None else ", the most affected"
-    detail = (
-        f"That is for the {bar.quantity}{widest}: {bar.mean:.4g}, with 95% interval {bar.low:.4g} "
-        f"to {bar.high:.4g}, from {source}."
-    )
+    detail = f"That is for the {bar.quantity}{widest}: {interval}, from {source}."
+    if bar.unit == "step":
+        detail += (
+            " The interval also allows for memory too faint to detect, on time scales up to "
+            f"{_horizon(result.log)}. Slower memory would need a wider one."
+        )
     return Finding(question, f"{answer}.", detail)
 
 
@@ -218,8 +273,9 @@ def cautions(result: Statistics) -> list[str]:
         found.append(f"Unseen, and so not in the mimic: {listed(result.log.unseen)}.")
     if len(chain.unresolved):
         found.append(
-            f"{listed(chain.names(chain.unresolved))} appeared only as a run was ending, so what "
-            "follows is unknown, and the classes leave it out. Pass --done if runs truly end there."
+            f"{listed(chain.names(chain.unresolved))} led only to the end of a run or to a missing "
+            "value, so what follows is unknown, and the classes leave it out. Pass --done if runs "
+            "truly end there."
         )
     thin = [c.members for c in chain.classes if 0 < mimic.counts[c.members].sum() < THIN_CLASS]
     if thin and result.log.transitions >= LEAST_STEPS:

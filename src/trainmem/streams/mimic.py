@@ -112,14 +112,6 @@ def _wilson(counts: np.ndarray, inflation: np.ndarray) -> tuple[np.ndarray, np.n
     return np.where(share == 0, 0, centre - half), np.where(share == 1, 1, centre + half)
 
 
-def time_blocks(log: Sequences) -> np.ndarray:
-    """Which fortieth of its run each row lies in."""
-    blocks = log.place_in_run()
-    blocks *= BLOCKS
-    blocks //= np.repeat(log.run_lengths.astype(np.int32), log.run_lengths)
-    return blocks
-
-
 def block_counts(
     log: Sequences, history: int, words: np.ndarray, blocks: np.ndarray
 ) -> sparse.csr_array:

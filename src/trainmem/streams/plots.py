@@ -94,7 +94,10 @@ def drift_plot(shares: np.ndarray, labels: Sequence[str]) -> Figure:
         states = np.sort(np.argsort(-np.ptp(shares, axis=0))[:6])
         lines = axes.plot(middle, shares[:, states], marker="o", markersize=3)
         axes.set(
-            xlabel="percent of the run", ylabel="share of steps", xlim=(0, 100), ylim=(0, None)
+            xlabel="percent of the steps, early to late",
+            ylabel="share of steps",
+            xlim=(0, 100),
+            ylim=(0, None),
         )
         axes.set_title("States over time")
         figure.legend(lines, [short(labels[state]) for state in states], loc="outside right upper")

@@ -106,13 +106,17 @@ def _error_section(result: Statistics) -> Section | None:
         columns={"error_mimic": "by the mimic", "error_independent": "if independent"}
     )
     figure = plots.error_bar_plot(result.error_bars)
-    text = "Means with their 95% intervals and standard errors."
+    text = (
+        "Means with their 95% intervals and standard errors. An interval is left out where the log "
+        "is too short for its memory."
+    )
     return Section("Error bars", text, [(figure, "Standard errors of each mean.")], table)
 
 
 def _mimic_section(result: Statistics) -> Section:
     table = result.mimic.frame()
     text = "Each transition seen, with a 95% interval for its probability."
+    text += " The intervals assume no more memory than the tests found."
     if len(table) > MOST_ROWS:
         text += f" These are the {MOST_ROWS} commonest of {len(table):,}; the JSON holds them all."
         table = table.nlargest(MOST_ROWS, "count").sort_index()
