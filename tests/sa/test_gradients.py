@@ -105,3 +105,40 @@ def test_the_mimic_is_the_truth_only_without_aggregation(features):
         assert np.allclose(found.predicted[found.features], found.true, atol=1e-4) == (
             features == [0, 1, 2]
         )
+
+
+def test_a_minimum_says_which_class_it_holds_for():
+    coins, seen = sa.mixture([[1, 0], [0, 1]], [0.4, 0.6], values=[-1.0, 2.0]), set()
+    for seed in range(4):
+        with pytest.warns(TrainmemWarning, match="2 closed classes"):
+            found = sa.minimize(lambda x, z: (x - z) ** 2, 0.0, noise=coins, maxiter=60, seed=seed)
+        seen.add((round(found.x), found.message.split("only for ")[1].split(". ")[0]))
+    assert seen == {
+        (-1, "class 1, which has probability 0.4"),
+        (2, "class 2, which has probability 0.6"),
+    }
+
+
+def test_opposite_gaps_do_not_cancel():
+    def kernels(x):
+        return np.array([[[0.5 - lean, 0.5 + lean]] * 2 for lean in (x, -x)])
+
+    def step(z, x, memory, rng):
+        memory[0] = memory[0] or rng.choice([-1, 1])
+        return float(rng.random() < 0.5 + memory[0] * x)
+
+    options = {"runs": 30, "steps": 300, "settle": 2, "delta": 0.2}
+    finite = sa.gradient_gap(tilted_loss, sa.mixture(kernels, [0.5, 0.5], states=2), 0.0, **options)
+    assert finite.by_class.ravel() == pytest.approx([-1, 1]) and not finite.exact.any()
+    for gap in (
+        finite,
+        sa.gradient_gap(tilted_loss, sa.custom(step, 0.0, memory=1), 0.0, **options),
+    ):
+        assert "depends on the class" in gap.findings[0].answer
+    one = sa.custom(lambda z, x, memory, rng: float(rng.random() < 0.5 + x), 0.0)
+    assert "differ by" in str(sa.gradient_gap(tilted_loss, one, 0.0, **options))
+
+
+def test_a_gap_that_a_small_sample_misses_is_still_reported_if_it_is_known():
+    found = sa.gradient_gap(tilted_loss, responsive(0.5), 0.2, delta=1e-5, steps=5, runs=2)
+    assert found.gap == 0 and "differ by -0.5" in str(found)

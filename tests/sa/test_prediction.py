@@ -120,3 +120,42 @@ def test_no_prediction_is_made_up_for_custom_noise_that_reads_x():
 def test_steps_that_stop_short_are_pointed_out():
     with pytest.warns(TrainmemWarning, match="still"):
         sa.predict(running_mean, FAIR, 5.0, schedule=sa.Schedule(0.01))
+
+
+def test_a_prediction_never_reads_the_runs_beside_it():
+    def wells(x, z):
+        return x - x**3 + z
+
+    with pytest.warns(TrainmemWarning, match="Theory gives no probabilities"):
+        table = sa.compare(wells, FAIR, 0.0, **QUICK | {"steps": 300, "keep": 8}).frame
+    assert (table.predicted != table.observed).all() and table.observed.sum() == 1
+    log = sa.replay(np.random.default_rng(0).choice(SIGNS, (10, 300)))
+    with pytest.warns(TrainmemWarning):
+        found = sa.compare(wells, log, 0.0, **QUICK | {"runs": 10, "steps": 300, "keep": 3})
+    assert found.frame.predicted.isna().all() and found.frame.observed.sum() == 1
+
+
+@pytest.mark.parametrize(("level", "x0", "quantile"), [(0.6, 0.0, 2), (0.1, 7.5, 0), (0.8, 3.0, 3)])
+def test_a_limit_where_the_field_jumps(level, x0, quantile):
+    options = QUICK | {"runs": 4, "schedule": sa.Schedule(3, 0.6, 10)}
+    found = sa.compare(lambda x, z: level - (z <= x), sa.markov([0.25] * 4), x0, **options)
+    np.testing.assert_allclose(limits(found.prediction), [[quantile, 1]], atol=1e-6)
+    assert found.prediction.paths[0][-1] == pytest.approx(quantile, abs=1e-3)
+    assert found.frame.observed.tolist() == [1]
+
+
+def test_noise_that_reads_x_only_far_from_the_start_gets_no_prediction():
+    noise = sa.custom(lambda z, x, memory, rng: 50.0 * (x < 20) + rng.random(), 0.0)
+    with pytest.warns(TrainmemWarning, match="no limit ODE"):
+        assert not sa.predict(running_mean, noise, 0.0, **QUICK | {"runs": 4}).limits
+
+
+def test_a_limit_that_the_runs_stop_short_of_is_not_observed():
+    with pytest.warns(TrainmemWarning):
+        found = sa.compare(running_mean, FAIR, 5.0, **QUICK | {"schedule": sa.Schedule(0.3, 2)})
+    assert found.frame.observed.tolist() == [0] and "near no predicted limit" in found.cautions[0]
+
+
+def test_a_prediction_names_its_start():
+    text = str(sa.predict(running_mean, sa.markov(np.eye(3), start=1), 0.25))
+    assert "x0 = 0.25" in text and "reach 1 of its 3" in " ".join(text.split())

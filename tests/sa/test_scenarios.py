@@ -21,11 +21,16 @@ KNOWN = {
     "settling": [0, 0.1, 0.33616, 0.494235],
     "q-learning": [0.4, 1.2],
 }
+# Every caution of each scenario, in order. The others have none.
 CAUTIONS = {
-    "bottleneck": "spectral gap",
-    "splitting": "classes change",
-    "error-bar": "not the error bar",
-    "divergence": "diverged",
+    **{name: ["share symbols"] for name in ("mixture", "echo", "imprint")},
+    **{name: ["not the error bar"] for name in ("hidden", "error-bar")},
+    "urn": ["continuum"],
+    "replay": ["was estimated", "the log that the runs replay"],
+    "splitting": ["classes change"],
+    "bottleneck": ["spectral gap"],
+    "wells": ["several attractors"],
+    "divergence": ["diverged", "several attractors"],
 }
 SMALLER = {
     "replay": {"runs": 15, "steps": 1000},
@@ -42,7 +47,9 @@ def test_observed_values_agree_with_predicted_ones(name):
     # Twice a 95% interval, since there are many; and a little for runs that are still arriving.
     agree = abs(table.observed - table.predicted) <= table.high - table.low + 0.005
     assert len(table) and agree.all() == (name != "bottleneck")
-    assert CAUTIONS.get(name, "") in " ".join(outcome.cautions)
+    expected = CAUTIONS.get(name, [])
+    assert len(outcome.cautions) == len(expected), outcome.cautions
+    assert all(part in text for part, text in zip(expected, outcome.cautions, strict=True))
     if name in KNOWN:
         np.testing.assert_allclose(table.predicted, KNOWN[name], atol=1e-5)
     assert outcome.plot().axes[0].has_data()

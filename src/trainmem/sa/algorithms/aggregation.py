@@ -129,10 +129,13 @@ class Learned(Result):
     cautions: list[str]
 
     def _statements(self) -> list[tuple[str, str, str]]:
+        question = f"Where do the {self.quantity} end?"
+        if self.simulation.diverged.all():
+            return [(question, self.simulation.summary(), self.detail)]
         near = np.abs(self.observed - self.predicted).max()
         far = np.abs(self.observed[self.features] - self.true).max()
         answer = f"Within {near:.2g} of the mimic's prediction, and up to {far:.2g} from the truth."
-        return [(f"Where do the {self.quantity} end?", answer, self.detail)]
+        return [(question, answer, f"That is for the mean over the runs. {self.detail}")]
 
     def _rows(self) -> Rows:
         return [
@@ -167,6 +170,10 @@ def _optimal_values(moves: np.ndarray, rewards: np.ndarray, discount: float) -> 
         if np.allclose(q[states, choice], q.max(axis=1), rtol=1e-11, atol=1e-11):
             return q
         choice = q.argmax(axis=1)
+
+
+def _mean(ends: np.ndarray) -> np.ndarray:
+    return ends.mean(axis=0) if len(ends) else np.full(ends.shape[1:], np.nan)
 
 
 _DEFAULTS = {"steps": 100_000, "runs": 20, "schedule": Schedule(5, 0.7, 10)}
@@ -204,7 +211,7 @@ def q_learning(
         return change
 
     runs = simulate(h, process.noise(policy), np.zeros(count * actions), **_DEFAULTS | options)
-    observed = runs.final.mean(axis=0).reshape(process.shape)
+    observed = _mean(runs.final[~runs.diverged]).reshape(process.shape)
     detail = "The mimic is the decision process on features that the behaviour policy induces."
     return Learned(
         "values", observed, predicted, true, process.features, "state", detail, runs, runs.cautions
@@ -275,7 +282,7 @@ def policy_gradient(
         f"The predicted policy earns {reward(settled):.4g} a step. One that follows the true "
         f"gradient earns {reward(best):.4g}."
     )
-    tables = policy(ends).mean(axis=0), policy(settled), policy(best)
+    tables = _mean(policy(ends)), policy(settled), policy(best)
     return Learned(
         "action probabilities", *tables, np.arange(count), "feature", detail, runs, runs.cautions
     )

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from trainmem.errors import check_count
-from trainmem.sa.noise.source import Noise, Point, as_point, check_noise, check_range
+from trainmem.errors import check_count, warn
+from trainmem.sa.noise.source import FiniteModel, Noise, Point, as_point, check_noise, check_range
 from trainmem.sa.results import Figures, Result, Rows, point_text
 from trainmem.sa.simulation.iteration import sample
-from trainmem.sa.theory.frozen import long_run_law, settling_time
+from trainmem.sa.theory.frozen import long_run_law, reachable_classes, settling_time
 from trainmem.stats.intervals import t_interval
 
 Loss = Callable[[Point, Any], float]
@@ -18,7 +18,10 @@ Loss = Callable[[Point, Any], float]
 
 @dataclass(frozen=True, repr=False, eq=False)
 class GradientGap(Result):
-    """Measured at one x, by coordinate. `exact` is the gap in closed form, for a finite source."""
+    """Measured at one x, by coordinate. `exact` is the gap in closed form, for a finite source.
+
+    All are averages over the noise's classes. `by_class` has a row with each one's exact gap.
+    """
 
     title = "The gradient gap"
     mean_gradient: np.ndarray  # E ∇F: what SGD follows
@@ -27,18 +30,30 @@ class GradientGap(Result):
     high: np.ndarray
     exact: np.ndarray | None
     cautions: list[str]
+    by_class: np.ndarray | None = None
+    runs_differ: bool = False  # in their gaps
 
     @property
     def gap(self) -> np.ndarray:
         return self.gradient_of_mean - self.mean_gradient
 
     def _statements(self) -> list[tuple[str, str, str]]:
-        found = ((self.low > 0) | (self.high < 0)).any()
-        answer = f"No: they differ by {point_text(self.gap)}." if found else "No gap was found."
         detail = (
             f"SGD follows {point_text(self.mean_gradient)}; the long-run loss has gradient "
-            f"{point_text(self.gradient_of_mean)}. The intervals hold jointly at 95%."
+            f"{point_text(self.gradient_of_mean)}. The intervals, which are for the central "
+            "difference at delta, hold jointly at 95%."
         )
+        answer = "No gap was found."
+        if self.runs_differ:
+            answer = "No: the gap depends on the class of the noise that a run is in."
+            detail = f"These are averages over all runs, in which gaps can cancel. {detail}"
+            if self.by_class is not None:
+                detail = f"By class it is {'; '.join(map(point_text, self.by_class[:8]))}. {detail}"
+        elif self.exact is not None:
+            if self.exact.any():
+                answer = f"No: they differ by {point_text(self.exact)}."
+        elif ((self.low > 0) | (self.high < 0)).any():
+            answer = f"No: they differ by {point_text(self.gap)}."
         return [("Does SGD follow the gradient of the long-run loss?", answer, detail)]
 
     def _columns(self) -> dict[str, np.ndarray]:
@@ -53,7 +68,9 @@ class GradientGap(Result):
         ]
 
     def _numbers(self) -> dict[str, Any]:
-        return {name: values.tolist() for name, values in self._columns().items()}
+        by_class = None if self.by_class is None else self.by_class.tolist()
+        columns = {name: values.tolist() for name, values in self._columns().items()}
+        return columns | {"by_class": by_class}
 
     def _figures(self) -> Figures:
         from trainmem.sa.plots import bars
@@ -96,24 +113,53 @@ def gradient_gap(
         return sample(noise, wait + steps, runs=runs, x=at, seed=seed)[:, wait:]
 
     here, tiny = draws(x), 1e-6 * max(1.0, np.abs(x).max())
-    slopes = [_means(loss, x + tiny * u, here) - _means(loss, x - tiny * u, here) for u in units]
-    sides = [[_means(loss, x, draws(x + s * delta * u)) for s in (1, -1)] for u in units]
-    gaps = np.array([(up - down) / (2 * delta) for up, down in sides])
-    sgd = np.mean(slopes, axis=1) / (2 * tiny)
+    slopes, gaps, thirds = [], [], []
+    for u in units:
+        slopes.append(
+            (_losses(loss, x + tiny * u, here) - _losses(loss, x - tiny * u, here)).mean()
+        )
+        up, down = (_losses(loss, x, draws(x + s * delta * u)) for s in (1, -1))
+        by_step = (up - down) / (2 * delta)
+        gaps.append(by_step.mean(axis=1))
+        third = max(1, steps // 3)
+        thirds.append((by_step[:, :third].mean(axis=1), by_step[:, -third:].mean(axis=1)))
+    sgd = np.array(slopes) / (2 * tiny)
     gap, low, high = np.array([t_interval(g, 1 - 0.05 / len(units))[:3] for g in gaps]).T
-    exact = None
+    exact = by_class = None
     if model := noise.model:
-        losses = np.array([loss(x, value) for value in model.values])[model.symbols]
-        means = [
-            [long_run_law(model.matrix(x + s * tiny * u), model.initial) @ losses for s in (1, -1)]
-            for u in units
-        ]
-        exact = -np.diff(means, axis=1)[:, 0] / (2 * tiny)
-    return GradientGap(sgd, sgd + gap, low, high, exact, [])
+        starts = [model.initial, *(law for law, _ in reachable_classes(model, x))]
+        found = np.array([_exact(loss, model, x, start, units, tiny) for start in starts])
+        exact, by_class = found[0], found[1:]
+        differ = not np.allclose(by_class, by_class[0], rtol=1e-4, atol=0)
+    else:
+        differ = any(_persists(*pair, len(units)) for pair in thirds)
+    cautions = ["A replayed log cannot respond to x, so it shows no gap."] if noise.extent else []
+    for caution in cautions:
+        warn(caution)
+    return GradientGap(sgd, sgd + gap, low, high, exact, cautions, by_class, differ)
 
 
-def _means(loss: Loss, x: Point, draws: np.ndarray) -> np.ndarray:
-    """Each run's mean loss, calling the function once for each distinct z."""
+def _exact(
+    loss: Loss, model: FiniteModel, x: Point, start: np.ndarray, units: list[Point], tiny: float
+) -> np.ndarray:
+    """The gap for noise from this start. What is no more than rounding counts as none."""
+    losses = np.array([loss(x, value) for value in model.values])[model.symbols]
+    means = [
+        [long_run_law(model.matrix(x + s * tiny * u), start) @ losses for s in (1, -1)]
+        for u in units
+    ]
+    change = -np.diff(means, axis=1)[:, 0]
+    return np.where(np.abs(change) > 1e-14 * np.abs(losses).max(), change / (2 * tiny), 0.0)
+
+
+def _persists(early: np.ndarray, late: np.ndarray, tests: int) -> bool:
+    """Whether a run's gap in its first third foretells that in its last."""
+    products = (early - early.mean()) * (late - late.mean())
+    return len(products) > 4 and t_interval(products, 1 - 0.02 / tests).low > 0
+
+
+def _losses(loss: Loss, x: Point, draws: np.ndarray) -> np.ndarray:
+    """The loss at each step of each run, calling the function once for each distinct z."""
     flat = draws.reshape(-1, *draws.shape[2:])
     distinct, index = np.unique(flat, axis=0 if flat.ndim > 1 else None, return_inverse=True)
-    return np.array([loss(x, z) for z in distinct])[index].reshape(draws.shape[:2]).mean(axis=1)
+    return np.array([loss(x, z) for z in distinct], dtype=float)[index].reshape(draws.shape[:2])

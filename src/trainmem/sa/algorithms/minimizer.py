@@ -10,7 +10,7 @@ from trainmem.errors import InputError, check_choice, check_count, warn
 from trainmem.sa.algorithms.estimators import ESTIMATORS
 from trainmem.sa.noise.source import Noise, Walker, as_point, check_noise, check_range
 from trainmem.sa.simulation.iteration import checked_bounds
-from trainmem.sa.theory.frozen import settling_time
+from trainmem.sa.theory.frozen import reachable_classes, settling_time
 
 GAIN_POWER, WIDTH_POWER = 0.602, 0.101  # Spall's choices
 
@@ -91,7 +91,8 @@ def minimize(
 
     Returns scipy's OptimizeResult. `x` is the mean of the last quarter of the iterates, `spread`
     their standard deviation, `fun` the mean value at x, and `path` every iterate. `success` says
-    that no descent was left to see.
+    that no descent was left to see. The search follows one run of the noise, so if the noise has
+    several classes the result holds for one, and `message` and a warning say so.
 
     >>> minimize(lambda x: ((x - 1) ** 2).sum(), [0.0, 3.0]).x.round(2)
     array([1., 1.])
@@ -193,6 +194,31 @@ def _first_step(
     return 0.5 / max(curvature, spread / reach, 1e-12)
 
 
+def _scope(walker: Walker, x: Any) -> str | None:
+    """Say so if other runs of the noise are known to settle into other distributions."""
+    noise = walker.noise
+    if noise.limit_laws is not None and noise.limit_laws.continuum:
+        return (
+            "The noise settles into one of a continuum of components, and this minimum holds for "
+            "the one that this run drew. Another seed gives another."
+        )
+    classes = [] if noise.model is None else reachable_classes(noise.model, x)
+    if len(classes) < 2:
+        return None
+    own = next(
+        (
+            f"class {number}, which has probability {chance:.3g}"
+            for number, (law, chance) in enumerate(classes, start=1)
+            if law[walker.state]
+        ),
+        "this run, which has reached none of them yet",
+    )
+    return (
+        f"The noise can end in {len(classes)} closed classes, and this minimum holds only for "
+        f"{own}. Another seed may give another class; start the noise in each to find them all."
+    )
+
+
 def _result(
     objective: _Objective, path: np.ndarray, slopes: np.ndarray, spread: float, maxiter: int
 ) -> OptimizeResult:
@@ -209,6 +235,11 @@ def _result(
         1: "Still descending after maxiter iterations; raise maxiter or step.",
         99: "The callback raised StopIteration.",
     }[status]
+    if objective.walker is not None and (scope := _scope(objective.walker, objective.point(y))):
+        warn(scope)
+        message += f" {scope}"
+    elif objective.walker is not None and objective.walker.noise.model is None:
+        message += " This is for one run of the noise; try other seeds to see whether all agree."
     return OptimizeResult(
         x=objective.point(y),
         fun=float(np.mean(values)),

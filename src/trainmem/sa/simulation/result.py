@@ -37,13 +37,20 @@ class Simulation(Result):
         ends = self.points[~self.diverged, -1]
         if not len(ends):
             return "Nowhere: every run diverged."
+        rest = f" That leaves out {self.diverged.sum():,} that diverged." * bool(
+            self.diverged.any()
+        )
         if len(ends) == 1:
-            return f"At {point_text(ends[0])}."
-        low, high = (point_text(np.quantile(ends, q, axis=0)) for q in (0.05, 0.95))
-        return f"Nine in ten between {low} and {high}; the mean is {point_text(ends.mean(axis=0))}."
+            return f"At {point_text(ends[0])}.{rest}"
+        most, tail = ("Nine in ten", 0.05) if len(ends) >= 20 else ("All", 0)
+        low, high = (point_text(np.quantile(ends, q, axis=0)) for q in (tail, 1 - tail))
+        each = " in each coordinate" * (ends.shape[1] > 1)
+        mean = point_text(ends.mean(axis=0))
+        return f"{most} between {low} and {high}{each}; the mean is {mean}.{rest}"
 
     def _statements(self) -> list[tuple[str, str, str]]:
-        extent = f"{len(self.paths):,} runs of {self.steps[-1]:,} steps"
+        start = point_text(self.points[0, 0])
+        extent = f"{len(self.paths):,} runs of {self.steps[-1]:,} steps from x0 = {start}"
         how = "compiled" if self.compiled else "in plain Python"
         return [("Where do the runs end?", self.summary(), f"{extent}, {how}.")]
 

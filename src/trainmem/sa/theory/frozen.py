@@ -71,6 +71,16 @@ def _structure(links: bytes, size: int) -> tuple[list[np.ndarray], np.ndarray]:
     return classes, np.setdiff1d(np.arange(size), np.concatenate(classes))
 
 
+def reachable_classes(model: FiniteModel, x: Point) -> list[tuple[np.ndarray, float]]:
+    """Each closed class that the noise can end in: its stationary law, and its probability."""
+    chain, found = Chain(model.matrix(x), ()), []
+    for closed, chance in zip(chain.classes, model.initial @ chain.absorption, strict=True):
+        law = np.zeros(len(model.initial))
+        law[closed.members] = closed.stationary
+        found += [(law, float(chance))] if chance > 0 else []
+    return found
+
+
 def word_law(model: FiniteModel, matrix: np.ndarray, start: np.ndarray, length: int) -> np.ndarray:
     """The joint law of `length` consecutive symbols, from a law of the hidden state."""
     shows = model.symbols == np.arange(len(model.values))[:, None]

@@ -11,11 +11,16 @@ from trainmem.errors import InputError
 from trainmem.sa.simulation.iteration import Problem
 
 BUDGET = 30_000  # evaluations of the field for one question about it
+CHATTER = 60  # jumps of the field at one place, after which a solver is stuck there
 NUDGE = 1e-3  # how near a boundary the projection starts to act
 
 
 class _GaveUp(Exception):
     """The field is undefined here, or too rough to integrate."""
+
+
+class _Stuck(_GaveUp):
+    """The solver keeps crossing one jump of the field."""
 
 
 @dataclass(frozen=True)
@@ -72,15 +77,45 @@ def _scale(y: np.ndarray) -> float:
     return max(1.0, float(np.abs(y).max()))
 
 
-def _rationed(field: Field) -> Callable[[float, np.ndarray], np.ndarray]:
-    calls = iter(range(BUDGET))
+class _Rationed:
+    """The field for a solver. It gives up when the budget is spent, or the solver is stuck."""
 
-    def slope(t: float, y: np.ndarray) -> np.ndarray:
-        if next(calls, None) is None:
+    def __init__(self, field: Field, y: np.ndarray) -> None:
+        self.field, self.calls, self.jumps = field, 0, 0
+        self.y, self.slope, self.place = y, np.zeros_like(y), y
+
+    def __call__(self, t: float, y: np.ndarray) -> np.ndarray:
+        self.calls += 1
+        if self.calls > BUDGET:
             raise _GaveUp
-        return field(y)
+        slope = self.field(y)
+        if slope @ self.slope < 0 or len(y) > 1:
+            self._count_jump(y, slope)
+        self.y, self.slope = y.copy(), slope
+        return slope
 
-    return slope
+    def _count_jump(self, y: np.ndarray, slope: np.ndarray) -> None:
+        if np.abs(slope - self.slope).max() <= 1e4 * np.abs(y - self.y).max() + 1e-9:
+            return
+        if np.abs(y - self.place).max() > 1e-4 * _scale(y):
+            self.place, self.jumps = y.copy(), 0
+        self.jumps += 1
+        if self.jumps > CHATTER:
+            raise _Stuck
+
+
+def _sign_change(field: Field, y: np.ndarray) -> np.ndarray | None:
+    """On a line, the first place ahead where the field turns round, even by a jump."""
+    try:
+        way = np.sign(field(y))
+        for reach in np.geomspace(1e-9, 1e3, 200) * _scale(y):
+            ahead = y + way * reach
+            if field(ahead) @ way < 0:
+                ends = sorted((y[0], ahead[0]))
+                return np.array([optimize.bisect(lambda x: field(np.array([x]))[0], *ends)])
+    except _GaveUp:
+        pass
+    return None
 
 
 def _solve(slope: Any, y: np.ndarray, span: float, **options: Any) -> Any:
@@ -91,12 +126,15 @@ def path(field: Field, y: np.ndarray, times: np.ndarray) -> np.ndarray:
     """The solution at rising times from 0. It is NaN from where it could not be followed."""
     found = np.full((len(times), len(y)), np.nan)
     found[times == 0] = y
-    solver = integrate.LSODA(_rationed(field), 0, y, times[-1], rtol=1e-6, atol=1e-9)
+    solver = integrate.LSODA(_Rationed(field, y), 0, y, times[-1], rtol=1e-6, atol=1e-9)
     try:
         while solver.status == "running" and times[-1] > 0 and np.abs(solver.y).max() < 1e15:
             solver.step()
             if (inside := (times > solver.t_old) & (times <= solver.t)).any():
                 found[inside] = solver.dense_output()(times[inside]).T
+    except _Stuck:
+        if len(y) == 1:  # the field points at the jump from both sides, so the path stays
+            found[times > solver.t] = solver.y
     except _GaveUp:
         pass
     return found
@@ -104,7 +142,7 @@ def path(field: Field, y: np.ndarray, times: np.ndarray) -> np.ndarray:
 
 def follow(field: Field, y: np.ndarray) -> LimitSet:
     """Integrate over ever longer spans, until the path stops, closes or runs away."""
-    slope, far = _rationed(field), 1e9 * _scale(y)
+    slope, far = _Rationed(field, y), 1e9 * _scale(y)
 
     def escape(t: float, y: np.ndarray) -> float:
         return far - np.abs(y).max()
@@ -124,7 +162,8 @@ def follow(field: Field, y: np.ndarray) -> LimitSet:
                 return cycle
             span *= 3
     except _GaveUp:
-        pass
+        if len(y) == 1 and (turn := _sign_change(field, slope.y)) is not None:
+            return LimitSet("point", turn[None], "stable")
     return LimitSet("unresolved", y[None])
 
 
@@ -165,7 +204,9 @@ def stability(field: Field, y: np.ndarray) -> str:
         if len(y) == 1:  # the slope vanishes, but the signs on either side decide
             step = 1e-3 * _scale(y)
             signs = np.sign([field(y - step)[0], field(y + step)[0]]).tolist()
-            return {(1, -1): "stable", (0, 0): "neutral"}.get(tuple(signs), "unstable")
+            if signs == [1, -1]:
+                return "stable"
+            return "neutral" if signs[0] >= 0 >= signs[1] else "unstable"
     except _GaveUp:
         pass
     return "neutral"

@@ -10,22 +10,26 @@ import numpy as np
 from trainmem.errors import InputError, warn
 from trainmem.sa.noise.finite import markov
 from trainmem.sa.noise.source import FiniteModel, Noise
+from trainmem.sa.results import point_text
 from trainmem.sa.simulation.iteration import Problem, Update, problem, run
 from trainmem.sa.simulation.result import Simulation
 from trainmem.sa.theory import ode, validity
-from trainmem.sa.theory.frozen import exact_kernel, mimic_of
+from trainmem.sa.theory.frozen import exact_kernel, mimic_of, reads_x
 from trainmem.sa.theory.ode import Field, LimitSet
-from trainmem.sa.theory.regimes import Regime, Regimes, later_regimes, regimes_of
-from trainmem.sa.theory.result import Comparison, Limit, Prediction, nearest_limit
+from trainmem.sa.theory.regimes import UNKNOWN, Regime, Regimes, later_regimes, regimes_of
+from trainmem.sa.theory.result import Comparison, Limit, Prediction, nearest_limit, reached_limit
+from trainmem.streams.chain import Chain
 
 TRACKED_RUNS, GRID = 8, 129
+OWN_DRAWS = 2**40  # added to the seed of a prediction's own simulation
 
 
 def predict(h: Update, noise: Noise, x0: Any, **options: Any) -> Prediction:
     """The limits of the iteration and their probabilities, from one ODE for each class.
 
     Takes the options of `simulate`. They say whether the noise mixes fast enough for the steps,
-    and set the simulation that gives the probabilities where theory does not.
+    and set the simulation that gives the probabilities where theory does not. It has draws of
+    its own, so it never repeats the runs of `simulate` or `compare`.
     """
     prediction = _predict(problem(h, noise, x0, **options), noise)[0]
     for caution in prediction.cautions:
@@ -37,29 +41,61 @@ def compare(h: Update, noise: Noise, x0: Any, **options: Any) -> Comparison:
     """`predict`, beside `simulate` under the true noise and under its pooled Markov mimic."""
     task = problem(h, noise, x0, **options)
     true = run(task, noise)
-    prediction, regimes, fields = _predict(task, noise, true)
+    prediction, regimes, fields = _predict(task, noise)
     stand_in, cautions = _mimic_noise(noise, regimes, task, true)
     mimic = None if stand_in is None else run(replace(task, seed=task.seed + 2), stand_in)
     windows = _windows(task.times)
     own, imitated = (_tracking_error(fields, runs, windows) for runs in (true, mimic))
-    cautions = list(dict.fromkeys([*prediction.cautions, *true.cautions, *cautions]))
+    missed = _missed(prediction.limits, true)
+    cautions = list(dict.fromkeys([*missed, *prediction.cautions, *true.cautions, *cautions]))
     for caution in cautions:
         warn(caution)
     return Comparison(prediction, true, mimic, task.kept[windows[1:]], own, imitated, cautions)
 
 
-def _predict(
-    task: Problem, noise: Noise, simulation: Simulation | None = None
-) -> tuple[Prediction, Regimes, list[Field]]:
-    simulated = cache(lambda: simulation or run(task, noise))
+def _missed(limits: list[Limit], runs: Simulation) -> list[str]:
+    if not any(limit.x is not None for limit in limits):
+        return []
+    astray = (reached_limit(limits, runs) < 0) & ~runs.diverged
+    if astray.mean() <= 0.05:
+        return []
+    return [
+        f"{astray.sum():,} of {len(astray):,} runs ended near no predicted limit. They may need "
+        "more steps, or the prediction may not hold for them."
+    ]
+
+
+def _scope(noise: Noise, task: Problem) -> str:
+    scope = f"This is for runs from x0 = {point_text(task.x0)}"
+    if noise.model is None:
+        return f"{scope}."
+    chain = Chain(noise.model.matrix(task.x0), ())
+    reached = np.count_nonzero(noise.model.initial @ chain.absorption)
+    if len(chain.classes) == 1:
+        return f"{scope}."
+    return (
+        f"{scope}, and for the noise's given start, from which it can reach {reached} of its "
+        f"{len(chain.classes)} closed classes."
+    )
+
+
+def _predict(task: Problem, noise: Noise) -> tuple[Prediction, Regimes, list[Field]]:
+    simulated = cache(lambda: run(replace(task, seed=task.seed + OWN_DRAWS), noise))
     regimes, start = regimes_of(noise, task), np.atleast_1d(task.x0)
     fields = [Field(task, regimes.values, regime.law) for regime in regimes.each]
     paths = [ode.path(field, start, task.times) for field in fields]
     ends = [ode.follow(field, start) for field in fields]
-    cautions = [*task.cautions, *regimes.cautions]
+    if (
+        fields
+        and not noise.model
+        and noise.reads_x
+        and _reads_x_later(task, noise, ends, simulated())
+    ):
+        regimes, fields, paths, ends = UNKNOWN, [], [], []
+    cautions, scope = [*task.cautions, *regimes.cautions], _scope(noise, task)
     if regimes.continuum is not None:
         spread = _continuum(fields[0], regimes.continuum, ends[0], cautions)
-        return Prediction([], [], "", spread, task.kept, paths, cautions), regimes, fields
+        return Prediction([], [], "", spread, task.kept, paths, cautions, scope), regimes, fields
 
     rng = np.random.default_rng(task.seed)
     zeros = [_equilibria(f, start, end, rng) for f, end in zip(fields, ends, strict=True)]
@@ -81,20 +117,36 @@ def _predict(
                 each, fields, attractors = [*each, regime], [*fields, field], [*attractors, [end]]
     limits = _merged(each, attractors)
     basis = "sampled noise" if regimes.estimated else "absorption"
-    if reason:
+    if reason and noise.extent:  # another simulation would replay the same log
+        basis, limits = "", [replace(limit, probability=np.nan) for limit in limits]
+        cautions.append(f"{reason} Theory gives no probabilities here.")
+    elif reason:
         basis, reached = "simulation", nearest_limit(limits, simulated())
         limits = [
             replace(x, probability=float(np.mean(reached == i))) for i, x in enumerate(limits)
         ]
-        cautions.append(f"{reason} The probabilities come from {task.runs:,} simulated runs.")
-    limits = [limit for limit in limits if limit.probability > 0]
+        cautions.append(
+            f"{reason} Theory gives no probabilities here, so they are estimated from a separate "
+            f"simulation of {task.runs:,} runs."
+        )
+    limits = [limit for limit in limits if limit.probability != 0]
     cautions += _doubts(noise, task, regimes.each, paths, ends)
-    return Prediction(limits, zeros, basis, None, task.kept, paths, cautions), regimes, fields
+    prediction = Prediction(limits, zeros, basis, None, task.kept, paths, cautions, scope)
+    return prediction, regimes, fields
+
+
+def _reads_x_later(task: Problem, noise: Noise, ends: list[LimitSet], runs: Simulation) -> bool:
+    """Noise that ignores x near x0 must also do so at the limits, and wherever runs go."""
+    visited = runs.points[:4, :: -max(1, len(task.kept) // 4)].reshape(-1, np.size(task.x0))
+    places = np.vstack([*(end.points[:1] for end in ends), visited])
+    return reads_x(noise, task.x0, [task.point(y) for y in places if np.isfinite(y).all()])
 
 
 def _equilibria(field: Field, start: np.ndarray, end: LimitSet, rng: Any) -> list[LimitSet]:
     more = [end.points.mean(axis=0)] if end.kind in ("point", "cycle") else []
-    return ode.equilibria(field, np.array([*more, start]), rng)
+    zeros = ode.equilibria(field, np.array([*more, start]), rng)
+    at_a_jump = end.stability == "stable" and not any(map(end.same_as, zeros))
+    return [*zeros, end] if at_a_jump else zeros
 
 
 def _attractors(field: Field, end: LimitSet, zeros: list[LimitSet], rng: Any) -> list[LimitSet]:

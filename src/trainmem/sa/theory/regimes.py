@@ -16,6 +16,10 @@ NO_CLOSED_FORM = (
     "This noise depends on x and has no finite model, so no limit ODE can be computed for it: "
     "only the simulation says where runs end."
 )
+SAME_LOG = (
+    "That estimate comes from the log that the runs replay, so their agreement with it does not "
+    "show what new data would do."
+)
 
 
 @dataclass(frozen=True)
@@ -41,17 +45,21 @@ class Regimes:
     cautions: list[str] = field(default_factory=list)
 
 
+UNKNOWN = Regimes(None, np.empty(0), [], cautions=[NO_CLOSED_FORM])
+
+
 def regimes_of(noise: Noise, task: Problem) -> Regimes:
     if noise.model:
         return _exact(noise.model, noise.reads_x, task.x0)
     if reads_x(noise, task.x0, [task.x0 + shift for shift in (-3.1, -0.4, 0.3, 1.0, 2.7)]):
-        return Regimes(None, np.empty(0), [], cautions=[NO_CLOSED_FORM])
+        return UNKNOWN
     if known := noise.limit_laws:
         pooled = [Regime.constant(1.0, known.laws.mean(axis=0))]
         continuum, notes = known.laws if known.continuum else None, [noise.note] * bool(noise.note)
         return Regimes(known, known.values, pooled, continuum, cautions=notes)
     paths = sampled(noise, task.x0, task.seed + 1, task.compile)
-    return _estimated(paths, burn_in=noise.extent is None)
+    found = _estimated(paths, burn_in=noise.extent is None)
+    return replace(found, cautions=[*found.cautions, SAME_LOG]) if noise.extent else found
 
 
 def later_regimes(

@@ -59,6 +59,20 @@ def nearest_limit(limits: Sequence[Limit], runs: Simulation) -> np.ndarray:
     return nearest
 
 
+def reached_limit(limits: Sequence[Limit], runs: Simulation) -> np.ndarray:
+    """The same, but -1 for a run that is further off than its late movement can explain."""
+    nearest, points = nearest_limit(limits, runs), np.nan_to_num(runs.points)
+    late = points[:, np.searchsorted(runs.steps, runs.steps[-1] // 10, side="right") - 1 :]
+    movement = np.linalg.norm(np.ptp(late, axis=1), axis=1)
+    for index, limit in enumerate(limits):
+        own = nearest == index
+        if limit.x is not None and own.any():
+            travel = np.linalg.norm(limit.x - points[0, 0])
+            room = 3 * np.maximum(movement, np.median(movement[own])) + 1e-3 * travel + 1e-6
+            nearest[own & (limit.place.distance(points[:, -1]) > room)] = -1
+    return nearest
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class Prediction(Result):
     """`limits` is empty where they form a continuum; `continuum` then holds a sample of them."""
@@ -71,6 +85,7 @@ class Prediction(Result):
     steps: np.ndarray
     paths: list[np.ndarray]  # of each class's ODE from x0, at `steps`
     cautions: list[str]
+    scope: str = ""  # the start that it holds for, as a sentence
 
     def _statements(self) -> list[tuple[str, str, str]]:
         question = "Where should the runs end?"
@@ -78,7 +93,8 @@ class Prediction(Result):
             low, high = (
                 point_text(np.nanquantile(self.continuum, q, axis=0)) for q in (0.05, 0.95)
             )
-            return [(question, "Anywhere in a continuum.", f"Nine in ten from {low} to {high}.")]
+            detail = f"Nine in ten from {low} to {high}. {self.scope}"
+            return [(question, "Anywhere in a continuum.", detail)]
         if all(limit.kind == "unresolved" for limit in self.limits):
             return [(question, "Cannot tell.", "")]
         others = [
@@ -88,11 +104,21 @@ class Prediction(Result):
             if zero.stability != "stable"
         ]
         detail = f"Equilibria that do not attract: {', '.join(others[:6])}." if others else ""
+        detail = f"{detail} {self.scope}".strip()
         if len(self.limits) == 1:
             lead = {"point": "At", "cycle": "On"}.get(self.limits[0].kind, "They diverge to")
             return [(question, f"{lead} {self.limits[0]}.", detail)]
-        places = "; ".join(f"{x} with probability {x.probability:.3g}" for x in self.limits[:8])
-        return [(question, f"In one of {len(self.limits)} places.", f"{places}. {detail}".strip())]
+        places = "; ".join(map(self._place_text, self.limits[:8])) + "; …" * (len(self.limits) > 8)
+        return [(question, f"In one of {len(self.limits)} places.", f"{places}. {detail}")]
+
+    def _place_text(self, limit: Limit) -> str:
+        text = str(limit)
+        if len(self.equilibria) > 1:
+            text += f" (class {' or '.join(map(str, limit.classes))})"
+        if np.isnan(limit.probability):
+            return text
+        about = "about " * (self.probabilities_from != "absorption")
+        return f"{text} with probability {about}{limit.probability:.3g}"
 
     def _rows(self) -> Rows:
         return [
@@ -150,10 +176,10 @@ class Comparison(Result):
 
     def _rows(self) -> Rows:
         limits, rows = self.prediction.limits, self.prediction._rows()
-        nearest = nearest_limit(limits, self.true)
+        nearest, reached = nearest_limit(limits, self.true), reached_limit(limits, self.true)
         for index, (limit, row) in enumerate(zip(limits, rows, strict=True)):
             distances = limit.place.distance(self.true.points[nearest == index, -1])
-            row["observed"] = float(np.mean(nearest == index))
+            row["observed"] = float(np.mean(reached == index))
             placed = len(distances) and limit.x is not None
             row["median distance"] = float(np.median(distances)) if placed else np.nan
         return rows
