@@ -6,7 +6,7 @@ from itertools import pairwise, product
 import numpy as np
 import pytest
 from scipy.stats import chi2_contingency
-from streams.known_chains import KINDS, LAG_COPY, coins, lag_copy, log_of, walk
+from streams.known_chains import KINDS, LAG_COPY, coins, lag_copy, log_of, read, walk
 
 from trainmem.stats.long_run import cluster_error, series_error
 from trainmem.streams import order as orders
@@ -139,3 +139,34 @@ def test_errors_of_independent_values_are_the_textbook_ones():
     textbook = values.std(ddof=1) / np.sqrt(len(values))
     assert cluster_error(values, np.ones(len(values))) == pytest.approx((textbook, 1499))
     assert series_error(values)[0] == pytest.approx(textbook, rel=0.1)
+
+
+def test_episodes_that_end_by_themselves_do_not_drift():
+    rng, ps = np.random.default_rng(0), []
+    for _ in range(25):
+        paths = 3 + np.pad(rng.choice([-1, 1], (80, 300)), [(0, 0), (1, 0)]).cumsum(axis=1)
+        log = log_of([path[: np.argmax(path % 6 == 0) + 1] for path in paths])
+        ps.append(drift_test(log, 1, rng).p)
+    assert np.mean(np.array(ps) <= 0.05) <= 0.12
+
+
+def test_runs_that_differ_in_length_and_kernel_do_not_drift():
+    rng = np.random.default_rng(0)
+    log = log_of([rng.random(500) < 0.2, rng.random(2000) < 0.8])
+    assert drift_test(log, 1, rng, runs_differ=True).p > 0.05 >= drift_test(log, 1, rng).p
+
+
+def test_a_falling_loss_drifts_whatever_order_it_seems_to_have():
+    rng = np.random.default_rng(0)
+    loss = rng.gamma(8, size=(3, 1200)) / (20 + np.arange(1200))
+    assert drift_test(read(loss, bins=4), 4, rng).p <= 0.01
+
+
+def test_error_bars_cover_under_faint_slow_memory():
+    rng, hits = np.random.default_rng(0), []
+    chain = fit_mimic(log_of([0, 0, 1, 1, 0])).chain
+    for _ in range(150):
+        flips = (rng.random(5000) < 0.002).cumsum() + rng.integers(2)
+        bar = error_bars(log_of(rng.random(5000) < 0.5 + 0.04 * (-1) ** flips), chain, False)[0]
+        hits.append(bar.low <= 0.5 <= bar.high)
+    assert 0.9 <= np.mean(hits) <= 0.99

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.signal import lfilter
 from streams.known_chains import KINDS, coins, lag_copy, walk
 from typer.testing import CliRunner
 
@@ -170,3 +171,30 @@ def test_a_mistake_is_one_sentence_and_status_2(tmp_path):
     ran = CliRunner().invoke(app, ["stream", str(tmp_path / "log.csv"), "--column", "stat"])
     assert (ran.exit_code, ran.stdout) == (2, "")
     assert "did you mean 'state'" in ran.stderr
+
+
+def test_one_long_stay_is_no_proof_of_drift_and_gives_no_error_bar():
+    result = tm.stream(["a"] * 130 + ["b"] * 170, max_order=2)
+    assert answers(result)["Does it drift?"] == "Cannot tell."
+    assert np.isnan([bar.low for bar in result.error_bars]).tolist() == [True, True]
+    assert "less than once in 56 steps" in result.findings[3].detail
+
+
+def test_drift_from_episode_to_episode():
+    rng = np.random.default_rng(0)
+    states = coins(np.linspace(0.2, 0.8, 80), 10, rng).ravel()
+    log = {"state": states, "episode": np.arange(800) // 10, "done": np.arange(800) % 10 == 9}
+    drift = tm.stream(log, group="episode", done="done", max_order=2).drift
+    assert drift.p <= 0.01 and drift.across_episodes
+
+
+def test_memory_in_bins_is_not_claimed_for_the_numbers():
+    series = lfilter([1], [1, -0.9], np.random.default_rng(0).normal(size=3000))
+    memory = tm.stream(series, bins=4, max_order=2).findings[0]
+    assert "the bins remember" in memory.answer and "binning a Markov series" in memory.detail
+
+
+def test_runs_that_have_not_settled_are_no_place_to_end():
+    runs = [list("s" * n + end * (12 - n)) for n in (1, 2, 3, 4, 6, 8) for end in "LR"]
+    finding = tm.stream([*runs, list("sss")], max_order=2).findings[1]
+    assert "2 different places" in finding.answer and "1 more run reached no" in finding.detail

@@ -10,6 +10,7 @@ from trainmem.streams.chain import Chain, ClosedClass
 from trainmem.streams.components import Component
 from trainmem.streams.drift import leaves_for_good, transient_share
 from trainmem.streams.error_bars import LEAST_DF
+from trainmem.streams.mimic import BLOCKS
 from trainmem.streams.order import LEAST_STEPS
 from trainmem.streams.sequences import Sequences
 from trainmem.streams.statistics import Statistics
@@ -181,14 +182,14 @@ def _drift(result: Statistics) -> Finding:
         f"{result.log.labels[state]!r} moves most, between {shares[:, state].min():.0%} and "
         f"{shares[:, state].max():.0%}."
     )
-    if len(result.log.run_names) == 1:
-        detail += f" In one run, memory of more than {_horizon(result.log)} looks the same."
+    if not result.drift.across_episodes:
+        scale = _about(max(2, np.median(result.log.run_lengths) / BLOCKS))
+        detail += f" Hidden memory on a time scale of more than {scale} can look the same."
     return Finding(question, "Yes." if p <= 0.01 else "Probably.", detail)
 
 
-def _horizon(log: Sequences) -> str:
-    """The longest memory that the tests and the intervals allow for."""
-    return f"about {counted(int(float(f'{len(log.states) / SLOW_SHARE:.2g}')), 'step')}"
+def _about(steps: float) -> str:
+    return f"about {float(f'{steps:.2g}'):,.0f} steps"
 
 
 def _classes(result: Statistics) -> Finding:
@@ -257,7 +258,7 @@ def _error_bars(result: Statistics) -> Finding:
     if bar.unit == "step":
         detail += (
             " The interval also allows for memory too faint to detect, on time scales up to "
-            f"{_horizon(result.log)}. Slower memory would need a wider one."
+            f"{_about(len(result.log.states) / SLOW_SHARE)}. Slower memory would need a wider one."
         )
     return Finding(question, f"{answer}.", detail)
 
