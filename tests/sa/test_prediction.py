@@ -126,9 +126,10 @@ def test_a_prediction_never_reads_the_runs_beside_it():
     def wells(x, z):
         return x - x**3 + z
 
+    options = QUICK | {"steps": 300, "keep": 8, "runs": 150}  # so that a tie by chance is rare
     with pytest.warns(TrainmemWarning, match="Theory gives no probabilities"):
-        table = sa.compare(wells, FAIR, 0.0, **QUICK | {"steps": 300, "keep": 8}).frame
-    assert (table.predicted != table.observed).all() and table.observed.sum() == 1
+        table = sa.compare(wells, FAIR, 0.0, **options).frame
+    assert (table.predicted != table.observed).all() and table.observed.sum() == pytest.approx(1)
     log = sa.replay(np.random.default_rng(0).choice(SIGNS, (10, 300)))
     with pytest.warns(TrainmemWarning):
         found = sa.compare(wells, log, 0.0, **QUICK | {"runs": 10, "steps": 300, "keep": 3})
