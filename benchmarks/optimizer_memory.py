@@ -36,6 +36,7 @@ for name in ("sgd", "momentum", "nesterov", "rmsprop", "adamw", "muon"):
         build, tm.histories.rows(train, b_steps=100), conditions="carry", **common
     )
     loss = tm.backflow(build, tm.histories.rows(train), conditions="carry", **common).losses["A"][0]
-    life = interval(curve.summary.iloc[-1], 1) if curve.half_life else "none"
+    decay = curve.summary.iloc[-1]  # its interval is not symmetric
+    life = "{mean:.1f} ({low:.1f} to {high:.1f})".format(**decay) if curve.half_life else "none"
     figures = (interval(shares.loc[carrier], 4) for carrier in ("weights", "optimizer"))
     print(f"| {name} | {loss:.2f} | {life} | {' | '.join(figures)} |", flush=True)

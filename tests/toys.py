@@ -96,6 +96,7 @@ def values(result, column, **where):
     rows = result.frame
     for name, wanted in {"metric": "tv", **where}.items():
         rows = rows[rows[name] == wanted]
+    assert len(rows), where  # or any claim about all of them would hold
     return rows[column].to_numpy()
 
 

@@ -91,9 +91,8 @@ def test_lightning_trains_and_logs_the_same_with_the_callback(tmp_path, options)
     toys.assert_same(watched, plain)
     assert [row["step"] for row in log if row["trainmem/transplant"]] == ["3", "6"]
     for column in ("loss_step", "loss_epoch"):
-        assert [row[column] for row in log if row[column]] == [
-            row[column] for row in plain_log if row[column]
-        ]
+        expected = [row[column] for row in plain_log if row[column]]
+        assert expected and [row[column] for row in log if row[column]] == expected
 
 
 @pytest.mark.parametrize("make", [Lit, lambda: Lit().net])

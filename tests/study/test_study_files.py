@@ -11,6 +11,7 @@ from scipy import stats
 from studies import refused, run, succeeded
 
 import trainmem as tm
+from trainmem.results.study import _corrected
 from trainmem.study import runner, settings
 from trainmem.study.building import Recipe
 from trainmem.study.plan import read_plan
@@ -109,11 +110,10 @@ def test_the_published_protocol_in_small(tmp_path):
     )
     result = tm.load(tmp_path / "out")
     frame, summary = result.frame, result.summary
-    assert not frame.query("regime in ['negative', 'placebo']")["d2"].any()
-    assert not frame.query("regime == 'no-momentum' and condition == 'transplant'")["d2"].any()
+    assert set(frame.query("regime in ['negative', 'placebo']")["d2"]) == {0}
+    assert set(frame.query("regime == 'no-momentum' and condition == 'transplant'")["d2"]) == {0}
     tv = summary.query("metric == 'tv'")
     assert tv["q"].tolist() == pytest.approx(stats.false_discovery_control(tv["p"]))
-    assert (tv.query("verdict in ['amplifies', 'attenuates']")["q"] <= 0.05).all()
     sections = {section.title: section for section in result.sections()}
     assert {"Sign flips", "Agreement between metrics"} <= set(sections) and len(
         sections["Diagnostics"].figures
@@ -175,7 +175,7 @@ def test_own_parts_a_failing_cell_and_changed_code(tmp_path):
         result.exit_code == 1 and "broken" in failure["cell"] and "RuntimeError" in failure["error"]
     )
     (cell,) = tm.load(tmp_path / "out").cells.values()
-    assert cell.manifest["learner"]["momentum"] == "0.8" and cell.hidden_memory != "no"
+    assert cell.manifest["learner"]["momentum"] == "0.8" and cell.headline("transplant")["mean"] > 0
     assert "'=<b>$x$" in (tmp_path / "out" / "summary.csv").read_text()
     assert "<b>" not in (tmp_path / "out" / "report.html").read_text()
     (tmp_path / "own_sizes.py").write_text("WIDTH = 5")
@@ -357,3 +357,9 @@ def test_no_result_or_file_of_the_users_is_overwritten(tmp_path):
     for part in (tmp_path / "out" / "parts").rglob("*.parquet"):
         part.unlink()
     assert "would be lost" in refused(run(tmp_path))
+
+
+def test_a_verdict_that_fails_the_correction_is_inconclusive():
+    verdicts = ["amplifies", "attenuates", "inconclusive", "negligible"]
+    table = pd.DataFrame({"metric": "tv", "p": [0.001, 0.04, 0.5, 0.9], "verdict": verdicts})
+    assert _corrected(table)["verdict"].tolist() == ["amplifies", "inconclusive", *verdicts[2:]]
