@@ -1,4 +1,6 @@
-"""Half-life and shares for six optimizers on one task: the table in docs/where-and-how-long.md."""
+"""Half-life and shares for five optimizers on one task: the table in docs/where-and-how-long.md."""
+
+import sys
 
 import torch
 from sklearn.datasets import load_digits
@@ -19,7 +21,7 @@ def interval(row, digits):
 
 
 print("| Optimizer | Held-out loss | Half-life | Share of `weights` | Share of `optimizer` |")
-for name in ("sgd", "momentum", "nesterov", "rmsprop", "adamw", "muon"):
+for name in sys.argv[1:] or ("sgd", "momentum", "nesterov", "rmsprop", "adamw"):
 
     def build(seed, name=name):
         model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))

@@ -44,7 +44,6 @@ def assert_as_on_the_cpu(name, engine, **options):
     pd.testing.assert_frame_equal(ours.frame, expected.frame, rtol=1e-3, atol=1e-6)
 
 
-@pytest.mark.filterwarnings("ignore:The optimizer has no state")
 @pytest.mark.parametrize("name", MEASUREMENTS)
 def test_each_measurement(name):
     assert_as_on_the_cpu(name, "loop")

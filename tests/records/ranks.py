@@ -1,5 +1,6 @@
 """Training on several ranks, in processes that talk over the loopback interface."""
 
+import json
 import multiprocessing
 import os
 import warnings
@@ -100,6 +101,37 @@ def all_kinds(folder, rank):
     last = rank == dist.get_world_size() - 1
     for kind in ("ddp", "zero", "fsdp"):
         _one_kind(kind, folder / kind, last)
+    _measure_on_rank_0(folder, rank)
+
+
+def _measure_on_rank_0(folder, rank):
+    *phases, probe = [[batch] for batch in torch.randn(4, 6, 3)]
+
+    def measured(model, optimizer, loss=lambda model, x: model(x).square().mean()):
+        learner = tm.Learner(model, optimizer, loss=loss, outputs="values")
+        try:
+            result = tm.backflow(learner, lambda rng: phases, probe, repeats=1, conditions="carry")
+        except tm.InputError as error:
+            return str(error)
+        outcomes.setdefault("caution", " ".join(result.cautions()))
+        return float(result.frame["d2"][0])
+
+    def reduced(model, x):
+        dist.all_reduce(x)
+        return model(x).square().mean()
+
+    others = {kind: build(kind) for kind in ("zero", "fsdp")}
+    live, outcomes = build("ddp"), {}
+
+    def measure(step):
+        if step == 2 and rank == 0:
+            for kind, each in {"ddp": live, **others}.items():
+                outcomes[kind] = alone(measured, each.model, each.optimizers)
+            outcomes["unwrapped"] = alone(measured, live.model.module, live.optimizers)
+            outcomes["own collective"] = alone(measured, live.model, live.optimizers, reduced)
+            (folder / "measured.json").write_text(json.dumps(outcomes))
+
+    train(live, folder / "measured", range(1, 5), after_step=measure)
 
 
 def _one_kind(kind, folder, last):

@@ -171,7 +171,9 @@ def test_a_scripts_own_last_epoch_is_no_scheduler(tmp_path):
 
 
 def test_omegaconf_values_are_compared_unresolved(tmp_path):
-    create = pytest.importorskip("omegaconf").OmegaConf.create
+    from omegaconf import OmegaConf
+
+    create = OmegaConf.create
 
     def saved(folder):
         config = create({"seed": "???", "out": ["${hydra:" + folder + "}"]})

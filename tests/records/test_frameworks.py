@@ -1,10 +1,12 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 import trainmem as tm
+from trainmem.records import recorder
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -57,6 +59,24 @@ def test_lightning(tmp_path):
     files = tm.diff(tmp_path / "a.ckpt", tmp_path / "b.ckpt")
     assert {d.carrier for d in files.differences} - {"other"} == {"weights", "optimizer"}
     assert "rng" in files.absent
+
+
+def test_the_callbacks_record_on_every_rank(tmp_path, monkeypatch):
+    from trainmem import huggingface, lightning
+
+    monkeypatch.setattr(recorder, "rank_and_count", lambda: (1, 2))
+    model = nn.Linear(1, 1)
+    model.hparams, optimizer = {}, torch.optim.SGD(model.parameters())
+    run = SimpleNamespace(global_step=0, is_global_zero=False, is_world_process_zero=False)
+    vars(run).update(optimizers=[optimizer], lr_scheduler_configs=[], precision_plugin=None)
+    lit, hugging = lightning.RecorderCallback(tmp_path), huggingface.RecorderCallback(tmp_path)
+    lit.on_train_start(run, model)
+    run.global_step = 1
+    lit.on_train_batch_end(run, model, None, torch.ones(1), 0)
+    hugging.on_train_begin(None, run, None, model=model, optimizer=optimizer, lr_scheduler=None)
+    run.global_step = 2
+    hugging.on_step_end(None, run, None)
+    assert logged(tmp_path / "rank-1", "step") == [1, 2]
 
 
 def test_trainer(tmp_path):

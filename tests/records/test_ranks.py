@@ -1,8 +1,10 @@
+import json
 import shutil
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import toys
 from records import ranks
 from safetensors.torch import load_file
 from torch import nn
@@ -54,12 +56,33 @@ def test_a_distributed_checkpoint_equals_the_same_state_saved_otherwise(run, tmp
     assert (found.carrier, found.element, round(found.distance, 3)) == ("optimizer", "[4, 2]", 1)
 
 
-def test_one_process_refuses_the_state_of_several(run, tmp_path):
+def test_one_process_restores_an_unsharded_state_of_several_with_a_warning(run):
+    folder, count = run
+    model = nn.ModuleDict({"module": ranks.network()})
+    optimizer = torch.optim.Adam(model.parameters())
+    learner = tm.Learner(model, optimizer, scheduler=torch.optim.lr_scheduler.StepLR(optimizer, 2))
+    with pytest.warns(tm.TrainmemWarning, match=f"saved on {count} rank.*not continue exactly"):
+        tm.restore_state(folder / "ddp/state", learner)
+    loaded = tm.Learner.from_checkpoint(folder / "ddp/state", ranks.network(), torch.optim.Adam)
+    toys.assert_same(optimizer.state_dict()["state"], loaded.optimizers[0].state_dict()["state"])
+    toys.assert_same(model.module.state_dict(), loaded.model.state_dict())
+
+
+def test_a_measurement_on_one_rank_works_or_is_refused_and_joins_no_collective(run):
+    outcomes = json.loads((run[0] / "measured.json").read_text())
+    assert outcomes["ddp"] == outcomes["unwrapped"] > 0
+    assert "this rank alone" in outcomes["caution"]
+    assert "is sharded" in outcomes["fsdp"]
+    assert all("talks to the other ranks" in outcomes[kind] for kind in ("zero", "own collective"))
+    assert tm.diff(run[0] / "ddp/whole", run[0] / "measured").equal
+
+
+def test_one_process_refuses_the_shards_of_several(run, tmp_path):
     folder, count = run
     model = ranks.network()
     learner = tm.Learner(model, torch.optim.Adam(model.parameters()))
     with pytest.raises(tm.InputError, match=f"saved on {count} rank.*this run has 1"):
-        tm.restore_state(folder / "ddp/state", learner)
+        tm.restore_state(folder / "zero/state", learner)
     tm.Recorder(tmp_path, learner).log(1)
     with pytest.raises(tm.InputError, match=f"recorded on {count} rank"):
         tm.diff(folder / "ddp/whole", tmp_path)
@@ -101,6 +124,16 @@ def test_a_save_on_rank_0_alone_restores_everywhere_with_a_warning(tmp_path, as_
     tm.save_state(tmp_path / "s", as_rank(0), step=3)
     with pytest.warns(tm.TrainmemWarning, match="generators.* of rank 0"):
         assert tm.restore_state(tmp_path / "s", as_rank(1)) == {"step": 3}
+
+
+def test_more_ranks_restore_the_state_of_one_process_and_not_an_older_file(tmp_path, as_rank):
+    model = nn.Linear(1, 1)
+    tm.save_state(tmp_path / "one", tm.Learner(model, torch.optim.SGD(model.parameters())), step=7)
+    tm.save_state(tmp_path / "s", as_rank(1), step=3)
+    (tmp_path / "one").replace(tmp_path / "s")
+    for rank in (0, 1):
+        with pytest.warns(tm.TrainmemWarning, match="saved on 1 rank"):
+            assert tm.restore_state(tmp_path / "s", as_rank(rank)) == {"step": 7}
 
 
 def test_each_rank_may_be_given_a_path_of_its_own(tmp_path, as_rank):

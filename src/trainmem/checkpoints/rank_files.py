@@ -41,18 +41,30 @@ def other_ranks(checkpoint: Checkpoint) -> dict[int, Path]:
 def file_to_restore(path: Path, rank: int, ranks: int) -> Path:
     own = file_of(path, rank)
     header = read_header(found := own if own.exists() else path)
+    if rank and path.exists() and rank >= ((first := read_header(path)).ranks or 1):
+        found, header = path, first  # this rank's own file is left from a run on more ranks
     if header.ranks not in (None, ranks):
-        raise InputError(
-            f"{path} was saved on {header.ranks} rank(s), and this run has {ranks}. Each rank has "
-            "its own generators, data position and shards, so resume on as many ranks; or load "
-            "an unsharded model and optimizer with Learner.from_checkpoint."
-        )
-    if header.ranks is not None and header.rank != rank:
+        _check_other_count(path, header, ranks)
+    elif header.ranks is not None and header.rank != rank:
         _check_can_stand_in(header, own, rank)
     if ranks > 1:
-        _check_one_save(path, header, ranks)
+        _check_one_save(path, header, min(ranks, header.ranks or ranks))
     _serials[path.absolute()] = header.serial
     return found
+
+
+def _check_other_count(path: Path, header: Header, ranks: int) -> None:
+    """Without shards, each rank's file holds the whole model and optimizer."""
+    counts = f"{path} was saved on {header.ranks} rank(s), and this run has {ranks}"
+    if header.sharded:
+        raise InputError(
+            f"{counts}. Each file holds one shard, so resume on as many ranks, or save with "
+            "torch.distributed.checkpoint."
+        )
+    warn(
+        f"{counts}. The weights and the optimizer are whole, but this rank gets the generators, "
+        f"buffers and data position of rank {header.rank}, so the run will not continue exactly."
+    )
 
 
 def _check_can_stand_in(header: Header, own: Path, rank: int) -> None:

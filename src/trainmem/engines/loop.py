@@ -15,6 +15,7 @@ from trainmem.engines.batches import default_loss, private_copy
 from trainmem.engines.engine import SKIPPED, Engine, Reading, groups
 from trainmem.engines.learner import Learner
 from trainmem.engines.live import attributes_restored, measuring
+from trainmem.engines.one_rank import on_one_rank
 from trainmem.engines.outputs import kind_of_outputs
 from trainmem.engines.phase import Draw, Phase, Step, overridden, steps
 from trainmem.engines.probe import Chunk, cache_sized, check_together, examine, trial_loss, unmasked
@@ -55,9 +56,11 @@ def borrowed(
         stack.enter_context(preserved(learner.generators))
         stack.enter_context(attributes_restored(_all_modules(learner)))
         stack.enter_context(measuring())
+        remarks = stack.enter_context(on_one_rank(learner, _all_modules(learner)))
         engine = LoopEngine(learner, sample)
         stack.callback(engine.restore_base)
         engine.choose_metrics(metrics, probe)
+        engine.remarks += remarks
         engine.probe, engine.first_reading = engine.examine(probe)
         yield engine
         engine.frozen.check()

@@ -89,7 +89,7 @@ def _step(optimizer: Any) -> None:
     try:
         optimizer.step()
     except Exception as error:
-        if is_stock(optimizer) or isinstance(error, torch.OutOfMemoryError):
+        if is_stock(optimizer) or isinstance(error, torch.OutOfMemoryError | InputError):
             raise
         raise InputError(
             f"{type(optimizer).__name__}.step() failed after one backward pass ({error!r}); if it "

@@ -88,8 +88,6 @@ class RecorderCallback(TrainerCallback):
         self._columns: Mapping[str, Any] = {}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        if not state.is_world_process_zero:
-            return
         settings = {f"args.{name}": getattr(args, name, None) for name in _ARGUMENTS}
         self._recorder = Recorder(
             self.folder,

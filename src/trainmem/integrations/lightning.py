@@ -145,15 +145,14 @@ class RecorderCallback(Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._logged, self._batches = trainer.global_step, []
-        if trainer.is_global_zero:
-            self._recorder = Recorder(
-                self.folder,
-                pl_module,
-                trainer.optimizers,
-                scheduler=[config.scheduler for config in trainer.lr_scheduler_configs],
-                scaler=getattr(trainer.precision_plugin, "scaler", None),
-                settings={**pl_module.hparams, **(self.settings or {})},
-            )
+        self._recorder = Recorder(
+            self.folder,
+            pl_module,
+            trainer.optimizers,
+            scheduler=[config.scheduler for config in trainer.lr_scheduler_configs],
+            scaler=getattr(trainer.precision_plugin, "scaler", None),
+            settings={**pl_module.hparams, **(self.settings or {})},
+        )
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int

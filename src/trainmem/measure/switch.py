@@ -147,9 +147,9 @@ class Switch(Measurement):
             )
         self._parts = {"new": _parts_of(loop, loop.probe), "old": _parts_of(loop, self._old or [])}
         stock = all(map(is_stock, loop.learner.optimizers))  # others keep state in their groups too
-        if self.curricula or not stock or any(key.name for key in loop.base.only("optimizer")):
-            return []
-        return ["The optimizer has no state, so keeping it and resetting it are the same."]
+        if stock and not (self.curricula or any(key.name for key in loop.base.only("optimizer"))):
+            loop.remarks.append("The optimizer has no state, so keeping it is resetting it.")
+        return []
 
     def cost(self, drawn: Drawn, trained: State) -> Cost:
         readings = len(drawn) * (self.points + 1) * (2 if self.old_batches else 1)
