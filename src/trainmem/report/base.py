@@ -10,6 +10,7 @@ from trainmem.errors import InputError
 from trainmem.report.page import PAGE_FILE, Finding, Page, Section, findings_text
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 
@@ -45,8 +46,22 @@ class BaseResult(ABC):
         """Write the self-contained page to a file, or into a folder."""
         return self.page().write(path)
 
-    def plot(self) -> "Figure":
-        """The page's first figure."""
+    def plot(self, ax: "Axes | None" = None) -> "Figure":
+        """Draw the page's first figure.
+
+        Args:
+            ax: The matplotlib axes to draw on. By default those of a new figure.
+
+        Returns:
+            The figure that holds the axes.
+        """
+        from trainmem.report.style import drawing_on
+
+        with drawing_on(ax):
+            return self._figure()
+
+    def _figure(self) -> "Figure":
+        """It must be the first that is drawn."""
         for section in self.sections():
             for figure, _ in section.figures:
                 return figure

@@ -5,6 +5,7 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import matplotlib
@@ -12,6 +13,8 @@ from cycler import cycler
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
+
+from trainmem.errors import InputError
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#8e5ea2", "#e69f00", "#56b4e9", "#cc79a7", "#666666")
 INK, FAINT = "#1c2430", "#8a93a0"
@@ -32,6 +35,9 @@ _SETTINGS: dict[Any, Any] = {
 }
 
 
+_given: ContextVar[Axes | None] = ContextVar("axes", default=None)
+
+
 class Plot(Figure):
     """A figure that keeps its style whenever it is drawn, and shows itself in a notebook."""
 
@@ -46,11 +52,32 @@ class Plot(Figure):
 
 
 @contextmanager
+def drawing_on(axes: Axes | None) -> Iterator[None]:
+    """The first `panel` in the block gets the user's axes, if there are any."""
+    if not (axes is None or isinstance(axes, Axes)):
+        raise InputError(f"ax must be one matplotlib Axes, not {type(axes).__name__}.")
+    token = _given.set(axes)
+    try:
+        yield
+    finally:
+        _given.reset(token)
+
+
+@contextmanager
 def panel(size: tuple[float, float] = PANEL) -> Iterator[tuple[Figure, Axes]]:
     """Yield a new figure and its axes. Draw inside the block."""
     with matplotlib.rc_context(_SETTINGS):
-        figure = Plot(figsize=size, layout="constrained")
-        yield figure, figure.add_subplot()
+        if (axes := _given.get()) is None:
+            figure: Any = Plot(figsize=size, layout="constrained")
+            yield figure, figure.add_subplot()
+            return
+        _given.set(None)
+        figure = axes.figure.figure  # the whole figure, also from within a subfigure
+        before = len(figure.legends)
+        yield figure, axes
+        for legend in figure.legends[before:]:  # the space around the axes is the user's
+            legend.remove()
+            axes.legend(legend.legend_handles, [text.get_text() for text in legend.get_texts()])
 
 
 def logarithmic(axes: Axes, which: str) -> None:

@@ -267,7 +267,7 @@ class BackflowResult(Result):
         contrasts = self.contrasts.to_dict("records")
         return {**super().to_dict(), "hidden_memory": self.hidden_memory, "contrasts": contrasts}
 
-    def plot(self) -> "Figure":
+    def _figure(self) -> "Figure":
         """Δ under each condition, with a dot for each unit."""
         return self._dots(self._rows, self.metric, "Back-flow by condition", "{}")
 
@@ -283,7 +283,7 @@ class BackflowResult(Result):
 
     def sections(self) -> list[Section]:
         legend = f"Each dot is one {self.unit}; the diamond is the mean, with its 95% interval."
-        figures = [(self.plot(), f"Right of zero, B drove the branches apart. {legend}")]
+        figures = [(self._figure(), f"Right of zero, B drove the branches apart. {legend}")]
         if self._paired:
             figure = self._dots(
                 self._paired, self.metric, "What each break takes away", "carry − {}"

@@ -94,7 +94,7 @@ class StreamResult(Statistics, BaseResult):
             },
         }
 
-    def plot(self) -> "Figure":
+    def _figure(self) -> "Figure":
         """The transition graph, coloured by class. It is drawn without the other figures."""
         from trainmem.streams.plots import transition_graph
 
