@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import trainmem as tm
-from trainmem.audit import launcher
+from trainmem.audit import launcher, processes
 
 HERE = Path(__file__).parent
 Server = runpy.run_path(str(HERE / "warm_start.py"))["Server"]
@@ -29,9 +29,10 @@ def audit(servers, monkeypatch, tmp_path):
     ):
         if preload not in servers:
             servers[preload] = Server(*preload)
-        monkeypatch.setattr(launcher, "spawn", servers[preload].spawn)
+        monkeypatch.setattr(processes, "spawn", servers[preload].spawn)
+        monkeypatch.setattr(launcher, "_MOST_AT_ONCE", 1)  # the server has one child at a time
         train = [sys.executable, HERE / "scripts" / script, "--out", out, *words]
         train += ["--fault", fault] if fault else []
-        return tm.audit_resume(train, [*train, *resume], **options)
+        return tm.audit_resume(train, [*train, *resume], fork=False, **options)
 
     return run

@@ -1,40 +1,18 @@
 """Planted faults: the audit must name each, and nothing else."""
 
-import json
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from audit.launchers import causes
 
 import trainmem as tm
 
 RESUMABLE = Path(__file__).parents[2] / "examples" / "scripts" / "resumable.py"
-SHARED_CASES = (
-    "none unseeded optimizer half-moments scheduler scheduler-built-late rng position batchnorm "
-    "key-prefix mid-accumulation assign average-count optimizer+rng"
-)
 LIGHTNING = ("lightning",)
 TRANSFORMERS = ("transformers.trainer", "transformers.models.gpt2.modeling_gpt2")
-
-
-def causes(result):
-    assert all(culprit.confirmed for culprit in result.culprits), result
-    return {culprit.path: culprit.carrier for culprit in result.culprits}
-
-
-@pytest.mark.parametrize("fault", SHARED_CASES.split())
-def test_reference_cases(audit, shared, fault):
-    expected = json.loads((shared / "cases/resume/expected.json").read_text())[fault]
-    result = audit(shared / "cases/resume/train.py", fault)
-    assert result.verdict == expected["verdict"]
-    assert sorted(causes(result).values()) == expected["carriers"]
-    assert expected.get("path", "") in "".join(causes(result))
-    assert result.runs <= (7 if expected["carriers"] else 3)
-    if result.verdict == "diverged":
-        # A scheduler that lost its place first sets a wrong rate after the first update.
-        assert result.first_step == 14 + (fault == "scheduler")
 
 
 @pytest.mark.parametrize(
@@ -78,8 +56,15 @@ def test_reference_cases(audit, shared, fault):
         ("sharp.py", "base", 7, {"optimizer.base.state": "optimizer"}),
         ("sharp.py", "count", 8, {"optimizer.count": "optimizer"}),
         ("sharp.py", "slow", 8, {"optimizer.state": "optimizer"}),
+        ("agent.py", "target", 11, {"target": "other"}),
+        ("agent.py", "heat", 11, {"for_heat.state": "optimizer"}),
+        ("agent.py", "head", 11, {"memory.head": "data"}),
+        ("agent.py", "wind", 11, {"world.wind": "rng"}),
+        ("agent.py", "count", 11, {"centred.count": "other"}),
+        ("rounding.py", "half", 11, {"optimizer.state": "optimizer"}),
+        ("rounding.py", "buffers", 11, {"model.norm": "buffers"}),
         ("bare.py", "none", None, {}),
-        ("bare.py", "offset", 5, {"optimizer.params[1]": "weights"}),
+        ("bare.py", "offset", 5, {"offset": "weights"}),
         ("bare.py", "history", 5, {"optimizer.state": "optimizer"}),
         ("bare.py", "rng", 5, {"rng": "rng"}),
     ],
@@ -88,7 +73,7 @@ def test_scripts_in_other_styles(audit, script, fault, first_step, expected):
     result = audit(script, fault)
     assert result.verdict == ("diverged" if first_step else "exact")
     assert (result.first_step, causes(result)) == (first_step, expected)
-    assert result.runs <= (7 if expected else 3)
+    assert result.runs <= (11 if "data" in expected.values() else 8 if expected else 3)
 
 
 def test_three_faults_at_once(audit):
@@ -96,6 +81,7 @@ def test_three_faults_at_once(audit):
     assert sorted(causes(result).values()) == ["optimizer", "rng", "schedule"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "preload", "fault", "carriers"),
     [
@@ -104,6 +90,8 @@ def test_three_faults_at_once(audit):
         ("with_lightning.py", LIGHTNING, "dropout", ["rng"]),
         ("with_lightning.py", LIGHTNING, "shuffle", ["rng"]),
         ("with_lightning.py", LIGHTNING, "mid-epoch", ["data"]),
+        ("with_accelerate.py", TRANSFORMERS, "none", []),
+        ("with_accelerate.py", TRANSFORMERS, "average", ["average"]),
         ("with_trainer.py", TRANSFORMERS, "none", []),
         ("with_trainer.py", TRANSFORMERS, "rng", ["rng"]),
         ("with_trainer.py", TRANSFORMERS, "data", ["data"]),
@@ -113,7 +101,7 @@ def test_frameworks(audit, script, preload, fault, carriers):
     result = audit(script, fault, preload=preload)
     assert result.verdict == ("diverged" if carriers else "exact")
     assert list(causes(result).values()) == carriers
-    assert result.runs <= (7 if carriers else 3)
+    assert result.runs <= (11 if "data" in carriers else 7 if carriers else 3)
 
 
 @pytest.mark.parametrize("every", ["7", "10"], ids=["mid-epoch", "last batch"])
@@ -156,17 +144,6 @@ def test_skipped_updates_are_counted(audit):
     result = audit("stepwise.py", "none")
     assert (result.saved_after, result.compared) == (10, 14)
     assert result.skipped > 0
-
-
-def test_a_script_that_does_not_repeat_still_lists_lost_state(audit):
-    result = audit("stepwise.py", "entropy+slow")
-    assert (result.verdict, result.differs[0]) == ("nondeterministic", "weights")
-    assert [(c.path, c.confirmed) for c in result.culprits] == [("optimizer.slow", False)]
-
-
-def test_a_seed_from_outside(audit, shared):
-    script = shared / "cases/resume/train.py"
-    assert audit(script, "unseeded", seed=1, deterministic=True).verdict == "exact"
 
 
 def test_after_and_steps(audit):
@@ -243,3 +220,7 @@ def test_the_page_keeps_text_as_text(audit, tmp_path):
     page = result.report(tmp_path / "report.html").read_text()
     assert "<script>" not in page
     assert all(text in page for text in ("&lt;script&gt;", "X, Y", "The proof", "image/svg"))
+    assert [line.get_label() for line in result.plot().axes[0].lines[:2]] == [
+        "reference",
+        "resumed",
+    ]

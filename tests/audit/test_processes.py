@@ -3,19 +3,21 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
+from audit.launchers import SCRIPTS, launched, torchrun
 
 import trainmem as tm
-from trainmem.audit import launcher
+from trainmem.audit import processes
+from trainmem.audit.warm_start import Server
 
-SCRIPTS = Path(__file__).parent / "scripts"
 PYTHON = shlex.quote(sys.executable)
 
 
@@ -45,6 +47,12 @@ def command_line(train, *options):
         "os.rename('kept/a', sys.argv[1] + '/a')",
         "os.rename('kept', 'other')",
         "os.truncate('kept/a', 0)",
+        "open('kept/a', 'a').truncate(0)",
+        "os.ftruncate(os.open('kept/a', os.O_WRONLY | os.O_APPEND), 0)",
+        "os.open('kept/a', os.O_RDONLY | os.O_TRUNC)",
+        "os.chmod('link', 0)",
+        "os.chown('kept/a', os.getuid(), os.getgid())",
+        "os.rmdir('kept/empty')",
         "os.replace(tempfile.mkstemp(dir=sys.argv[1])[1], 'kept/a')",
         "shutil.rmtree('kept', ignore_errors=True)",
         "shutil.copy(sys.executable, 'kept/a')",
@@ -52,7 +60,7 @@ def command_line(train, *options):
     ],
 )
 def test_the_script_is_stopped_before_it_destroys_a_file(tmp_path, code):
-    (tmp_path / "kept").mkdir()
+    (tmp_path / "kept/empty").mkdir(parents=True)
     (tmp_path / "kept/a").write_text("precious")
     (tmp_path / "link").symlink_to("kept/a")
     with pytest.raises(tm.InputError, match=f"stopped before it could .* {tmp_path}/kept"):
@@ -72,6 +80,12 @@ def test_the_script_may_handle_files_of_its_own():
 def test_a_failure_shows_the_end_of_the_output():
     with pytest.raises(tm.InputError, match=r"(?s)exit status 1.*\| ZeroDivisionError"):
         audit_code("1 / 0")
+
+
+def test_a_full_scratch_disk_is_a_prompt_error(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100))
+    with pytest.raises(tm.InputError, match=r"is full.*--scratch"):
+        audit_code("import time; time.sleep(300)", timeout=20)
 
 
 def test_settings_are_passed_and_wandb_is_off():
@@ -128,7 +142,11 @@ def test_the_script_dies_with_a_killed_audit(tmp_path):
         ("python 'a", {}, "cannot be split"),
         ("cd x && python a.py", {}, "without a shell"),
         ("no-such-program-here", {}, "cannot start"),
-        (f"WORLD_SIZE=2 {PYTHON} -c pass", {}, "more than one rank"),
+        ("true", {"allow": "noise,speed"}, "Unknown loss to allow 'speed'"),
+        ("true", {"signal": "KILL"}, "Unknown signal"),
+        ("true", {"scratch": "nowhere"}, "does not exist"),
+        ("true", {"impact": True, "repair": False}, "cannot go with"),
+        ("true {checkpoint}", {}, "belongs in the resume"),
         (None, {}, "--train"),
         ("true", {"steps": 0}, "steps"),
         ("true", {"cwd": "nowhere"}, "does not exist"),
@@ -140,6 +158,7 @@ def test_bad_input(train, options, message):
         tm.audit_resume(train, "true", **options)
 
 
+@pytest.mark.slow
 def test_the_command_through_a_shell_wrapper_and_a_module(tmp_path):
     (tmp_path / "go.sh").write_text(f'{PYTHON} -m trainer_class "$@"\n')
     train = f"PYTHONPATH={shlex.quote(str(SCRIPTS))} sh go.sh --out {{dir}} --fault opt"
@@ -152,6 +171,7 @@ def test_the_command_through_a_shell_wrapper_and_a_module(tmp_path):
     assert (tmp_path / "out/report.html").exists()
 
 
+@pytest.mark.slow
 def test_a_console_script_whose_state_is_all_local(tmp_path):
     (tmp_path / "job.py").write_text(
         "import sys, pathlib, trainer_class\n"
@@ -171,26 +191,19 @@ def test_a_console_script_whose_state_is_all_local(tmp_path):
 def test_a_watched_run_is_an_unwatched_one(tmp_path, monkeypatch):
     train = [sys.executable, str(SCRIPTS / "trainer_class.py"), "--out"]
     plain = subprocess.run([*train, tmp_path], capture_output=True, text=True, check=True).stdout
-    outputs, tail = [], launcher._tail
-    monkeypatch.setattr(launcher, "_tail", lambda path: outputs.append(tail(path)) or "")
+    outputs, tail = [], processes.tail
+    monkeypatch.setattr(processes, "tail", lambda path: outputs.append(tail(path)) or "")
+    forks, fork = [], Server.fork
+    monkeypatch.setattr(Server, "fork", lambda *given: forks.append(given) or fork(*given))
     tm.assert_resumes_exactly([*train, "{dir}"], [*train, "{dir}", "--resume"])
     assert [output.splitlines()[-1] for output in outputs] == [plain.strip()] * 3
-
-
-def torchrun(ranks):
-    """With its rendezvous in a file: the default store would listen on every interface."""
-    launch = ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", Path(sys.executable).with_name("torchrun")]
-    launch += ["--nproc-per-node", str(ranks), "--local-addr", "127.0.0.1"]
-    launch += ["--rdzv-backend", "c10d", "--rdzv-conf", "store_type=file"]
-    return [*launch, SCRIPTS / "flat.py", "--out", "{dir}", "--fault", "tie"]
+    assert len(forks) == psutil.LINUX  # the resume started warm
 
 
 @pytest.mark.slow
-def test_torchrun():
-    result = tm.audit_resume(torchrun(1), [*torchrun(1), "--resume"], steps=3)
+def test_torchrun_with_one_rank():
+    result = launched(torchrun(1), "flat.py", "tie", steps=3)
     assert [(c.carrier, c.confirmed) for c in result.culprits] == [("wiring", True)]
-    with pytest.raises(tm.InputError, match="more than one rank"):
-        tm.audit_resume(torchrun(2), [*torchrun(2), "--resume"])
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from trainmem.state.checksums import checksum, checksums
+from trainmem.state.values import fingerprint
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
@@ -59,3 +60,10 @@ def test_the_first_part_is_the_checksum_of_format_1():
     plain = [torch.arange(20_000), torch.ones(2).bfloat16(), np.ones(2), None, "a", 0.5, {1, 2}]
     assert checksum(plain) == "858028d4996d6dec"
     assert checksum([checksum({"x": plain})]).startswith("14a6a4a5125cd5dc+")
+
+
+@pytest.mark.parametrize("size", [0, 4, 10_000])
+def test_a_checksum_leaves_the_storage_resizable(size):
+    weight = torch.nn.Parameter(torch.ones(size))  # FSDP frees and refills such a storage
+    checksum(weight), checksum(weight[::2]), fingerprint(weight)
+    assert weight.untyped_storage().resize_(0).size() == 0

@@ -1,5 +1,5 @@
-"""Does a script resume exactly? Start it, align its runs, and prove each cause by repair.
+"""Does a script resume with all of its state? Start it, align its runs, and prove each cause.
 
-The modules here run in the audit's own process and never import torch. Those in `watch` run
-inside the user's script.
+These modules run in the audit's own process and never import torch. Those of `trainmem.script`
+run inside the user's script.
 """

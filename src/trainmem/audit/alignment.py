@@ -1,13 +1,20 @@
-"""Gets a reference and a resume that start from the same save, or says why there are none."""
+"""Get a reference and a resume that start from the same save."""
 
-from dataclasses import dataclass
+import os
+import shutil
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
+from trainmem.audit import checks
 from trainmem.audit.commands import Command
-from trainmem.audit.launcher import Launcher
+from trainmem.audit.divergence import Unrepeated
+from trainmem.audit.launcher import Launcher, Order
 from trainmem.audit.runs import Run
+from trainmem.checkpoints.formats import is_checkpoint
 from trainmem.errors import InputError
+from trainmem.script.events import Saved, SaveFound, Synced
+from trainmem.script.protocol import Line
 
 _ATTEMPTS = 3
 
@@ -19,6 +26,7 @@ class Task:
     start: Path | None  # what {dir} holds when training starts
     after: int
     steps: int | None
+    signal: int | None = None
 
 
 @dataclass(frozen=True)
@@ -26,169 +34,188 @@ class Aligned:
     launcher: Launcher
     task: Task
     reference: Run
-    after: int
-    sites: list[list[str]]  # that the reference was told of
+    training: dict[str, Any]  # the settings that bring a training run to the audited save
+    found: SaveFound | None = None  # if an earlier run had to find that save
+    interrupted: Run | None = None  # the run that wrote it on a signal
+    path: int = 0  # which of `paths` stands for {checkpoint}
+    further: dict[str, Any] = field(default_factory=dict)  # settings for every resume
 
     @property
-    def checkpoint(self) -> Path:
-        return Path(self.reference.folder, "checkpoint")
+    def saver(self) -> Run:
+        return self.interrupted or self.reference
+
+    @property
+    def saved_at(self) -> str | None:
+        return self.found.location if self.found else self.reference.sync.location
+
+    @property
+    def paths(self) -> list[str]:
+        """What {checkpoint} may stand for, the likeliest first."""
+        files = self.saver.files
+        sizes = {name: (self.saver.checkpoint / name).stat().st_size for name in files}
+        largest = max(reversed(files), key=sizes.__getitem__)
+        folder = os.path.commonpath([str(Path(name).parent) for name in files]) or "."
+        parts = len(files) > 1 and len(set(sizes.values())) > 1 and folder != "."
+        return [folder, largest] if parts or files[0].endswith(".metadata") else [largest, folder]
 
     @property
     def _against_reference(self) -> dict[str, Any]:
         reference = self.reference
         return {
             "reference": reference.folder,
-            "rows": len(reference.rows),
-            "ends": not reference.events["bounded"],
-            "sites": reference.anchor["sites"],
+            "limit": len(reference.updates),
+            "ends": reference.ended,
         }
 
-    def resume(self, purpose: str, *enough: Any, **settings: Any) -> Run:
-        functions = sorted({function for function, *_ in self.reference.anchor["lines"]})
-        settings |= {"resuming": True, "functions": functions, **self._against_reference}
-        settings["rows"] += self.reference.anchor["within_update"]  # which a resume does again
-        return self.launcher.run(purpose, self.task.resume, self.checkpoint, *enough, **settings)
+    def resume(self, purpose: str, *enough: Any, **settings: Any) -> Order:
+        syncs = self.reference.all(Synced)
+        planned = {
+            "role": "repair",
+            "functions": sorted({function for sync in syncs for function, *_ in sync.lines}),
+            "sites": [site for sync in syncs for site in sync.sites],
+            **self._against_reference,
+            **self.further,
+        }
+        planned["limit"] += self.reference.sync.point.within_update  # which a resume does again
+        command = self.task.resume.given(self.paths[self.path])
+        return Order(purpose, command, self.saver.checkpoint, planned | settings, *enough)
 
     def train(self, purpose: str, *enough: Any, **settings: Any) -> Run:
-        settings |= {"after": self.after, **self._against_reference, "sites": self.sites}
-        return self.launcher.run(purpose, self.task.train, self.task.start, *enough, **settings)
+        settings = {**self.training, **self._against_reference, **settings}
+        settings["keep_checkpoint"] = settings.get("keep_details", False) and not self.interrupted
+        order = Order(purpose, self.task.train, self.task.start, settings, *enough)
+        run = self.launcher.run(order)
+        checks.finished(self.launcher, self.task.train, run)
+        return run
 
 
-class NoSave(InputError):
-    """Training wrote no checkpoint that an update follows."""
+def merge_lines(reference: Run, resumed: Run) -> tuple[dict[str, Line], dict[str, Line]]:
+    """In each run and rank, the line from which both go the same way to their next update."""
+    ours, theirs = {}, {}
+    for rank, (sync, *_) in reference.by_rank(Synced).items():
+        backwards = reversed(sync.lines), reversed(resumed.by_rank(Synced)[rank][0].lines)
+        for first, second in zip(*backwards, strict=False):
+            if first[:2] != second[:2]:
+                break
+            ours[str(rank)], theirs[str(rank)] = first, second
+    return ours, theirs
 
 
 def align(launcher: Launcher, task: Task) -> tuple[Aligned, Run]:
     """If the resume does not read the first save, move on to one that it can read."""
     after = task.after
     for attempts_left in reversed(range(_ATTEMPTS)):
-        aligned = _train(launcher, task, after, [])
-        if (anchor := aligned.reference.anchor)["within_update"] and anchor["new_site"]:
-            # After the save it trained from another line, or in another mode, than ever before.
-            aligned = _train(launcher, task, after, anchor["sites"])
-        reference = aligned.reference
-        resumed = aligned.resume("resuming", _has_read_nothing)
-        better = _better_save(reference, resumed)
+        aligned = _interrupt(launcher, task) if task.signal else _train(launcher, task, after)
+        aligned, resumed = _resume(aligned)
+        better = None if task.signal else _better_save(aligned.reference, resumed)
         if better is None or not attempts_left:
             break
         after = better
-    _check_resume(launcher, task, reference, resumed)
+    checks.resume(launcher, task.resume, aligned.reference, resumed)
     return aligned, resumed
 
 
-def _train(launcher: Launcher, task: Task, after: int, sites: list[list[str]]) -> Aligned:
-    run = launcher.run(
-        "training", task.train, task.start, after=after, steps=task.steps, sites=sites
-    )
-    _check_reference(launcher, task, run)
-    return Aligned(launcher, task, run, after, sites)
+def _resume(aligned: Aligned) -> tuple[Aligned, Run]:
+    def attempt(one: Aligned) -> Run:
+        return one.launcher.run(one.resume("resuming", _has_read_nothing, role="resume"))
+
+    resumed = attempt(aligned)
+    if aligned.task.resume.takes_checkpoint and not resumed.updates:
+        other = replace(aligned, path=1)  # the folder in place of the file, or the reverse
+        if (second := attempt(other)).updates:
+            return other, second
+    return aligned, resumed
 
 
 def _has_read_nothing(run: Run) -> bool:
-    return bool(run.anchor) and not run.anchor["files"]
+    return run.on_all_ranks(Synced) and not run.files
 
 
-def _read_audited_save(reference: Run, resumed: Run) -> bool:
-    read = set(resumed.anchor.get("files", ()))
-    known = {name for save in reference.events["save"] for name in save["files"]}
-    # A name that training never wrote is a copy or a link that a wrapper made.
-    return bool(read & set(reference.anchor["files"]) or (read and not read & known))
+def _reference(launcher: Launcher, task: Task, purpose: str, **settings: Any) -> Run:
+    settings = {"steps": task.steps, "keep_checkpoint": True, **settings}
+    run = launcher.run(Order(purpose, task.train, task.start, settings))
+    checks.finished(launcher, task.train, run)
+    return run
+
+
+def _train(launcher: Launcher, task: Task, after: int) -> Aligned:
+    training: dict[str, Any] = {"after": after}
+    run = _reference(launcher, task, "training", **training)
+    if found := run.first(SaveFound):
+        training = {"after": found.point.update, "save_point": found.point}
+        run = _reference(launcher, task, "training again, now that the save is known", **training)
+    checks.reference(task.train, task.after, run)
+    if run.sync.point.within_update and run.sync.new_site:
+        # After the save it trained from another line, or in another mode, than ever before.
+        training["sites"] = run.sync.sites
+        run = _reference(launcher, task, "training again, now that its loop is known", **training)
+        checks.reference(task.train, task.after, run)
+    if found and found.point.trigger:
+        launcher.notes[
+            "The checkpoint is written in the background. It was taken to hold the state after "
+            f"update {found.point.update}, and a writing thread was held back for one update, as a "
+            "slow disk would hold it."
+        ] = None
+    return Aligned(launcher, task, run, training, found)
+
+
+def _interrupt(launcher: Launcher, task: Task) -> Aligned:
+    """The run that saves on a signal ends there, so another one has to go on in its place."""
+    settings = {"role": "interrupted", "after": task.after, "signal": task.signal}
+    cut = launcher.run(Order("training, until the signal", task.train, task.start, settings))
+    checks.finished(launcher, task.train, replace(cut, status=None))
+    shutil.copytree(launcher.dir, cut.checkpoint, symlinks=True)
+    saves = [each for each in cut.all(SaveFound) if _files(cut.checkpoint, each)]
+    if not saves:
+        checks.fail(
+            "The train command wrote no checkpoint under {dir} after the signal, which was due "
+            f"at update {task.after}; check that it gets that far, and that it handles the signal.",
+            cut,
+        )
+    found = min(saves, key=lambda each: (each.point.update, each.point.passes))
+    cut.files = sorted({name for each in saves for name in _files(cut.checkpoint, each)})
+    point = replace(found.point, trigger=None)
+    training: dict[str, Any] = {"after": point.update, "save_point": point}
+    run = _reference(launcher, task, "training, uninterrupted", keep_checkpoint=False, **training)
+    if unrepeated := Unrepeated(cut)(run):
+        drawn = [
+            (a.batches, a.rng) != (b.batches, b.rng)
+            for a, b in zip(cut.early, run.early, strict=False)
+        ]
+        if unrepeated[1] == ("initial weights",) or any(drawn):
+            raise InputError(
+                "With --signal the audit needs two training runs that draw the same random "
+                "numbers, and these do not; seed the script, or pass --seed."
+            )
+        training["graft"] = cut.folder
+        purpose = "training, uninterrupted, from the interrupted run's weights"
+        run = _reference(launcher, task, purpose, keep_checkpoint=False, **training)
+    run.files = cut.files
+    checks.reference(task.train, task.after, run)
+    return Aligned(launcher, task, run, training, found, cut)
+
+
+def _files(folder: Path, save: SaveFound) -> list[str]:
+    written = [folder / name for name in save.files]
+    paths = [*written, *(file for path in written if path != folder for file in path.rglob("*"))]
+    return [str(p.relative_to(folder)) for p in paths if is_checkpoint(p) and not p.is_symlink()]
 
 
 def _better_save(reference: Run, resumed: Run) -> int | None:
-    if _read_audited_save(reference, resumed):
+    if checks.read_audited_save(reference, resumed):
         return None
-    audited, read = reference.anchor, set(resumed.anchor.get("files", ()))
-    saves = [save for save in reference.events["save"] if save["update"]]
-    later = [save for save in saves if save["update"] > audited["update"]]
+    audited, read = reference.sync.point.update, set(resumed.files)
+    saves = sorted((save for save in reference.all(Saved) if save.update), key=lambda s: s.update)
+    later = [save for save in saves if save.update > audited]
     if read:
-        earlier = [save for save in reversed(saves) if save["update"] < audited["update"]]
-        fitting = [save for save in later + earlier if read & set(save["files"])]
+        earlier = [save for save in reversed(saves) if save.update < audited]
+        fitting = [save for save in later + earlier if read & set(save.files)]
     else:
-        fitting = [save for save in later if _kinds(save) - _kinds(audited)]
-    fitting = [save for save in fitting if save["update"] < reference.rows[-1]["update"]] or (
-        fitting if reference.events["bounded"] else []
-    )
-    return fitting[0]["update"] if fitting else None
+        fitting = [save for save in later if _kinds(save.files) - _kinds(reference.files)]
+    if reference.ended:
+        fitting = [save for save in fitting if save.update < reference.updates[-1].update]
+    return fitting[0].update if fitting else None
 
 
-def _kinds(save: dict[str, Any]) -> set[str]:
-    return {"".join(c for c in name if not c.isdigit()) for name in save["files"]}
-
-
-def fail(message: str, run: Run, kind: type[InputError] = InputError) -> NoReturn:
-    ending = "".join(f"\n  | {line}" for line in run.output.splitlines())
-    raise kind(f"{message} Its output ends:{ending}" if ending else message)
-
-
-def check_finished(launcher: Launcher, command: Command, run: Run) -> None:
-    if broken := run.first("broken"):
-        raise InputError(
-            f"The watcher failed inside the {command.role} command. This is a bug in trainmem, "
-            f"not in the script:\n{broken['reason']}"
-        )
-    if run.hung:
-        fail(
-            f"The {command.role} command made no update for {launcher.timeout:g} s and was "
-            "stopped; raise --timeout if it is only slow.",
-            run,
-        )
-    if run.status:
-        fail(f"The {command.role} command failed with exit status {run.status}.", run)
-
-
-def _check_reference(launcher: Launcher, task: Task, run: Run) -> None:
-    check_finished(launcher, task.train, run)
-    command = f"The {task.train.role} command"
-    if not run.events["first"]:
-        fail(
-            f"{command} ended without stepping a torch optimizer; check that it trains, and that "
-            "Python gets its environment (no -I, -E or -S, and PYTHONPATH kept).",
-            run,
-            NoSave,
-        )
-    if run.rows:
-        return
-    saves = [save["update"] for save in run.events["save"]]
-    last = run.events["early row"][-1]["update"] if run.events["early row"] else 0
-    if not saves:
-        fail(
-            f"{command} made {last} updates and wrote no checkpoint under {{dir}}; send its "
-            "output there, or pass --cwd {dir} if it writes to a fixed relative path.",
-            run,
-            NoSave,
-        )
-    if max(saves) < task.after:
-        fail(
-            f"{command} wrote no checkpoint after update {task.after}: its last follows update "
-            f"{max(saves)}; lower --after, or let it save during training.",
-            run,
-            NoSave,
-        )
-    fail(
-        f"{command} made no update after its checkpoint at update {max(saves)}, so there is "
-        "nothing to compare; let it save earlier or train for longer.",
-        run,
-        NoSave,
-    )
-
-
-def _check_resume(launcher: Launcher, task: Task, reference: Run, run: Run) -> None:
-    check_finished(launcher, task.resume, run)
-    saved = ", ".join(reference.anchor["files"][:4])
-    if not run.anchor:
-        fail(f"The resume command made no update after it was given {saved}.", run)
-    if not run.anchor["files"]:
-        fail(
-            f"The resume command trained without reading a checkpoint from {{dir}}, which held "
-            f"{saved}; point it there, or choose a later save with --after.",
-            run,
-        )
-    if not _read_audited_save(reference, run):
-        fail(
-            f"The resume command read {', '.join(run.anchor['files'][:4])}, not {saved}, which was "
-            f"saved after update {reference.anchor['update']}; choose its save with --after.",
-            run,
-        )
-    if not run.rows:
-        fail("The resume command completed no update, so nothing was compared.", run)
+def _kinds(files: list[str]) -> set[str]:
+    return {"".join(c for c in name if not c.isdigit()) for name in files}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trainmem.errors import InputError
 
-DIR = "{dir}"
+DIR, CHECKPOINT = "{dir}", "{checkpoint}"
 _SETTING = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _SHELL_WORDS = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>&1", "2>"}
 
@@ -36,12 +36,24 @@ class Command:
 
     def __str__(self) -> str:
         return " ".join(
-            w if shlex.quote(w.replace(DIR, "d"))[0] != "'" else shlex.quote(w) for w in self.words
+            w
+            if shlex.quote(w.replace(DIR, "d").replace(CHECKPOINT, "c"))[0] != "'"
+            else shlex.quote(w)
+            for w in self.words
         )
 
     @property
     def mentions_dir(self) -> bool:
-        return any(DIR in word for word in self.words)
+        return any(DIR in word or CHECKPOINT in word for word in self.words)
+
+    @property
+    def takes_checkpoint(self) -> bool:
+        return any(CHECKPOINT in word for word in self.words)
+
+    def given(self, checkpoint: str) -> "Command":
+        """With this path, relative to {dir}, in place of {checkpoint}."""
+        path = str(Path(DIR, checkpoint))
+        return Command(self.role, tuple(word.replace(CHECKPOINT, path) for word in self.words))
 
     def filled(self, folder: Path, *, moved: bool) -> tuple[list[str], dict[str, str]]:
         """Arguments and settings. If the run is `moved` into scratch, scripts are still found."""

@@ -1,96 +1,103 @@
-"""What a watched run reported, and where two runs part."""
+"""What one watched run reported, on all of its ranks."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
 
-Row = dict[str, Any]
+from trainmem.script.events import Bounded, Joined, Synced, Update
+from trainmem.script.protocol import CHECKPOINT, Suspect
 
-# A difference counts once it reaches one of these. They are in the order of cause and effect.
-OBSERVED = ("batches", "weights", "buffers", "averages")
-_FIELDS = ("batches", "rng", "schedule", "skipped", "weights", "buffers", "averages")
+Event = TypeVar("Event")
+_CHECKSUMS = ("batches", "rng", "schedule", "weights", "buffers", "labels")
 
 
 @dataclass
 class Run:
     folder: str
-    events: dict[str, list[dict[str, Any]]] = field(default_factory=lambda: defaultdict(list))
     status: int | None = None  # None if the audit ended it
     hung: bool = False
+    failed_rank: int | None = None  # the one on which a failure or a hang began
     output: str = ""
+    world_size: int = 1
+    files: list[str] = field(default_factory=list)  # written by the audited save, or read
+    # The ranks' records joined into one for each update: before the sync point, and after it.
+    early: list[Update] = field(default_factory=list)
+    updates: list[Update] = field(default_factory=list)
+    _events: dict[type, dict[int, list[Any]]] = field(default_factory=lambda: defaultdict(dict))
 
-    def first(self, event: str) -> dict[str, Any]:
-        return self.events[event][0] if self.events[event] else {}
+    def add(self, rank: int, event: Any) -> None:
+        ranks = self._events[type(event)]
+        ranks.setdefault(rank, []).append(event)
+        if isinstance(event, Joined):
+            self.world_size = max(self.world_size, event.world_size)
+        elif isinstance(event, Synced):
+            self.files = sorted({*self.files, *event.files})
+        elif isinstance(event, Update) and len(ranks) == self.world_size:
+            index = len(self.early) + len(self.updates)
+            if all(len(own) > index for own in ranks.values()):
+                joined = _joined([ranks[each][index] for each in sorted(ranks)])
+                (self.updates if joined.synced else self.early).append(joined)
+
+    def by_rank(self, kind: type[Event]) -> dict[int, list[Event]]:
+        return dict(sorted(self._events[kind].items()))
+
+    def all(self, kind: type[Event]) -> list[Event]:
+        return [event for events in self.by_rank(kind).values() for event in events]
+
+    def first(self, kind: type[Event]) -> Event | None:
+        return next((events[0] for events in self.by_rank(kind).values()), None)
+
+    def on_all_ranks(self, kind: type) -> bool:
+        return len(self._events[kind]) >= self.world_size
+
+    def suspects(self, kind: type) -> dict[str, Suspect]:
+        """Those in the events of this kind, as first described, with the ranks that have each."""
+        found: dict[str, Suspect] = {}
+        for rank, events in sorted(self._events[kind].items()):
+            for suspect in (each for event in events for each in event.suspects):
+                known = found.get(suspect.name) or replace(suspect, checksum="")
+                if rank not in known.ranks:
+                    checksum, ranks = known.checksum + suspect.checksum, [*known.ranks, rank]
+                    found[suspect.name] = replace(known, ranks=ranks, checksum=checksum)
+        return found
 
     @property
-    def rows(self) -> list[Row]:
-        """One for each update after the save, or after the load."""
-        return self.events["row"]
+    def sync(self) -> Synced:
+        return self.all(Synced)[0]
 
     @property
-    def anchor(self) -> dict[str, Any]:
-        return self.first("anchor")
+    def checkpoint(self) -> Path:
+        return Path(self.folder, CHECKPOINT)
 
     @property
     def failed(self) -> bool:
         return self.hung or bool(self.status)
 
     @property
+    def ended(self) -> bool:
+        """By itself, and not because it had done enough."""
+        return self.status is not None and not self.first(Bounded)
+
+    @property
     def averages(self) -> list[str]:
-        return self.rows[-1]["moving"] if self.rows else []
+        """The access paths of the weight copies that move like an average."""
+        return self.updates[-1].moving if self.updates else []
 
 
-@dataclass(frozen=True)
-class Parting:
-    index: int  # of the first row that differs
-    what: tuple[str, ...]  # observed fields, or "shorter" or "longer"
-
-
-def differing_fields(ours: Row, theirs: Row, averages: list[str]) -> Iterator[str]:
-    for name in _FIELDS:
-        if name != "averages":
-            if ours[name] != theirs[name]:
-                yield name
-            continue
-        mine, other = ours.get(name, {}), theirs.get(name, {})
-        # Of several routes to an average, one may lead to a loaded checkpoint's stale copy.
-        agrees: dict[str, bool] = defaultdict(bool)
-        for route in mine.keys() & other.keys() & set(averages):
-            agrees[route.rpartition("#")[0]] |= mine[route] == other[route]
-        if not all(agrees.values()):
-            yield name
-
-
-def rows_part(reference: list[Row], rows: list[Row], averages: list[str]) -> Parting | None:
-    for index, pair in enumerate(zip(reference, rows, strict=False)):
-        if what := tuple(f for f in differing_fields(*pair, averages) if f in OBSERVED):
-            return Parting(index, what)
-    return None
-
-
-def parting(reference: Run, run: Run) -> Parting | None:
-    ours, theirs = len(reference.rows), len(run.rows)
-    if found := rows_part(reference.rows, run.rows, reference.averages):
-        return found
-    if ours != theirs:
-        return Parting(min(ours, theirs), ("shorter" if theirs < ours else "longer",))
-    return None
-
-
-def fields_that_differ(reference: Run, run: Run) -> list[str]:
-    """Every field that ever differs, the earliest first."""
-    pairs = zip(reference.rows, run.rows, strict=False)
-    found = (name for pair in pairs for name in differing_fields(*pair, reference.averages))
-    return list(dict.fromkeys(found))
-
-
-def join(reference: Run, resumed: Run) -> tuple[list[Any] | None, list[Any] | None]:
-    """In each run, the place from which both go through the same lines to their next update."""
-    found: tuple[list[Any] | None, list[Any] | None] = (None, None)
-    backwards = (reversed(run.anchor["lines"]) for run in (reference, resumed))
-    for ours, theirs in zip(*backwards, strict=False):
-        if ours[:2] != theirs[:2]:
-            break
-        found = (ours, theirs)
-    return found
+def _joined(ranks: list[Update]) -> Update:
+    if len(ranks) == 1:
+        return ranks[0]
+    losses = [each.loss for each in ranks if each.loss is not None]
+    checksums: Any = {name: "|".join(getattr(each, name) for each in ranks) for name in _CHECKSUMS}
+    averages = {name for each in ranks for name in each.averages}
+    return replace(
+        ranks[0],
+        **checksums,
+        skipped=any(each.skipped for each in ranks),
+        loss=sum(losses) / len(losses) if losses else None,
+        averages={
+            name: "|".join(each.averages.get(name, "") for each in ranks) for name in averages
+        },
+        moving=sorted({name for each in ranks for name in each.moving}),
+    )

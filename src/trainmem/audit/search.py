@@ -1,9 +1,14 @@
-"""Finds a least set of suspects whose repair makes the runs agree, in few runs."""
+"""Find a least set of suspects whose repair makes the runs agree, in few runs."""
 
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 MOST_TRIALS = 30
+_SMALL = 4  # more values of one object than this are first tried as a group
+
+Unit = tuple[str, ...]  # suspects that are put back together or not at all
 
 
 @dataclass(frozen=True)
@@ -18,57 +23,100 @@ class OutOfTrials(Exception):
 
 @dataclass
 class Search:
-    attempt: Callable[[tuple[str, ...]], Outcome]
+    attempt: Callable[[list[Unit]], list[Outcome]]  # makes one run for each set
+    parent_of: Callable[[str], str] = lambda name: ""
+    width: int = 1  # runs that cost no more time than one
     tried: dict[frozenset[str], Outcome] = field(default_factory=dict)
     trials: int = 0
+    _best: list[Unit] = field(default_factory=list)  # the least set so far that agrees
 
-    def outcome(self, suspects: Iterable[str]) -> Outcome:
-        names = tuple(suspects)
-        if not names:
-            return Outcome(False, frozenset())  # the resume as it is
-        if frozenset(names) not in self.tried:
-            if self.trials == MOST_TRIALS:
-                raise OutOfTrials
-            self.trials += 1
-            found = self.tried[frozenset(names)] = self.attempt(names)
-            self.tried[found.changed] = found  # it was the very same run
-        return self.tried[frozenset(names)]
+    def _try_all(self, sets: Iterable[Sequence[Unit]]) -> None:
+        flat = dict.fromkeys(map(names_of, sets))
+        new = [names for names in flat if names and frozenset(names) not in self.tried]
+        if new and self.trials >= MOST_TRIALS:
+            raise OutOfTrials
+        self.trials += len(new)
+        for names, found in zip(new, self.attempt(new), strict=True):
+            self.tried[frozenset(names)] = self.tried[found.changed] = found  # the very same run
 
-    def least(self, candidates: Iterable[list[str]]) -> list[str] | None:
-        """Shrink the first candidate set that agrees. In each, likelier suspects come first.
+    def _agrees(self, units: Sequence[Unit]) -> bool:
+        """If so, `units` without those that changed nothing becomes the best set."""
+        if not units:
+            return False  # the resume as it is
+        self._try_all([units])
+        outcome = self.tried[frozenset(names_of(units))]
+        if agrees := outcome.agrees and bool(outcome.changed):
+            needed = (tuple(name for name in unit if name in outcome.changed) for unit in units)
+            self._best = [unit for unit in needed if unit]
+        return agrees
 
-        Without any one member of the result, a run was seen to differ.
-        """
+    def least(self, candidates: Iterable[list[str]]) -> list[Unit] | None:
+        """Shrink the first candidate set that agrees. In each, likelier suspects come first."""
         cleared: set[str] = set()
-        try:
+        with suppress(OutOfTrials):
             for candidate in candidates:
-                outcome = self.outcome(candidate)
-                if outcome.agrees and outcome.changed:
-                    needed = [name for name in candidate if name in outcome.changed]
-                    return self._shrunk(sorted(needed, key=lambda name: name in cleared), cleared)
+                if self._agrees([(name,) for name in candidate]):
+                    self._best = sorted(self._grouped(), key=cleared.issuperset)
+                    self._try_alone([unit for unit in self._best if not cleared.issuperset(unit)])
+                    self._leave_out()
+                    self._split_groups()
+                    break
                 cleared.update(candidate)
-        except OutOfTrials:
-            pass
-        return None
+        return self._best or None
 
-    def _shrunk(self, names: list[str], cleared: set[str]) -> list[str]:
-        # Most faults come alone.
-        fresh = [name for name in names if name not in cleared]
-        while fresh and len(names) > 1:
-            tried = fresh[: 1 if len(fresh) <= 3 or fresh == names else len(fresh) // 2]
-            if self.outcome(tried).agrees:
-                names = fresh = tried
-            else:
-                fresh = fresh[len(tried) :]
-        size = max(1, len(names) // 2)
+    def is_needed(self, unit: Unit) -> bool:
+        """Was a run seen to differ that had all the rest put back?"""
+        rest = set(names_of(self._best)) - set(unit)
+        differing = (names for names, outcome in self.tried.items() if not outcome.agrees)
+        return not rest or any(rest <= names and names.isdisjoint(unit) for names in differing)
+
+    def _grouped(self) -> list[Unit]:
+        by_parent = defaultdict(list)
+        for name in names_of(self._best):
+            by_parent[self.parent_of(name) or name].append(name)
+        units: dict[str, Unit] = {name: (name,) for name in names_of(self._best)}
+        for names in by_parent.values():
+            units |= dict.fromkeys(names if len(names) > _SMALL else (), tuple(names))
+        return list(dict.fromkeys(units.values()))
+
+    def _try_alone(self, fresh: list[Unit]) -> None:
+        """Most faults come alone."""
+        if len(self._best) == 2 <= self.width:
+            self._try_all([unit] for unit in fresh)
+        while fresh and len(self._best) > 1:
+            tried = fresh[: 1 if len(fresh) <= 3 or fresh == self._best else len(fresh) // 2]
+            fresh = list(self._best) if self._agrees(tried) else fresh[len(tried) :]
+
+    def _leave_out(self) -> None:
+        size = max(1, len(self._best) // 2)
         while True:
-            for end in range(len(names), 0, -size):
-                rest = names[: max(0, end - size)] + names[end:]
-                if (outcome := self.outcome(rest)).agrees:
-                    names = [name for name in rest if name in outcome.changed] or rest
-                    size = max(1, min(size, len(names) // 2))
+            best = self._best
+            rests = [best[: max(0, end - size)] + best[end:] for end in range(len(best), 0, -size)]
+            for index, rest in enumerate(rests):
+                if size == 1:  # at the end each of these is needed anyway
+                    self._try_all(rests[index : index + self.width])
+                if self._agrees(rest):
+                    size = max(1, min(size, len(self._best) // 2))
                     break
             else:
                 if size == 1:
-                    return names
-                size //= 2
+                    return
+                # If each of many parts is needed, most suspects are: prove some, one by one.
+                size = 1 if len(rests) >= 2 * _SMALL else size // 2
+
+    def _split_groups(self) -> None:
+        """Halve each group while one half is enough. A large one that needs both stays a group."""
+        whole: set[Unit] = set()
+        while group := next((u for u in self._best if len(u) > 1 and u not in whole), None):
+            rest, middle = [unit for unit in self._best if unit != group], len(group) // 2
+            if any(self._agrees([*rest, half]) for half in (group[:middle], group[middle:])):
+                continue
+            if len(group) > 2 * _SMALL:
+                whole.add(group)
+            else:
+                self._best = rest + [(name,) for name in group]
+                self._leave_out()
+
+
+def names_of(units: Iterable[Unit]) -> Unit:
+    return tuple(name for unit in units for name in unit)

@@ -1,16 +1,14 @@
 """What differs between the reference and the resume, in the order in which to try it."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 
-from trainmem.audit.runs import Run, fields_that_differ
-from trainmem.script.protocol import BATCH_ORDER
-
-Difference = dict[str, Any]
+from trainmem.audit.runs import Run
+from trainmem.script.events import Compared, FirstBackward, Kept
+from trainmem.script.protocol import BATCH_ORDER, Suspect
 
 _FORMS = ("count", "array", "number", "collection", "text")
-_CARRIERS = (
+_LIKELIEST_FIRST = (
     *("wiring", "weights", "optimizer", "schedule", "scaler", "gradients", "buffers", "rng"),
     *("average", "other", "data"),
 )
@@ -18,7 +16,7 @@ _CARRIERS = (
 
 @dataclass(frozen=True)
 class Suspects:
-    by_name: dict[str, Difference]
+    by_name: dict[str, Suspect]
     typed: list[str]  # state of a known carrier
     moving: list[str]  # the script's own variables that change as it trains
     remote: list[str]  # constants, and the insides of libraries
@@ -28,89 +26,94 @@ class Suspects:
     def candidates(self, wrong_from_first_batch: bool) -> Iterator[list[str]]:
         """Ever larger sets, then small ones again: putting back a wrong variable can do harm."""
         typed, moving, order = self.typed, self.moving, self.order
-        random = any(self.by_name[name]["carrier"] == "rng" for name in typed)
-        if random or not wrong_from_first_batch:
+        if self.generators or not wrong_from_first_batch:
             yield typed
-        used = [name for name in moving if self.by_name[name]["used"]]
+        used = [name for name in moving if self.by_name[name].used]
+        own = [name for name in self.remote if self.by_name[name].own]
         yield typed + used[:8] + self.batch
+        # Fed batches repair all that lies upstream of them, so variables get their chance first.
+        yield typed + moving + [name for name in own if self.by_name[name].used] + self.batch
         if order:
             yield typed + order
         yield typed + moving + self.batch + order
         if order:
-            yield typed + [name for name in moving if self._is_count(name)] + order
+            yield typed + [name for name in moving if self.by_name[name].form == "count"] + order
         yield from ([*typed, name] for name in moving[:4])
         yield from ([name] for name in typed[:4])
-        own = [name for name in self.remote if self.by_name[name]["own"]]
         yield typed + moving + own + self.batch
         yield typed + moving + self.remote + self.batch + order
         yield from ([*typed, name] for name in own[:4])
 
-    def _is_count(self, name: str) -> bool:
-        return bool(self.by_name[name]["form"] == "count")
+    @property
+    def generators(self) -> list[str]:
+        return [name for name in self.typed if self.by_name[name].carrier == "rng"]
+
+    @property
+    def restarted(self) -> list[str]:
+        """Plain values that the script computes with, and that are back at their start."""
+        found = (self.by_name[name] for name in self.moving)
+        return [each.name for each in found if each.used and each.reset and each.form != "text"]
 
     @property
     def lost(self) -> list[str]:
-        """Without proof: state of a known carrier, and counters that are back at their start."""
-        counts = [n for n in self.moving if self._is_count(n) and self.by_name[n]["reset"]]
-        counts = [name for name in counts if self.by_name[name]["used"]]
+        """The likely causes, where none is proved."""
+        counts = [name for name in self.restarted if self.by_name[name].form == "count"]
         return self.typed + counts + (self.batch or self.order)
 
 
-def gather(reference: Run, resumed: Run, repeat: Run, *, repeatable: bool) -> Suspects:
-    differences = resumed.first("compared")["differences"]
-    # Timers and unseeded generators differ between two training runs too, to no effect.
-    noisy = {d["name"] for d in repeat.first("compared").get("differences", ()) if repeatable}
-    cleared = [run.first("backward").get("cleared") for run in (reference, resumed)]
-    stale = [  # left over from the last update, and dropped before the next
-        each
-        for each in differences
-        if each["carrier"] == "gradients"
-        and cleared[0]
-        and (cleared[1] or each["resumed"] == "absent")
-    ]
-    kept = [
-        difference
-        for difference in differences
-        if difference["name"] not in noisy and difference not in stale
-    ]
-    typed: list[str] = []
-    moving: list[str] = []
-    remote, batch = [], []
-    for each in sorted(kept, key=_rank):
-        # A shadow that is no average, such as a copy of the best weights, is a plain value.
-        if each["carrier"] == "average" and not _is_average(each, reference):
-            each["carrier"] = None
-        if each["carrier"] == "data":
-            batch.append(each["name"])
-        elif each["constant"] or not (each["own"] or each["carrier"]):
-            remote.append(each["name"])
+def gather(
+    reference: Run, resumed: Run, *, idle: Collection[str], averages: list[str], order: bool
+) -> Suspects:
+    """`idle` names what differs between any two runs to no effect, such as a timer."""
+    cleared = [all(each.cleared for each in run.all(FirstBackward)) for run in (reference, resumed)]
+    by_name = {}
+    for each in resumed.suspects(Compared).values():
+        # Left over from the last update, and dropped before the next.
+        stale = (
+            each.carrier == "gradients" and cleared[0] and (cleared[1] or each.resumed == "absent")
+        )
+        if not stale and each.name not in idle:
+            by_name[each.name] = each
+    groups: dict[str, list[str]] = {"typed": [], "moving": [], "remote": [], "batch": []}
+    for each in sorted(by_name.values(), key=_rank):
+        # A copy of the weights that is no average, such as the best so far, is a plain value.
+        if each.carrier == "average" and not _is_average(each, averages):
+            each = by_name[each.name] = replace(each, carrier=None)
+        if each.carrier == "data":
+            group = "batch"
+        elif each.constant or not (each.own or each.carrier):
+            group = "remote"
         else:
-            (typed if each["carrier"] else moving).append(each["name"])
-    by_name = {each["name"]: each for each in kept}
-    order = [BATCH_ORDER] if "batches" in fields_that_differ(reference, resumed) else []
-    by_name[BATCH_ORDER] = _order(reference)
-    return Suspects(by_name, typed, moving, remote, batch, order)
+            group = "typed" if each.carrier else "moving"
+        groups[group].append(each.name)
+    by_name[BATCH_ORDER] = _order(reference, resumed)
+    return Suspects(by_name, **groups, order=[BATCH_ORDER] * order)
 
 
-def _is_average(difference: Difference, reference: Run) -> bool:
-    owner = difference["name"].partition(":")[2]
-    return any(route.startswith((f"{owner}.", f"{owner}#")) for route in reference.averages)
+def _is_average(suspect: Suspect, averages: list[str]) -> bool:
+    owner = suspect.name.partition(":")[2]
+    return any(route.startswith((f"{owner}.", f"{owner}#")) for route in averages)
 
 
-def _rank(difference: Difference) -> tuple[Any, ...]:
-    if difference["carrier"]:
-        return (0, _CARRIERS.index(difference["carrier"]))
-    doubts = (not difference["own"], not difference["used"], _FORMS.index(difference["form"]))
-    return (1, *doubts, not difference["reset"])
+def _rank(suspect: Suspect) -> tuple[int, ...]:
+    if suspect.carrier:
+        return (0, _LIKELIEST_FIRST.index(suspect.carrier))
+    return (1, not suspect.own, not suspect.used, _FORMS.index(suspect.form), not suspect.reset)
 
 
-def _order(reference: Run) -> Difference:
-    return {
-        "name": BATCH_ORDER,
-        "carrier": "data",
-        "path": reference.first("source").get("path") or "the model's inputs",
-        "what": "the position and order of the batches",
-        "example": "",
-        "reference": "goes on where it was",
-        "resumed": "gets other batches",
-    }
+def _order(reference: Run, resumed: Run) -> Suspect:
+    """Its ranks are those whose batches differ first."""
+    pairs = zip(reference.updates, resumed.updates, strict=False)
+    first = next(((a.batches, b.batches) for a, b in pairs if a.batches != b.batches), ("", ""))
+    by_rank = zip(*(checksums.split("|") for checksums in first), strict=True)
+    kept = reference.first(Kept)
+    return Suspect(
+        BATCH_ORDER,
+        "data",
+        (kept and kept.source) or "the model's inputs",
+        "the position and order of the batches",
+        "",
+        "goes on where it was",
+        "gets other batches",
+        ranks=[rank for rank, (ours, theirs) in enumerate(by_rank) if ours != theirs],
+    )

@@ -1,19 +1,17 @@
-"""An audit in words, for the terminal and for the page."""
+"""An audit in words."""
 
 import math
-from typing import Any
+from itertools import groupby
 
-import pandas as pd
-
-from trainmem.audit.result import Audit, Culprit, Damage
-from trainmem.report.page import Finding, Page, Section, findings_text
+from trainmem.audit.outcome import NOISE, Culprit, Damage, Outcome
+from trainmem.report.page import Finding
 
 _ENDINGS = {
-    "shorter": "The resumed run also ends earlier than the reference.",
-    "longer": "The resumed run also goes on after the reference has ended.",
+    "shorter": "The resumed run also ends earlier than the uninterrupted one.",
+    "longer": "The resumed run also goes on after the uninterrupted one has ended.",
 }
 _NAMES = {"rng": "torch's random generator", "length": "number of updates"}
-_WANDB = "wandb was turned off in every run."
+_MOST_IDLE = 6
 
 
 def _listed(names: list[str]) -> str:
@@ -24,23 +22,74 @@ def _updates(count: int) -> str:
     return f"{count} update{'s' * (count != 1)}"
 
 
-def _verdict(audit: Audit) -> Finding:
-    question = "Does the script resume exactly?"
-    source = f"{_listed(audit.files[:4])}, saved after update {audit.saved_after}"
-    what = _listed([_NAMES.get(name, name) for name in audit.differs if name not in _ENDINGS])
-    if audit.verdict == "exact":
+def ranks_text(ranks: list[int], world_size: int) -> str:
+    """As short for 64 ranks as for two."""
+    if len(ranks) == world_size:
+        return f"all {world_size} ranks"
+    spans = [
+        [rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda p: p[1] - p[0])
+    ]
+    parts = [
+        f"{span[0]} to {span[-1]}" if len(span) > 2 else ", ".join(map(str, span)) for span in spans
+    ]
+    shown = ", ".join(parts[:3]) + f" and others ({len(ranks)} in all)" * (len(parts) > 3)
+    return f"rank{'s' * (len(ranks) > 1)} {shown}"
+
+
+def _source(audit: Outcome) -> str:
+    files = (
+        audit.files
+        if len(audit.files) <= 3
+        else [*audit.files[:2], f"{len(audit.files) - 2} more files"]
+    )
+    ranks = f" on {audit.world_size} ranks" * (audit.world_size > 1)
+    return f"Resumed{ranks} from {_listed(files)}, saved after update {audit.saved_after}"
+
+
+def _restored(audit: Outcome) -> Finding:
+    question = "Was everything restored?"
+    if audit.restored == "unknown":
+        return Finding(question, "Cannot tell.", audit.reason)
+    if audit.restored == "no":
+        lost = list(dict.fromkeys(each.carrier for each in audit.culprits if each.confirmed))
+        answer = f"No. Lost: {_listed(lost)}." if lost else "No."
+        if audit.when == "second resume":
+            answer = answer.replace("No.", "At the first resume, but not at the second.")
+        beyond = " by more than rounding" * bool(audit.noise)
+        detail = (
+            f"{_source(audit)}, it differs from the uninterrupted run{beyond} from update "
+            f"{audit.lost_at}."
+        )
+        return Finding(question, answer, detail)
+    idle = len(audit.without_effect)
+    answer = "Yes, all that mattered in these updates." if idle else "Yes."
+    if not audit.noise:
         skipped = f" A scaler skipped {audit.skipped} of them in both runs." * bool(audit.skipped)
         detail = (
-            f"Resumed from {source}, it matched the uninterrupted run bit for bit in batches, "
-            f"weights, buffers and averages for {_updates(audit.compared)}.{skipped}"
+            f"{_source(audit)}, it matched the uninterrupted run bit for bit in batches, weights, "
+            f"buffers and averages for {_updates(audit.compared)}.{skipped}"
         )
-        return Finding(question, "Yes: exact.", " ".join([detail, *audit.checked]))
+        return Finding(question, answer, " ".join([detail, *audit.checked]))
+    level = audit.noise["gradients"]
+    measured = f" Two resumes differ by up to {level:.1g} of the gradients' norm." * bool(level)
+    detail = (
+        f"{_source(audit)}, it matched the uninterrupted run up to rounding in each of "
+        f"{_updates(audit.compared)}.{measured}"
+    )
+    return Finding(question, answer, " ".join([detail, *audit.checked]))
+
+
+def _verdict(audit: Outcome) -> Finding:
+    question = "Does the script resume exactly?"
+    what = _listed([_NAMES.get(name, name) for name in audit.differs if name not in _ENDINGS])
+    if audit.verdict == "exact":
+        return Finding(question, "Yes: exact.")
     if audit.verdict == "nondeterministic":
         return Finding(
-            question,
-            "Cannot tell: it is nondeterministic.",
+            "Does the script repeat bit for bit?",
+            "No: it is nondeterministic.",
             f"Two training runs with no resume already differ at update {audit.first_step}, in "
-            f"{what}. Seed the script, or pass --seed and --deterministic.",
+            f"{what}. That is no fault of the checkpoint.",
         )
     if audit.when == "save":
         return Finding(
@@ -50,30 +99,79 @@ def _verdict(audit: Audit) -> Finding:
             f"from update {audit.first_step}. So the result depends on when checkpoints are taken.",
         )
     endings = [text for name, text in _ENDINGS.items() if name in audit.differs]
-    how = f"it differs from the uninterrupted run at update {audit.first_step}, in {what}."
+    how = f"The runs first differ at update {audit.first_step}, in {what}."
     if not what:
-        how = f"it agrees with the uninterrupted run up to update {(audit.first_step or 1) - 1}."
-        endings = [text.replace("The resumed run also", "But it") for text in endings]
+        how = f"The runs agree up to update {(audit.first_step or 1) - 1}."
+        endings = [text.replace("The resumed run also", "But the resumed run") for text in endings]
     again = audit.when == "second resume"
     return Finding(
         question,
         "Only once: the second resume diverged." if again else "No: diverged.",
-        " ".join([f"Resumed from {source}, {how}", *endings]),
+        " ".join([how, *endings, *[audit.reason] * (audit.restored == "yes")]).strip(),
     )
 
 
 def _values(culprit: Culprit) -> str:
-    sides = ("before the save", "after it") if culprit.when == "save" else ("reference", "resumed")
-    example = f"{culprit.example}: " if culprit.example else ""
-    return f"{example}{culprit.reference} ({sides[0]}), {culprit.resumed} ({sides[1]})."
+    sides = ("uninterrupted", "resumed")
+    if culprit.when == "save":
+        sides = ("before the save", "after it")
+    example = f" of {culprit.example}" if culprit.example not in ("", culprit.path) else ""
+    return f"Values{example}: {culprit.reference} ({sides[0]}), {culprit.resumed} ({sides[1]})."
 
 
-def _culprit(culprit: Culprit) -> Finding:
+def _effect(culprit: Culprit) -> str:
+    if not (impact := culprit.impact):
+        return ""
+    if culprit.effect == "repeats data":
+        return (
+            f"Effect: repeats data. Of {impact['batches']} batches, {impact['repeated']} were used "
+            f"before the save, and {impact['skipped']} that were due are never seen. A lower loss "
+            "on rows already seen is no gain."
+        )
+    if "peak" not in impact:
+        return f"Effect: {culprit.effect}. {impact['reason']}"
+    return (
+        f"Effect: {culprit.effect}. With only this lost, the loss changes by {impact['peak']:+.3g} "
+        f"at its worst (update {impact['peak_at']}) and by {impact['final']:+.3g} at the end. "
+        f"Up to {impact['margin']:.2g} would not matter. {impact.get('reason', '')}"
+    ).strip()
+
+
+def _culprit(culprit: Culprit, world_size: int) -> Finding:
+    ranks = (
+        f", on {ranks_text(culprit.ranks, world_size)}" if world_size > 1 and culprit.ranks else ""
+    )
+    stage = f": {culprit.stage}" if culprit.stage else ""
+    fix = f"{'Fix' if culprit.stage or culprit.carrier == 'wiring' else 'Usual fix'}: {culprit.fix}"
+    lines = ""
+    if not culprit.stage and culprit.confirmed and culprit.saved_at and culprit.loaded_at:
+        lines = f"The checkpoint is written at {culprit.saved_at} and read at {culprit.loaded_at}."
+    sentences = (culprit.explanation, lines, _values(culprit), _effect(culprit), fix)
     return Finding(
         "Cause, confirmed by repair:" if culprit.confirmed else "Suspect, unconfirmed:",
-        f"{culprit.carrier}, in {culprit.path} ({culprit.what}).",
-        f"{_values(culprit)} Usual fix: {culprit.fix}",
+        f"{culprit.carrier}, in {culprit.path} ({culprit.what}){ranks}{stage}.",
+        "\n".join(filter(None, sentences)),
     )
+
+
+def _loss(audit: Outcome) -> list[Finding]:
+    rows = zip(*(audit.loss or {}).values(), strict=True)
+    pairs = [row for row in rows if None not in row]
+    if audit.verdict == "exact" or audit.when == "save" or not pairs:
+        return []
+    _, ours, theirs = (sum(column) / len(pairs) for column in zip(*pairs, strict=True))
+    worst, a, b = max(pairs, key=lambda pair: abs(pair[2] - pair[1]))
+    priced = any(each.effect for each in audit.culprits) or not any(
+        c.confirmed for c in audit.culprits
+    )
+    return [
+        Finding(
+            "What is the training loss after the resume?",
+            f"{theirs:.4g} on average, against {ours:.4g} uninterrupted.",
+            f"They are furthest apart at update {worst}: {b:.4g}, against {a:.4g}."
+            + " To learn whether each cause matters, pass --impact." * (not priced),
+        )
+    ]
 
 
 def _damage(damage: Damage) -> Finding:
@@ -87,7 +185,7 @@ def _damage(damage: Damage) -> Finding:
     elif damage.in_updates is None:
         answer = f"{damage.weights:.3g} in weights."
     else:
-        answer = f"As far as {damage.in_updates:.3g} ordinary updates."
+        answer = f"As far as {float(f'{damage.in_updates:.3g}'):,g} ordinary updates."
     sentences = []
     for name, label, size in (
         ("weights", "Weights (L2)", damage.weights),
@@ -98,83 +196,60 @@ def _damage(damage: Damage) -> Finding:
         if size is not None:
             sentences.append(f"{label}: {size:.3g}{beside}.")
     if damage.predictions is None:
-        sentences.append("Predictions were not measured: no single module's call gives them.")
+        sentences.append("Predictions were not measured: no one call on one rank gives them.")
     return Finding(question, answer, " ".join(sentences))
 
 
-def findings(audit: Audit) -> list[Finding]:
-    found = [_verdict(audit), *map(_culprit, audit.culprits)]
-    searched = audit.damage is not None and audit.when != "save"
-    if searched and not any(each.confirmed for each in audit.culprits):
-        found.append(
-            Finding(
-                "Is the cause known?",
-                "No.",
-                f"No repair made the runs agree ({len(audit.trials)} tried). Some state lies where "
-                "the watcher cannot reach, or the two commands set up different training.",
-            )
+def _search(audit: Outcome) -> list[Finding]:
+    unproved = [each for each in audit.culprits if not each.confirmed]
+    if audit.restored != "no" or (audit.culprits and not unproved) or audit.when == "save":
+        return []
+    if any(trial["agrees"] for trial in audit.trials):
+        detail = (
+            "Putting back all that is listed above makes the runs agree. The trials ran out before "
+            "each unconfirmed suspect was tested alone; fix the others, and audit again."
         )
-    if audit.damage and audit.damage.curve:
-        found.append(_damage(audit.damage))
-    return found
+        return [Finding("Is the cause known?", "In part.", detail)]
+    if not audit.settings.get("repair", True):
+        return [
+            Finding("Is the cause known?", "Not yet.", "Audit without --no-repair to prove it.")
+        ]
+    detail = (
+        f"No repair made the runs agree ({len(audit.trials)} tried). Some state lies where the "
+        "audit cannot reach, or the two commands set up different training."
+    )
+    return [Finding("Is the cause known?", "No.", detail)]
 
 
-def cautions(audit: Audit) -> list[str]:
+def _gate(audit: Outcome) -> list[Finding]:
+    if not audit.allow or audit.verdict == "exact":
+        return []
+    question = f"Does it pass with --allow {','.join(audit.allow)}?"
+    noisy = audit.verdict == "nondeterministic" or audit.restored == "yes"
+    found = [NOISE] * noisy + [each.carrier for each in audit.culprits if each.confirmed]
+    lacking = [name for name in dict.fromkeys(found) if name not in audit.allow]
+    why = f"Not allowed: {_listed(lacking)}." if lacking else "Only a proved loss can be allowed."
+    return [Finding(question, "Yes.") if audit.passed else Finding(question, "No.", why)]
+
+
+def findings(audit: Outcome) -> list[Finding]:
+    causes = [_culprit(each, audit.world_size) for each in audit.culprits]
+    lead = [_restored(audit), *causes, *_search(audit), _verdict(audit)]
+    if audit.when == "save":
+        lead = [_restored(audit), _verdict(audit), *causes]
+    damage = [_damage(audit.damage)] if audit.damage and audit.damage.curve else []
+    return [*lead, *_loss(audit), *damage, *_gate(audit)]
+
+
+def cautions(audit: Outcome) -> list[str]:
     idle = [
         f"{each.path} ({each.what}) is not restored. That changed nothing in "
         f"{_updates(audit.compared)}, but it may later."
-        for each in audit.without_effect
+        for each in audit.without_effect[:_MOST_IDLE]
     ]
-    return idle + audit.notes
-
-
-def text(audit: Audit) -> str:
-    return f"{findings_text(findings(audit), cautions(audit))}\n{audit.runs} runs; {_WANDB}"
-
-
-def page(audit: Audit) -> Page:
-    sections = []
-    if audit.damage and (figures := _figures(audit.damage, audit.saved_after)):
-        sections.append(Section("The damage", figures=figures))
-    if audit.trials:
-        rows = [
-            (", ".join(trial["repaired"]), "agree" if trial["agrees"] else "differ")
-            for trial in [{"repaired": ["nothing"], "agrees": False}, *audit.trials]
-        ]
-        sections.append(
-            Section(
-                "The proof",
-                "Each row is a fresh resume, with this state put back from the reference. A cause "
-                "is confirmed if the runs agree with it put back, and differ with it left out.",
-                table=pd.DataFrame(rows, columns=["Put back", "The runs"]),
-            )
-        )
-    settings = {name: value for name, value in audit.settings.items() if value is not None}
-    settings |= {"runs": audit.runs, "wandb": "turned off in every run"}
-    return Page("Audit of a resume", findings(audit), cautions(audit), sections, settings)
-
-
-def _figures(damage: Damage, saved_after: int) -> list[tuple[Any, str]]:
-    from matplotlib.ticker import MaxNLocator
-
-    from trainmem.report.style import FAINT, panel
-
-    figures = []
-    for name, unit in (("weights", "L2 distance"), ("predictions", damage.metric)):
-        points = [(p["update"], p[name]) for p in damage.curve if p[name] is not None]
-        if not any(size and math.isfinite(size) for _, size in points):
-            continue
-        with panel() as (figure, axes):
-            axes.plot(*zip(*points, strict=True), marker="o", label="resumed against reference")
-            if one := damage.ordinary.get(name):
-                axes.axhline(one, color=FAINT, linestyle="--", label="one ordinary update")
-            axes.set(title=name.capitalize(), xlabel="update", ylabel=unit)
-            axes.set_xlim(left=saved_after)
-            axes.set_ylim(bottom=0)
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-            axes.legend()
-        where = (
-            "on the first batch after the save, in eval mode" if name != "weights" else "overall"
-        )
-        figures.append((figure, f"The distance between the two runs' {name}, {where}."))
-    return figures
+    more = len(audit.without_effect) - _MOST_IDLE
+    return [
+        *idle,
+        *[f"The same holds for {more} more, which the JSON lists."] * (more > 0),
+        *audit.notes,
+    ]

@@ -1,19 +1,21 @@
 """`trainmem audit`."""
 
-import signal
 import sys
 from pathlib import Path
+from signal import SIGTERM
+from signal import signal as on_signal
 from typing import Annotated
 
 import typer
 from typer import Option
 
-from trainmem.cli.common import Json, Out, show, working, write_out
+from trainmem.cli.common import Json, Out, check_out, show, working, write_out
 
 
 def audit(
     resume: Annotated[
-        str, Option(metavar="CMD", help="The command that continues from the checkpoint in {dir}.")
+        str,
+        Option(metavar="CMD", help="The command that resumes from {dir}, or from {checkpoint}."),
     ],
     train: Annotated[
         str | None, Option(metavar="CMD", help="The command that trains and saves under {dir}.")
@@ -39,21 +41,41 @@ def audit(
     timeout: Annotated[
         float, Option(metavar="SECONDS", help="Give up on a command with no update for so long.")
     ] = 600,
+    allow: Annotated[
+        str,
+        Option(metavar="NAMES", help="Exit with 0 if only these are lost, as in noise,rng,data."),
+    ] = "",
+    signal: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="Send this signal after update K, and audit the save it causes."
+        ),
+    ] = None,
+    no_repair: Annotated[
+        bool, Option("--no-repair", help="List the suspects from two runs, without proof.")
+    ] = False,
+    impact: Annotated[
+        bool, Option("--impact", help="Also measure what each cause does to the loss.")
+    ] = False,
+    scratch: Annotated[
+        Path | None, Option(metavar="DIR", help="Put scratch here. All machines must see it.")
+    ] = None,
+    no_fork: Annotated[
+        bool, Option("--no-fork", help="Start every resume cold, importing its libraries anew.")
+    ] = False,
     out: Out = None,
     as_json: Json = False,
 ) -> None:
-    """Does this script resume exactly, and if not, why?
+    """Does this script's resume restore everything, and if not, what is lost?
 
     Runs the commands several times, each with a scratch folder for {dir}, and with wandb off.
-    The exit status is 0 for exact, 1 for diverged and 3 for nondeterministic.
+    The exit status is 0 for exact or allowed, 1 for diverged and 3 for nondeterministic.
     """
     from trainmem.audit.auditing import audit_resume
-    from trainmem.audit.result import EXIT_STATUS
 
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # clears scratch
+    on_signal(SIGTERM, lambda number, frame: sys.exit(128 + number))  # clears scratch
     with working():
-        if out:
-            out.mkdir(parents=True, exist_ok=True)  # before the work, in case it cannot be made
+        check_out(out, "audit")
         result = audit_resume(
             train,
             resume,
@@ -66,7 +88,13 @@ def audit(
             thorough=thorough,
             timeout=timeout,
             announce=lambda text: typer.echo(text, err=True),
+            allow=allow,
+            signal=signal,
+            repair=not no_repair,
+            impact=impact,
+            scratch=scratch,
+            fork=not no_fork,
         )
         write_out(result, out, "audit")
     show("" if as_json else str(result), result.to_dict(), as_json)
-    raise typer.Exit(EXIT_STATUS[result.verdict])
+    raise typer.Exit(result.exit_status)

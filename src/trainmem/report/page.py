@@ -22,7 +22,7 @@ class Finding:
 
     question: str
     answer: str
-    detail: str = ""
+    detail: str = ""  # each line is a paragraph
 
 
 @dataclass(frozen=True)
@@ -83,8 +83,7 @@ def findings_text(findings: Sequence[Finding], cautions: Sequence[str] = ()) -> 
     lines = []
     for finding in findings:
         lines.append(_wrapped(f"{finding.question} {finding.answer}", ""))
-        if finding.detail:
-            lines.append(_wrapped(finding.detail, "  "))
+        lines += [_wrapped(paragraph, "  ") for paragraph in finding.detail.splitlines()]
     lines += [_wrapped(f"Caution: {caution}", "") for caution in cautions]
     return "\n".join(lines)
 

@@ -5,6 +5,7 @@ is all that a record of format 1 holds. The second, after a "+", covers the keys
 content of objects, if the value has any.
 """
 
+import ctypes
 import hashlib
 import re
 import zlib
@@ -21,13 +22,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainmem.state.values import SCALARS, SEQUENCES, as_bytes, fingerprint, leaves, local
+from trainmem.state.values import (
+    SCALARS,
+    SEQUENCES,
+    as_bytes,
+    fingerprint,
+    leaves,
+    local,
+    memory_of,
+)
 
 # A large tensor is first summed into this many 64-bit columns, in one pass on its own device.
 # The number is prime, so that reordering rows of any usual width moves them to other columns.
 _COLUMNS = 1021
 _FOLD_FROM = 32 * 1024  # bytes
 _IN_NUMPY = frozenset({torch.float32, torch.float64, torch.int64, torch.uint8})
+_WITH_OWN_MEMORY = (Tensor, torch.nn.Parameter)
 _OF_NONE = fingerprint(None)
 _TWO_PARTS = re.compile(r"[0-9a-f]{16}\+[0-9a-f]{16}")
 _LOWEST_ADDRESS = 2**32
@@ -39,12 +49,13 @@ def tensor_checksum(tensor: Tensor) -> int:
     dtype = tensor.dtype
     found = _start(dtype, tensor.shape)
     usual = dtype in _IN_NUMPY and tensor.is_cpu and tensor.layout is torch.strided
-    if usual and tensor.nbytes < _FOLD_FROM:
-        return zlib.crc32(tensor.numpy(force=True).tobytes(), found)
+    small = usual and tensor.nbytes < _FOLD_FROM and type(tensor) in _WITH_OWN_MEMORY
+    if small and tensor.is_contiguous() and not tensor.is_neg() and (address := tensor.data_ptr()):
+        return zlib.crc32(ctypes.string_at(address, tensor.nbytes), found)
     if not tensor.is_cpu:
         return found if tensor.is_meta else tensor_checksums([tensor])[0]
     for piece in _folded(tensor):
-        found = zlib.crc32(piece.numpy().data, found)
+        found = zlib.crc32(memory_of(piece), found)
     return found
 
 

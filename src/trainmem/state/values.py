@@ -90,13 +90,18 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
+def memory_of(tensor: Tensor) -> memoryview:
+    """Without `Tensor.numpy`, after which the storage cannot be resized, as FSDP must."""
+    return np.from_dlpack(tensor.cpu()).data
+
+
 def fingerprint(value: Any) -> str:
     """A hash of the data in `value` that is the same in every process."""
     digest = hashlib.sha256()
     for leaf in leaves(value):
         if isinstance(leaf, Tensor):
             digest.update(f"{leaf.dtype}{tuple(leaf.shape)}".encode())
-            digest.update(as_bytes(leaf).cpu().numpy().data)
+            digest.update(memory_of(as_bytes(leaf)))
         elif isinstance(leaf, np.ndarray):
             digest.update(f"{leaf.dtype}{leaf.shape}".encode())
             digest.update(repr(leaf.tolist()).encode() if leaf.dtype.hasobject else leaf.tobytes())

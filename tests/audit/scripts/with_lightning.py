@@ -3,6 +3,7 @@
 import argparse
 
 import lightning
+import loopback  # noqa: F401
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
@@ -47,6 +48,7 @@ trainer = lightning.Trainer(
     default_root_dir=options.out,
     max_epochs=3,
     accelerator="cpu",
+    **({"devices": 2, "strategy": "ddp"} if "ddp" in faults else {}),
     logger=False,
     enable_progress_bar=False,
     callbacks=[ModelCheckpoint(options.out, save_last=True, **saving)],

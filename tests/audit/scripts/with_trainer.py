@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+import loopback  # noqa: F401
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, set_seed
 
@@ -29,5 +30,8 @@ settings = TrainingArguments(
 )
 if options.resume and options.fault == "rng":
     for path in Path(options.out).glob("*/rng_state.pth"):
+        path.unlink()
+if options.resume and options.fault == "rng-of-rank-1" and settings.process_index == 1:
+    for path in Path(options.out).glob("*/rng_state_1.pth"):
         path.unlink()
 Trainer(model, settings, train_dataset=rows).train(resume_from_checkpoint=options.resume or None)

@@ -1,17 +1,17 @@
-"""Repairs an order of batches that no variable holds, by feeding the reference's to the resume."""
+"""Repair an order of batches that no variable holds, by feeding the reference's to the resume."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainmem.script.actions.snapshots import load, store
+from trainmem.script.actions.snapshots import Store
 from trainmem.script.discovery.access_paths import Scope
 from trainmem.script.discovery.layout import Layout
 from trainmem.script.discovery.live import Live, global_adapters
-from trainmem.script.protocol import BATCH_ORDER, Plan
+from trainmem.script.process.identity import Process
+from trainmem.script.protocol import BATCH_ORDER
 from trainmem.script.tracking.passes import data_in
 from trainmem.state.values import copied, map_leaves
 
@@ -19,9 +19,9 @@ _MOST_BYTES = 4 * 2**30
 
 
 class Batches:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.feeding = BATCH_ORDER in plan.repair
+    def __init__(self, process: Process) -> None:
+        self.process, self.plan = process, process.plan
+        self.feeding = BATCH_ORDER in self.plan.repair
         self.last_dataset: Any = None  # of the loader that yielded last
         self.passes = 0  # that trained, since the save or the load
         self.on_fresh_loader: Callable[[], None] | None = None
@@ -34,6 +34,10 @@ class Batches:
     def needed(self) -> bool:
         return self.feeding or self.plan.keep_batches
 
+    @property
+    def _store(self) -> Store:
+        return Store(self.plan.details if self.feeding else self.plan.out, self.process.rank)
+
     def begin(self, layout: Layout, in_step: set[str]) -> None:
         """`in_step` names the generators that agreed before the first batch was drawn.
 
@@ -45,16 +49,19 @@ class Batches:
     def fetch(self, original: Any, iterator: Any) -> Any:
         """A loader's next batch. A fed resume ends its epochs where the reference did."""
         if self.on_fresh_loader and not iterator._num_yielded:
-            self.on_fresh_loader()
+            act, self.on_fresh_loader = self.on_fresh_loader, None
+            with self.process.working():
+                act()
         self._fetches += 1
         end = f"end-{self.passes}-{self._fetches}-{_loader_key(iterator)}" if self.needed else ""
-        if self.feeding and iterator._num_yielded and Path(self.plan.repeat or "", end).exists():
+        if self.feeding and iterator._num_yielded and self._store.has(end):
             raise StopIteration
         try:
             batch = original(iterator)
         except StopIteration:
             if self.plan.keep_batches and self.passes:
-                Path(self.plan.out, end).touch()
+                with self.process.working():
+                    self._store.put(end, None)
             raise
         self.last_dataset = iterator._dataset
         return batch
@@ -65,9 +72,8 @@ class Batches:
         self.passes, self._fetches = self.passes + 1, 0
         live, name = Live(self._layout, Scope()), f"batch-{self.passes}.pt"
         if self.plan.keep_batches and self._kept < _MOST_BYTES:
-            path = store(self.plan.out, name, copied((data_in(inputs), live.read())))
-            self._kept += path.stat().st_size
-        if not self.feeding or (kept := load(self.plan.repeat, name)) is None:
+            self._kept += self._store.put(name, (data_in(inputs), live.read()))
+        if not self.feeding or (kept := self._store.get(name)) is None:
             return inputs
         data, values = kept
         for key, value in values.items():
@@ -75,7 +81,7 @@ class Batches:
                 live.write_variable(key.owner, value)
             elif key.owner in self._generators:
                 global_adapters()[key.owner].write(values)
-        return swapped(inputs, dict(zip(map(id, data_in(inputs)), data, strict=False)))
+        return swapped(inputs, dict(zip(map(id, data_in(inputs)), copied(data), strict=False)))
 
 
 def swapped(inputs: Any, replacements: dict[int, Tensor]) -> Any:

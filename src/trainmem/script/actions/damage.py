@@ -4,27 +4,30 @@ import math
 import statistics
 from collections import deque
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trainmem.script.actions.snapshots import load, store
+from trainmem.script.actions.snapshots import Store
 from trainmem.script.discovery.walk import is_plain
-from trainmem.script.tracking.updates import Row
+from trainmem.script.events import DamageMeasured
+from trainmem.script.process.identity import Process
+from trainmem.script.tracking.records import UpdateRecord
 from trainmem.state import distances
-from trainmem.state.values import copied, tensors
+from trainmem.state.compare import distance
+from trainmem.state.in_place import write_into
+from trainmem.state.values import copied, local, tensors
 
-_ORDINARY = 5  # the size of an ordinary update is the median over the reference's first rows
-_LARGE = 2**28  # bytes of weights, beyond which fewer marks are kept
+_ORDINARY = 5  # the size of an ordinary update is the median over the reference's first updates
+_LARGE = 2**28  # bytes of weights, beyond which fewer snapshots are kept
 
 
-class Marks:
+class WeightSnapshots:
     """Keeps the weights after a few updates: the first five, every power of two, and the last."""
 
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
+    def __init__(self, process: Process) -> None:
+        self.process = process
         self.classifies = False
         self._inputs: Any = None
         self._model: nn.Module | None = None
@@ -43,15 +46,17 @@ class Marks:
                 self.classifies |= node.name().startswith(("NllLoss", "LogSoftmax"))
                 nodes.extend(parent for parent, _ in node.next_functions if parent is not None)
 
-    def see_row(self, number: int, row: Row, last: int | None) -> None:
+    def see_update(self, number: int, record: UpdateRecord, last: int | None) -> None:
         if number == 1:
-            models = [m for m in row.trained() if next(m.parameters(), None) is not None]
-            if models != [self._model]:
-                self._model = None  # called in pieces, so no one call gives the predictions
+            models = [m for m in record.trained() if next(m.parameters(), None) is not None]
+            # On several ranks a forward pass may be a collective. And a model that is called in
+            # pieces has no one call that gives the predictions.
+            if models != [self._model] or self.process.world_size > 1:
+                self._model = None
             own = [p for model in models for p in model.parameters()]
-            self._weights = list({id(p): p for p in own}.values()) or row.tensors()[0]
+            self._weights = list({id(p): p for p in own}.values()) or record.tensors()[0]
             self._buffers = [(m, n) for m in models for n, _ in m.named_buffers()]
-        large = sum(weight.nbytes for weight in self._weights) > _LARGE
+        large = sum(local(weight).nbytes for weight in self._weights) > _LARGE
         usual = number <= _ORDINARY or number.bit_count() == 1
         if number == last or (number <= 2 if large else usual):
             self.keep(number)
@@ -59,18 +64,22 @@ class Marks:
     def _tensors(self) -> list[Tensor]:
         return [*self._weights, *(module.get_buffer(name) for module, name in self._buffers)]
 
+    @property
+    def _store(self) -> Store:
+        return Store(self.process.plan.out, self.process.rank)
+
     def keep(self, number: int) -> None:
-        store(self.folder, f"mark-{number}.pt", [tensor.detach() for tensor in self._tensors()])
+        self._store.put(f"weights-{number}.pt", self._tensors())
 
     def keep_inputs(self) -> None:
-        store(self.folder, "inputs.pt", self._inputs)
+        self._store.put("inputs.pt", self._inputs)
 
-    def damage(self, reference: str) -> dict[str, Any]:
+    def damage(self, reference: Store) -> DamageMeasured:
         """Overwrites the model, so it is the last thing that the process does."""
-        theirs, ours = _numbers(reference), _numbers(self.folder)
-        inputs = load(reference, "inputs.pt")
+        theirs, ours = _numbers(reference), _numbers(self._store)
+        inputs = reference.get("inputs.pt")
         curve = [
-            {"row": n, **self._distance((reference, n), (self.folder, n), inputs)}
+            {"index": n - 1, **self._distance((reference, n), (self._store, n), inputs)}
             for n in theirs
             if n in ours
         ]
@@ -84,30 +93,40 @@ class Marks:
             sizes = [size for each in early if (size := each[measure])]  # a skipped one has none
             ordinary[measure] = statistics.median(sizes) if sizes else None
         metric = "total variation" if self.classifies else "root mean square"
-        return {"curve": curve, "ordinary": ordinary, "metric": metric}
+        return DamageMeasured(curve, ordinary, metric)
 
     def _distance(
-        self, first: tuple[str, int], second: tuple[str, int], inputs: Any
+        self, first: tuple[Store, int], second: tuple[Store, int], inputs: Any
     ) -> dict[str, float | None]:
-        pair = [load(folder, f"mark-{number}.pt") for folder, number in (first, second)]
-        if any([t.shape for t in mark] != [t.shape for t in self._tensors()] for mark in pair):
+        """The squares of the ranks' distances in weights add up to that of the whole model."""
+        pair = [store.get(f"weights-{number}.pt") for store, number in (first, second)]
+        shapes = [local(tensor).shape for tensor in self._tensors()]
+        if any([tensor.shape for tensor in snapshot] != shapes for snapshot in pair):
             return {"weights": None, "predictions": None}
-        weights = zip(*(mark[: len(self._weights)] for mark in pair), strict=True)
-        squares = sum(float((a.double() - b.double()).square().sum()) for a, b in weights)
-        ours, theirs = (self._predict(mark, inputs) for mark in pair)
-        if ours is None or theirs is None:
-            gap = None
-        elif self.classifies:
-            gap = float(distances.tv(ours.softmax(-1), theirs.softmax(-1)).mean())
-        else:
-            gap = float((ours - theirs).square().mean().sqrt())
+        squares = sum(
+            (distance(a, b) or 0.0) ** 2 / self._copies(live)
+            for live, a, b in zip(self._weights, *pair, strict=False)
+        )
+        ours, theirs = (self._predict(snapshot, inputs) for snapshot in pair)
+        gap = None
+        if ours is not None and theirs is not None:
+            kind, metric = ("logits", "tv") if self.classifies else ("values", "rms")
+            responses = (distances.as_response(each, kind) for each in (ours, theirs))
+            gap = float(distances.METRICS[metric](*responses).mean())
         return {"weights": math.sqrt(squares), "predictions": gap}
 
-    def _predict(self, mark: list[Tensor], inputs: Any) -> Tensor | None:
+    def _copies(self, weight: Any) -> float:
+        """How many ranks hold each of its elements."""
+        shards = 1
+        for axis, placement in enumerate(getattr(weight, "placements", ())):
+            shards *= 1 if placement.is_replicate() else weight.device_mesh.size(axis)
+        return self.process.world_size / shards
+
+    def _predict(self, snapshot: list[Tensor], inputs: Any) -> Tensor | None:
         if self._model is None or inputs is None:
             return None
-        for live, value in zip(self._tensors(), mark, strict=True):
-            live.data.copy_(value)
+        for live, value in zip(self._tensors(), snapshot, strict=True):
+            write_into(live, value)
         torch.clear_autocast_cache()
         torch.manual_seed(0)  # for a model that samples even in eval mode
         args, kwargs = copied(inputs)
@@ -120,8 +139,8 @@ class Marks:
         # Beyond (batch, position, class) the classes' axis is anyone's guess.
         if not found or (self.classifies and found[0].ndim not in (2, 3)):
             return None
-        return found[0].double()
+        return distances.widened(found[0].reshape(-1, 1) if found[0].ndim == 1 else found[0])
 
 
-def _numbers(folder: str) -> list[int]:
-    return sorted(int(path.stem.removeprefix("mark-")) for path in Path(folder).glob("mark-*.pt"))
+def _numbers(store: Store) -> list[int]:
+    return sorted(int(name[len("weights-") : -len(".pt")]) for name in store.names("weights-*.pt"))

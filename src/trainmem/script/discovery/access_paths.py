@@ -1,6 +1,6 @@
-"""Routes: how a value is reached from the script's frames, in a form that another run can follow.
+"""Access paths: how a value is reached from the script's frames, for another run to follow.
 
-A route is a root, which names a running function or a module, and then steps.
+An access path is a root, which names a running function or a module, and then steps.
 """
 
 import ctypes
@@ -55,9 +55,20 @@ def is_library(module: str) -> bool:
 
 
 @functools.cache
-def _is_installed(module: str) -> bool:
+def is_installed(module: str) -> bool:
     file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
     return not isinstance(file, str) or file.startswith(_INSTALLED) or "site-packages" in file
+
+
+def users_line() -> str | None:
+    """The innermost running line of the user's own code, such as "train.py:88"."""
+    frames = [frame for frame in stack() if not is_library(module_of(frame))]
+    own = [f for f in frames if module_of(f).endswith("main__") or not is_installed(module_of(f))]
+    for frame in (own or frames)[:1]:
+        file = Path(frame.f_code.co_filename)
+        shown = file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file.name
+        return f"{shown}:{frame.f_lineno}"
+    return None
 
 
 class Scope:
@@ -78,7 +89,7 @@ class Scope:
         if module in ("__main__", "__mp_main__"):
             return True
         return not is_library(module) and (
-            package(module) in self._running or not _is_installed(module)
+            package(module) in self._running or not is_installed(module)
         )
 
     def root(self, name: str) -> Any:
@@ -100,6 +111,8 @@ class Scope:
                 ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(parent), ctypes.c_int(0))
         elif isinstance(parent, FunctionType) and kind == "name":
             _cells(parent)[key].cell_contents = value
+        elif kind == "attribute" and key in attributes(parent).get("_modules", ()):
+            attributes(parent)["_modules"][key] = value
         elif kind == "attribute":
             (setattr if isinstance(parent, type) else object.__setattr__)(parent, key, value)
         elif parent is not MISSING and not isinstance(parent, tuple):

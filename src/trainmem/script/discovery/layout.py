@@ -7,11 +7,12 @@ import numpy as np
 from torch import Tensor, nn
 
 from trainmem.script.discovery.access_paths import Scope
+from trainmem.script.discovery.links import Link, find_links
 from trainmem.script.discovery.walk import Found, walk
-from trainmem.script.discovery.weight_copies import is_shadow, shadow_modules
+from trainmem.script.discovery.weight_copies import copied_modules, is_weight_copy
 from trainmem.state.in_place import address
 from trainmem.state.optimizers import held_parameters
-from trainmem.state.values import leaves, tensors
+from trainmem.state.values import leaves, local, tensors
 
 _LARGEST_VARIABLE = 256 * 2**20  # bytes; anything larger is taken for a data set
 
@@ -20,9 +21,11 @@ _LARGEST_VARIABLE = 256 * 2**20  # bytes; anything larger is taken for a data se
 class Layout:
     found: list[Found]
     held: dict[str, list[str | None]]  # each optimizer's parameters, by name if a module has them
-    shadow_modules: list[tuple[str, str]]
-    shadows: set[str] = field(default_factory=set)  # the paths of variables
+    copied_modules: list[tuple[str, str]]
+    weight_copies: set[str] = field(default_factory=set)  # the paths of variables
     batch: set[str] = field(default_factory=set)
+    links: list[Link] = field(default_factory=list)
+    loose: dict[str, str] = field(default_factory=dict)  # "optimizer.params[0]": its variable
 
     def of_kind(self, kind: str) -> list[Found]:
         return [entry for entry in self.found if entry.kind == kind]
@@ -49,7 +52,7 @@ def survey(scope: Scope, inputs: Any = ()) -> Layout:
     layout = Layout(
         [entry for entry in found if entry.kind != "module" or entry.path in modules],
         {path: [names.get(id(p)) for p in held_parameters(o)] for path, o in optimizers.items()},
-        list(shadow_modules(modules, set(held))),
+        list(copied_modules(modules, set(held))),
     )
     owned = [t for module in modules.values() for t in (*module.parameters(), *module.buffers())]
     owned += held.values()
@@ -64,18 +67,39 @@ def survey(scope: Scope, inputs: Any = ()) -> Layout:
         inside = tensors(value)
         if inside and all(address(tensor) in covered for tensor in inside):
             dropped.add(entry.path)  # only another view of what a module or optimizer holds
-        elif is_shadow(value, list(held.values()), shapes):
-            layout.shadows.add(entry.path)
+        elif is_weight_copy(value, list(held.values()), shapes):
+            layout.weight_copies.add(entry.path)
         elif _size(value) > _LARGEST_VARIABLE:
             dropped.add(entry.path)
     layout.found = [entry for entry in layout.found if entry.path not in dropped]
+    layout.links, layout.loose = find_links(found, live), _loose(found, live, optimizers, names)
     layout.batch = _batch(layout, live, inputs)
     return layout
 
 
+def _loose(
+    found: list[Found], live: dict[str, Any], optimizers: dict[str, Any], names: dict[int, str]
+) -> dict[str, str]:
+    """The script's own names for trained tensors that no module has, such as master weights."""
+    variables = {
+        id(tensor): entry.path
+        for entry in reversed(found)
+        if entry.kind == "variable" and entry.own
+        for tensor in tensors(live[entry.path])
+    }
+    return {
+        f"{path}.params[{index}]": variables[id(parameter)]
+        for path, optimizer in optimizers.items()
+        for index, parameter in enumerate(held_parameters(optimizer))
+        if id(parameter) in variables and id(parameter) not in names
+    }
+
+
 def _size(value: Any) -> int:
     arrays = (leaf for leaf in leaves(value) if isinstance(leaf, Tensor | np.ndarray))
-    return sum(a.nbytes if isinstance(a, np.ndarray) else a.numel() * a.itemsize for a in arrays)
+    return sum(
+        a.nbytes if isinstance(a, np.ndarray) else local(a).numel() * a.itemsize for a in arrays
+    )
 
 
 def _batch(layout: Layout, live: dict[str, Any], inputs: Any) -> set[str]:
@@ -86,7 +110,7 @@ def _batch(layout: Layout, live: dict[str, Any], inputs: Any) -> set[str]:
     sized = [
         entry
         for entry in layout.of_kind("variable")
-        if entry.path not in layout.shadows
+        if entry.path not in layout.weight_copies
         and 0 < len(inside := tensors(live[entry.path])) <= 16
         and all(t.shape[:1] == given[0].shape[:1] and not t.requires_grad for t in inside)
     ]

@@ -1,6 +1,8 @@
 """The state of this process, read and written along the reference's layout."""
 
 import copy
+import functools
+import inspect
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
@@ -9,16 +11,18 @@ from torch import Tensor
 
 from trainmem.script.discovery.access_paths import MISSING, Route, Scope, attributes
 from trainmem.script.discovery.layout import Layout, named_parameters
+from trainmem.script.discovery.links import LinkAdapter
 from trainmem.script.discovery.walk import Found, is_plain, kind_of, walk
 from trainmem.script.discovery.weight_copies import is_under
 from trainmem.state.carriers import WIRING, Key
 from trainmem.state.compare import identical
+from trainmem.state.in_place import laid_out_like
+from trainmem.state.inventory import adapter_of_kind
 from trainmem.state.modules import ModuleAdapter
-from trainmem.state.objects import adapter_for
 from trainmem.state.optimizers import OptimizerAdapter, held_parameters
 from trainmem.state.rng import GeneratorAdapter, global_generators
 from trainmem.state.snapshot import Adapter
-from trainmem.state.values import copied, map_leaves, tensors
+from trainmem.state.values import copied, local, map_leaves, tensors
 from trainmem.state.wiring import ModuleWiring, OptimizerWiring
 
 TORCH_GENERATOR = "torch.default_generator"
@@ -37,11 +41,6 @@ class Live:
         self.layout, self.scope = layout, scope
         self.replaced: dict[int, Tensor] = {}  # the tensors that a write took out of variables
         self._own_walk: list[Found] | None = None
-        self.objects = {
-            entry.path: value
-            for entry in layout.found
-            if entry.kind != "variable" and (value := self._find(entry)) is not MISSING
-        }
         self.variables = {entry.path: entry for entry in layout.of_kind("variable")}
         self._connect()
 
@@ -64,30 +63,35 @@ class Live:
         return {path: self.objects[path] for path in paths if path in self.objects}
 
     def _connect(self) -> None:
+        self.objects = {
+            entry.path: value
+            for entry in self.layout.found
+            if entry.kind != "variable" and (value := self._find(entry)) is not MISSING
+        }
         self.parameters = named_parameters(self.of_kind("module"))
-        adapters: dict[str, list[Adapter]] = {n: [h] for n, h in global_adapters().items()}
-        for path, module in self.of_kind("module").items():
-            adapters[path] = [ModuleAdapter(module, path), ModuleWiring(module, path)]
-        for path, optimizer in self.of_kind("optimizer").items():
-            held = self.layout.held[path]
-            # A stray tensor goes by the name of the parameter that the reference has there.
-            names = {id(p): n for p, n in zip(held_parameters(optimizer), held, strict=False) if n}
-            names.update((id(parameter), name) for name, parameter in self.parameters.items())
-            loose = [index for index, name in enumerate(held) if name is None]
-            adapters[path] = [
-                OptimizerAdapter(optimizer, path, names),
-                OptimizerWiring(optimizer, path, self.parameters, loose),
-            ]
-        for kind, carrier in (("scheduler", "schedule"), ("scaler", "scaler")):
-            adapters.update(
-                {p: [adapter_for(o, carrier, p)] for p, o in self.of_kind(kind).items()}
-            )
-        shared = [id(generator) for generator in global_generators().values()]
-        for path, generator in self.of_kind("generator").items():
-            if id(generator) not in shared:
-                adapters[path] = [GeneratorAdapter(generator, path)]
-        self.adapters = adapters
         self._markers: dict[int, str] = {id(p): name for name, p in self.parameters.items()}
+        self.adapters: dict[str, list[Adapter]] = {n: [a] for n, a in global_adapters().items()}
+        optimizers = list(self.of_kind("optimizer").values())
+        for link in self.layout.links:
+            self.adapters[link.owner] = [LinkAdapter(link, self.scope, optimizers)]
+        shared = set(map(id, global_generators().values()))
+        for entry in self.layout.found:
+            live = self.objects.get(entry.path)
+            if live is not None and entry.kind != "loader" and id(live) not in shared:
+                self.adapters[entry.path] = self._adapters(entry.kind, live, entry.path)
+
+    def _adapters(self, kind: str, live: Any, path: str) -> list[Adapter]:
+        if kind != "optimizer":
+            wiring = [ModuleWiring(live, path)] if kind == "module" else []
+            return [adapter_of_kind(kind, live, path, {}), *wiring]
+        held = self.layout.held[path]
+        # A stray tensor goes by the name of the parameter that the reference has there.
+        names = {id(p): n for p, n in zip(held_parameters(live), held, strict=False) if n}
+        loose = [index for index, name in enumerate(held) if name is None]
+        return [
+            adapter_of_kind(kind, live, path, names | self._markers),
+            OptimizerWiring(live, path, self.parameters, loose),
+        ]
 
     def read(self) -> dict[Key, Any]:
         """Plain data only. The values may alias live tensors."""
@@ -101,7 +105,7 @@ class Live:
         return values
 
     def variable_key(self, path: str) -> Key:
-        return Key("average" if path in self.layout.shadows else "other", path)
+        return Key("average" if path in self.layout.weight_copies else "other", path)
 
     def aliases(self, path: str) -> list[Any]:
         """What each route of a variable leads to here. In the reference it is one object."""
@@ -126,7 +130,7 @@ class Live:
         for key, value in values.items():
             # The walk takes a module's attributes one by one, and inner optimizers by themselves.
             covered = isinstance(adapter, ModuleAdapter) and key.carrier in (WIRING, "other")
-            idle = key.carrier == "gradients" and not value.to_dense().any()
+            idle = key.carrier == "gradients" and not local(value).to_dense().any()
             if key.owner == owner and not (covered or idle):
                 value = self.without_parameters(value)
                 if is_plain(value):
@@ -134,11 +138,16 @@ class Live:
         return kept
 
     def _relabelled(self, key: Key) -> Key:
-        shadow = any(
-            key.owner == o and is_under(key.name, p) for o, p in self.layout.shadow_modules
-        )
+        if key.owner not in self.objects:  # an inner optimizer, read through its wrapper
+            return key
+        if key.carrier == "schedule" and key.name.startswith("param_groups["):
+            kind: Any = type(self.objects[key.owner])
+            own = not _is_hyperparameter(kind, key.slot)
+            return key._replace(carrier="optimizer") if own else key
+        copies = self.layout.copied_modules
+        is_copy = any(key.owner == owner and is_under(key.name, prefix) for owner, prefix in copies)
         stored = key.carrier in ("weights", "buffers")
-        return key._replace(carrier="average") if shadow and stored else key
+        return key._replace(carrier="average") if is_copy and stored else key
 
     def without_parameters(self, value: Any) -> Any:
         """Dicts keyed by a parameter or its id, keyed by its name instead."""
@@ -190,15 +199,24 @@ class Live:
         }.get(type(adapter))
         keys = [key for key in keys if carriers is None or key.carrier in carriers]
         for key in keys:
-            target = own.get(key, key)
+            in_group = key.carrier == "optimizer" and key.name.startswith("param_groups[")
+            target = own.get(key, key._replace(carrier="schedule") if in_group else key)
             if key in source:
                 values[target] = self._with_parameters(source[key], values.get(target))
             else:
                 values.pop(target, None)
+        if keys and isinstance(adapter, OptimizerAdapter):
+            values |= adapter.placed({k: values[k] for k in keys if k in values and k not in own})
         if keys:
-            adapter.write(values)
+            adapter.write(self._placed_gradients(values, keys))
 
-    def write_variable(self, path: str, value: Any, *, in_place: bool = True) -> None:
+    def _placed_gradients(self, values: dict[Key, Any], keys: list[Key]) -> dict[Key, Any]:
+        for key in keys:
+            if key.carrier == "gradients" and key in values:
+                values[key] = laid_out_like(self.parameters[f"{key.owner}.{key.name}"], values[key])
+        return values
+
+    def write_variable(self, path: str, value: Any) -> None:
         routes = self.variables[path].routes
         new = _like(self._with_parameters(copied(value), None), self.aliases(path))
         for route in routes:
@@ -208,7 +226,7 @@ class Live:
             self.replaced.update(zip(map(id, tensors(old)), tensors(new), strict=False))
             # A batch is rebound, since it may be a view of the data set. A list is refilled,
             # since an iterator may be running over it.
-            if not (in_place and path not in self.layout.batch and _refilled(old, new)):
+            if path in self.layout.batch or not _refilled(old, new):
                 self.scope.set(route, new)
 
     def variable_differs(self, path: str, value: Any) -> bool:
@@ -216,12 +234,22 @@ class Live:
         return not aliases or not all(identical(alias, value) for alias in aliases)
 
 
+@functools.cache
+def _is_hyperparameter(optimizer: type, field: str) -> bool:
+    """A field of a group that no constructor takes, such as a step count, is the optimizer's."""
+    if optimizer.__module__.startswith("torch.") or field == "lr" or field.endswith("_lr"):
+        return True
+    taken = inspect.signature(optimizer).parameters.values()
+    return any(each.name == field or each.kind is each.VAR_KEYWORD for each in taken)
+
+
 def _like(value: Any, present: list[Any]) -> Any:
-    """`value`, on the device of what it replaces."""
-    found = tensors(present)
-    if not found:
+    """`value`, with each shard in it made a DTensor like the one that it replaces."""
+    old, new = tensors(present[:1]), tensors(value)
+    if len(old) != len(new):
         return value
-    return map_leaves(lambda x: x.to(found[0].device) if isinstance(x, Tensor) else x, value)
+    sharded = {id(n): o for n, o in zip(new, old, strict=True) if local(o) is not o}
+    return map_leaves(lambda x: laid_out_like(sharded[id(x)], x) if id(x) in sharded else x, value)
 
 
 def _refilled(old: Any, new: Any) -> bool:

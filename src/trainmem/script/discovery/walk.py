@@ -1,4 +1,4 @@
-"""Finds the live state that the script's frames and globals reach. Kinds go by type, never name."""
+"""Find the live state that the script's frames and globals reach. Kinds go by type, never name."""
 
 import enum
 import functools
@@ -11,16 +11,15 @@ from types import FunctionType, GeneratorType, MethodType, ModuleType, SimpleNam
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from trainmem.script.discovery import access_paths
 from trainmem.script.discovery.access_paths import Route, Scope, Step
+from trainmem.state import inventory
 from trainmem.state.in_place import address
 from trainmem.state.optimizers import is_optimizer
-from trainmem.state.rng import GENERATORS
 from trainmem.state.values import SCALARS
 
 _DEPTH, _OBJECTS = 10, 50_000
@@ -77,16 +76,9 @@ def _walk_root(
 
 
 def kind_of(value: Any) -> str | None:
+    if known := inventory.kind_of(value):
+        return known
     kind = type(value)  # `isinstance` would ask a proxy for its class, and so run its code
-    for name, types in (
-        ("module", nn.Module),
-        ("generator", GENERATORS),
-        ("scheduler", torch.optim.lr_scheduler.LRScheduler),
-        ("scaler", torch.amp.GradScaler),
-        ("loader", DataLoader),
-    ):
-        if issubclass(kind, types):
-            return None if kind.__name__ == "SystemRandom" else name
     if hasattr(kind, "step") and _is_optimizer(value):
         return "optimizer"
     return "variable" if is_plain(value) and not _is_record(value) else None
@@ -117,11 +109,16 @@ def is_plain(value: Any) -> bool:
         elif kind in _CONTAINERS or (issubclass(kind, tuple) and kind.__module__ == "__main__"):
             budget -= len(item)
             pending += islice(item, _LEAVES)
-        elif not (kind in (Tensor, nn.Parameter, np.ndarray) or _is_scalar(kind)):
+        elif not (_is_array(kind) or _is_scalar(kind)):
             return False
         if budget < 0:
             return False
     return True
+
+
+def _is_array(kind: type) -> bool:
+    sharded = issubclass(kind, Tensor) and kind.__module__.startswith("torch.distributed.tensor")
+    return sharded or kind in (Tensor, nn.Parameter, np.ndarray)
 
 
 def _is_scalar(kind: type) -> bool:

@@ -1,4 +1,4 @@
-"""Recognises a shadow of the weights, such as a moving average, by its shape and its values."""
+"""Recognise a copy of the weights, such as a moving average, by its shape and its values."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainmem.state.values import tensors
+from trainmem.state.values import local, tensors
 
 # Gradients and moments have the weights' shapes too, but do not point the same way.
 _LEAST_COSINE = 0.3
 
 
-def shadow_modules(modules: dict[str, nn.Module], held: set[int]) -> Iterator[tuple[str, str]]:
+def copied_modules(modules: dict[str, nn.Module], held: set[int]) -> Iterator[tuple[str, str]]:
     """Owner and prefix of each untrained module that is built like a trained one."""
     parts = [
         (owner, prefix, list(part.parameters()))
@@ -25,7 +25,7 @@ def shadow_modules(modules: dict[str, nn.Module], held: set[int]) -> Iterator[tu
     taken: list[tuple[str, str]] = []
     for owner, prefix, found in parts:
         untrained = bool(found) and not any(id(p) in held for p in found)
-        # A frozen block beside trained ones of its kind is no shadow.
+        # A frozen block beside trained ones of its kind is no copy.
         whole = not prefix or ("." not in prefix and sum(p.numel() for p in found) >= total)
         inside = any(owner == o and is_under(prefix, p) for o, p in taken)
         if untrained and whole and not inside and _shapes(found) in trained:
@@ -41,13 +41,13 @@ def _shapes(found: Iterable[Tensor]) -> tuple[torch.Size, ...]:
     return tuple(tensor.shape for tensor in found)
 
 
-def is_shadow(value: Any, weights: list[Tensor], shapes: set[torch.Size]) -> bool:
+def is_weight_copy(value: Any, weights: list[Tensor], shapes: set[torch.Size]) -> bool:
     """`shapes` are those of all parameters and buffers, and `weights` the trained parameters."""
     found = [tensor for tensor in tensors(value) if tensor.is_floating_point()]
     if not found or not weights or any(tensor.grad_fn for tensor in found):
         return False
     if len(found) == 1 and found[0].shape == (sum(weight.numel() for weight in weights),):
-        return _alike(found[0], torch.cat([weight.detach().flatten() for weight in weights]))
+        return _alike(found[0], torch.cat([_flat(weight) for weight in weights]))
     if len(found) < min(2, len(weights)) or not set(_shapes(found)) <= shapes:
         return False
     trained = set(_shapes(weights))
@@ -55,6 +55,13 @@ def is_shadow(value: Any, weights: list[Tensor], shapes: set[torch.Size]) -> boo
     return any(weight.shape == largest.shape and _alike(largest, weight) for weight in weights)
 
 
+def _flat(tensor: Tensor) -> Tensor:
+    return local(tensor).detach().to_dense().cpu().flatten().float()
+
+
 def _alike(first: Tensor, second: Tensor) -> bool:
-    pair = (tensor.detach().flatten().float().cpu() for tensor in (first, second))
-    return float(torch.cosine_similarity(next(pair), next(pair), dim=0)) > _LEAST_COSINE
+    if first.is_meta or second.is_meta:
+        return False
+    ours, theirs = _flat(first), _flat(second)
+    cosine = torch.cosine_similarity(ours, theirs, dim=0) if len(ours) == len(theirs) else 0
+    return float(cosine) > _LEAST_COSINE

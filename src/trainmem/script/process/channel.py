@@ -7,40 +7,62 @@ import signal
 import sys
 import time
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from trainmem.script.protocol import Plan, event_line
+from trainmem.script.events import Note, Refused
+from trainmem.script.protocol import EVENTS, LIFELINE, Message, Plan
+
+HOST = os.uname().nodename
 
 
 class Channel:
-    def __init__(self, plan: Plan) -> None:
-        self._events = os.open(plan.events, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-        self._noted: set[str] = set()
-        _thread.start_new_thread(_die_with_the_audit, (os.open(plan.lifeline, os.O_RDONLY),))
+    """Each process appends to a file of its own: appends from two machines may interleave."""
 
-    def send(self, event: str, **fields: Any) -> None:
-        os.write(self._events, event_line(event, **fields))
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._files: dict[int, int] = {}  # by process, since a fork inherits this object
+        self._noted: set[str] = set()
+        _thread.start_new_thread(_die_with_the_audit, (plan,))
+
+    def send(self, event: Message) -> None:
+        line, pid = event.encoded(), os.getpid()
+        try:
+            if pid not in self._files:
+                path = self._plan.file(EVENTS) / f"{HOST}-{pid}.jsonl"
+                self._files[pid] = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+            while line:
+                line = line[os.write(self._files[pid], line) :]
+        except OSError as error:  # the disk is full, so the audit would wait in vain
+            with suppress(OSError):
+                os.write(2, f"trainmem cannot write to its scratch folder: {error}\n".encode())
+            os._exit(74)
 
     def note(self, text: str) -> None:
         """Something that the user should read beside the result."""
         if text not in self._noted:
             self._noted.add(text)
-            self.send("note", text=text)
+            self.send(Note(text))
 
-    def halt(self, event: str, **fields: Any) -> NoReturn:
+    def halt(self, event: Message) -> NoReturn:
         """Wait to be killed. An exit would let a shell wrapper go on to its next command."""
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
-        self.send(event, **fields)
+        self.send(event)
         while True:
             time.sleep(60)
 
     def refuse(self, reason: str) -> NoReturn:
-        self.halt("refused", reason=reason)
+        self.halt(Refused(reason))
 
 
-def _die_with_the_audit(lifeline: int) -> None:
-    # The lock comes free however the audit ends, `kill -9` included.
-    fcntl.flock(lifeline, fcntl.LOCK_SH)
+def _die_with_the_audit(plan: Plan) -> None:
+    lifeline = plan.file(LIFELINE)
+    if plan.host == HOST:
+        with suppress(OSError):  # the lock comes free however the audit ends, `kill -9` included
+            fcntl.flock(os.open(lifeline, os.O_RDONLY), fcntl.LOCK_SH)
+            os.killpg(0, signal.SIGKILL)
+    # Not every shared file system has locks that hold between machines.
+    while lifeline.exists():
+        time.sleep(0.2)
     os.killpg(0, signal.SIGKILL)

@@ -1,5 +1,7 @@
 """Sees the script's file operations, and stops it before one destroys a file of the user's."""
 
+import builtins
+import io
 import json
 import os
 import sys
@@ -10,24 +12,30 @@ from typing import Any
 from trainmem.script.process.channel import Channel
 from trainmem.script.protocol import MADE, Plan
 
-_WRITING = os.O_WRONLY | os.O_RDWR
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 _SYSTEM = (Path("/proc"), Path("/sys"))
 
 
 class Guard:
     def __init__(self, plan: Plan, channel: Channel) -> None:
-        self.channel = channel
+        self.channel, self.knows_dir = channel, plan.knows_dir
         self.scratch, self.dir = Path(plan.scratch), Path(plan.dir)
         # What any run of this audit has made outside scratch is not the user's.
         self.made = self.scratch / MADE
         self.on_write: Callable[[Path], None] = lambda path: None
         self.on_read: Callable[[Path], None] = lambda path: None
+        self.listeners: list[Callable[[str, Any], None]] = []
         self._handlers: dict[str, Callable[..., None]] = {
             "open": self._open,
             "os.rename": self._rename,
             "os.remove": self._remove,
             "shutil.rmtree": self._remove,
-            "os.truncate": lambda path, length: self.writing(path),
+            "os.rmdir": self._remove,
+            "os.truncate": lambda name, length: self._changing("truncate", name),
+            "os.chmod": lambda name, mode, folder: self._changing(
+                "change the mode of", name, folder
+            ),
+            "os.chown": lambda name, *ids: self._changing("change the owner of", name, ids[-1]),
             "os.mkdir": self._mkdir,
             "os.symlink": lambda source, path, folder: self._making(_entry(path, folder)),
             "os.link": self._link,
@@ -37,8 +45,21 @@ class Guard:
         def hook(event: str, arguments: tuple[Any, ...]) -> None:
             if event in self._handlers:
                 self._handlers[event](*arguments)
+            for listener in self.listeners:
+                listener(event, arguments)
 
         sys.addaudithook(hook)
+        opener = io.open
+
+        def open_guarded(file: Any, mode: str = "r", *rest: Any, **named: Any) -> Any:
+            opened: Any = opener(file, mode, *rest, **named)
+            if "a" in mode and (path := _target(file)) and self._is_users(path) and path.is_file():
+                # Appending is allowed, and a file's `truncate` raises no audit event.
+                opened.truncate = lambda size=None: self._protect(path, "truncate")
+            return opened
+
+        # As a staticmethod it is not bound when a class keeps it, like the built-in.
+        builtins.open = io.open = staticmethod(open_guarded)
 
     def reading(self, name: Any) -> None:
         if (path := _target(name)) and path.is_relative_to(self.dir):
@@ -49,6 +70,14 @@ class Guard:
             if path.is_file() and (path.suffix != ".lock" or path.stat().st_size):
                 self._protect(path, "overwrite")
             self._making(path)
+
+    def check_destination(self, file: Any) -> None:
+        """Without {dir} anywhere, a save would only litter the user's folder."""
+        if not self.knows_dir and (path := _target(file)) and not path.exists():
+            self.channel.refuse(
+                f"The script saves to {path}, where the audit cannot give each run its own copy; "
+                "send its output to {dir}, or pass --cwd {dir}."
+            )
 
     def _open(self, name: Any, mode: Any, flags: int) -> None:
         if not flags & _WRITING:
@@ -66,6 +95,11 @@ class Guard:
             self.writing(name)
             if not flags & os.O_TRUNC:
                 self.reading(name)
+
+    def _changing(self, verb: str, name: Any, folder: int | None = None) -> None:
+        entry = _open_file(name) if isinstance(name, int) else _entry(name, folder)
+        if (path := Path(os.path.realpath(entry))).is_file() or path.is_dir():
+            self._protect(path, verb)
 
     def _rename(self, source: Any, target: Any, source_folder: int, target_folder: int) -> None:
         self._protect(_entry(source, source_folder), "rename")
@@ -119,11 +153,11 @@ def _entry(name: Any, folder: int | None) -> Path:
     """The directory entry itself, which may be a link, relative to an open folder if given."""
     path = Path(os.fsdecode(name))
     if folder is not None and folder >= 0:
-        path = _open_folder(folder) / path
+        path = _open_file(folder) / path
     return Path(os.path.normpath(Path(os.path.realpath(path.parent), path.name)))
 
 
-def _open_folder(descriptor: int) -> Path:
+def _open_file(descriptor: int) -> Path:
     if sys.platform == "darwin":
         import fcntl
 

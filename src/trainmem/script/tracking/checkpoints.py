@@ -1,42 +1,39 @@
-"""Which files of the scratch folder are checkpoints, and which save wrote each."""
+"""What the watcher asks of the tracker of saves, and of the tracker of loads."""
 
-import threading
+from abc import ABC, abstractmethod
 from pathlib import Path
 
-# Zip (torch, npz), pickle, npy, gzip and HDF5. Logs and pictures start otherwise.
-_MAGIC = (b"PK\x03\x04", b"\x80", b"\x93NUMPY", b"\x1f\x8b", b"\x89HDF")
+from trainmem.script.events import Synced
+from trainmem.script.process.identity import Process
+from trainmem.script.tracking.lines import Tracer
+from trainmem.script.tracking.updates import UpdateTracker
 
 
-def is_checkpoint(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            head = file.read(9)
-    except OSError:
-        return False
-    safetensors = head[5:] == b"\0\0\0{"
-    return safetensors or head.startswith(_MAGIC)
-
-
-class Saves:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.touched: set[Path] = set()  # since the last look
-        self.in_background: set[Path] = set()  # touched by another thread
-        self.stepped_since = False  # did an optimizer step between the save and the next pass?
-        self.under_way = threading.RLock()
-
-    def written(self) -> list[str]:
-        """The checkpoint files written since the last call."""
-        with self.under_way:
-            files, self.touched = self.pending(), set()
-        return files
-
-    def pending(self) -> list[str]:
-        touched = set(self.touched)
-        # A folder that was made, or renamed into place, stands for the files in it.
-        folders = [path for path in touched if path.is_dir()]
-        files = touched | {path for folder in folders for path in folder.rglob("*")}
-        return sorted(self.name(path) for path in files if path.is_file() and is_checkpoint(path))
+class CheckpointTracker(ABC):
+    def __init__(self, process: Process, updates: UpdateTracker, tracer: Tracer) -> None:
+        self.process, self.plan, self.updates, self.tracer = process, process.plan, updates, tracer
 
     def name(self, path: Path) -> str:
-        return str(path.relative_to(self.folder))
+        return str(path.relative_to(self.plan.dir))
+
+    @abstractmethod
+    def is_sync_point(self) -> bool:
+        """Asked before each training forward pass."""
+
+    @abstractmethod
+    def sync(self) -> Synced: ...
+
+    @abstractmethod
+    def after_sync(self) -> None: ...
+
+    def has_just_saved(self) -> bool:
+        return False
+
+    def on_step(self, number: int) -> None:  # noqa: B027
+        """An optimizer has made the first step of this update."""
+
+    def at_exit(self) -> None:  # noqa: B027
+        """The script has ended by itself."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Nothing more will be watched."""

@@ -1,19 +1,12 @@
-"""Follows the lines of the training loop between a save, or a load, and the next forward pass.
+"""Trace the lines between a save, or a load, and the next forward pass, to find the merge line."""
 
-From some line on, the reference and the resume take the same way to that pass. There their
-states must be equal, and no batch has been drawn on one side only: it is the place for a repair.
-"""
-
-import dis
-import functools
 import sys
 from collections import Counter, deque
 from collections.abc import Callable, Collection
-from itertools import pairwise
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
-from trainmem.script.discovery.access_paths import function_of, module_of, stack
+from trainmem.script.discovery.access_paths import function_of, stack
 
 _KEPT = 2000  # lines
 
@@ -67,46 +60,3 @@ class Tracer:
         self._frames = []
         self._lines.clear()
         return lines
-
-
-class Counters:
-    """Repairs the variable of `for step in range(...)`, whose iterator no frame exposes."""
-
-    def __init__(self, wanted: dict[tuple[str, str], tuple[str, int]]) -> None:
-        self.wanted = wanted  # (root, variable): (suspect, the value to start at)
-        self.repaired: list[str] = []
-        self._patched: dict[str, Any] | None = None
-
-    def on_line(self, frame: FrameType) -> None:
-        self._unpatch()
-        root = module_of(frame) if frame.f_code.co_name == "<module>" else function_of(frame)
-        variable = (root, _loop_variables(frame.f_code).get(frame.f_lineno, ""))
-        if variable not in self.wanted or "range" in frame.f_globals:
-            return
-        suspect, start = self.wanted.pop(variable)
-
-        def range_from_start(*bounds: int) -> range:
-            self._unpatch()
-            asked = range(*bounds)
-            self.repaired.append(suspect)
-            return range(start, asked.stop, asked.step)
-
-        self._patched = frame.f_globals
-        frame.f_globals["range"] = range_from_start
-
-    def _unpatch(self) -> None:
-        if self._patched is not None:
-            del self._patched["range"]
-            self._patched = None
-
-
-@functools.cache
-def _loop_variables(code: CodeType) -> dict[int, str]:
-    """By line, the variable of each `for` statement."""
-    instructions = (i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG")
-    return {
-        store.positions.lineno: store.argval
-        for loop, store in pairwise(instructions)
-        if loop.opname == "FOR_ITER" and isinstance(store.argval, str)
-        if store.positions and store.positions.lineno
-    }

@@ -1,0 +1,137 @@
+"""Where a value was lost, in words, and the fix that fits."""
+
+from dataclasses import dataclass
+
+from trainmem.script.protocol import Lost, Suspect
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    saved_at: str | None = None  # the line that writes the checkpoint
+    read_at: str | None = None  # and the one that reads it
+    in_background: bool = False
+    world_size: int = 1
+
+
+_EXPLANATIONS = {
+    "absent": "It is not in the checkpoint, which is written{save} and read{read}.",
+    "cast by the save": "The save{save} stored it as {saved}, so the load{load} brings it back "
+    "rounded.",
+    "another value": "The save{save} stored another value in its place{value}, which the "
+    "load{load} brings back.",
+    "cast by the load": "It is in the checkpoint, saved{save}, but was cast to {saved} by the "
+    "load{load} or after it.",
+    "changed after the load": "It is in the checkpoint, saved{save}, and a load ran{load}, but "
+    "another value is live when training goes on.",
+    "never loaded": "It is in the checkpoint, saved{save} and read{read}, but no load reaches the "
+    "object that trains.",
+    "not set": "It is in the checkpoint, saved{save} and read{read}, but the resume goes on with "
+    "another value.",
+}
+_HOW_TO_SAVE = {
+    "weights": "Save these tensors in their own dtype, and copy them back on resume.",
+    "buffers": "Save model.state_dict(), not its parameters alone, and make the buffer persistent.",
+    "gradients": "Save only right after an update, never in the middle of accumulation; or save "
+    "each parameter's .grad too.",
+    "optimizer": "Save the whole of optimizer.state_dict(), and load it. State that a wrapper "
+    "keeps outside it needs saving too.",
+    "schedule": "Save scheduler.state_dict() and any counter that sets a hyperparameter, after "
+    "scheduler.step(). Build the scheduler before loading.",
+    "scaler": "Save scaler.state_dict() after scaler.update(), and load it.",
+    "average": "Save and load the average's weights together with its count of updates.",
+    "rng": "Save this generator's state, and restore it last, just before the loop. "
+    "trainmem.save_state and restore_state do that for a Learner.",
+    "data": "Save the position in the data and whatever fixes its order, with any batch that is "
+    "already drawn. torchdata's StatefulDataLoader keeps a loader's position.",
+    "other": "Save this value with the checkpoint, and set it on resume.",
+}
+_AFTER_A_LOAD = {
+    "weights": "Load with strict=True, so that a missing or renamed key (_orig_mod., module.) is "
+    "an error, and do not initialise the model again after the load.",
+    "optimizer": "Check what is passed to that load: torch.distributed.checkpoint fills only the "
+    "keys that it is given, and a fresh optimizer has none. Then check what changes it afterwards.",
+    "schedule": "Build the scheduler before the loads, since building one sets the learning rate, "
+    "and do not step it between the load and the first update.",
+    "rng": "Something draws from it or seeds it after that line, such as iter(loader), building a "
+    "module or an evaluation. Restore it last.",
+}
+_WIRING = {
+    "another object": "Load into the existing object, or build everything that holds it after it "
+    "is replaced.",
+    "the groups": "After loading the inner optimizer, set the wrapper's param_groups to the inner "
+    "one's again: load_state_dict replaces that list.",
+    "the tensors": "Load into the existing parameters (no assign=True), or build the optimizer "
+    "after loading.",
+    "requires_grad": "Freeze the same parameters on resume as training had frozen.",
+    "": "Load without assign=True, or tie the parameters again before the optimizer is built.",
+}
+
+
+def _at(line: str | None) -> str:
+    return f" at {line}" if line else ""
+
+
+def explanation(lost: Lost, around: Circumstances) -> str:
+    return _EXPLANATIONS[lost.cause].format(
+        save=_at(around.saved_at),
+        read=_at(around.read_at),
+        load=_at(lost.loaded_at or around.read_at),
+        saved=lost.saved,
+        value=f" ({lost.saved})" if lost.saved else "",
+    )
+
+
+def fix_for(suspect: Suspect, carrier: str, when: str, around: Circumstances) -> str:
+    if when == "save":
+        return "Save from a copy, and draw any random name from a generator of its own."
+    if carrier == "wiring":
+        return next(fix for start, fix in _WIRING.items() if suspect.what.startswith(start))
+    if suspect.constant and (suspect.lost is None or suspect.lost.cause == "absent"):
+        return (
+            "It never changes in training, but each process builds it differently, for instance "
+            "from a set or without a seed. Build it in a fixed way, or save it."
+        )
+    if suspect.lost is None or suspect.lost.cause == "absent":
+        return _HOW_TO_SAVE[carrier]
+    if suspect.lost.stage == "saved wrong":
+        return _saved_wrong(suspect.lost, carrier, around)
+    return _not_loaded(suspect, suspect.lost, carrier, around)
+
+
+def _saved_wrong(lost: Lost, carrier: str, around: Circumstances) -> str:
+    if lost.cause == "cast by the save":
+        return "Save it in its own dtype."
+    if around.in_background:
+        return (
+            "The writer was handed live tensors, which the next update changed. Copy them first, "
+            "or wait for the save before that update."
+        )
+    if around.world_size > 1:
+        return (
+            "Let each rank save its own value, under a key or in a file of its own: a key that "
+            "several ranks write keeps only one of their values."
+        )
+    if carrier == "schedule":
+        return "Save after scheduler.step(), and after any counter that it depends on is raised."
+    return (
+        "Save the value that training goes on with: after the whole update, and not while an "
+        "average or an evaluation mode is swapped in. Or undo that swap after the load."
+    )
+
+
+def _not_loaded(suspect: Suspect, lost: Lost, carrier: str, around: Circumstances) -> str:
+    if lost.cause == "cast by the load":
+        return (
+            "Keep its dtype. Optimizer.load_state_dict casts state to the parameter's dtype, so "
+            "load before casting the model, or copy the saved tensors into optimizer.state "
+            "afterwards."
+        )
+    if len(suspect.ranks) < around.world_size:
+        return "Make every rank load its own value: the checkpoint has the right one for each."
+    if lost.cause == "changed after the load":
+        return _AFTER_A_LOAD.get(
+            carrier, "Check what that load is given, and what changes it later."
+        )
+    if lost.cause == "never loaded":
+        return "Call its load_state_dict on resume, and do not build it anew after that."
+    return "Set it from the checkpoint on resume, after any code that initialises it."

@@ -1,0 +1,131 @@
+"""Say why a run cannot be used, with the end of its output."""
+
+import errno
+import os
+from typing import NoReturn
+
+from trainmem.audit.commands import Command
+from trainmem.audit.launcher import Launcher
+from trainmem.audit.runs import Run
+from trainmem.errors import InputError
+from trainmem.script.events import Broken, FirstUpdate, Saved, Synced
+
+
+class NoSave(InputError):
+    """Training wrote no checkpoint that an update follows."""
+
+
+def fail(message: str, run: Run, kind: type[InputError] = InputError) -> NoReturn:
+    ending = "".join(f"\n  | {line}" for line in run.output.splitlines())
+    whose = "Its output" if run.failed_rank is None else f"The output of rank {run.failed_rank}"
+    raise kind(f"{message} {whose} ends:{ending}" if ending else message)
+
+
+def unbroken(command: Command, run: Run) -> None:
+    if not (broken := run.first(Broken)):
+        return
+    if any(os.strerror(number) in broken.traceback for number in (errno.ENOSPC, errno.EDQUOT)):
+        raise InputError("The scratch disk is full; name a folder with more room with --scratch.")
+    raise InputError(
+        f"The watcher failed inside the {command.role} command. This is a bug in trainmem, "
+        f"not in the script:\n{broken.traceback}"
+    )
+
+
+def finished(launcher: Launcher, command: Command, run: Run) -> None:
+    unbroken(command, run)
+    rank = run.failed_rank
+    if run.hung:
+        behind = "" if rank is None else f" Rank {rank} had got least far."
+        fail(
+            f"The {command.role} command made no update for {launcher.timeout:g} s and was "
+            f"stopped; raise --timeout if it is only slow.{behind}",
+            run,
+        )
+    if run.status:
+        first = "" if rank is None else f" Rank {rank} was the first to end."
+        fail(f"The {command.role} command failed with exit status {run.status}.{first}", run)
+
+
+def reference(train: Command, after: int, run: Run) -> None:
+    command = f"The {train.role} command"
+    if not run.first(FirstUpdate):
+        fail(
+            f"{command} ended without stepping a torch optimizer; check that it trains, and that "
+            "Python gets its environment (no -I, -E or -S, and PYTHONPATH kept).",
+            run,
+            NoSave,
+        )
+    if not run.on_all_ranks(FirstUpdate):
+        fail(
+            f"{command} has {run.world_size} ranks, but only {len(run.by_rank(FirstUpdate))} were "
+            "seen to train; every rank must train, and every machine must see the --scratch "
+            "folder.",
+            run,
+        )
+    if run.updates and not run.files:
+        fail(
+            f"{command} did not save at the same update twice; make it save after a fixed number "
+            "of updates, not by the clock.",
+            run,
+        )
+    if run.updates:
+        return
+    saves = [save.update for save in run.all(Saved)]
+    saves += [sync.point.update for sync in run.all(Synced)]
+    if not saves:
+        fail(
+            f"{command} made {run.early[-1].update if run.early else 0} updates and wrote no "
+            "checkpoint under {dir}; send its output there, or pass --cwd {dir} if it writes to a "
+            "fixed relative path, or --signal if it saves only on one.",
+            run,
+            NoSave,
+        )
+    if max(saves) < after:
+        fail(
+            f"{command} wrote no checkpoint after update {after}: its last follows update "
+            f"{max(saves)}; lower --after, or let it save during training.",
+            run,
+            NoSave,
+        )
+    fail(
+        f"{command} made no update after its checkpoint at update {max(saves)}, so there is "
+        "nothing to compare; let it save earlier or train for longer.",
+        run,
+        NoSave,
+    )
+
+
+def read_audited_save(reference: Run, resumed: Run) -> bool:
+    read = set(resumed.files)
+    known = {name for save in reference.all(Saved) for name in save.files}
+    # A name that training never wrote is a copy or a link that a wrapper made.
+    return bool(read & set(reference.files) or (read and not read & known))
+
+
+def resume(launcher: Launcher, command: Command, reference: Run, run: Run) -> None:
+    if run.first(Synced) and run.world_size != reference.world_size:
+        raise InputError(
+            f"Training ran on {reference.world_size} rank(s) and the resume on {run.world_size}. "
+            "Each rank then gets other batches and shards, so the runs cannot be compared update "
+            "by update; resume with the same number, or compare their checkpoints with trainmem "
+            "diff."
+        )
+    finished(launcher, command, run)
+    saved = ", ".join(reference.files[:4])
+    if not run.on_all_ranks(Synced):
+        fail(f"The resume command made no update after it was given {saved}.", run)
+    if not run.files:
+        fail(
+            f"The resume command trained without reading a checkpoint from {{dir}}, which held "
+            f"{saved}; point it there, or choose a later save with --after.",
+            run,
+        )
+    if not read_audited_save(reference, run):
+        fail(
+            f"The resume command read {', '.join(run.files[:4])}, not {saved}, which was "
+            f"saved after update {reference.sync.point.update}; choose its save with --after.",
+            run,
+        )
+    if not run.updates:
+        fail("The resume command completed no update, so nothing was compared.", run)

@@ -1,0 +1,62 @@
+"""In a resumed run: which checkpoint files are read and which objects loaded, at which line."""
+
+from pathlib import Path
+from typing import Any
+
+from trainmem.checkpoints.formats import is_checkpoint
+from trainmem.script.discovery.access_paths import users_line
+from trainmem.script.events import Synced
+from trainmem.script.process.identity import Process
+from trainmem.script.protocol import SavePoint
+from trainmem.script.tracking.checkpoints import CheckpointTracker
+from trainmem.script.tracking.lines import Tracer
+from trainmem.script.tracking.updates import UpdateTracker
+from trainmem.state.values import map_leaves
+
+
+class LoadTracker(CheckpointTracker):
+    def __init__(self, process: Process, updates: UpdateTracker, tracer: Tracer) -> None:
+        super().__init__(process, updates, tracer)
+        self.loaded: dict[int, tuple[Any, str | None]] = {}  # by id: the object and the line
+        self.unpickled: dict[str, Any] = {}  # by file: what the script's own load returned
+        self._reads: list[str] = []
+        self._location: str | None = None
+
+    @property
+    def _listening(self) -> bool:
+        return not (self.updates.synced or self.process.nesting.own)
+
+    def on_read(self, path: Path) -> None:
+        if self._listening:
+            with self.process.working():
+                if is_checkpoint(path):
+                    self._reads.append(self.name(path))
+                    if self.process.is_trainer():
+                        self._location = self._location or users_line()
+                        self.tracer.start(self.plan.functions)
+
+    def on_load(self, target: Any) -> None:
+        if self._listening and self._reads:
+            self.loaded[id(target)] = (target, users_line())
+
+    def reading(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The audit unpickles no file of the script's, but may look at what the script got."""
+        content = original(*args, **kwargs)
+        if self._listening and self._reads and self.plan.checkpoint:
+            # The containers are copied, since scripts pop from them. Tensors stay off the device.
+            self.unpickled[self._reads[-1]] = map_leaves(_on_cpu, content)
+        return content
+
+    def is_sync_point(self) -> bool:
+        return not self.updates.synced
+
+    def sync(self) -> Synced:
+        point = SavePoint(self.updates.count, 0)
+        return Synced(point, sorted(set(self._reads)), self._location, self.tracer.stop(), [])
+
+    def after_sync(self) -> None:
+        self.loaded, self.unpickled = {}, {}
+
+
+def _on_cpu(leaf: Any) -> Any:
+    return leaf if getattr(leaf, "is_cpu", True) or leaf.is_meta else leaf.detach().cpu()

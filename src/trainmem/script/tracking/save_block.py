@@ -1,0 +1,61 @@
+"""Find the lines of the script that save."""
+
+import ast
+import linecache
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from trainmem.script.discovery.access_paths import function_of, is_library, module_of, stack
+
+
+class SaveBlock:
+    """In the reference: remembers from where files were written, to name the lines that save."""
+
+    def __init__(self) -> None:
+        self._writes: dict[Path, list[tuple[FrameType, int]]] = {}
+
+    def see_write(self, path: Path) -> None:
+        self._writes.setdefault(path, [(frame, frame.f_lineno) for frame in stack()])
+
+    def locate(self, files: set[Path]) -> list[Any] | None:
+        """Function, first line and last line, in the innermost frame that is still running."""
+        writes, self._writes = self._writes, {}
+        calls = next((calls for path, calls in writes.items() if path in files), None)
+        calls = calls or next(reversed(writes.values()), [])
+        running = set(stack())
+        index = next((i for i, (frame, _) in enumerate(calls) if frame in running), None)
+        if index is None:
+            return None
+        frame, line = calls[index]
+        if not is_library(module_of(frame)):
+            return [function_of(frame), *_block_around(frame.f_code.co_filename, line)]
+        # In a framework's loop, take its call of the outermost function that is there to save.
+        savers = [i for i in range(index) if calls[i][0].f_code.co_name.endswith("save_checkpoint")]
+        if not savers:
+            return None
+        frame, line = calls[savers[-1] + 1]
+        return [function_of(frame), *_block_around(frame.f_code.co_filename, line, widen=False)]
+
+
+def _block_around(filename: str, line: int, *, widen: bool = True) -> tuple[int, int]:
+    """The body of the `if` that decides on the save, or else the one statement that saves."""
+    around = [
+        node
+        for node in ast.walk(ast.parse("".join(linecache.getlines(filename))))
+        if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)
+    ]
+    for node in reversed(around) if widen else ():
+        if isinstance(node, ast.For | ast.While | ast.FunctionDef):
+            break
+        if isinstance(node, ast.If):
+            body = node.body if line <= (node.body[-1].end_lineno or 0) else node.orelse
+            if body and line >= body[0].lineno and not _trains(body):
+                return body[0].lineno, body[-1].end_lineno or line
+            break
+    return (around[-1].lineno, around[-1].end_lineno or line) if around else (line, line)
+
+
+def _trains(body: list[ast.stmt]) -> bool:
+    calls = (node for line in body for node in ast.walk(line) if isinstance(node, ast.Call))
+    return any(getattr(call.func, "attr", "") in ("step", "backward") for call in calls)

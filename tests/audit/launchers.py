@@ -1,0 +1,25 @@
+"""Launchers with their rendezvous in a file: the default store listens on every interface."""
+
+import sys
+from pathlib import Path
+
+import trainmem as tm
+
+SCRIPTS = Path(__file__).parent / "scripts"
+PROGRAMS = Path(sys.executable).parent
+OWN_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"  # rank 0 opens it, through loopback.py
+IN_A_FILE = ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
+
+
+def torchrun(ranks):
+    return [OWN_STORE, PROGRAMS / "torchrun", "--nproc-per-node", str(ranks), *IN_A_FILE]
+
+
+def launched(launcher, script, fault, **options):
+    train = [*launcher, SCRIPTS / script, "--out", "{dir}", "--fault", fault]
+    return tm.audit_resume(train, [*train, "--resume"], **options)
+
+
+def causes(result):
+    assert all(culprit.confirmed for culprit in result.culprits), result
+    return {culprit.path: culprit.carrier for culprit in result.culprits}

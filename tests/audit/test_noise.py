@@ -1,0 +1,89 @@
+"""Scripts that do not repeat: what was restored, where state was lost, and whether it matters."""
+
+import pytest
+from audit.launchers import SCRIPTS, causes
+
+NOISES = ("float32", "bf16", "stochastic", "unseeded")
+
+
+def line_of(text):
+    lines = (SCRIPTS / "rounding.py").read_text().splitlines()
+    return f"rounding.py:{1 + next(i for i, line in enumerate(lines) if text in line)}"
+
+
+@pytest.mark.parametrize("noise", NOISES)
+def test_a_complete_checkpoint_gets_no_culprit(audit, noise):
+    result = audit("rounding.py", noise, allow="noise")
+    assert (result.verdict, result.restored, result.culprits) == ("nondeterministic", "yes", [])
+    assert str(result).startswith("Was everything restored? Yes") and result.exit_status == 0
+
+
+@pytest.mark.slow
+def test_false_alarms(audit):
+    answers = [
+        audit("rounding.py", noise).restored
+        for noise in ("float32", "bf16", "bf16", "stochastic") * 10
+    ]
+    assert answers.count("no") <= 1 and answers.count("yes") >= 36
+
+
+@pytest.mark.parametrize(
+    ("fault", "carrier", "stage", "loaded_by", "advice"),
+    [
+        ("bf16+half", "optimizer", "saved wrong", "optimizer.load_state_dict", "its own dtype"),
+        (
+            "float32+buffers",
+            "buffers",
+            "not saved",
+            "model.load_state_dict",
+            "not its parameters alone",
+        ),
+        ("bf16+cursor", "data", "not loaded", "torch.load", "Set it from the checkpoint"),
+        ("unseeded+draws", "rng", "not loaded", "set_rng_state", "Restore it last"),
+        ("stochastic+unloaded", "optimizer", "not loaded", "torch.load", "Call its load_state"),
+    ],
+)
+def test_a_fault_is_proved_and_placed_under_noise(audit, fault, carrier, stage, loaded_by, advice):
+    result = audit("rounding.py", fault, allow="noise")
+    (culprit,) = result.culprits
+    assert (result.restored, result.exit_status) == ("no", 3)
+    assert (culprit.carrier, culprit.confirmed, culprit.stage) == (carrier, True, stage)
+    assert culprit.saved_at.endswith(line_of("torch.save")) and advice in culprit.fix
+    assert culprit.loaded_at.endswith(line_of(loaded_by))
+
+
+def test_a_loss_that_a_noisy_step_hides_is_never_called_restored(audit):
+    result = audit("rounding.py", "stochastic+half", allow="noise,optimizer")
+    assert result.restored != "yes" and [each.carrier for each in result.culprits] == ["optimizer"]
+    assert result.passed == (result.restored == "no")
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"), [("noisy", {}), ("noisy+head", {"memory.head": "data"})]
+)
+def test_a_generator_that_moves_only_the_last_bits_is_noise(audit, fault, expected):
+    result = audit("agent.py", fault)
+    assert (result.restored, causes(result)) == ("no" if expected else "yes", expected)
+
+
+def test_an_imposed_seed_makes_an_unseeded_script_repeat(audit):
+    assert audit("rounding.py", "unseeded", seed=1, deterministic=True).verdict == "exact"
+
+
+def test_no_repair_lists_suspects_from_two_runs(audit):
+    result = audit("rounding.py", "half", repair=False, allow="optimizer")
+    assert (result.runs, result.restored, result.exit_status) == (2, "no", 1)
+    assert [(each.carrier, each.confirmed) for each in result.culprits] == [("optimizer", False)]
+
+
+@pytest.mark.parametrize(
+    ("fault", "effects"),
+    [
+        ("long+draws+zeroed", [("optimizer", "harmful"), ("rng", "harmless")]),
+        ("long+float32+cursor", [("data", "repeats data")]),
+    ],
+)
+def test_effects_with_the_harmful_first(audit, fault, effects):
+    result = audit("rounding.py", fault, impact=True, allow="rng,data,noise")
+    assert [(each.carrier, each.effect) for each in result.culprits] == effects
+    assert result.passed == ("zeroed" not in fault)
