@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from trainmem.cli.common import Json, show, working
+from trainmem.cli.demo_audit import demo_audit
 
 if TYPE_CHECKING:
     from trainmem.results.result import Report
@@ -20,11 +21,22 @@ RunFolder = Annotated[
 Seeds = Annotated[int | None, typer.Option(metavar="N", help="How many seeds; more extend a run.")]
 
 
-def demo(out: RunFolder = None, seeds: Seeds = None, as_json: Json = False) -> None:
-    """Measure the memory of three optimizers on scikit-learn's digits."""
+def demo(
+    out: RunFolder = None,
+    seeds: Seeds = None,
+    as_json: Json = False,
+    audit: Annotated[
+        bool, typer.Option("--audit", help="Audit a script whose checkpoint has a fault instead.")
+    ] = False,
+) -> None:
+    """Measure the memory of three optimizers on handwritten digits, or show an audit."""
+    if audit:
+        if seeds is not None:
+            raise typer.BadParameter("--seeds does not go with --audit.")
+        return demo_audit(out or Path("runs", "demo-audit"), as_json)
     from trainmem.study.settings import PRESETS
 
-    run(str(PRESETS / "demo.toml"), out=out, seeds=seeds, workers=1, as_json=as_json)
+    return run(str(PRESETS / "demo.toml"), out=out, seeds=seeds, workers=1, as_json=as_json)
 
 
 def run(
