@@ -63,6 +63,8 @@ TRANSFORMERS = ("transformers.trainer", "transformers.models.gpt2.modeling_gpt2"
         ("agent.py", "count", 11, {"centred.count": "other"}),
         ("rounding.py", "half", 11, {"optimizer.state": "optimizer"}),
         ("rounding.py", "buffers", 11, {"model.norm": "buffers"}),
+        ("packed.py", "zeroed", 4, {"optimizer.state": "optimizer"}),
+        ("packed.py", "lost", 4, {"optimizer.state": "optimizer"}),
         ("bare.py", "none", None, {}),
         ("bare.py", "offset", 5, {"offset": "weights"}),
         ("bare.py", "history", 5, {"optimizer.state": "optimizer"}),
@@ -74,6 +76,11 @@ def test_scripts_in_other_styles(audit, script, fault, first_step, expected):
     assert result.verdict == ("diverged" if first_step else "exact")
     assert (result.first_step, causes(result)) == (first_step, expected)
     assert result.runs <= (11 if "data" in expected.values() else 8 if expected else 3)
+
+
+def test_a_change_after_the_load_is_not_blamed_on_the_save(audit):
+    (culprit,) = audit("pickled.py").culprits
+    assert (culprit.path, culprit.stage) == ("source.position", "not loaded")
 
 
 def test_three_faults_at_once(audit):

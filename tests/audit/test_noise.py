@@ -2,6 +2,7 @@
 
 import pytest
 from audit.launchers import SCRIPTS, causes
+from devices.test_placement import needs_simulation
 
 NOISES = ("float32", "bf16", "stochastic", "unseeded")
 
@@ -87,3 +88,11 @@ def test_effects_with_the_harmful_first(audit, fault, effects):
     result = audit("rounding.py", fault, impact=True, allow="rng,data,noise")
     assert [(each.carrier, each.effect) for each in result.culprits] == effects
     assert result.passed == ("zeroed" not in fault)
+
+
+@needs_simulation
+def test_an_audit_holds_no_copy_of_the_model_on_the_device(audit, tmp_path):
+    assert causes(audit("on_device.py", "noisy+lost")) == {"optimizer.state": "optimizer"}
+    model = 8 * 257 * 256 * 4  # bytes; training holds weights, gradients and momentum
+    peaks = [int(file.read_text()) / model for file in tmp_path.glob("peak-*")]
+    assert len(peaks) > 3 and 3 <= max(peaks) < 3.25

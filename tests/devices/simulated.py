@@ -5,6 +5,7 @@ Importing this registers the device for the whole process, so only the `check_*.
 nothing about a real accelerator's speed or kernels.
 """
 
+import weakref
 from types import SimpleNamespace
 
 import torch
@@ -16,7 +17,8 @@ torch.autograd.set_multithreading_enabled(False)
 
 DEVICE = torch.device("sim:0")
 # `reads` counts the transfers that would make the CPU wait, and `allocated` the bytes ever taken.
-status = SimpleNamespace(reads=0, allocated=0, has_float64=True)
+# `held` is the bytes in use now, and `peak` the most that were.
+status = SimpleNamespace(reads=0, allocated=0, held=0, peak=0, has_float64=True)
 
 _aten = torch.ops.aten
 _CROSS_DEVICE = {_aten.copy_, _aten.index, _aten.index_put_, _aten._index_put_impl_}
@@ -81,8 +83,15 @@ def _on_host(value):
     return torch.device("cpu") if isinstance(value, torch.device) else value
 
 
+def _hold(change):
+    status.held += change
+    status.peak = max(status.peak, status.held)
+
+
 def _allocated(host):
     status.allocated += host.nbytes
+    _hold(host.nbytes)
+    weakref.finalize(host.untyped_storage(), _hold, -host.nbytes)
     return Simulated(host)
 
 

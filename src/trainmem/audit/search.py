@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 MOST_TRIALS = 30
+_KEPT_FOR_PROOF = 8  # of those trials; a small set with nothing proved in it helps nobody
 _SMALL = 4  # more values of one object than this are first tried as a group
 
 Unit = tuple[str, ...]  # suspects that are put back together or not at all
@@ -83,26 +84,30 @@ class Search:
         """Most faults come alone."""
         if len(self._best) == 2 <= self.width:
             self._try_all([unit] for unit in fresh)
-        while fresh and len(self._best) > 1:
+        while fresh and len(self._best) > 1 and not self._is_late():
             tried = fresh[: 1 if len(fresh) <= 3 or fresh == self._best else len(fresh) // 2]
             fresh = list(self._best) if self._agrees(tried) else fresh[len(tried) :]
 
     def _leave_out(self) -> None:
         size = max(1, len(self._best) // 2)
         while True:
-            best = self._best
+            best, late = self._best, self._is_late()
+            size = 1 if late else size
             rests = [best[: max(0, end - size)] + best[end:] for end in range(len(best), 0, -size)]
+            rests = rests[::-1] if late else rests  # then the likeliest are tested first
             for index, rest in enumerate(rests):
                 if size == 1:  # at the end each of these is needed anyway
                     self._try_all(rests[index : index + self.width])
-                if self._agrees(rest):
+                if self._agrees(rest) or self._is_late() != late:
                     size = max(1, min(size, len(self._best) // 2))
                     break
             else:
                 if size == 1:
                     return
-                # If each of many parts is needed, most suspects are: prove some, one by one.
-                size = 1 if len(rests) >= 2 * _SMALL else size // 2
+                size //= 2
+
+    def _is_late(self) -> bool:
+        return self.trials >= MOST_TRIALS - _KEPT_FOR_PROOF
 
     def _split_groups(self) -> None:
         """Halve each group while one half is enough. A large one that needs both stays a group."""

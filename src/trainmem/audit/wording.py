@@ -11,7 +11,7 @@ _ENDINGS = {
     "longer": "The resumed run also goes on after the uninterrupted one has ended.",
 }
 _NAMES = {"rng": "torch's random generator", "length": "number of updates"}
-_MOST_IDLE = 6
+_MOST_IDLE, _MOST_IN_FULL, _MOST_IN_SHORT = 6, 3, 20
 
 
 def _listed(names: list[str]) -> str:
@@ -154,6 +154,16 @@ def _culprit(culprit: Culprit, world_size: int) -> Finding:
     )
 
 
+def _in_short(suspects: list[Culprit]) -> list[Finding]:
+    lines = [
+        f"{each.path} ({each.what}): {each.reference} uninterrupted, {each.resumed} resumed."
+        for each in suspects[:_MOST_IN_SHORT]
+    ]
+    lines += ["The JSON lists the rest."] * (len(suspects) > _MOST_IN_SHORT)
+    answer = f"{len(suspects)} values differ after the load."
+    return [Finding("Suspects, unconfirmed:", answer, "\n".join(lines))] if suspects else []
+
+
 def _loss(audit: Outcome) -> list[Finding]:
     rows = zip(*(audit.loss or {}).values(), strict=True)
     pairs = [row for row in rows if None not in row]
@@ -233,7 +243,10 @@ def _gate(audit: Outcome) -> list[Finding]:
 
 
 def findings(audit: Outcome) -> list[Finding]:
-    causes = [_culprit(each, audit.world_size) for each in audit.culprits]
+    unproved = [each for each in audit.culprits if not each.confirmed]
+    in_short = unproved if len(unproved) > _MOST_IN_FULL else []
+    causes = [_culprit(each, audit.world_size) for each in audit.culprits if each not in in_short]
+    causes += _in_short(in_short)
     lead = [_restored(audit), *causes, *_search(audit), _verdict(audit)]
     if audit.when == "save":
         lead = [_restored(audit), _verdict(audit), *causes]

@@ -27,6 +27,7 @@ from trainmem.state.values import (
     SEQUENCES,
     as_bytes,
     fingerprint,
+    inner_tensors,
     leaves,
     local,
     memory_of,
@@ -82,6 +83,7 @@ def tensor_checksums(tensors: Sequence[Tensor]) -> list[int]:
 def _folded(tensor: Tensor) -> tuple[Tensor, ...]:
     """At most 32 KiB that stand for the tensor, on its device."""
     plain = tensor.dtype in _IN_NUMPY and tensor.layout is torch.strided and tensor.numel() > 1
+    plain = plain and not inner_tensors(tensor)
     raw = (
         tensor.view(-1).view(torch.uint8) if plain and tensor.is_contiguous() else as_bytes(tensor)
     )

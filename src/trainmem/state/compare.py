@@ -10,7 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainmem.state.values import SCALARS, SEQUENCES, as_bytes, fingerprint, local, unresolved
+from trainmem.state.values import (
+    SCALARS,
+    SEQUENCES,
+    as_bytes,
+    fingerprint,
+    inner_tensors,
+    local,
+    unresolved,
+)
 
 ABSENT: Any = object()  # stands for the side that has no such value
 _CHUNK = 2**20  # elements compared at a time, which bounds the memory that it takes
@@ -127,6 +135,9 @@ def difference(first: Any, second: Any, tolerance: float = 0.0) -> Difference | 
 
 def _places(first: Any, second: Any) -> list[tuple[Any, Any, Any]] | None:
     """The entries of two containers side by side."""
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        inner = [inner_tensors(local(each)) for each in (first, second)]
+        return _places(*(dict(enumerate(each)) for each in inner)) if any(inner) else None
     if isinstance(first, Mapping) and isinstance(second, Mapping):
         return [(k, first.get(k, ABSENT), second.get(k, ABSENT)) for k in {**first, **second}]
     if isinstance(first, SEQUENCES) and isinstance(second, SEQUENCES) and len(first) == len(second):
@@ -180,6 +191,8 @@ def _norms(first: Any, second: Any) -> tuple[float, float] | None:
     if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
         return None
     if first.shape != second.shape or first.is_meta or second.is_meta:
+        return None
+    if inner_tensors(first) or inner_tensors(second):
         return None
     norms = [_chunk_norms(*map(_widened, pair)) for pair in _chunks(first, second)]
     gap, *sizes = (math.hypot(*column) for column in zip(*norms, strict=True))

@@ -11,12 +11,17 @@ import torch
 from torch import Tensor
 
 from trainmem.state.compare import identical
-from trainmem.state.values import copied, local, map_leaves
+from trainmem.state.values import copied, inner_tensors, local, map_leaves
 
 
 def write_into(live: Tensor, value: Tensor) -> None:
     # Through `.data`, so that a graph which the caller still holds stays usable.
-    local(live).data.copy_(local(value))
+    live, value = local(live), local(value)
+    if type(live) is type(value) and (inner := inner_tensors(live)):
+        for pair in zip(inner, inner_tensors(value), strict=True):
+            write_into(*pair)
+    else:
+        live.data.copy_(value)
 
 
 def _fits(live: Any, value: Any) -> bool:
@@ -41,7 +46,8 @@ def overwritten(live: Any, value: Any) -> Any:
 
 def laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
     """A copy of `value` on the parameter's device, with its strides and sharding if it fits."""
-    if value.layout is torch.strided and local(value).shape == local(parameter).shape:
+    plain = value.layout is torch.strided and not inner_tensors(local(value))
+    if plain and local(value).shape == local(parameter).shape:
         placed = torch.empty_like(parameter, dtype=value.dtype, requires_grad=False)
         write_into(placed, value)
         return placed
@@ -51,6 +57,8 @@ def laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
 def address(tensor: Tensor) -> int:
     """Equal for two tensors that start at the same place in memory."""
     tensor = local(tensor)
+    if inner := inner_tensors(tensor):
+        return address(inner[0])
     return (tensor.data_ptr() if tensor.layout is torch.strided else 0) or id(tensor)
 
 

@@ -82,7 +82,17 @@ def unresolved(value: Any) -> Any:
     return library.to_container(value, resolve=False) if library.is_config(value) else value
 
 
+def inner_tensors(tensor: Any) -> list[Tensor]:
+    """What a wrapper subclass, such as an 8-bit optimizer's moment, keeps its data in; or none."""
+    if type(tensor) in _USUAL_LEAVES or not hasattr(tensor, "__tensor_flatten__"):
+        return []
+    inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    return inner if all(each.device == tensor.device for each in inner) else []
+
+
 def as_bytes(tensor: Tensor) -> Tensor:
+    if inner := inner_tensors(local(tensor)):
+        return torch.cat([as_bytes(each) for each in inner])
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     dense = local(tensor).detach().to_dense().resolve_conj().contiguous()

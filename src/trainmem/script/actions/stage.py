@@ -17,7 +17,7 @@ from trainmem.script.protocol import Lost
 from trainmem.script.tracking.loads import LoadTracker
 from trainmem.state.carriers import Key
 from trainmem.state.compare import ABSENT, dtype_name, identical, relative_distance, summary
-from trainmem.state.values import SEQUENCES, leaves, local, tensors
+from trainmem.state.values import SEQUENCES, inner_tensors, leaves, local, tensors
 
 _SUSPECTS, _SAMPLES = 40, 3  # looked for at once, and values of each
 _LONGEST = 4096  # items of a list in the file that are looked at one by one
@@ -85,6 +85,8 @@ def _probes(
         resumed = resumed_value(key, live, right, ours)
         parameter = live.parameters.get(key.name, live.parameters.get(f"{key.owner}.{key.name}"))
         inside = tensors(right)
+        if any(map(_is_packed, [*inside, *tensors(resumed)])):
+            continue
         if key.carrier == "rng" or not inside:
             probes.append(_Probe(key, right, resumed, None))
             continue
@@ -99,6 +101,11 @@ def _probes(
     probes.sort(key=lambda probe: (not _is_distinctive(probe.right), -_size(probe.right)))
     telling = [probe for probe in probes if _is_distinctive(probe.right)]
     return (telling or probes)[:_SAMPLES]
+
+
+def _is_packed(value: Any) -> bool:
+    """A quantised tensor, for instance, which a file may hold in any other form."""
+    return isinstance(value, Tensor) and bool(inner_tensors(local(value)))
 
 
 def _size(value: Any) -> int:
@@ -131,8 +138,8 @@ def _search(loads: LoadTracker, claimed: set[tuple[str, Any]], probes: list[_Pro
             whole &= not unread or loaded is not None
             content = loaded if unread else checkpoint.content
             for path, entry in _entries(content, ""):
-                whole &= _is_data(entry)
-                for probe in probes:
+                whole &= _is_data(entry) and not _is_packed(entry)
+                for probe in () if _is_packed(entry) else probes:
                     _match(probe, path, entry, claimed)
         except InputError:
             whole = False

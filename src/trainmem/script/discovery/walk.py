@@ -117,8 +117,8 @@ def is_plain(value: Any) -> bool:
 
 
 def _is_array(kind: type) -> bool:
-    sharded = issubclass(kind, Tensor) and kind.__module__.startswith("torch.distributed.tensor")
-    return sharded or kind in (Tensor, nn.Parameter, np.ndarray)
+    """A subclass counts too, unless no other run could import it."""
+    return kind is np.ndarray or (issubclass(kind, Tensor) and "<locals>" not in kind.__qualname__)
 
 
 def _is_scalar(kind: type) -> bool:

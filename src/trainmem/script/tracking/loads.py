@@ -1,7 +1,11 @@
 """In a resumed run: which checkpoint files are read and which objects loaded, at which line."""
 
+import copy
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from trainmem.checkpoints.formats import is_checkpoint
 from trainmem.script.discovery.access_paths import users_line
@@ -43,8 +47,9 @@ class LoadTracker(CheckpointTracker):
         """The audit unpickles no file of the script's, but may look at what the script got."""
         content = original(*args, **kwargs)
         if self._listening and self._reads and self.plan.checkpoint:
-            # The containers are copied, since scripts pop from them. Tensors stay off the device.
-            self.unpickled[self._reads[-1]] = map_leaves(_on_cpu, content)
+            # A copy, since the script goes on to change what it got. Without one, no stage.
+            with self.process.working(), suppress(Exception):
+                self.unpickled[self._reads[-1]] = map_leaves(_copy_on_cpu, content)
         return content
 
     def is_sync_point(self) -> bool:
@@ -58,5 +63,7 @@ class LoadTracker(CheckpointTracker):
         self.loaded, self.unpickled = {}, {}
 
 
-def _on_cpu(leaf: Any) -> Any:
-    return leaf if getattr(leaf, "is_cpu", True) or leaf.is_meta else leaf.detach().cpu()
+def _copy_on_cpu(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf if leaf.is_meta else leaf.detach().to("cpu", copy=True)
+    return copy.deepcopy(leaf)
