@@ -12,6 +12,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import studies
+import yaml
+from audit.launchers import SCRIPTS, torchrun
 
 from trainmem.study import plan, runner
 from trainmem.zoo import data as zoo
@@ -26,14 +28,21 @@ def blocks(page, language):
 
 
 def having(language):
-    return pytest.mark.parametrize(
-        "page", [p for p in PAGES if blocks(p, language)], ids=lambda page: page.name
-    )
+    """A page that audits starts many processes, so it is among the slow tests."""
+
+    def marks(page):
+        text = "".join(blocks(page, language))
+        return [pytest.mark.slow] if re.search(r"audit|assert_resumes", text) else []
+
+    pages = [pytest.param(p, id=p.name, marks=marks(p)) for p in PAGES if blocks(p, language)]
+    return pytest.mark.parametrize("page", pages)
 
 
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    shutil.copy(ROOT / "examples/scripts/resumable.py", "train.py")
 
 
 @having("python")
@@ -42,8 +51,10 @@ def test_python_blocks_run(page, capsys):
 
     torch.manual_seed(0)
     Path("page.py").write_text("\n".join(blocks(page, "python")))
-    runpy.run_path("page.py")
-    assert capsys.readouterr().out
+    tests = [value for name, value in runpy.run_path("page.py").items() if name.startswith("test_")]
+    for test in tests:
+        test()
+    assert tests or capsys.readouterr().out
 
 
 @having("toml")
@@ -56,7 +67,6 @@ def test_study_files_are_accepted(page):
 @pytest.fixture
 def readers_files(monkeypatch):
     """The files that the commands name. Studies are cut short, and nothing is downloaded."""
-    shutil.copy(ROOT / "examples/scripts/resumable.py", "train.py")
     Path("study.toml").write_text(blocks(ROOT / "docs/studies.md", "toml")[0])
     rng = np.random.default_rng(0)
     log = {"run": np.repeat([1, 2], 200), "step": range(400), "domain": rng.choice(["a", "b"], 400)}
@@ -69,18 +79,28 @@ def readers_files(monkeypatch):
     read = plan.read_study
     monkeypatch.setattr(plan, "read_study", lambda file, changes: read(file, changes | short))
     monkeypatch.setattr(runner, "USUAL_WORKERS", 1)
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
 
 
 @having("sh")
 def test_commands_run(page, readers_files):
     for line in "".join(blocks(page, "sh")).splitlines():
+        # The same launcher, but with its rendezvous off the network.
+        line = line.replace("torchrun --nproc-per-node 2", " ".join(map(str, torchrun(2))))
+        line = line.replace("ddp.py", str(SCRIPTS / "ranked.py"))
         program, *words = shlex.split(line, comments=True)
         if program == "trainmem":
             result = studies.trainmem(*words)
             assert result.exit_code == 0 and result.stdout, result.stderr
         else:  # these install the project or run these tests
             assert program == "pip" or (ROOT / program).is_file()
+
+
+@having("yaml")
+def test_workflows_run_their_audit(page):
+    (job,) = yaml.safe_load(*blocks(page, "yaml"))["jobs"].values()
+    (command,) = (step["run"] for step in job["steps"] if "trainmem" in step.get("run", ""))
+    assert studies.trainmem(*shlex.split(command)[1:]).exit_code == 0
+    assert Path(job["steps"][-1]["with"]["path"], "report.html").exists()
 
 
 @each_page

@@ -56,6 +56,24 @@ def test_names_signatures_and_flags_are_as_pinned():
     assert interface() == PINNED.read_text().splitlines()
 
 
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        ("state.carriers", "Key CARRIERS"),
+        ("state.snapshot", "capture restore"),
+        ("state.values", "copied"),
+        ("state.objects", "holder_for"),
+        ("measure.driver", "measure"),
+        ("measure.measurement", "Cost Measurement"),
+        ("results.page", "Finding Section"),
+        ("results.result", "Result"),
+        ("sa.source", "Noise"),
+    ],
+)
+def test_import_paths_that_a_release_taught(module, names):
+    assert set(names.split()) <= set(dir(import_module(f"trainmem.{module}")))
+
+
 def test_the_reference_names_every_export():
     reference = (PINNED.parents[1] / "docs" / "reference.md").read_text()
     assert [name for name in tm.__all__ if f"`{name}`" not in reference] == []
