@@ -15,6 +15,8 @@ _EXPORTS = {
     "attribute": "measure.attribution:attribute",
     "memory_curve": "measure.curve:memory_curve",
     "tomography": "measure.tomography:tomography",
+    "impact": "measure.impact:impact",
+    "compare": "results.comparison:compare",
     "switch": "measure.switch:switch",
     "probe_sensitivity": "measure.sensitivity:probe_sensitivity",
     "Monitor": "measure.monitor:Monitor",

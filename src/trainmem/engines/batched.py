@@ -5,6 +5,7 @@ every optimizer that treats each element of a parameter alone.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice, pairwise
 from numbers import Real
 from typing import Any
 
@@ -15,12 +16,13 @@ from torch.func import functional_call, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainmem.engines.batches import private_copy
-from trainmem.engines.engine import Engine, Reading
+from trainmem.engines.engine import Engine, Reading, Watch
 from trainmem.engines.layout import RowsLast
 from trainmem.engines.learner import Learner
 from trainmem.engines.loop import LoopEngine, alike, check_horizon
 from trainmem.engines.phase import Draw, Phase, Step, overridden, steps
 from trainmem.engines.probe import Chunk, unmasked
+from trainmem.engines.scoring import Scorer, evaluating, scores
 from trainmem.state.carriers import Key
 from trainmem.state.compare import identical
 from trainmem.state.distances import float64_device, widened
@@ -33,6 +35,8 @@ ELEMENTWISE = (
     *(optim.Adamax, optim.NAdam, optim.RAdam, optim.Rprop, optim.ASGD),
 )
 _COMMON_SLOTS = ("step", "mu_product", "eta", "mu")  # functions of the step count alone
+# The other carriers are read from the live objects, which all replicas share.
+_BATCHED = ("weights", "buffers", "gradients", "optimizer", "schedule")
 PROBE_ROWS = 2**14  # of all replicas in one forward pass
 
 Tensors = dict[Key, Tensor]
@@ -47,6 +51,7 @@ def check_batchable(learner: Learner) -> None:
     parts = {
         "a custom step": learner.step,
         "a scaler or autocast": learner.scaler or learner.autocast,
+        "a source of data": learner.data is not None,
         "an average or extras": learner.average is not None or learner.extras,
         "gradient accumulation": learner.accumulate > 1,
         "snapshots off the device": learner.snapshots != "device",
@@ -120,6 +125,45 @@ class BatchedEngine(Engine):
                 values[key] = torch.where(where, source[key], state[key])
         return State(values)
 
+    def stacked(self, states: Sequence[State]) -> State:
+        first, values = states[0], dict(self._lifted(states[0], len(states)))
+        differing = {key for other in states[1:] for key in first.differences(other)}
+        for key in (key for key in differing if key.carrier != "gradients"):
+            if not all(_is_stacked(key, state.get(key)) for state in states):
+                raise NotBatchable(f"its repeats would differ in {key.path}")
+            values[key] = torch.stack([state[key] for state in states])
+        if any(key.carrier not in _BATCHED for key in self.loop.base.differences(first)):
+            raise NotBatchable(
+                "a change reaches beyond the weights, the optimizer and the schedule"
+            )
+        return State(values)
+
+    def track(
+        self, state: State, phases: Sequence[Phase], draw: Draw, watch: Watch
+    ) -> tuple[np.ndarray, State | None]:
+        groups, schedule = self._schedule(state, _common_steps(phases))
+        batches = (_stack(column, self.loop.device) for column in zip(*phases, strict=True))
+        stepping = self._stepping(state, None, batches, groups)
+        values: Mapping[Key, Any] = state
+        found = []
+        for done, reading in pairwise([0, *watch.readings]):
+            *_, values = values, *islice(stepping, reading - done)
+            found.append(self._scores(values, watch.scorers))
+        if watch.end:
+            *_, values = stepping
+        return np.stack(found, axis=1), State({**values, **schedule}) if watch.end else None
+
+    def _scores(self, values: Mapping[Key, Any], scorers: Sequence[Scorer]) -> np.ndarray:
+        own = {key: values[key] for key in self._weights}
+        own.update((key, _dense(values[key])) for key in self._buffers)
+        size = self._at_once(max(self.probe, key=lambda chunk: chunk.values))
+        with evaluating([self.learner.model]):
+            return scores([self._each_replica(scorer, own, (), size) for scorer in scorers])
+
+    def _at_once(self, chunk: Chunk) -> int | None:
+        """A few replicas at a time, so that their activations stay in the cache."""
+        return max(1, PROBE_ROWS // chunk.shape[0]) if self.loop.device.type == "cpu" else None
+
     def advance(self, states: Sequence[State], phases: Sequence[Phase], draw: Draw) -> list[State]:
         plan = _common_steps(phases)
         batches = [_stack(column, self.loop.device) for column in zip(*phases, strict=True)]
@@ -132,7 +176,8 @@ class BatchedEngine(Engine):
                 groups, schedule = next(known, None) or self._schedule(state, plan)
                 schedules.append((state.only("schedule"), (groups, schedule)))
                 first = first or self._gradient(state, batches[0])
-                ends[id(state)] = State({**self._train(state, first, batches, groups), **schedule})
+                *_, end = self._stepping(state, first, batches, groups)
+                ends[id(state)] = State({**end, **schedule})
         return [ends[id(state)] for state in states]
 
     def _schedule(self, state: State, plan: Sequence[Step]) -> tuple[list[Groups], dict[Key, Any]]:
@@ -174,13 +219,14 @@ class BatchedEngine(Engine):
         factor = (self.learner.clip / (norms.norm(dim=0) + 1e-6)).clamp(max=1)
         return {key: g * factor.view(-1, *[1] * (g.ndim - 1)) for key, g in trained.items()}
 
-    def _train(
+    def _stepping(
         self,
         state: State,
-        first: tuple[Tensors, Tensors],
-        batches: Sequence[tuple[Any, list[Tensor]]],
+        first: tuple[Tensors, Tensors] | None,
+        batches: Iterable[tuple[Any, list[Tensor]]],
         groups: Sequence[Groups],
-    ) -> dict[Key, Any]:
+    ) -> Iterator[dict[Key, Any]]:
+        """One dict, updated in place: after each step, and then with the optimizer's slots."""
         values = {k: v for k, v in state.items() if k.carrier != "optimizer"}
         weights = {key.name: _dense(state[key]) for key in self._weights}
         values.update((key, weights[key.name]) for key in self._weights)
@@ -193,7 +239,7 @@ class BatchedEngine(Engine):
                     key.slot
                 ] = _dense(value)
         for index, batch in enumerate(batches):
-            gradients, buffers = self._gradient(values, batch) if index else first
+            gradients, buffers = first if first and not index else self._gradient(values, batch)
             values.update(buffers)
             for key in self._weights:
                 gradient = gradients.get(key)
@@ -201,12 +247,13 @@ class BatchedEngine(Engine):
                     None if gradient is None else _laid_out(gradient, not index)
                 )
             self._update(weights, groups[index])
+            yield values
         for name, weight in weights.items():
             weight.grad = None
             for owner, stacked in zip(owners, self._stacked_optimizers, strict=True):
                 slots = stacked.state.get(weight, {})
                 values.update((Key("optimizer", owner, name, slot), v) for slot, v in slots.items())
-        return values
+        yield values
 
     def _update(self, weights: dict[str, Tensor], groups: Groups) -> None:
         for stacked, real, fields in zip(
@@ -241,9 +288,7 @@ class BatchedEngine(Engine):
         values.update((key, _dense(state[key])) for key in self._buffers)
 
         def on(function: Callable[[nn.Module, Any], Any], chunk: Chunk) -> Tensor:
-            batch = private_copy(chunk.batch, device)
-            # A few replicas at a time, so that their activations stay in the cache.
-            size = max(1, PROBE_ROWS // chunk.shape[0]) if device.type == "cpu" else None
+            batch, size = private_copy(chunk.batch, device), self._at_once(chunk)
             return self._each_replica(
                 lambda model: unmasked(function(model, batch)), values, (), size
             )

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from trainmem.engines.batches import IGNORED_LABEL
 from trainmem.engines.learner import Learner
 from trainmem.engines.phase import Draw, Phase
 from trainmem.engines.probe import Chunk, cross_entropies, row_slices
+from trainmem.engines.scoring import Scorer
 from trainmem.state.carriers import Key
 from trainmem.state.distances import METRICS, as_response, float64_device, widened
 from trainmem.state.snapshot import State
@@ -32,10 +33,17 @@ class Reading(NamedTuple):
     loss: Tensor | None  # summed over rows, where it took a forward pass of its own
 
 
+class Watch(NamedTuple):
+    scorers: Sequence[Scorer]
+    readings: Sequence[int]  # after how many steps, in rising order; 0 is before the first
+    end: bool = False
+
+
 class Engine(ABC):
     """Branches one Learner's training. A state stands for `replicas` repeats at once."""
 
     learner: Learner
+    loop: Any  # the loop engine: this one, or the one beneath it
     probe: list[Chunk]
     metrics: Sequence[str]
     outputs: str  # logits, probabilities or values
@@ -58,6 +66,19 @@ class Engine(ABC):
 
     @abstractmethod
     def read(self, state: State, chunks: Sequence[Chunk], losses: bool) -> Reading: ...
+
+    @abstractmethod
+    def stacked(self, states: Sequence[State]) -> State:
+        """One state, from a state of the loop engine for each replica."""
+
+    @abstractmethod
+    def track(
+        self, state: State, phases: Sequence[Phase], draw: Draw, watch: Watch
+    ) -> tuple[np.ndarray, State | None]:
+        """Train, and score along the way: (replica, reading, scorer, whole and parts).
+
+        A branch that diverges scores NaN. The state at the end is given if `watch` asks for it.
+        """
 
     def for_evaluation(self, state: State) -> State:
         """With the weights that predictions use, so that a schedule-free iterate is hidden."""
@@ -133,22 +154,6 @@ class Engine(ABC):
                 values = np.concatenate(arrays, axis=1) if by_row else sum(arrays) / rows
             figures[name] = np.where(np.isfinite(values), values, np.nan)
         return figures
-
-    def losses(self, state: State, probe: Sequence[Chunk]) -> np.ndarray:
-        """The mean loss on a labelled probe."""
-        total = 0.0
-        for chunks in groups(probe):
-            labels = _labels(probe, chunks)
-            rows, loss = self.read(state, chunks, labels is None)
-            if labels is not None:
-                loss = torch.zeros(
-                    len(rows), dtype=torch.float64, device=float64_device(rows.device)
-                )
-                for part in row_slices(rows):
-                    loss[part[0]] += cross_entropies(rows[part], self.outputs, labels[part[1]])
-            assert loss is not None
-            total = total + loss.cpu().numpy()
-        return np.where(np.isfinite(total), total / _loss_rows(probe), np.nan)
 
     def respond(self, state: State, limit: int) -> np.ndarray:
         """All of the probe's probabilities as one vector, scaled so that its norm is their RMS.

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainmem.engines import source
 from trainmem.engines.batches import default_loss, default_predict
 from trainmem.errors import InputError, check_choice, check_count
 from trainmem.state.carriers import Key
@@ -54,6 +55,14 @@ class Learner:
         copy_frozen: Put frozen weights in snapshots, for large ones that a step writes to.
         optimizer_factory: `optimizer_factory(model)` builds a new optimizer, or list of them, like
             the given one. A reset asks for it if it cannot rebuild the optimizer by itself.
+        data: A stateful source of batches, such as a replay buffer or a `StatefulDataLoader`. Its
+            position is branched, and a phase that is given as a number of steps draws from it.
+        data_factory: Builds a new source, as a script that has lost its position would.
+
+    Example:
+        >>> import torch, trainmem as tm
+        >>> model = torch.nn.Linear(4, 3)
+        >>> learner = tm.Learner(model, torch.optim.AdamW(model.parameters()), clip=1.0)
     """
 
     def __init__(
@@ -75,6 +84,8 @@ class Learner:
         snapshots: str = "device",
         copy_frozen: bool = False,
         optimizer_factory: Callable[[nn.Module], Any] | None = None,
+        data: Any = None,
+        data_factory: Callable[[], Any] | None = None,
     ) -> None:
         self.model, self.optimizers, self.schedulers = model, as_list(optimizer), as_list(scheduler)
         self.loss, self.predict = loss or default_loss, predict or default_predict
@@ -85,7 +96,11 @@ class Learner:
         self.snapshots, self.copy_frozen = snapshots, copy_frozen
         self.optimizer_factory = optimizer_factory
         self.accumulation = SimpleNamespace(pending=0)  # batches since the last update
+        self.data, self.data_factory = data, data_factory
         _check_arguments(self)
+        _check_data(self)
+        if data is not None:
+            self.extras = {**self.extras, source.NAME: data}
         _check_default_step(self)
         _check_wiring(self)
 
@@ -171,10 +186,21 @@ def _check_arguments(learner: Learner) -> None:
         if not isinstance(live, GENERATORS) and not hasattr(live, "__dict__"):
             raise InputError(f"extras[{name!r}] needs state_dict and load_state_dict methods.")
     for name in ("loss", "predict", "step"):
-        _check_takes_model_and_batch(name, getattr(learner, name))
+        check_takes_model_and_batch(name, getattr(learner, name))
 
 
-def _check_takes_model_and_batch(name: str, function: Any) -> None:
+def _check_data(learner: Learner) -> None:
+    if learner.data_factory is not None and not (
+        callable(learner.data_factory) and learner.data is not None
+    ):
+        raise InputError("data_factory must be a function that builds a new source like data=.")
+    if learner.data is not None:
+        source.check_source(learner.data)
+        if source.NAME in learner.extras:
+            raise InputError(f"With data=, none of the extras may be named {source.NAME!r}.")
+
+
+def check_takes_model_and_batch(name: str, function: Any) -> None:
     if function is None:
         return
     try:

@@ -32,13 +32,13 @@ def measuring() -> Iterator[None]:
 
 
 @contextmanager
-def attributes_restored(objects: Iterable[Any]) -> Iterator[None]:
+def attributes_restored(objects: Iterable[Any], tensors: bool = True) -> Iterator[None]:
     """Put back the objects' attributes, and the content of their lists, dicts and sets.
 
     A metric or a `training_step` appends to such lists. They are restored only at the end, so
     that the placebo still shows one that training depends on.
     """
-    backup = _Backup()
+    backup = _Backup(BACKUP_BYTES if tensors else -1)
     for live in objects:
         backup.add(vars(live), skip=_TORCH_OWN if isinstance(live, nn.Module) else frozenset())
     try:
@@ -48,10 +48,10 @@ def attributes_restored(objects: Iterable[Any]) -> Iterator[None]:
 
 
 class _Backup:
-    def __init__(self) -> None:
+    def __init__(self, room: int) -> None:
         self.containers: dict[int, tuple[Any, Any]] = {}
         self.tensors: dict[int, tuple[Tensor, Tensor]] = {}
-        self.room = BACKUP_BYTES
+        self.room = room
 
     def add(self, live: Any, skip: frozenset[str] = frozenset()) -> None:
         if isinstance(live, Tensor):

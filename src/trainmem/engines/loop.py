@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,15 @@ from torch import nn
 from torch.optim.lr_scheduler import OneCycleLR
 
 from trainmem.engines.batches import default_loss, private_copy
-from trainmem.engines.engine import SKIPPED, Engine, Reading, groups
-from trainmem.engines.learner import Learner
+from trainmem.engines.engine import SKIPPED, Engine, Reading, Watch, groups, has_losses
+from trainmem.engines.learner import Learner, OnBatch
 from trainmem.engines.live import attributes_restored, measuring
 from trainmem.engines.one_rank import on_one_rank
 from trainmem.engines.outputs import kind_of_outputs
 from trainmem.engines.phase import Draw, Phase, Step, overridden, steps
 from trainmem.engines.probe import Chunk, cache_sized, check_together, examine, trial_loss, unmasked
+from trainmem.engines.scoring import ByBatch, CrossEntropy, Scorer, evaluating, scores, size_of
+from trainmem.engines.source import NEXT, endless, generator_adapters_of, loader_preserved
 from trainmem.engines.stepping import Stepper
 from trainmem.errors import InputError, check_choice
 from trainmem.state import optimizer_reset
@@ -28,10 +31,11 @@ from trainmem.state.frozen import FrozenAdapter
 from trainmem.state.inventory import as_list
 from trainmem.state.objects import helper_adapters
 from trainmem.state.optimizers import OptimizerAdapter, with_modes
-from trainmem.state.rng import preserved, reseed, seed_for
-from trainmem.state.snapshot import State, capture, restore
+from trainmem.state.rng import generator_adapters, preserved, reseed, seed_for
+from trainmem.state.snapshot import Adapter, State, capture, restore
 from trainmem.state.storage import Place
 from trainmem.state.values import tensors
+from trainmem.stats.excess import PARTS
 
 SATURATED = 1e-3  # the default margin of the total variation
 _NOT_READ_BY_A_GRADIENT = ("optimizer", "schedule")
@@ -57,11 +61,16 @@ def borrowed(
         stack.enter_context(attributes_restored(_all_modules(learner)))
         stack.enter_context(measuring())
         remarks = stack.enter_context(on_one_rank(learner, _all_modules(learner)))
+        stack.enter_context(loader_preserved(learner.data))
         engine = LoopEngine(learner, sample)
         stack.callback(engine.restore_base)
+        engine.probe_batches = probe
+        engine.sample = [engine.first_batch() if batch is NEXT else batch for batch in sample]
         engine.choose_metrics(metrics, probe)
         engine.remarks += remarks
         engine.probe, engine.first_reading = engine.examine(probe)
+        if any(batch is NEXT for batch in sample):
+            engine.check_source()
         yield engine
         engine.frozen.check()
 
@@ -87,20 +96,48 @@ def _outside_autocast(device: str) -> Iterator[None]:
 
 class LoopEngine(Engine):
     first_reading: Reading  # of the probe's first group, before any training
+    probe_batches: Sequence[Any]  # as they were given
 
     def __init__(self, learner: Learner, sample: Sequence[Any]) -> None:
-        self.learner, self.device = learner, learner.device
+        self.learner, self.device, self.loop = learner, learner.device, self
         self.sample = sample
         self.stepper, self.place = Stepper(learner), Place(learner.snapshots)
         self.frozen = FrozenAdapter(learner.frozen)
-        self.adapters = [*replace(learner.inventory, shared_once=True).adapters, self.frozen]
+        self.adapters = self.new_adapters()
         self.optimizers = [a for a in self.adapters if isinstance(a, OptimizerAdapter)]
-        self.adapters += [each for a in self.optimizers for each in helper_adapters(a)]
+        self._feed = endless(learner.data)
         self._resets: dict[str, optimizer_reset.OptimizerReset] = {}
         self.generators = list(learner.generators.values())
         self.swapping = [each for o in learner.optimizers for each in with_modes(o)]
         self._shares: bool | None = learner.loss is default_loss or None
         self.base = self.capture(skipped=0)
+
+    def new_adapters(self) -> list[Adapter]:
+        found = [*replace(self.learner.inventory, shared_once=True).adapters, self.frozen]
+        optimizers = [a for a in found if isinstance(a, OptimizerAdapter)]
+        helpers = [each for a in optimizers for each in helper_adapters(a)]
+        return [*found, *helpers, *generator_adapters_of(self.learner.data)]
+
+    def first_batch(self) -> Any:
+        return self._batch_after(self.base, 1)
+
+    def _batch_after(self, state: State, count: int, first: int = 0) -> Any:
+        self.load(state)
+        for index in range(first, first + count):
+            reseed(self.generators, index)
+            batch = next(self._feed)
+        return private_copy(batch, self.device)
+
+    def check_source(self) -> None:
+        """A source that starts again when it is restored would repeat its first batch."""
+        self.first_batch()
+        resumed = self._batch_after(self.capture(0), 1, first=1)
+        if not identical(resumed, self._batch_after(self.base, 2)):
+            raise InputError(
+                f"The Learner's data ({type(self.learner.data).__name__}) gives another batch "
+                "after its state is saved and loaded; give it a state_dict that holds its whole "
+                "position, with its random generator, and let iteration go on from there."
+            )
 
     def choose_metrics(self, metrics: Sequence[str] | None, probe: Sequence[Any]) -> None:
         with self.probing(self.base):
@@ -121,6 +158,7 @@ class LoopEngine(Engine):
     def load(self, state: State) -> None:
         restore(self.adapters, state)
         self.place.release()
+        self._feed = endless(self.learner.data)
 
     def restore_base(self) -> None:
         try:
@@ -145,6 +183,13 @@ class LoopEngine(Engine):
         return [ends[id(state)] for state in states]
 
     def _train(self, state: State, plan: Sequence[Step], draw: Draw, has_gradient: bool) -> State:
+        *_, skipped = self._stepping(state, plan, draw, has_gradient)
+        return self.capture(skipped)
+
+    def _stepping(
+        self, state: State, plan: Sequence[Step], draw: Draw, has_gradient: bool = False
+    ) -> Iterator[int]:
+        """After each step on the live objects, the number that the scaler has skipped so far."""
         learner, skipped = self.learner, state[SKIPPED]
         self.load(state)
         check_horizon(learner, plan)
@@ -158,13 +203,86 @@ class LoopEngine(Engine):
                 else:
                     self.stepper.step(self.seeded_batch(step, draw))
             skipped += _scale(learner) < scale  # a scaler backs off whenever it skips
-        return self.capture(skipped)
+            yield skipped
+
+    def stacked(self, states: Sequence[State]) -> State:
+        return states[0]
+
+    def track(
+        self, state: State, phases: Sequence[Phase], draw: Draw, watch: Watch
+    ) -> tuple[np.ndarray, State | None]:
+        plan, done, skipped = steps(phases[0]), 0, state[SKIPPED]
+        table = np.full((1, len(watch.readings), len(watch.scorers), 1 + PARTS), np.nan)
+        in_place = all(scorer.changes_nothing for scorer in watch.scorers) and not self.swapping
+        stepping = self._stepping(state, plan, draw)
+        if not watch.readings[0]:
+            self.load(state)
+        for index, reading in enumerate(watch.readings):
+            try:
+                *_, skipped = skipped, *islice(stepping, reading - done)
+                done = reading
+                if in_place:
+                    table[:, index] = self._scores(watch.scorers)
+                else:
+                    stepping = self._stepping(state := self.capture(skipped), plan[done:], draw)
+                    self._load_for_evaluation(state)
+                    table[:, index] = self._scores(watch.scorers)
+                    self.load(state)
+            except Exception:  # a loss or an optimizer may refuse what is not finite
+                if not self._has_diverged():
+                    raise
+                break
+            if np.isnan(table[0, index, :, 0]).all() and self._has_diverged():
+                break
+        return table, self.capture(skipped) if watch.end else None
+
+    def draws_random_numbers(self) -> bool:
+        """Does a training step?"""
+        (step,), draw = steps(Phase(self.sample)), Draw(0, [0], "trial")
+        next(self._stepping(self.base, [step], draw))
+        after = capture(generator_adapters(self.learner.generators))
+        self.seeded_batch(step, draw)
+        return bool(after.differences(capture(generator_adapters(self.learner.generators))))
+
+    def _scores(self, scorers: Sequence[Scorer]) -> np.ndarray:
+        reseed(self.generators, 0)
+        with evaluating(self.learner.modules.values()):
+            return scores([scorer(self.learner.model)[None] for scorer in scorers])
+
+    def _has_diverged(self) -> bool:
+        live = [t for p in self.stepper.trained for t in (p, p.grad) if t is not None]
+        return not all(tensor.detach().to_dense().isfinite().all() for tensor in live)
+
+    def scorer(self, batches: Sequence[Any] | None = None, metric: OnBatch | None = None) -> Scorer:
+        """For the metric, or else the loss, on these batches or else the probe."""
+        learner, scorer = self.learner, None
+        chunks = self.examine(batches)[0] if batches else self.probe
+        if metric is not None:
+            given = batches or self.probe_batches
+            scorer = ByBatch(learner, metric, given, list(map(size_of, given)))
+        elif not has_losses(chunks):
+            raise InputError(
+                "The loss could not be computed on a probe; give it labelled batches of the kind "
+                "that training uses."
+            )
+        elif any(chunk.labels is None for chunk in chunks):
+            sizes = [len(chunk.examples) for chunk in chunks]
+            scorer = ByBatch(learner, learner.loss, [chunk.batch for chunk in chunks], sizes)
+        if scorer is not None:
+            with self.probing(self.base):
+                scorer.add_parts(learner.model)
+        found = scorer or CrossEntropy(learner, chunks, self.outputs)
+        self.load(self.base)
+        self._scores([found])
+        live = {key: value for adapter in self.adapters for key, value in adapter.read().items()}
+        found.changes_nothing = not self.base.differences(State({**live, SKIPPED: 0}))
+        return found
 
     def seeded_batch(self, step: Step, draw: Draw) -> Any:
         """Keyed by step, so that batches of other shapes do not shift later dropout masks."""
         (repeat,) = draw.repeats
         reseed(self.generators, seed_for(draw.seed, repeat, draw.phase, step.index_in_phase))
-        return private_copy(step.batch, self.device)
+        return private_copy(next(self._feed) if step.batch is NEXT else step.batch, self.device)
 
     def with_gradient(self, state: State, step: Step, draw: Draw) -> State:
         """The state halfway through a step: after the backward pass, before the update."""

@@ -5,8 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from trainmem.engines.batches import listed
-from trainmem.errors import InputError, check_choice
+from trainmem.engines.source import NEXT
+from trainmem.errors import InputError, check_choice, check_phase_length
 from trainmem.state.optimizers import innermost
 from trainmem.stats.arguments import check_number
 
@@ -25,9 +28,21 @@ class Phase:
     A keyword is a field of the optimizer's parameter groups; `momentum` is also Adam's β₁.
     A list gives one value for each group. The overrides end with the phase, and a scheduler
     goes on counting beneath them.
+
+    Args:
+        batches: The batches, or how many to draw from the Learner's `data`.
+        **overrides: Fields of the parameter groups, with their values in this phase.
+
+    Example:
+        >>> import trainmem as tm
+        >>> len(tm.Phase(5, lr=0.02))
+        5
     """
 
-    def __init__(self, batches: Iterable[Any], **overrides: Any) -> None:
+    def __init__(self, batches: Iterable[Any] | int, **overrides: Any) -> None:
+        if isinstance(batches, int | np.integer):
+            check_phase_length("A phase's length", int(batches))
+            batches = [NEXT] * int(batches)
         self.batches = listed(batches, "A phase")
         self.overrides = overrides
         self._first = 0  # the place of batches[0] in the whole phase

@@ -1,49 +1,104 @@
-"""Ready-made histories over any `Dataset`, for the `histories` argument of a measurement.
-
-All four take these keywords:
-
-    k: Steps in A and in A′ (3).
-    batch_size: Rows in a batch (32).
-    overlap: The share of each batch of B that comes from the batch of A at the same step (0).
-        B's other rows come from outside A and A′.
-    match: Give each batch of B the classes of that batch of A (False).
-    b_steps: Steps in B, if not k.
-    reuse: Train on one batch for all of a phase's steps, as the paper does (False).
-    collate: Makes a batch of a list of rows (torch's `default_collate`).
-"""
+"""Ready-made histories over any `Dataset`, for the second argument of a measurement."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from torch.utils.data import default_collate
 
-from trainmem.errors import InputError, check_choice, check_count, check_phase_length
+from trainmem.errors import InputError, check_count, check_phase_length
 from trainmem.histories.sampling import Rows, with_input
 from trainmem.state.rng import global_generators, preserved, reseed, seed_for
 from trainmem.state.values import copied
 from trainmem.stats.arguments import check_number
 
-__all__ = ["augmentation", "datasets", "order", "rows"]
+__all__ = ["augmentation", "batches", "datasets", "order", "rows"]
 
 Augment = Callable[[Any], Any] | None
+Collate = Callable[[list[Any]], Any] | None
 _NONE = np.empty(0, dtype=int)
 
 
-def rows(dataset: Any, **options: Any) -> "_Histories":
-    """A and A′ train on different rows."""
-    data = Rows(dataset)
-    return _Histories("rows", (data, data, data), _shape(options))
+def rows(
+    dataset: Any,
+    *,
+    k: int = 3,
+    batch_size: int = 32,
+    overlap: float = 0.0,
+    match: bool = False,
+    b_steps: int | None = None,
+    reuse: bool = False,
+    collate: Collate = None,
+) -> "_Histories":
+    """A and A′ train on different rows.
+
+    Args:
+        dataset: A `Dataset` with a length and rows by index.
+        k: Steps in A and in A′.
+        batch_size: Rows in a batch.
+        overlap: The share of each batch of B that comes from the batch of A at the same step.
+            B's other rows come from outside A and A′.
+        match: Give each batch of B the classes of that batch of A.
+        b_steps: Steps in B, if not `k`.
+        reuse: Train on one batch for all of a phase's steps, as the published protocol does.
+        collate: Makes a batch of a list of rows. By default torch's `default_collate`.
+
+    Returns:
+        A function `histories(rng)` that gives the batches of A, A′ and B.
+
+    Example:
+        >>> import numpy as np, torch, trainmem as tm
+        >>> data = torch.utils.data.TensorDataset(torch.randn(300, 4), torch.randint(3, (300,)))
+        >>> histories = tm.histories.rows(data)
+        >>> a, a_prime, b = histories(np.random.default_rng(0))
+        >>> len(a), len(b)
+        (3, 3)
+    """
+    shape = _Shape(k, batch_size, overlap, match, b_steps, reuse, collate)
+    return _Histories("rows", [Rows(dataset)] * 3, shape)
 
 
-def order(dataset: Any, **options: Any) -> "_Histories":
-    """A′ trains on A's batches in reverse order."""
-    data, shape = Rows(dataset), _shape(options)
-    if shape.k < 2 or shape.reuse:
+def order(
+    dataset: Any,
+    *,
+    k: int = 3,
+    batch_size: int = 32,
+    overlap: float = 0.0,
+    match: bool = False,
+    b_steps: int | None = None,
+    reuse: bool = False,
+    collate: Collate = None,
+) -> "_Histories":
+    """A′ trains on A's batches in reverse order.
+
+    Args:
+        dataset: A `Dataset` with a length and rows by index.
+        k: Steps in A and in A′.
+        batch_size: Rows in a batch.
+        overlap: The share of each batch of B that comes from the batch of A at the same step.
+            B's other rows come from outside A and A′.
+        match: Give each batch of B the classes of that batch of A.
+        b_steps: Steps in B, if not `k`.
+        reuse: Train on one batch for all of a phase's steps, as the published protocol does.
+        collate: Makes a batch of a list of rows. By default torch's `default_collate`.
+
+    Returns:
+        A function `histories(rng)` that gives the batches of A, A′ and B.
+
+    Example:
+        >>> import numpy as np, torch, trainmem as tm
+        >>> data = torch.utils.data.TensorDataset(torch.randn(300, 4), torch.randint(3, (300,)))
+        >>> histories = tm.histories.order(data)
+        >>> a, a_prime, b = histories(np.random.default_rng(0))
+        >>> len(a), len(b)
+        (3, 3)
+    """
+    shape = _Shape(k, batch_size, overlap, match, b_steps, reuse, collate)
+    if k < 2 or reuse:
         raise InputError("Another order needs distinct batches: k of 2 or more, and reuse=False.")
-    return _Histories("order", (data, data, data), shape)
+    return _Histories("order", [Rows(dataset)] * 3, shape)
 
 
 def augmentation(
@@ -53,48 +108,132 @@ def augmentation(
     b: Augment = None,
     *,
     per_row: bool = True,
-    **options: Any,
+    k: int = 3,
+    batch_size: int = 32,
+    overlap: float = 0.0,
+    match: bool = False,
+    b_steps: int | None = None,
+    reuse: bool = False,
+    collate: Collate = None,
 ) -> "_Histories":
-    """A and A′ train on the same rows, under the transforms `a` and `a_prime`.
+    """A and A′ train on the same rows under different transforms, with shared random draws.
 
-    A transform takes one row's input, or a batch's if not `per_row`; None changes nothing. B is
-    transformed like A unless `b` is given. A and A′ share their random draws.
+    Args:
+        dataset: A `Dataset` with a length and rows by index.
+        a: The transform of A's inputs. None changes nothing.
+        a_prime: That of A′.
+        b: That of B, if not `a`.
+        per_row: Whether a transform takes one row's input, or a batch's.
+        k: Steps in A and in A′.
+        batch_size: Rows in a batch.
+        overlap: The share of each batch of B that comes from the batch of A at the same step.
+            B's other rows come from outside A and A′.
+        match: Give each batch of B the classes of that batch of A.
+        b_steps: Steps in B, if not `k`.
+        reuse: Train on one batch for all of a phase's steps, as the published protocol does.
+        collate: Makes a batch of a list of rows. By default torch's `default_collate`.
+
+    Returns:
+        A function `histories(rng)` that gives the batches of A, A′ and B.
+
+    Example:
+        >>> import numpy as np, torch, trainmem as tm
+        >>> data = torch.utils.data.TensorDataset(torch.randn(300, 4), torch.randint(3, (300,)))
+        >>> histories = tm.histories.augmentation(data, None, torch.neg)
+        >>> a, a_prime, b = histories(np.random.default_rng(0))
+        >>> len(a), len(b)
+        (3, 3)
     """
-    data = Rows(dataset)
-    return _Histories(
-        "augmentation", (data, data, data), _shape(options), (a, a_prime, b or a), per_row
-    )
+    shape = _Shape(k, batch_size, overlap, match, b_steps, reuse, collate)
+    return _Histories("augmentation", [Rows(dataset)] * 3, shape, (a, a_prime, b or a), per_row)
 
 
-def datasets(first: Any, second: Any, then: Any = None, **options: Any) -> "_Histories":
-    """A trains on `first` and A′ on `second`. B trains on `then`, by default `first`."""
+def datasets(
+    first: Any,
+    second: Any,
+    then: Any = None,
+    *,
+    k: int = 3,
+    batch_size: int = 32,
+    overlap: float = 0.0,
+    match: bool = False,
+    b_steps: int | None = None,
+    reuse: bool = False,
+    collate: Collate = None,
+) -> "_Histories":
+    """A and A′ train on different data sets.
+
+    Args:
+        first: The `Dataset` of A.
+        second: That of A′.
+        then: That of B, if not `first`.
+        k: Steps in A and in A′.
+        batch_size: Rows in a batch.
+        overlap: The share of each batch of B that comes from the batch of A at the same step.
+            B's other rows come from outside A and A′.
+        match: Give each batch of B the classes of that batch of A.
+        b_steps: Steps in B, if not `k`.
+        reuse: Train on one batch for all of a phase's steps, as the published protocol does.
+        collate: Makes a batch of a list of rows. By default torch's `default_collate`.
+
+    Returns:
+        A function `histories(rng)` that gives the batches of A, A′ and B.
+
+    Example:
+        >>> import numpy as np, torch, trainmem as tm
+        >>> data = torch.utils.data.TensorDataset(torch.randn(300, 4), torch.randint(3, (300,)))
+        >>> histories = tm.histories.datasets(data, data)
+        >>> a, a_prime, b = histories(np.random.default_rng(0))
+        >>> len(a), len(b)
+        (3, 3)
+    """
+    shape = _Shape(k, batch_size, overlap, match, b_steps, reuse, collate)
     then = first if then is None else then
     known = {id(dataset): Rows(dataset) for dataset in (first, second, then)}
-    return _Histories("datasets", [known[id(d)] for d in (first, second, then)], _shape(options))
+    return _Histories("datasets", [known[id(d)] for d in (first, second, then)], shape)
+
+
+def batches(
+    dataset: Any, *, steps: int, batch_size: int = 32, collate: Collate = None
+) -> "_Epochs":
+    """Ordinary training in shuffled epochs, for the `data` argument of `impact` and `switch`.
+
+    Args:
+        dataset: A `Dataset` with a length and rows by index.
+        steps: How many batches. An epoch leaves out its last, smaller one.
+        batch_size: Rows in a batch.
+        collate: Makes a batch of a list of rows. By default torch's `default_collate`.
+
+    Returns:
+        A function `data(rng)` that gives a list of batches.
+
+    Example:
+        >>> import numpy as np, torch, trainmem as tm
+        >>> data = torch.utils.data.TensorDataset(torch.randn(300, 4), torch.randint(3, (300,)))
+        >>> len(tm.histories.batches(data, steps=20)(np.random.default_rng(0)))
+        20
+    """
+    check_phase_length("steps", steps)
+    return _Epochs("batches", [Rows(dataset)], _Shape(steps, batch_size, collate=collate))
 
 
 @dataclass(frozen=True)
 class _Shape:
-    k: int = 3
-    batch_size: int = 32
+    k: int
+    batch_size: int
     overlap: float = 0.0
     match: bool = False
     b_steps: int | None = None
     reuse: bool = False
-    collate: Callable[[list[Any]], Any] | None = None
+    collate: Collate = None
 
-
-def _shape(options: dict[str, Any]) -> _Shape:
-    for name in options:
-        check_choice("option", name, [field.name for field in fields(_Shape)])
-    shape = _Shape(**options)
-    check_phase_length("k", shape.k)
-    check_count("batch_size", shape.batch_size)
-    check_phase_length("b_steps", shape.k if shape.b_steps is None else shape.b_steps)
-    check_number("overlap", shape.overlap)
-    if not 0 <= shape.overlap <= 1:
-        raise InputError(f"overlap is a share from 0 to 1, not {shape.overlap!r}.")
-    return shape
+    def __post_init__(self) -> None:
+        check_phase_length("k", self.k)
+        check_count("batch_size", self.batch_size)
+        check_phase_length("b_steps", self.k if self.b_steps is None else self.b_steps)
+        check_number("overlap", self.overlap)
+        if not 0 <= self.overlap <= 1:
+            raise InputError(f"overlap is a share from 0 to 1, not {self.overlap!r}.")
 
 
 @dataclass(frozen=True)
@@ -184,6 +323,20 @@ class _Histories:
             loaded = [_augmented(row, augment, (*key, index)) for index, row in enumerate(loaded)]
         batch = loaded if self._whole_batches else (self.shape.collate or default_collate)(loaded)
         return _augmented(batch, augment, key) if augment and not self.per_row else batch
+
+
+class _Epochs(_Histories):
+    @property
+    def description(self) -> str:
+        return f"batches(steps={self.shape.k}, batch_size={self.shape.batch_size})"
+
+    def __call__(self, rng: np.random.Generator) -> Any:
+        (data,), steps, size = self.data, self.shape.k, self.shape.batch_size
+        if not (per_epoch := len(data) // size):
+            raise InputError(f"The data set has {len(data)} rows, too few for a batch of {size}.")
+        counts = [min(per_epoch, steps - first) for first in range(0, steps, per_epoch)]
+        chosen = np.concatenate([data.choose(rng, count * size, _NONE) for count in counts])
+        return [self._batch(self._load([(data, r)]), None, ()) for r in chosen.reshape(-1, size)]
 
 
 def _augmented(rows: Any, augment: Callable[[Any], Any], key: tuple[Any, ...]) -> Any:

@@ -139,7 +139,7 @@ _USUALLY_DIFFER = ("weights", "buffers", "optimizer")
 def _worth_listing(key: Key) -> bool:
     """Carriers that get a row also when the branches agree on them."""
     own_object = key.carrier == "other" and key.owner != "model" and key.owner != "parameters"
-    return key.carrier in (*_USUALLY_DIFFER, "average", "scaler") or own_object
+    return key.carrier in (*_USUALLY_DIFFER, "average", "scaler", "data") or own_object
 
 
 Shares = dict[str, tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]

@@ -1,33 +1,33 @@
 """At a change of data or task: keep the optimizer's state, or reset it?"""
 
-from collections.abc import Callable, Mapping, Sequence
-from itertools import chain, pairwise, repeat
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trainmem.engines.engine import has_losses
+from trainmem.engines.engine import Watch
 from trainmem.engines.loop import LoopEngine
 from trainmem.engines.phase import Phase, as_phase, scaled
-from trainmem.engines.probe import Chunk, dealt, materialised
+from trainmem.engines.probe import materialised
 from trainmem.errors import InputError, check_count
+from trainmem.measure.changes import CHANGES, warmed_up
+from trainmem.results.result import checked_margin
 from trainmem.results.switch import PROBE_PARTS, SwitchResult
 from trainmem.runner.driver import Seeds, Source, measure
 from trainmem.runner.measurement import Branches, Cost, Drawn, Histories, Measurement, Row
 from trainmem.state.optimizers import is_stock
 from trainmem.state.snapshot import State
 from trainmem.state.values import fingerprint
-from trainmem.stats.arguments import check_number, check_positive
+from trainmem.stats.arguments import check_number
 
-FIRST_MOMENTS = ("exp_avg", "momentum_buffer")
-# By name: what is reset, and whether the rate warms up. The simpler choices come first.
+# By name: the built-in change, and whether the rate warms up. The simpler choices come first.
 _CHOICES = {
     "keep": ("", False),
-    "reset": ("all", False),
-    "reset first moment": ("first", False),
+    "reset": ("optimizer reset", False),
+    "reset first moment": ("first moment dropped", False),
     "keep + warm-up": ("", True),
-    "reset + warm-up": ("all", True),
+    "reset + warm-up": ("optimizer reset", True),
 }
 
 
@@ -40,7 +40,7 @@ def switch(
     old_probe: Any = None,
     schedule: Callable[[int], float] | None = None,
     warmup: int | None = None,
-    margin: float = 0.01,
+    margin: float | None = 0.01,
     points: int = 10,
     seeds: Seeds = None,
     repeats: int = 8,
@@ -50,6 +50,7 @@ def switch(
     """Train on new data under each way of treating the optimizer, and compare held-out losses.
 
     Args:
+        source: A `Learner`, or a function `build(seed)` that returns a trained one.
         data: `data(rng)` returns the new phase's batches, in an order drawn from `rng`. If it
             returns a dict of such lists, those curricula are compared in place of the resets.
         probe: Labelled, held-out batches of the new task.
@@ -59,12 +60,25 @@ def switch(
         schedule: `schedule(step)`, a factor on `lr`.
         warmup: Steps of linear warm-up in the choices that have one. By default a tenth of
             the phase, and at least 2.
-        margin: The difference in loss that matters.
+        margin: The difference in final loss that matters. None gives the default of `impact`.
         points: How often the losses are read along the way.
+        seeds: A count or a list; 5 by default, and 1 for one `Learner`.
+        repeats: Data orders for each seed.
+        engine: "auto", "loop" or "batched".
+        out: A run folder. Finished work is kept there, and the same call continues it.
 
-    The other arguments are those of `backflow`.
+    Returns:
+        A result whose `recommendation` is a choice such as "keep" or "reset", or else "no
+        practical difference", "trade-off" or "cannot tell".
+
+    Example:
+        >>> import torch, trainmem as tm
+        >>> model = torch.nn.Linear(4, 3)
+        >>> learner = tm.Learner(model, torch.optim.SGD(model.parameters()))
+        >>> *batches, probe = [(torch.randn(8, 4), torch.randint(3, (8,))) for _ in range(4)]
+        >>> tm.switch(learner, lambda rng: batches, [probe], lr=1e-4, repeats=2).recommendation
+        'no practical difference'
     """
-    check_positive("margin", margin)
     measurement = Switch(
         data, lr=lr, old_probe=old_probe, schedule=schedule, warmup=warmup, points=points
     )
@@ -73,7 +87,7 @@ def switch(
         measurement,
         source,
         probe,
-        analysis={"margin": margin},
+        analysis=checked_margin(margin),
         seeds=seeds,
         repeats=repeats,
         engine=engine,
@@ -103,8 +117,6 @@ class Switch(Measurement):
         self.histories, self.lr, self.schedule = histories, lr, schedule
         self.warmup, self.points, self.curricula = warmup, points, False
         self.old_batches = None if old_probe is None else materialised(old_probe, "The old probe")
-        self._old: list[Chunk] | None = None
-        self._parts: dict[str, list[list[Chunk]]] = {}
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -126,26 +138,17 @@ class Switch(Measurement):
         return drawn
 
     def _at_rate(self, phase: Phase, warm: bool) -> Phase:
-        ramp = (self.warmup or max(2, len(phase) // 10)) if warm else 1
-        factors = [
-            min(1, (step + 1) / ramp) * (self.schedule(step) if self.schedule else 1)
-            for step in range(len(phase))
-        ]
-        return scaled(
-            Phase(phase.batches, **{**phase.overrides, "lr": self.lr}), factors, scheduled=False
-        )
+        factors = [self.schedule(step) if self.schedule else 1 for step in range(len(phase))]
+        own = Phase(phase.batches, **{**phase.overrides, "lr": self.lr})
+        return scaled(warmed_up(own, self.warmup) if warm else own, factors, scheduled=False)
 
     def placebo_path(self, drawn: Drawn) -> list[str]:
         return list(drawn)[:1]
 
     def prepare(self, loop: LoopEngine) -> list[str]:
-        self._old = loop.examine(self.old_batches)[0] if self.old_batches else None
-        if not all(has_losses(probe) for probe in (loop.probe, self._old) if probe):
-            raise InputError(
-                "A switch is judged by held-out loss, and the loss could not be computed on a "
-                "probe; give it labelled batches of the kind that training uses."
-            )
-        self._parts = {"new": _parts_of(loop, loop.probe), "old": _parts_of(loop, self._old or [])}
+        self._scorers = {"new": loop.scorer()}
+        if self.old_batches:
+            self._scorers["old"] = loop.scorer(self.old_batches)
         stock = all(map(is_stock, loop.learner.optimizers))  # others keep state in their groups too
         if stock and not (self.curricula or any(key.name for key in loop.base.only("optimizer"))):
             loop.remarks.append("The optimizer has no state, so keeping it is resetting it.")
@@ -156,45 +159,26 @@ class Switch(Measurement):
         return Cost(sum(map(len, drawn.values())), readings, 3)
 
     def rows(self, run: Branches) -> list[Row]:
-        probes = {"new": run.engine.probe, **({"old": self._old} if self._old else {})}
-        at_start = {task: run.engine.losses(run.start, probe) for task, probe in probes.items()}
+        steps = len(next(iter(run.drawn[0].values())))
+        readings = np.unique(np.linspace(0, steps, self.points + 1).round().astype(int))
+        watch = Watch(list(self._scorers.values()), readings.tolist(), end=True)
         rows: list[Row] = []
-        for choice, phase in run.drawn[0].items():
-            if (state := self._entering(run, choice)) is None:
+        for choice in run.drawn[0]:
+            change = CHANGES.get("" if self.curricula else _CHOICES[choice][0])
+            if change and not change.applies(run.engine.loop):  # it would only repeat another
                 continue
-            readings = np.unique(
-                np.linspace(0, len(phase), self.points + 1).round().astype(int)
-            ).tolist()
-            losses = {0: at_start}
-            for start, stop in pairwise(readings):
-                (state,) = run.train([state], choice, key="new", part=range(start, stop))
-                losses[stop] = {task: run.engine.losses(state, p) for task, p in probes.items()}
-            stalled = run.stalled([run.start], [state], choice)
-            for step, by_task in losses.items():
-                for task, loss in by_task.items():
-                    parts = self._parts[task] if step == len(phase) else []
-                    by_part = chain((run.engine.losses(state, p) for p in parts), repeat(np.nan))
-                    row = {"choice": choice, "task": task, "step": step, "loss": loss}
-                    rows.append(
-                        {**row, "stalled": stalled, **dict(zip(PROBE_PARTS, by_part, strict=False))}
-                    )
+            state = change.start(run).state if change else run.start
+            table, end = run.track(state, [drawn[choice] for drawn in run.drawn], "new", watch)
+            assert end is not None
+            # A row for each step and task, with the tasks of one step together.
+            whole, *parts = np.moveaxis(table.reshape(len(table), -1, table.shape[-1]), -1, 0)
+            rows.append(
+                {
+                    "choice": choice,
+                    "task": np.tile(list(self._scorers), (1, len(readings))),
+                    "step": readings.repeat(len(self._scorers))[None],
+                    **{"loss": whole, "stalled": run.stalled([run.start], [end], choice)},
+                    **dict(zip(PROBE_PARTS, parts, strict=True)),
+                }
+            )
         return rows
-
-    def _entering(self, run: Branches, choice: str) -> State | None:
-        """None where the choice would only repeat another."""
-        what = "" if self.curricula else _CHOICES[choice][0]
-        if what != "first":
-            return run.engine.reset(run.start, "optimizer") if what else run.start
-        slots = {key.slot for key in run.start.only("optimizer") if key.name}
-        first: Sequence[str] = [f"optimizer.{slot}" for slot in FIRST_MOMENTS if slot in slots]
-        return run.engine.reset(run.start, first) if 0 < len(first) < len(slots) else None
-
-
-def _parts_of(loop: LoopEngine, probe: Sequence[Chunk]) -> list[list[Chunk]]:
-    """The final loss is also read on each of these, and their spread gives the probe's error."""
-    try:
-        pieces = dealt([chunk.batch for chunk in probe], len(PROBE_PARTS))
-        parts = [loop.examine(batches)[0] for batches in pieces] if len(pieces) > 1 else []
-    except (LookupError, RuntimeError, ValueError):  # the batches cannot be cut by row
-        return []
-    return parts if all(map(has_losses, parts)) else []

@@ -79,10 +79,11 @@ def restore_state(path: str | Path, learner: "Learner", *, data: Any = None) -> 
     restore(adapters, state | placement.beside_parameters(state) | kept)
     for key, parameter in inventory.frozen.items():
         write_into(parameter, state[key])
-    if isinstance(data, torch.utils.data.DataLoader):
-        # This makes a StatefulDataLoader build its iterator now. Left to the loop, that would draw
-        # a seed from the restored generator, which the uninterrupted run never drew.
-        data.state_dict()  # type: ignore[attr-defined]
+    for loader in (data, learner.data):
+        if isinstance(loader, torch.utils.data.DataLoader):
+            # This makes a StatefulDataLoader build its iterator now. Left to the loop, that would
+            # draw a seed from the restored generator, which the uninterrupted run never drew.
+            loader.state_dict()  # type: ignore[attr-defined]
     restore([each for each in generator_adapters(inventory.generators) if each.key in state], state)
     return copied({key.name: value for key, value in saved.items() if key.owner == _VALUES})
 

@@ -1,7 +1,8 @@
-"""The two plots that most results are made of: dots by unit, and curves with bands."""
+"""The plots that most results are made of: dots by unit, and curves with bands."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ import pandas as pd
 from trainmem.stats.intervals import Estimate
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 Dots = tuple[np.ndarray, Estimate]
@@ -41,6 +43,28 @@ def dot_plot(
     return figure
 
 
+def excess_plot(table: pd.DataFrame, by: str, labels: Sequence[str], margin: float) -> "Figure":
+    """Curves by step, over a shaded margin. An infinite mean marks a run that has diverged."""
+    from matplotlib.ticker import NullLocator
+
+    from trainmem.report.style import FAINT
+
+    finite = table.assign(mean=table["mean"].replace(np.inf, np.nan))
+    with _curves(finite, "step", by, labels) as axes:
+        curves = table.groupby(by, sort=False)
+        for line, (_, rows) in zip(axes.get_lines()[-len(curves) :], curves, strict=True):
+            for step in rows.loc[np.isinf(rows["mean"]), "step"][:1]:
+                place = axes.get_xaxis_transform()
+                axes.scatter(step, 1, 50, line.get_color(), "x", transform=place, clip_on=False)
+        if margin > 0:
+            axes.axhspan(-margin, margin, color=FAINT, alpha=0.25, linewidth=0, zorder=0)
+            if finite["mean"].abs().max() > 20 * margin:
+                axes.set_yscale("symlog", linthresh=10 ** np.ceil(np.log10(margin)))
+                axes.yaxis.set_major_formatter("{x:g}")
+                axes.yaxis.set_minor_locator(NullLocator())
+    return cast("Figure", axes.figure.figure)
+
+
 def curve_plot(
     table: pd.DataFrame,
     x: str,
@@ -50,11 +74,29 @@ def curve_plot(
     log: bool = False,
 ) -> "Figure":
     """`mean` against `x`, between `low` and `high`. `labels` are the title, x and y labels."""
+    from trainmem.report.style import logarithmic
+
+    with _curves(table, x, by, labels, floor) as axes:
+        if log:
+            logarithmic(axes, "y")
+    return cast("Figure", axes.figure.figure)
+
+
+@contextmanager
+def _curves(
+    table: pd.DataFrame, x: str, by: str | None, labels: Sequence[str], floor: float = 0.0
+) -> Iterator["Axes"]:
     from matplotlib.ticker import MaxNLocator
 
-    from trainmem.report.style import FAINT, logarithmic, panel
+    from trainmem.report.style import FAINT, PANEL, panel
 
-    with panel() as (figure, axes):
+    names = [str(name) for name in table[by].unique()] if by else []
+    columns = 3 if max(map(len, names), default=0) <= 18 else 2
+    with panel((PANEL[0], PANEL[1] + 0.2 * max(0, -(-len(names) // columns) - 2))) as (
+        figure,
+        axes,
+    ):
+        before = len(axes.get_lines())
         curves = table.groupby(by, sort=False) if by else [(None, table)]
         for index, (name, rows) in enumerate(curves):
             style = ("-", "--", "-.", ":")[index % 4]  # curves often coincide
@@ -69,12 +111,9 @@ def curve_plot(
             axes.axhline(floor, color=FAINT, linestyle=":", label="noise floor")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.set(title=labels[0], xlabel=labels[1], ylabel=labels[2])
-        if log:
-            logarithmic(axes, "y")
         if by or floor:
             # Handles given outright, or matplotlib drops a user's label that starts with "_".
-            lines = axes.get_lines()[0 if by else 1 :]
-            figure.legend(
-                lines, [str(x.get_label()) for x in lines], loc="outside lower center", ncols=3
-            )
-    return figure
+            lines = axes.get_lines()[before + (not by) :]
+            texts = [str(line.get_label()) for line in lines]
+            figure.legend(lines, texts, loc="outside lower center", ncols=columns)
+        yield axes

@@ -3,6 +3,7 @@
 from trainmem.results.attribution import AttributionResult
 from trainmem.results.backflow import BackflowResult
 from trainmem.results.curve import CurveResult
+from trainmem.results.impact import ImpactResult
 from trainmem.results.result import Result
 from trainmem.results.sensitivity import SensitivityResult
 from trainmem.results.switch import SwitchResult
@@ -14,6 +15,7 @@ _KINDS: list[type[Result]] = [
     CurveResult,
     TomographyResult,
     SwitchResult,
+    ImpactResult,
     SensitivityResult,
 ]
 RESULTS = {kind.measurement: kind for kind in _KINDS}

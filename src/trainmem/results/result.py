@@ -5,23 +5,34 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from trainmem.errors import check_choice
+from trainmem.errors import InputError, check_choice
 from trainmem.files import write_atomically
 from trainmem.report.base import BaseResult
 from trainmem.report.page import Finding, Section
 from trainmem.report.tables import csv_text, table_text
 from trainmem.results import folder
 from trainmem.stats.arguments import check_positive
+from trainmem.stats.excess import Excess
 from trainmem.stats.intervals import Estimate, pooled_bootstrap, t_interval
 
 INTERVALS = ("t", "pooled-bootstrap")
 FEW_REPEATS = 8
 MARGINS = {"tv": 1e-3, "hellinger": 1e-3, "js": 1e-6, "rms": None}  # js is quadratic in the gap
+
+
+class Table(NamedTuple):
+    """The raw rows of a result's main figures."""
+
+    rows: pd.DataFrame
+    keys: list[str]  # the columns that name a figure
+    column: str
+    label: str
+    along: str = ""  # the column that makes each figure a curve, if there is one
 
 
 class Report(BaseResult):
@@ -92,6 +103,27 @@ class Result(Report):
 
     measurement: ClassVar[str]
     value: ClassVar[str]  # the column that is NaN where a repeat failed
+    phase: ClassVar[str] = "B"  # what the findings call the training that all branches share
+
+    def compared(self) -> Table:
+        """The figures that `compare` sets side by side."""
+        raise InputError(f"Results of {self.measurement} cannot be compared.")
+
+    def what_would_settle(self, excesses: Sequence[Excess], margin: float, floor: float) -> str:
+        """How many units or probe rows would decide all of these."""
+        count = len(excesses[0].units)
+        if count < 2:
+            return f"an interval takes at least 2 {self.unit}s, and {FEW_REPEATS} are a fair start"
+        needs = [excess.settled_by(margin, floor) for excess in excesses]
+        if None in needs:
+            return (
+                "the excess is so near the margin, or so scattered, that 64 times the data would "
+                "not settle it; choose the margin= that matters to you"
+            )
+        units, rows = (max(factors) for factors in zip(*filter(None, needs), strict=True))
+        wanted = [f"{units * count} {self.unit}s"] * (units > 1)
+        wanted += [f"{rows * self.manifest['probe']['rows']:,} probe rows"] * (rows > 1)
+        return f"about {' and '.join(wanted)} would settle it, if the means hold"
 
     @cached_property
     def _models(self) -> dict[int, str]:
@@ -204,7 +236,7 @@ class Result(Report):
         few = f" With under {FEW_REPEATS} repeats, those of distances cover nearer 90% than 95%."
         return (
             f"The intervals are over {repeats} repeats, and hold for this one checkpoint only."
-            + few * (repeats < FEW_REPEATS and self.metric != "loss")
+            + few * (repeats < FEW_REPEATS and self.metric in MARGINS)
         )
 
     @staticmethod
@@ -216,7 +248,7 @@ class Result(Report):
         if 2 * rows[column or self.value].isna().sum() > len(rows):
             return "most repeats were not finite"
         if "stalled" in rows and 2 * (rows["stalled"] != "").sum() >= len(rows):
-            return f"B left the weights unchanged: {rows['stalled'].max()}"
+            return f"{self.phase} left the weights unchanged: {rows['stalled'].max()}"
         return ""
 
     def _floors(self) -> str:
@@ -253,8 +285,8 @@ class Result(Report):
             rows = frame[stalled]
             under = f" under {', '.join(rows['condition'].unique())}" if "condition" in rows else ""
             doubts.append(
-                f"B left the weights unchanged in {self._count(rows)} of {total} repeats{under}: "
-                f"{rows['stalled'].iloc[0]}."
+                f"{self.phase.capitalize()} left the weights unchanged in {self._count(rows)} of "
+                f"{total} repeats{under}: {rows['stalled'].iloc[0]}."
             )
         return doubts
 
@@ -321,6 +353,12 @@ def checked_analysis(interval: str, margin: float | Mapping[str, float] | None) 
     for size in sizes:
         check_positive("margin", size)
     return {"interval": interval, "margin": margin}
+
+
+def checked_margin(margin: float | None) -> dict[str, Any]:
+    if margin is not None:
+        check_positive("margin", margin)
+    return {"margin": margin}
 
 
 def number(value: float, signed: bool = True) -> str:

@@ -1,22 +1,26 @@
 """The result of `switch`: paired loss curves, and a choice only where the intervals support one."""
 
+from dataclasses import replace
 from functools import cached_property
 from itertools import permutations
+from math import nan
 from typing import Any
 
 import pandas as pd
 
 from trainmem.report.page import Finding, Section
 from trainmem.report.plots import curve_plot, dot_plot
-from trainmem.results.result import Result
-from trainmem.stats.intervals import NO_VERDICT, crossed_interval
+from trainmem.results.result import Result, Table
+from trainmem.stats.excess import PARTS, Excess, default_margin
+from trainmem.stats.intervals import NO_VERDICT
 
-PROBE_PARTS = [f"loss_part_{index}" for index in range(16)]  # the final loss on parts of the probe
+PROBE_PARTS = [f"loss_part_{index}" for index in range(PARTS)]  # the loss on parts of the probe
 _QUESTION = "What should happen at the switch?"
 
 
 class SwitchResult(Result):
     measurement, value, title = "switch", "loss", "Phase switch"
+    phase = "the new phase"
 
     @property
     def metric(self) -> str:
@@ -48,32 +52,47 @@ class SwitchResult(Result):
             failed=[int(rows["loss"].isna().sum()) for rows in self._final.values()]
         )
 
+    def margin(self, metric: str = "loss") -> float:
+        """The difference in final loss that matters."""
+        if given := super().margin(metric):
+            return given
+        rows = next(iter(self._final.values())).dropna(subset="loss")
+        models = rows["loss"].groupby(rows["seed"].map(self._models).to_numpy())
+        return default_margin([own.to_numpy()[:, None] for _, own in models]) if len(rows) else nan
+
+    @cached_property
+    def _excesses(self) -> dict[tuple[str, str, str], Excess]:
+        """By task, choice and the choice that it is set against."""
+        found = {}
+        for x, y in permutations(self._final, 2):
+            if x[0] == y[0]:
+                rows = self._final[x].merge(self._final[y], on=["seed", "repeat"])
+                units = self.units(rows.assign(gap=rows["loss_x"] - rows["loss_y"]), "gap")
+                ours, other = (
+                    rows.reindex(columns=[f"{p}_{s}" for p in PROBE_PARTS]) for s in "xy"
+                )
+                parts = (ours - other.to_numpy()).mean().dropna().to_numpy()
+                found[*x, y[1]] = Excess(units[:, None], parts[:, None])
+        # Bonferroni, over the unordered pairs.
+        return {key: replace(own, level=1 - 0.05 / (len(found) / 2)) for key, own in found.items()}
+
     @cached_property
     def contrasts(self) -> pd.DataFrame:
         """Paired differences in final loss. The intervals hold together (Bonferroni, 95%).
 
         They include the probe's sampling error, since a choice is made for unseen rows.
         """
-        pairs = [(x, y) for x, y in permutations(self._final, 2) if x[0] == y[0]]
         table = []
-        for x, y in pairs:
-            rows = self._final[x].merge(self._final[y], on=["seed", "repeat"])
-            units = self.units(rows.assign(gap=rows["loss_x"] - rows["loss_y"]), "gap")
-            ours, theirs = (rows.reindex(columns=[f"{p}_{s}" for p in PROBE_PARTS]) for s in "xy")
-            parts = (ours - theirs.to_numpy()).mean().dropna()
-            mean, low, high, *_ = crossed_interval(units, parts, level=1 - 0.05 / (len(pairs) / 2))
-            where = {"task": x[0], "choice": x[1], "against": y[1]}
-            table.append(
-                {
-                    **where,
-                    "mean": mean,
-                    "low": low,
-                    "high": high,
-                    "unit": self.unit,
-                    "n": len(units),
-                }
-            )
+        for (task, choice, against), excess in self._excesses.items():
+            (mean,), (low,), (high,) = excess.mean, *excess.interval()
+            row = {"task": task, "choice": choice, "against": against}
+            row |= {"mean": mean, "low": low, "high": high, "unit": self.unit}
+            effect = excess.effect(self.margin(), self.noise_floor.get("loss", 0))
+            table.append({**row, "n": len(excess.units), "effect": effect})
         return pd.DataFrame(table)
+
+    def compared(self) -> Table:
+        return Table(self.frame, ["task", "choice"], "loss", "held-out loss", "step")
 
     @property
     def recommendation(self) -> str:
@@ -88,13 +107,12 @@ class SwitchResult(Result):
         sound = [choice for choice in choices if choice not in failed]
         if not sound or self.unsound(self.frame[self.frame["choice"].isin(sound)]):
             return NO_VERDICT, [], []
-        margin, floor = self.margin("loss") or 0, self.noise_floor.get("loss", 0)
         table = self.contrasts[
             self.contrasts["choice"].isin(sound) & self.contrasts["against"].isin(sound)
         ]
-        ends = {key: rows["high"] for key, rows in table.groupby(["choice", "against"])}
-        beats = {key for key, high in ends.items() if (high < -max(margin, floor)).any()}
-        no_worse = {key for key, high in ends.items() if (high + floor < margin).all()}
+        effects = {key: set(rows["effect"]) for key, rows in table.groupby(["choice", "against"])}
+        beats = {(y, x) for (x, y), found in effects.items() if "harmful" in found}
+        no_worse = {key for key, found in effects.items() if found == {"harmless"}}
         running = [y for y in sound if not any((x, y) in beats & no_worse for x in sound)]
         out = [choice for choice in choices if choice not in running]
         best = [x for x in running if all((x, y) in no_worse for y in sound if y != x)]
@@ -137,7 +155,7 @@ class SwitchResult(Result):
 
     def _advice(self) -> tuple[str, str]:
         answer, running, out = self._decision
-        margin = f"{self.margin('loss'):g}"
+        margin = f"{self.margin():.3g}"
         if answer == NO_VERDICT:
             return (
                 "No verdict.",
@@ -165,8 +183,8 @@ class SwitchResult(Result):
         if answer == "cannot tell":
             return (
                 "Cannot tell.",
-                f"The intervals do not settle it to within {margin}; more {self.unit}s, or a "
-                f"larger probe, would help.{ruled_out}",
+                f"The intervals leave it open at a margin of {margin}: {self._cure(running)}."
+                f"{ruled_out}",
             )
         equals = f" As good: {', '.join(running[1:])}." if running[1:] else ""
         return (
@@ -174,6 +192,17 @@ class SwitchResult(Result):
             f"No other choice that stayed finite is better by {margin} in loss on any task."
             f"{equals}{ruled_out}",
         )
+
+    def _cure(self, running: list[str]) -> str:
+        """What would show the choice with the lowest mean loss to be no worse than the others."""
+        means = self.summary[self.summary["choice"].isin(running)].groupby("choice")["mean"].mean()
+        table = self.contrasts[self.contrasts["effect"] == "unclear"]
+        own = table[table["choice"] == means.idxmin()]
+        keys = (own if len(own) else table)[["task", "choice", "against"]].itertuples(index=False)
+        unclear = [self._excesses[tuple(key)] for key in keys]
+        if not unclear:
+            return "no choice is within the margin of all the others, so try a wider margin="
+        return self.what_would_settle(unclear, self.margin(), self.noise_floor.get("loss", 0))
 
     def sections(self) -> list[Section]:
         first, floor = self.frame["choice"].iloc[0], self.noise_floor.get("loss", 0)
@@ -207,7 +236,7 @@ class SwitchResult(Result):
                 lines,
                 f"At the end, {task} task",
                 f"loss minus that of {first}",
-                self.margin("loss") or 0,
+                self.margin(),
                 "margin",
             )
             figures.append((figure, f"Each dot is one {self.unit}."))

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from trainmem.engines.engine import SKIPPED, Engine
+from trainmem.engines.engine import SKIPPED, Engine, Watch
 from trainmem.engines.loop import LoopEngine
 from trainmem.engines.phase import Draw, Phase, as_phase, changes, steps, window
 from trainmem.errors import InputError
@@ -18,7 +18,8 @@ from trainmem.state.rng import global_generators, reseed, seed_for
 from trainmem.state.snapshot import State
 
 Drawn = dict[str, Phase]  # the phases of one repeat, by name
-Row = Mapping[str, Any]  # a value is one for all replicas, or an array with one for each
+# A value is one for all replicas, or an array with one for each. A second axis makes several rows.
+Row = Mapping[str, Any]
 Histories = Callable[[np.random.Generator], Any]
 
 
@@ -52,6 +53,12 @@ class Branches:
         if part is not None:
             phases = [window(phase, part.start, part.stop) for phase in phases]
         return self.engine.advance(states, phases, Draw(self.seed, self.repeats, key or name))
+
+    def track(
+        self, state: State, phases: Sequence[Phase], key: str, watch: Watch
+    ) -> tuple[np.ndarray, State | None]:
+        """As `Engine.track`. Branches with one `key` draw alike."""
+        return self.engine.track(state, phases, Draw(self.seed, self.repeats, key), watch)
 
     def diverge(self) -> tuple[State, State]:
         """The states after A and after A′."""
@@ -146,10 +153,21 @@ class Measurement(ABC):
 
     def table(self, run: Branches) -> pd.DataFrame:
         rows, count = self.rows(run), len(run.repeats)
+        shapes = [(count, max(map(_width, row.values()))) for row in rows]
         columns = {
-            name: np.stack([np.broadcast_to(row[name], count) for row in rows], axis=1).ravel()
+            name: np.hstack(
+                [_spread(r[name], s) for r, s in zip(rows, shapes, strict=True)]
+            ).ravel()
             for name in rows[0]
         }
-        return pd.DataFrame(
-            {"seed": run.seed, "repeat": np.repeat(run.repeats, len(rows)), **columns}
-        )
+        repeats = np.repeat(run.repeats, sum(width for _, width in shapes))
+        return pd.DataFrame({"seed": run.seed, "repeat": repeats, **columns})
+
+
+def _width(value: Any) -> int:
+    return value.shape[1] if getattr(value, "ndim", 0) == 2 else 1
+
+
+def _spread(value: Any, shape: tuple[int, int]) -> np.ndarray:
+    array = np.asarray(value)
+    return np.broadcast_to(array[:, None] if array.ndim == 1 else array, shape)

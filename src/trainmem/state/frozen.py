@@ -24,6 +24,7 @@ class FrozenAdapter:
     def __init__(self, frozen: Mapping[Key, Tensor]) -> None:
         self._frozen = frozen
         small = sum(tensor.nbytes for tensor in frozen.values()) <= BACKUP_BYTES
+        self.is_large = not small
         self._backup = copied(dict(frozen)) if small else {}
         self._sums = (
             {} if small else {key: tensor_checksum(tensor) for key, tensor in frozen.items()}

@@ -7,7 +7,7 @@ LEAST_MARGIN = 0.01  # of the loss; a default margin is never smaller
 
 
 def effect_of(low: np.ndarray, high: np.ndarray, margin: float) -> str:
-    """From a band around the excess loss at each step, which must hold for all steps at once."""
+    """From bounds on the excess loss at each step. `low` must hold for all steps at once."""
     if (low > margin).any():
         return "harmful"
     return "harmless" if (high <= margin).all() else "unclear"

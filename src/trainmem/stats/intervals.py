@@ -32,20 +32,6 @@ def t_interval(units: ArrayLike, level: float = 0.95) -> Estimate:
     return _student(float(values.mean()), float(error), len(values) - 1, level)
 
 
-def crossed_interval(rows: ArrayLike, columns: ArrayLike, level: float = 0.95) -> Estimate:
-    """For the mean of a table whose rows and columns are both sampled, from the means of each.
-
-    The two variances add, with Satterthwaite's degrees of freedom. The interaction is in both,
-    so the interval errs on the wide side.
-    """
-    samples = [np.asarray(means, dtype=float) for means in (rows, columns)]
-    if min(map(len, samples)) < 2 or not np.ptp(samples[1]):
-        return t_interval(rows, level)
-    variances = np.array([means.var(ddof=1) / len(means) for means in samples])
-    freedom = variances.sum() ** 2 / (variances**2 / [len(means) - 1 for means in samples]).sum()
-    return _student(float(samples[0].mean()), math.sqrt(variances.sum()), freedom, level)
-
-
 def bootstrap_t(units: ArrayLike, statistic: Callable[[np.ndarray], float]) -> Estimate:
     """A t interval for a function of the units' mean, with the bootstrap's standard error.
 

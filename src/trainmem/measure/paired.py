@@ -1,0 +1,81 @@
+"""What the measurements of held-out loss share: branches scored step by step, in pairs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from trainmem.engines.engine import Watch
+from trainmem.engines.learner import OnBatch, check_takes_model_and_batch
+from trainmem.engines.loop import LoopEngine
+from trainmem.engines.phase import Phase, window
+from trainmem.errors import InputError, check_count
+from trainmem.results.excess import EXCESS_PARTS
+from trainmem.runner.measurement import Branches, Drawn, Histories, Measurement, Row
+from trainmem.state.snapshot import State
+
+PLACEBO_STEPS = 10  # state outside the Learner shows at once, and noise is in the intervals anyway
+PLACEBO = "placebo"
+POINTS = 1000
+
+
+def readings(steps: int, points: int) -> list[int]:
+    """Every step, or `points` of them that lie closer at the start, where most happens."""
+    if steps <= points:
+        return list(range(1, steps + 1))
+    extra = np.geomspace(steps - points + 1, 1, points)[::-1] - 1
+    return (np.arange(1, points + 1) + extra.round().astype(int)).tolist()
+
+
+class Paired(Measurement):
+    def __init__(self, histories: Histories, metric: OnBatch | None, points: int) -> None:
+        check_count("points", points)
+        check_takes_model_and_batch("metric", metric)
+        self.histories, self.metric, self.points = histories, metric, points
+        self.lengths: set[int] = set()
+
+    def settings(self) -> dict[str, Any]:
+        name = getattr(self.metric, "__name__", "metric").replace("<lambda>", "metric")
+        return {"metric": self.metric and name, "points": self.points}
+
+    def with_placebo(self, drawn: Drawn) -> Drawn:
+        self.lengths.update(map(len, drawn.values()))
+        if len(self.lengths) > 1:
+            raise InputError(
+                f"One run has {min(self.lengths)} batches and another {max(self.lengths)}; losses "
+                "are compared step by step, so give them all the same number."
+            )
+        return {**drawn, PLACEBO: window(next(iter(drawn.values())), 0, PLACEBO_STEPS)}
+
+    def placebo_path(self, drawn: Drawn) -> list[str]:
+        return [PLACEBO]
+
+    def prepare(self, loop: LoopEngine) -> list[str]:
+        self.scorer = loop.scorer(metric=self.metric)
+        return []
+
+    @property
+    def steps(self) -> list[int]:
+        return readings(max(self.lengths), self.points)
+
+    def losses(
+        self, run: Branches, state: State, phases: Sequence[Phase], key: str = "b"
+    ) -> np.ndarray:
+        """As (replica, reading, whole and parts)."""
+        return run.track(state, phases, key, Watch([self.scorer], self.steps))[0][:, :, 0]
+
+    def reference(
+        self, run: Branches, phases: Sequence[Phase], name: str
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The losses from the state as it is, and for each replica why no weight moved, or ""."""
+        table, end = run.track(run.start, phases, "b", Watch([self.scorer], self.steps, end=True))
+        assert end is not None
+        return table[:, :, 0], run.stalled([run.start], [end], name)
+
+    def row(self, losses: np.ndarray, reference: np.ndarray) -> Row:
+        whole, *parts = np.moveaxis(losses - reference, -1, 0)
+        return {
+            "step": np.array([self.steps]),
+            **{"loss": losses[..., 0], "reference": reference[..., 0], "excess": whole},
+            **dict(zip(EXCESS_PARTS, parts, strict=True)),
+        }
