@@ -20,7 +20,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import trainmem as tm
 from trainmem.engines.stepping import Stepper
 from trainmem.stats.decay import decay
-from trainmem.stats.intervals import crossed_interval, t_interval, verdict
+from trainmem.stats.excess import Excess
+from trainmem.stats.intervals import Estimate, t_interval, verdict
 from trainmem.zoo.optimizers import OPTIMIZERS
 
 TRIALS = 1000
@@ -136,7 +137,11 @@ def switch():
             runs = [
                 some[:, rng.integers(table.shape[1], size=rows)] for some in draws(table, count)
             ]
-            both = [crossed_interval(r.mean(1), r.mean(0).reshape(16, -1).mean(1)) for r in runs]
+            parts = [run.mean(0).reshape(16, -1).mean(1, keepdims=True) for run in runs]
+            ends = (
+                Excess(r.mean(1)[:, None], p).interval() for r, p in zip(runs, parts, strict=True)
+            )
+            both = [Estimate(0, low[0], high[0]) for low, high in ends]
             fixed = [t_interval(run.mean(1)) for run in runs]
             rates = (
                 np.mean([e.low <= table.mean() <= e.high for e in own]) for own in (both, fixed)

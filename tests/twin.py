@@ -32,6 +32,18 @@ def probabilities(pair, probe=toys.PROBE):
         return torch.cat([model(x) for x, _ in probe]).softmax(1).numpy()
 
 
+def losses(pair, batches, factors=None, probe=toys.PROBE):
+    """The held-out loss after each step, with each step's learning rate times its factor."""
+    model, optimizer = copy.deepcopy(pair)
+    rate, found = optimizer.param_groups[0]["lr"], []
+    for batch, factor in zip(batches, factors or [1] * len(batches), strict=True):
+        optimizer.param_groups[0]["lr"] = rate * factor
+        toys.step(model, optimizer, batch)
+        judged = copy.deepcopy(model).eval()
+        found.append(np.mean([toys.loss(judged, each).item() for each in probe]))
+    return np.array(found)
+
+
 def distances(first, second, probe=toys.PROBE):
     rows = list(zip(probabilities(first, probe), probabilities(second, probe), strict=True))
     return {

@@ -16,6 +16,7 @@ _EXPORTS = {
     "memory_curve": "measure.curve:memory_curve",
     "tomography": "measure.tomography:tomography",
     "impact": "measure.impact:impact",
+    "order_cost": "measure.order:order_cost",
     "compare": "results.comparison:compare",
     "switch": "measure.switch:switch",
     "probe_sensitivity": "measure.sensitivity:probe_sensitivity",

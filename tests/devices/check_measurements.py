@@ -20,6 +20,8 @@ MEASUREMENTS = {
         tm.tomography, histories={"x": toys.PROBE32, "y": toys.PROBE32[:1]}, slots=2
     ),
     "switch": partial(tm.switch, data=lambda rng: toys.histories32(rng)[0], lr=0.1, points=1),
+    "impact": partial(tm.impact, data=lambda rng: toys.histories32(rng)[0]),
+    "order_cost": partial(tm.order_cost, stream=toys.PROBE32),
 }
 
 

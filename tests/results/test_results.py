@@ -31,6 +31,10 @@ MEASUREMENTS = {
     "probe_sensitivity": partial(tm.probe_sensitivity, histories=toys.histories),
     "tomography": partial(tm.tomography, histories=named),
     "switch": partial(tm.switch, data=named, lr=0.1),
+    "impact": partial(
+        tm.impact, data=lambda rng: toys.histories(rng)[0], changes={AWKWARD: "optimizer reset"}
+    ),
+    "order_cost": partial(tm.order_cost, stream={AWKWARD: lambda rng: toys.histories(rng)[0]}),
 }
 
 
@@ -67,6 +71,18 @@ def test_a_model_that_always_diverges_gets_no_verdict(tmp_path, name):
     with pytest.warns(tm.TrainmemWarning, match="2 of 2 repeats failed"):
         result = MEASUREMENTS[name](learner, probe=toys.PROBE, repeats=2)
     assert "No verdict." in result.report(tmp_path).read_text() and "No verdict." in str(result)
+
+
+@pytest.mark.parametrize("name", MEASUREMENTS)
+def test_each_kind_can_be_compared(name):
+    def measured(optimizer):
+        return MEASUREMENTS[name](toys.trained(optimizer=optimizer), probe=toys.PROBE, repeats=2)
+
+    both = tm.compare({"sgd": (first := measured(toys.momentum)), AWKWARD: measured(toys.adamw)})
+    assert both.summary.query("result == 'sgd'")["mean"].equals(first.summary["mean"])
+    assert both.contrasts["paired"].all() and both.contrasts["mean"].abs().max() > 0
+    assert "nan" not in str(both) and json.loads(to_json(both.to_dict()))["measurement"] == name
+    assert both.plot(ax=(mine := Figure().subplots())) is mine.figure and mine.has_data()
 
 
 def test_the_plot_has_one_dot_for_each_seed():

@@ -9,7 +9,8 @@ from scipy import stats
 
 from trainmem.stats import precision, shapley
 from trainmem.stats.decay import decay, half_life
-from trainmem.stats.intervals import crossed_interval, pooled_bootstrap, t_interval, verdict
+from trainmem.stats.excess import Excess
+from trainmem.stats.intervals import pooled_bootstrap, t_interval, verdict
 
 
 def seeds_and_repeats(rng, seeds, repeats, between=0.25):
@@ -120,7 +121,8 @@ def test_the_interval_over_repeats_and_probe_rows_covers():
         + rng.normal(0, 2, (1000, 1, 16))
         + rng.normal(size=(1000, 4, 16))
     )
-    assert 0.92 <= np.mean([covers(crossed_interval(t.mean(1), t.mean(0))) for t in tables]) <= 0.98
+    low, high = Excess(tables.mean(2).T, tables.mean(1).T).interval()
+    assert 0.92 <= np.mean((low <= 0) & (high >= 0)) <= 0.98
 
 
 def test_half_life_at_its_edges():

@@ -150,6 +150,7 @@ def test_early_stopping_looks_from_64_repeats_on(tmp_path):
         ("tomography", "{ slots = 2 }"),
         ("switch", "{ lr = 0.01 }"),
         ("probe_sensitivity", "{}"),
+        ("impact", "{ changes = 'Moments zeroed' }"),
     ],
 )
 def test_every_measurement_can_be_a_cell(tmp_path, measurement, options):
@@ -158,6 +159,20 @@ def test_every_measurement_can_be_a_cell(tmp_path, measurement, options):
     )
     assert {row["optimizer"] for row in printed["summary"]} == {"momentum", "adamw"}
     assert tm.load(tmp_path / "out").cells["adamw"].manifest["measurement"] == measurement
+
+
+def test_a_study_takes_the_users_own_change_and_metric(tmp_path):
+    code = "def halved(learner): learner.model[1].weight.data /= {}\n"
+    code += "def size(model, batch): return model[1].weight.norm()"
+    lines = (
+        "measurement = 'impact'",
+        "options = { changes = ['mine.py:halved'], metric = 'mine.py:size' }",
+    )
+    (tmp_path / "mine.py").write_text(code.format(2))
+    printed = succeeded(run(tmp_path, *lines, "repeats = 2"))
+    assert {(row["change"], row["mean"] < -1) for row in printed["summary"]} == {("halved", True)}
+    (tmp_path / "mine.py").write_text(code.format(4))
+    assert "mine.py" in refused(run(tmp_path, *lines, "repeats = 2"))
 
 
 def test_own_parts_a_failing_cell_and_changed_code(tmp_path):

@@ -142,6 +142,9 @@ class BatchedEngine(Engine):
         self, state: State, phases: Sequence[Phase], draw: Draw, watch: Watch
     ) -> tuple[np.ndarray, State | None]:
         groups, schedule = self._schedule(state, _common_steps(phases))
+        if self.loop.device.type == "cpu":
+            _keep_freed_memory()
+            groups = list(map(self._fused, groups)) if watch.may_fuse else groups
         batches = (_stack(column, self.loop.device) for column in zip(*phases, strict=True))
         stepping = self._stepping(state, None, batches, groups)
         values: Mapping[Key, Any] = state
@@ -153,16 +156,28 @@ class BatchedEngine(Engine):
             *_, values = stepping
         return np.stack(found, axis=1), State({**values, **schedule}) if watch.end else None
 
+    def _fused(self, groups: Groups) -> Groups:
+        """Adam's fused kernel makes one pass over the stacked tensors, in place of eight."""
+        plain = all(
+            self.loop.base[k].dtype in (torch.float32, torch.float64) for k in self._weights
+        )
+        return [
+            [{**group, "fused": True, "foreach": None} for group in own]
+            if plain and type(optimizer) in (optim.Adam, optim.AdamW)
+            else own
+            for optimizer, own in zip(self.learner.optimizers, groups, strict=True)
+        ]
+
     def _scores(self, values: Mapping[Key, Any], scorers: Sequence[Scorer]) -> np.ndarray:
         own = {key: values[key] for key in self._weights}
         own.update((key, _dense(values[key])) for key in self._buffers)
-        size = self._at_once(max(self.probe, key=lambda chunk: chunk.values))
+        size = self._at_once(max(chunk.shape[0] for chunk in self.probe))
         with evaluating([self.learner.model]):
             return scores([self._each_replica(scorer, own, (), size) for scorer in scorers])
 
-    def _at_once(self, chunk: Chunk) -> int | None:
+    def _at_once(self, rows: int) -> int | None:
         """A few replicas at a time, so that their activations stay in the cache."""
-        return max(1, PROBE_ROWS // chunk.shape[0]) if self.loop.device.type == "cpu" else None
+        return max(1, PROBE_ROWS // rows) if self.loop.device.type == "cpu" else None
 
     def advance(self, states: Sequence[State], phases: Sequence[Phase], draw: Draw) -> list[State]:
         plan = _common_steps(phases)
@@ -288,7 +303,7 @@ class BatchedEngine(Engine):
         values.update((key, _dense(state[key])) for key in self._buffers)
 
         def on(function: Callable[[nn.Module, Any], Any], chunk: Chunk) -> Tensor:
-            batch, size = private_copy(chunk.batch, device), self._at_once(chunk)
+            batch, size = private_copy(chunk.batch, device), self._at_once(chunk.shape[0])
             return self._each_replica(
                 lambda model: unmasked(function(model, batch)), values, (), size
             )
@@ -299,6 +314,11 @@ class BatchedEngine(Engine):
             sums = [widened(on(learner.loss, c)) * len(c.examples) for c in chunks if losses]
         total = torch.stack(sums).sum(0).reshape(replicas) if losses else None
         return Reading(rows[0] if len(rows) == 1 else torch.cat(rows, dim=1), total)
+
+
+def _keep_freed_memory() -> None:
+    """After one large block is freed, glibc keeps smaller ones, which saves their page faults."""
+    torch.empty(30 * 2**20, dtype=torch.uint8)
 
 
 def _is_stacked(key: Key, value: Any) -> bool:

@@ -37,6 +37,7 @@ class Watch(NamedTuple):
     scorers: Sequence[Scorer]
     readings: Sequence[int]  # after how many steps, in rising order; 0 is before the first
     end: bool = False
+    may_fuse: bool = False  # use a fused optimizer, which rounds otherwise than a stored run did
 
 
 class Engine(ABC):

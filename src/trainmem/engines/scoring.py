@@ -50,18 +50,20 @@ class CrossEntropy(Scorer):
             part = np.random.default_rng(0).permutation(len(distinct))[places] % self.parts
             weights[counted, 1 + part] = 1
         self._weights = torch.from_numpy(weights / weights.sum(0)).split(list(map(len, labels)))
-        self._labels = [(own.clamp(min=0)[:, None], own == IGNORED_LABEL) for own in labels]
+        self._labels = [own.clamp(min=0)[:, None] for own in labels]
+        self._ignored = [mask if (mask := own == IGNORED_LABEL).any() else None for own in labels]
         self._device = learner.device
 
     def __call__(self, model: nn.Module) -> Tensor:
-        total: Any = 0
-        for chunk, (labels, ignored), weights in zip(
-            self._chunks, self._labels, self._weights, strict=True
+        sums = []
+        for chunk, labels, ignored, weights in zip(
+            self._chunks, self._labels, self._ignored, self._weights, strict=True
         ):
             outputs = unmasked(self._predict(model, private_copy(chunk.batch, self._device)))
             losses = self._by_row(_at_least_single(chunk.rows(outputs, 1)[0]), labels)
-            total = total + losses.masked_fill(ignored, 0) @ weights.to(losses)
-        return total
+            losses = losses if ignored is None else losses.masked_fill(ignored, 0)
+            sums.append(losses @ weights.to(losses))
+        return sum(sums[1:], sums[0])
 
     def _by_row(self, rows: Tensor, labels: Tensor) -> Tensor:
         if self._kind != "logits":

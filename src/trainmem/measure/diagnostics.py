@@ -8,7 +8,7 @@ from torch import nn
 
 from trainmem.engines.loop import LoopEngine
 from trainmem.engines.phase import Draw, steps
-from trainmem.measure.switch import FIRST_MOMENTS
+from trainmem.measure.changes import FIRST_MOMENTS
 from trainmem.runner.measurement import Branches, Cost, Drawn, Histories, Measurement, Row
 from trainmem.state.snapshot import State
 

@@ -62,13 +62,15 @@ class Paired(Measurement):
         self, run: Branches, state: State, phases: Sequence[Phase], key: str = "b"
     ) -> np.ndarray:
         """As (replica, reading, whole and parts)."""
-        return run.track(state, phases, key, Watch([self.scorer], self.steps))[0][:, :, 0]
+        watch = Watch([self.scorer], self.steps, may_fuse=True)
+        return run.track(state, phases, key, watch)[0][:, :, 0]
 
     def reference(
         self, run: Branches, phases: Sequence[Phase], name: str
     ) -> tuple[np.ndarray, np.ndarray]:
         """The losses from the state as it is, and for each replica why no weight moved, or ""."""
-        table, end = run.track(run.start, phases, "b", Watch([self.scorer], self.steps, end=True))
+        watch = Watch([self.scorer], self.steps, end=True, may_fuse=True)
+        table, end = run.track(run.start, phases, "b", watch)
         assert end is not None
         return table[:, :, 0], run.stalled([run.start], [end], name)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -55,14 +55,16 @@ def excess_plot(table: pd.DataFrame, by: str, labels: Sequence[str], margin: flo
         for line, (_, rows) in zip(axes.get_lines()[-len(curves) :], curves, strict=True):
             for step in rows.loc[np.isinf(rows["mean"]), "step"][:1]:
                 place = axes.get_xaxis_transform()
-                axes.scatter(step, 1, 50, line.get_color(), "x", transform=place, clip_on=False)
+                axes.scatter(
+                    step, 1, color=line.get_color(), marker="x", transform=place, clip_on=False
+                )
         if margin > 0:
             axes.axhspan(-margin, margin, color=FAINT, alpha=0.25, linewidth=0, zorder=0)
             if finite["mean"].abs().max() > 20 * margin:
                 axes.set_yscale("symlog", linthresh=10 ** np.ceil(np.log10(margin)))
                 axes.yaxis.set_major_formatter("{x:g}")
                 axes.yaxis.set_minor_locator(NullLocator())
-    return cast("Figure", axes.figure.figure)
+    return axes.figure.figure
 
 
 def curve_plot(
@@ -79,7 +81,7 @@ def curve_plot(
     with _curves(table, x, by, labels, floor) as axes:
         if log:
             logarithmic(axes, "y")
-    return cast("Figure", axes.figure.figure)
+    return axes.figure.figure
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import pandas as pd
 
 from trainmem.report.page import Finding, Section
 from trainmem.report.plots import dot_plot
-from trainmem.results.result import Result, number
+from trainmem.results.result import Result, Table, number
 
 MOST_PLOTTED = 20
 _QUESTION = "Where does the memory live?"
@@ -65,6 +65,14 @@ class AttributionResult(Result):
             if not table[name].any()
         ]
         return table.drop(columns=unused).rename(columns={"mean": "share"})
+
+    def compared(self) -> Table:
+        own = [
+            rows.assign(carrier=_name(carrier, part))
+            for (carrier, part, metric), rows in self._rows.items()
+            if metric == self.metric
+        ]
+        return Table(pd.concat(own), ["carrier"], "share", f"share in {self.metric}")
 
     def findings(self) -> list[Finding]:
         limits = (

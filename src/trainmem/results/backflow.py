@@ -8,7 +8,7 @@ import pandas as pd
 
 from trainmem.report.page import Finding, Section
 from trainmem.report.plots import dot_plot
-from trainmem.results.result import Result, number
+from trainmem.results.result import Result, Table, number
 from trainmem.stats.intervals import NO_VERDICT, verdict
 
 if TYPE_CHECKING:
@@ -266,6 +266,10 @@ class BackflowResult(Result):
     def to_dict(self) -> dict[str, Any]:
         contrasts = self.contrasts.to_dict("records")
         return {**super().to_dict(), "hidden_memory": self.hidden_memory, "contrasts": contrasts}
+
+    def compared(self) -> Table:
+        rows = self.frame[self.frame["metric"] == self.metric]
+        return Table(rows, ["condition"], "delta", f"Δ in {self.metric}")
 
     def _figure(self) -> "Figure":
         """Δ under each condition, with a dot for each unit."""

@@ -7,7 +7,7 @@ import pandas as pd
 
 from trainmem.report.page import Finding, Section
 from trainmem.report.plots import curve_plot
-from trainmem.results.result import Result
+from trainmem.results.result import Result, Table
 from trainmem.stats.decay import Decay, decay
 
 _REPEAT = ["seed", "repeat"]
@@ -93,6 +93,10 @@ class CurveResult(Result):
     def brief(self) -> pd.DataFrame:
         table = self.summary[self.summary["metric"] == self.metric]
         return table if table["noise_floor"].any() else table.drop(columns="noise_floor")
+
+    def compared(self) -> Table:
+        rows = self._whole[self._whole["metric"] == self.metric]
+        return Table(rows, ["condition"], "distance", f"{self.metric} distance", "step")
 
     def findings(self) -> list[Finding]:
         limits = (

@@ -17,7 +17,7 @@ from trainmem.stats.excess import PARTS, Excess, default_margin, recovery
 
 EXCESS_PARTS = [f"excess_part_{index}" for index in range(PARTS)]
 UNCHANGED, UNREAD = "changes nothing", "not read by the loss"
-MOST_NAMED = 4  # in a sentence
+MOST_NAMED, CURVES = 4, 8  # in a sentence, and in a plot
 _REPEAT = ["seed", "repeat"]
 
 
@@ -25,7 +25,7 @@ class Curve(NamedTuple):
     """One branch against its reference, over the repeats in which the reference stayed finite."""
 
     steps: np.ndarray
-    excess: Excess  # of the repeats in which the branch stayed finite too
+    excess: Excess  # 0 from the first step at which the branch had diverged in some repeat
     diverged: np.ndarray  # by step, the repeats in which it had not
     note: str
 
@@ -70,7 +70,8 @@ class ExcessResult(Result):
     def _curves(self) -> dict[str, Curve]:
         groups = dict(iter(self._sound.groupby(self.key, sort=False)))
         steps = self.frame["step"].unique()
-        empty = Curve(steps, Excess(*[np.empty((0, len(steps)))] * 2), 0 * steps, "")
+        none = np.empty((0, len(steps)))
+        empty = Curve(steps, Excess(none, none), 0 * steps, "")
         names = self.frame[self.key].unique()
         return {name: self._curve(groups[name]) if name in groups else empty for name in names}
 
@@ -79,7 +80,7 @@ class ExcessResult(Result):
         table = rows[["excess", *EXCESS_PARTS]].to_numpy().reshape(-1, len(steps), 1 + PARTS)
         lost = np.logical_or.accumulate(np.isnan(table[..., 0]), axis=1)
         # Steps before the first divergence keep all of their repeats.
-        table, unit = np.where(lost.any(0)[:, None], 0, table), self.unit_of(rows)[:: len(steps)]
+        table, unit = np.where(lost.sum(0)[:, None], 0, table), self.unit_of(rows)[:: len(steps)]
         units = np.array([table[unit == each].mean(axis=0) for each in np.unique(unit)])
         parts = units[..., 1:].mean(axis=0).T
         excess = Excess(units[..., 0], parts[np.isfinite(parts).all(1)], self._shared_chance(rows))
@@ -230,8 +231,14 @@ class ExcessResult(Result):
             "order of the data; draw the order from rng to learn about others."
         ]
 
+    def _plotted(self) -> list[list[str]]:
+        """The branches that belong in one plot."""
+        return [list(self.brief()[self.key])]
+
     def sections(self) -> list[Section]:
-        names, size = list(self.brief()[self.key]), 6  # curves that one panel can show
+        panels = [
+            own[at : at + CURVES] for own in self._plotted() for at in range(0, len(own), CURVES)
+        ]
         labels = (f"Excess over {self.reference}", "step", f"excess held-out {self.metric}")
         caption = (
             f"Paired with {self.reference}; above the grey margin is worse. Bands are 95% "
@@ -240,16 +247,8 @@ class ExcessResult(Result):
         )
         curves = self.summary.set_index(self.key)
         figures = [
-            (
-                excess_plot(
-                    curves.loc[names[first : first + size]].reset_index(),
-                    self.key,
-                    labels,
-                    self._margin,
-                ),
-                caption,
-            )
-            for first in range(0, len(names), size)
+            (excess_plot(curves.loc[names].reset_index(), self.key, labels, self._margin), caption)
+            for names in panels
         ]
         text = (
             "peak and final are mean excesses, and low and high are the final one's interval. "

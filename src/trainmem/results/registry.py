@@ -4,6 +4,7 @@ from trainmem.results.attribution import AttributionResult
 from trainmem.results.backflow import BackflowResult
 from trainmem.results.curve import CurveResult
 from trainmem.results.impact import ImpactResult
+from trainmem.results.order import OrderResult
 from trainmem.results.result import Result
 from trainmem.results.sensitivity import SensitivityResult
 from trainmem.results.switch import SwitchResult
@@ -16,6 +17,7 @@ _KINDS: list[type[Result]] = [
     TomographyResult,
     SwitchResult,
     ImpactResult,
+    OrderResult,
     SensitivityResult,
 ]
 RESULTS = {kind.measurement: kind for kind in _KINDS}

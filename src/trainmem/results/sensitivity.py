@@ -9,7 +9,7 @@ from scipy.special import stdtrit
 
 from trainmem.report.page import Finding, Section
 from trainmem.report.plots import dot_plot
-from trainmem.results.result import Result, number
+from trainmem.results.result import Result, Table, number
 
 _QUESTION = "Is the probe large enough?"
 
@@ -32,6 +32,10 @@ class SensitivityResult(Result):
 
     def brief(self) -> pd.DataFrame:
         return self.summary[self.summary["metric"] == self.metric].drop(columns="noise_floor")
+
+    def compared(self) -> Table:
+        rows = self.frame[(self.frame["metric"] == self.metric) & (self.frame["subset"] == 0)]
+        return Table(rows, ["size"], "delta", f"Δ in {self.metric}")
 
     def findings(self) -> list[Finding]:
         limits = (

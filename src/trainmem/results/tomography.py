@@ -6,7 +6,7 @@ import pandas as pd
 
 from trainmem.report.page import Finding, Section
 from trainmem.report.plots import curve_plot, dot_plot
-from trainmem.results.result import Result, number
+from trainmem.results.result import Result, Table, number
 
 ENOUGH_R2 = 0.95
 MOST_PLOTTED = 12
@@ -65,6 +65,12 @@ class TomographyResult(Result):
         table = self.summary[self.summary["metric"].isin(["rms", "r2", self.metric])]
         smaller = self.summary[self.summary["term"] == "interaction"].sort_values("mean").index[:-6]
         return table.drop(index=smaller, columns="noise_floor")
+
+    def compared(self) -> Table:
+        rows = self.frame[self.frame["term"] == "effect"]
+        return Table(
+            rows.assign(lag=rows["lag"].map("lag {:g}".format)), ["lag"], "value", "effect"
+        )
 
     def findings(self) -> list[Finding]:
         limits = (

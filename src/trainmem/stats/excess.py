@@ -11,6 +11,7 @@ from trainmem.stats.effect import LEAST_MARGIN, effect_of
 
 PARTS = 16  # disjoint parts of a probe, whose spread gives its sampling error
 CAP = 10  # margins; see `Excess.effect`
+HARDLY = 0.7  # of a variance; a ratio above this is too often chance
 _FACTORS = (1, 2, 4, 8, 16, 32, 64)
 
 
@@ -101,6 +102,21 @@ def default_margin(losses: list[np.ndarray]) -> float:
     variances = [table.var(axis=0, ddof=1).mean() for table in losses if len(table) > 1]
     level = np.mean([np.abs(table).mean() for table in losses])
     return float(max(math.sqrt(np.mean(variances or [0])), LEAST_MARGIN * level))
+
+
+def unaveraged_variance(
+    losses: list[np.ndarray], reference: list[np.ndarray]
+) -> np.ndarray | float:
+    """A stream whose order hardly varies has the same luck in every repeat, good or bad.
+
+    The variance of that luck is what its losses lack of the variance between reshuffles.
+    """
+    if any(len(table) < 2 for table in losses):
+        return 0.0
+    ours, theirs = (np.mean([t.var(axis=0, ddof=1) for t in own], 0) for own in (losses, reference))
+    known = np.isfinite(ours) & (theirs > 0)
+    ratio = float(np.median(ours[known] / theirs[known])) if known.any() else 1.0
+    return theirs * (1 - ratio) if ratio < HARDLY else 0.0
 
 
 def recovery(steps: np.ndarray, excess: np.ndarray, margin: float) -> float:

@@ -32,6 +32,19 @@ def t_interval(units: ArrayLike, level: float = 0.95) -> Estimate:
     return _student(float(values.mean()), float(error), len(values) - 1, level)
 
 
+def welch_interval(first: ArrayLike, second: ArrayLike, level: float = 0.95) -> Estimate:
+    """For the difference of the means of two independent samples."""
+    samples = [np.asarray(units, dtype=float) for units in (first, second)]
+    gap = t_interval(first).mean - t_interval(second).mean
+    if min(map(len, samples)) < 2:
+        return Estimate(gap)
+    variances = np.array([units.var(ddof=1) / len(units) for units in samples])
+    if not variances.any():
+        return _certain(gap)
+    freedom = variances.sum() ** 2 / (variances**2 / [len(units) - 1 for units in samples]).sum()
+    return _student(gap, math.sqrt(variances.sum()), freedom, level)
+
+
 def bootstrap_t(units: ArrayLike, statistic: Callable[[np.ndarray], float]) -> Estimate:
     """A t interval for a function of the units' mean, with the bootstrap's standard error.
 

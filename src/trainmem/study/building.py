@@ -24,6 +24,7 @@ from trainmem.measure.attribution import Attribution
 from trainmem.measure.backflow import Backflow
 from trainmem.measure.curve import Curve
 from trainmem.measure.diagnostics import LONGEST, Diagnostics
+from trainmem.measure.impact import Impact
 from trainmem.measure.sensitivity import Sensitivity
 from trainmem.measure.switch import Switch
 from trainmem.measure.tomography import Tomography
@@ -31,15 +32,16 @@ from trainmem.runner.counts import Counts
 from trainmem.runner.measurement import Histories, Measurement
 from trainmem.runner.seeds import Job
 from trainmem.runner.work import built
+from trainmem.state.inventory import as_list
 from trainmem.state.rng import global_generators, global_state_preserved, reseed
 from trainmem.study.code import Code, is_own, resolve
-from trainmem.study.settings import Cell, Optimizer, Regime, Study
+from trainmem.study.settings import Cell, Optimizer, Regime, Study, short
 from trainmem.zoo.augmentations import AUGMENTATIONS
 from trainmem.zoo.data import Data, Examples
 from trainmem.zoo.models import MODELS
 from trainmem.zoo.optimizers import OPTIMIZERS
 
-_KINDS: list[Any] = [Backflow, Attribution, Curve, Tomography, Switch, Sensitivity]
+_KINDS: list[Any] = [Backflow, Attribution, Curve, Tomography, Switch, Sensitivity, Impact]
 MEASUREMENTS = {kind.name: kind for kind in _KINDS}
 DIAGNOSTIC_ROWS = 512
 
@@ -169,12 +171,20 @@ class Recipe:
                 regime.k,
             )
         draw, options = self.histories(regime), dict(study.options)
-        # The built-in histories give A, A′ and B; these two measurements need other shapes.
+        # The built-in histories give A, A′ and B; these measurements need other shapes.
         if study.measurement == "tomography" and not is_own(regime.histories):
             draw = partial(_first_two_named, draw)
         if study.measurement == "switch" and not is_own(regime.histories):
             draw, options["old_probe"] = partial(_only_b, draw), self.probe()
+        if study.measurement == "impact":
+            draw = draw if is_own(regime.histories) else partial(_only_b, draw)
+            named = {short(c): self._own(c) if is_own(c) else c for c in _changes(study)}
+            options["changes"] = named or None
+            options["metric"] = self._own(options["metric"]) if "metric" in options else None
         return MEASUREMENTS[study.measurement](draw, **options)
+
+    def _own(self, reference: str) -> Callable[..., Any]:
+        return resolve(reference, {}, "function", self.code)
 
     def job(self) -> Job:
         new_task = self.study.measurement == "switch"
@@ -201,13 +211,21 @@ def references(study: Study, cell: Cell) -> list[str]:
         regime.a_prime,
         regime.b,
         base.augmentation,
+        *_changes(study),
+        *([study.options["metric"]] if "metric" in study.options else []),
     ]
+
+
+def _changes(study: Study) -> list[str]:
+    given = study.options.get("changes", [])
+    return [name if is_own(name) else name.lower() for name in as_list(given)]
 
 
 def check_options(study: Study) -> None:
     check_choice("measurement", study.measurement, MEASUREMENTS)
     hints = get_type_hints(MEASUREMENTS[study.measurement].__init__)
     known = list(hints)[1:-1]  # without the histories and the return type
+    hints |= {"changes": str | list[str], "metric": str}  # a file names its functions
     for name in study.options:
         check_choice(
             f"option of {study.measurement}",

@@ -1,0 +1,239 @@
+"""Results of one kind side by side, with their differences from the first."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from trainmem.errors import InputError
+from trainmem.report.base import BaseResult
+from trainmem.report.page import Finding, Section
+from trainmem.report.plots import curve_plot, dot_plot
+from trainmem.report.tables import table_text
+from trainmem.results.loading import load
+from trainmem.results.result import Result, number
+from trainmem.stats.intervals import t_interval, welch_interval
+
+MOST_PLOTS, MOST_NAMED = 12, 4
+
+
+def compare(results: Mapping[Any, "Result | str | Path"]) -> "Comparison":
+    """Put results of one measurement in one table, plot and page.
+
+    Each is set against the first. Two results are paired where they have the same seeds, or for
+    single checkpoints the same repeats, since those drew the same batches.
+
+    Args:
+        results: Two or more results, or run folders, by name. A study's `cells` will do.
+
+    Returns:
+        A result whose `summary` stacks theirs, with a `result` column, and whose `contrasts` have
+        the differences from the first.
+
+    Example:
+        >>> import torch, trainmem as tm
+        >>> rows = torch.utils.data.TensorDataset(torch.randn(300, 4), torch.randint(3, (300,)))
+        >>> def measured(momentum):
+        ...     model = torch.nn.Linear(4, 3)
+        ...     learner = tm.Learner(model, torch.optim.SGD(model.parameters(), 0.1, momentum))
+        ...     return tm.backflow(learner, tm.histories.rows(rows), [torch.eye(4)], repeats=2)
+        >>> both = tm.compare({"plain": measured(0), "momentum": measured(0.9)})
+        >>> bool(both.contrasts["paired"].all())
+        True
+    """
+    if not isinstance(results, Mapping) or len({str(name) for name in results}) < 2:
+        raise InputError("compare takes a dict of two or more results: {'name': result, ...}.")
+    named: dict[str, Result] = {}
+    for name, given in results.items():
+        result = load(given) if isinstance(given, str | Path) else given
+        if not isinstance(result, Result):
+            raise InputError(
+                f"{name!r} is a {type(result).__name__}, and compare takes the results of "
+                "measurements such as backflow or impact; for a study, pass its .cells."
+            )
+        named[str(name)] = result
+    for what in ("measurement", "metric"):
+        if len(kinds := {getattr(result, what): name for name, result in named.items()}) > 1:
+            listed = " and ".join(f"{name!r} has {kind}" for kind, name in kinds.items())
+            raise InputError(f"The results must share their {what}, but {listed}.")
+    return Comparison(named)
+
+
+class Comparison(BaseResult):
+    def __init__(self, results: Mapping[str, Result]) -> None:
+        self.results = dict(results)
+        self._tables = {name: result.compared() for name, result in results.items()}
+        self._first = next(iter(results))
+        _, self._keys, self._column, self._label, self._along = self._tables[self._first]
+
+    @staticmethod
+    def _stacked(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+        return pd.concat(tables, names=["result"]).reset_index(0).reset_index(drop=True)
+
+    @cached_property
+    def frame(self) -> pd.DataFrame:
+        return self._stacked({name: result.frame for name, result in self.results.items()})
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        return self._stacked({name: result.summary for name, result in self.results.items()})
+
+    @cached_property
+    def _step(self) -> int | None:
+        """Curves are compared at the last step that all of them have."""
+        if not self._along:
+            return None
+        steps = [set(table.rows[self._along]) for table in self._tables.values()]
+        return max(set.intersection(*steps), default=None)
+
+    @cached_property
+    def _units(self) -> dict[tuple[Any, ...], dict[str, pd.Series]]:
+        """For each figure and result, the mean of each unit, by the unit's number."""
+        found: dict[tuple[Any, ...], dict[str, pd.Series]] = {}
+        for name, (rows, *_) in self._tables.items():
+            rows = rows[rows[self._along] == self._step] if self._along else rows
+            for key, own in rows.groupby(self._keys, sort=False):
+                means = own[self._column].groupby(self.results[name].unit_of(own)).mean()
+                found.setdefault(key, {})[name] = means.dropna()
+        return found
+
+    @cached_property
+    def contrasts(self) -> pd.DataFrame:
+        """Each figure minus the first result's. The intervals hold together (Bonferroni, 95%)."""
+        pairs = [
+            (key, name, units, named[self._first])
+            for key, named in self._units.items()
+            for name, units in named.items()
+            if name != self._first and self._first in named
+        ]
+        rows = []
+        for key, name, ours, theirs in pairs:
+            level, gaps = 1 - 0.05 / len(pairs), (ours - theirs).dropna()
+            same_unit = self.results[name].unit == self.results[self._first].unit
+            paired = same_unit and len(gaps) > 1 and 2 * len(gaps) >= min(len(ours), len(theirs))
+            found = t_interval(gaps, level) if paired else welch_interval(ours, theirs, level)
+            row = {
+                "result": name,
+                "against": self._first,
+                **dict(zip(self._keys, key, strict=True)),
+            }
+            row |= {"mean": found.mean, "low": found.low, "high": found.high, "paired": paired}
+            rows.append({**row, "n": len(gaps if paired else ours)})
+        columns = ["result", "against", *self._keys, "mean", "low", "high", "paired", "n"]
+        return pd.DataFrame(rows, columns=columns)
+
+    def _title(self) -> str:
+        return f"{self.results[self._first].title}: {len(self.results)} results compared"
+
+    def _findings_and_cautions(self) -> tuple[list[Finding], list[str]]:
+        own = [(name, result.findings()[0]) for name, result in self.results.items()]
+        leads = [Finding(f"{name}: {lead.question}", lead.answer) for name, lead in own]
+        cautions = [f"In {n}: {c}" for n, result in self.results.items() for c in result.cautions()]
+        return [self._differences(), *leads, self._limits()], self._mismatches() + cautions
+
+    def _differences(self) -> Finding:
+        question, table = f"Do they differ from {self._first}?", self.contrasts
+        if not len(table):
+            return Finding(question, "They have no figure in common.")
+        floor = max(
+            r.resolution(r.metric) if r.metric in r.noise_floor else 0
+            for r in self.results.values()
+        )
+        shown = table[(table["low"] > floor) | (table["high"] < -floor)]
+        at = f" at step {self._step}" * bool(self._along)
+        if not len(shown):
+            reach = table[["low", "high"]].abs().to_numpy().max()
+            detail = f"The intervals allow differences in {self._label}{at} of up to {reach:.3g}."
+            unknown = "Some have too few repeats for an interval."
+            return Finding(question, "Not shown.", unknown if math.isnan(reach) else detail)
+        largest = shown.iloc[np.argsort(-shown["mean"].abs().to_numpy())[:MOST_NAMED]]
+        listed = "; ".join(
+            f"{row['result']}, {self._name([row[key] for key in self._keys])}: "
+            f"{number(row['mean'])} ({number(row['low'])} to {number(row['high'])})"
+            for row in largest.to_dict("records")
+        )
+        return Finding(
+            question,
+            f"Yes: {', '.join(shown['result'].unique())}.",
+            f"The largest differences in {self._label}{at}: {listed}.",
+        )
+
+    @staticmethod
+    def _name(key: Any) -> str:
+        return " / ".join(map(str, key))
+
+    def _limits(self) -> Finding:
+        apart = self.contrasts.loc[~self.contrasts["paired"].astype(bool), "result"].unique()
+        pairing = f"Not paired, for want of common seeds or repeats: {', '.join(apart)}."
+        single = any(result.unit == "repeat" for result in self.results.values())
+        return Finding(
+            "What this does not show.",
+            "",
+            f"{pairing if len(apart) else 'The differences are paired by seed or repeat.'} Their "
+            "intervals hold together at 95%, for these probe rows"
+            f"{' and these checkpoints' * single}.",
+        )
+
+    def _mismatches(self) -> list[str]:
+        first = self.results[self._first].manifest
+        parts = {"probe": "another probe", "data": "other batches"}
+        return [
+            f"{', '.join(names)} had {words} than {self._first}, which may be a cause of the "
+            "differences."
+            for part, words in parts.items()
+            if (names := [n for n, r in self.results.items() if r.manifest[part] != first[part]])
+        ]
+
+    def brief(self) -> pd.DataFrame:
+        return self._stacked({name: result.brief() for name, result in self.results.items()})
+
+    def _footer(self) -> str:
+        return f"\n\n{table_text(self.brief())}"
+
+    def to_dict(self) -> dict[str, Any]:
+        findings, cautions = self._findings_and_cautions()
+        return {
+            "measurement": self.results[self._first].measurement,
+            **{"findings": list(map(vars, findings)), "cautions": cautions},
+            **{name: getattr(self, name).to_dict("records") for name in ("summary", "contrasts")},
+        }
+
+    def _figure(self) -> Any:
+        lines = {
+            f"{self._name(key)}: {name}": (units.to_numpy(), t_interval(units))
+            for key, named in list(self._units.items())[:MOST_PLOTS]
+            for name, units in named.items()
+        }
+        title = f"At step {self._step}" if self._along else self.results[self._first].title
+        return dot_plot(lines, title, self._label)
+
+    def _curves(self) -> list[tuple[Any, str]]:
+        by = [*self._keys, self._along]
+        curves = self._stacked(
+            {n: self.results[n].summarised(t.rows, by, t.column) for n, t in self._tables.items()}
+        )
+        return [
+            (
+                curve_plot(own, self._along, "result", (self._name(key), self._along, self._label)),
+                "Bands are each result's own 95% intervals, for these probe rows.",
+            )
+            for key, own in list(curves.groupby(self._keys, sort=False))[:MOST_PLOTS]
+        ]
+
+    def sections(self) -> list[Section]:
+        caption = "Each dot is one seed or repeat; the diamond is the mean, with its 95% interval."
+        figures = [(self._figure(), caption), *(self._curves() if self._along else [])]
+        setups = pd.DataFrame(
+            {"result": name, **{key: result.settings()[key] for key in ("learner", "histories")}}
+            for name, result in self.results.items()
+        )
+        return [
+            Section("Side by side", "", figures),
+            Section("Summary", table=self.brief()),
+            Section(f"Differences from {self._first}", table=self.contrasts),
+            Section("Set-ups", table=setups),
+        ]

@@ -1,0 +1,98 @@
+"""The result of `order_cost`: what each order of the data costs, and which one is enough."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from trainmem.report.page import Finding
+from trainmem.results.excess import MOST_NAMED, ExcessResult
+from trainmem.stats.excess import unaveraged_variance
+
+MIMIC = " (Markov mimic)"
+
+
+class OrderResult(ExcessResult):
+    measurement, title = "order_cost", "The cost of an order"
+    key, reference = "order", "the same rows reshuffled"
+
+    def _shared_chance(self, rows: pd.DataFrame) -> np.ndarray | float:
+        return unaveraged_variance(self._by_model(rows, "loss"), self._by_model(rows, "reference"))
+
+    def _own_figures(self, name: str) -> dict[str, Any]:
+        rows = self.frame[self.frame["order"] == name]
+        return {"correlated": rows["correlated"].mean(), "mimic": bool(rows["mimic"].iloc[0])}
+
+    def _with(self, effect: str) -> list[dict[str, Any]]:
+        return [row for row in super()._with(effect) if not row["mimic"]]
+
+    def brief(self) -> pd.DataFrame:
+        return super().brief().sort_index().drop(columns="mimic")
+
+    def _plotted(self) -> list[list[str]]:
+        kinds = self.verdicts.groupby("mimic")["order"]
+        return [list(names) for _, names in kinds]
+
+    @property
+    def recommendation(self) -> str | None:
+        """The cheapest candidate that is shown to be harmless."""
+        return next((row["order"] for row in self._with("harmless")), None)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**super().to_dict(), "recommendation": self.recommendation}
+
+    def _decision(self) -> list[Finding]:
+        own = self.verdicts[~self.verdicts["mimic"]].to_dict("records")
+        times = "; ".join(
+            f"{row['order']}, {row['correlated']:.2g}" for row in own if row["correlated"] > 0
+        )
+        detail = (
+            f"The batches for which gradients stay correlated, where 1 is independent: {times}."
+        ) * bool(times)
+        return [Finding("Is the order good enough?", self._answer(own), detail), *self._mimics()]
+
+    def _answer(self, rows: list[dict[str, Any]]) -> str:
+        effects, best = [row["effect"] for row in rows], self.recommendation
+        if len(rows) == 1:
+            return {
+                "harmless": "Yes: shuffling better would gain nothing that matters.",
+                "harmful": "No: shuffle it better.",
+            }.get(effects[0], "Cannot tell yet.")
+        if best is None:
+            if set(effects) == {"harmful"}:
+                return "No, none of these is: shuffle better than the last."
+            return "None of these is shown to be harmless yet."
+        cheaper = effects[: effects.index("harmless")]
+        doubt = " A cheaper one may do, which is unclear." * ("unclear" in cheaper)
+        return f"Use {best}: it is the cheapest that is shown to be harmless.{doubt}"
+
+    def _mimics(self) -> list[Finding]:
+        """Does the step from one label to the next account for the harm?"""
+        table, sentences = self.verdicts.set_index("order"), []
+        for row in self._with("harmful")[:MOST_NAMED]:
+            if (name := row["order"] + MIMIC) in table.index and math.isfinite(row["peak"]):
+                effect, peak = table.loc[name, ["effect", "peak"]]
+                sentences.append(f"{row['order']}: {effect}, {peak:.3g} against {row['peak']:.3g}.")
+        meaning = (
+            "A mimic keeps only how often each label follows each other one. Where it costs much "
+            "less, the harm comes from longer memory, such as drift. Its effect and peak, against "
+            "the stream's peak:"
+        )
+        question = "Do neighbouring labels explain the harm?"
+        return [Finding(question, "", " ".join([meaning, *sentences]))] if sentences else []
+
+    def _cure(self, curve: Any) -> str:
+        cure = super()._cure(curve)
+        if np.any(curve.excess.shared) and "64 times" in cure:
+            return (
+                "the order hardly differs between repeats, and one order's luck cannot be told "
+                "from its cost; let the stream draw its rows from rng, or pass a wider margin="
+            )
+        return cure
+
+    def _limits(self) -> str:
+        return f"Only the order is priced, and not which rows the stream holds. {super()._limits()}"
+
+    def own_cautions(self) -> list[str]:
+        return []

@@ -1,0 +1,51 @@
+"""Orders of rows: a Markov mimic of their labels, and how long a series stays correlated."""
+
+import numpy as np
+
+
+def markov_order(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A random order of the rows with the same counts of each label following each other one.
+
+    It is a walk that uses every transition once. Such a walk is uniform if the last exits from the
+    labels form a uniform spanning tree (Wilson's algorithm), and the other exits are shuffled.
+    """
+    _, codes = np.unique(labels, return_inverse=True)
+    # Row i is the transition from the label of row i - 1 to its own.
+    by_source = 1 + np.argsort(codes[:-1], kind="stable")
+    exits = np.split(by_source, np.cumsum(np.bincount(codes[:-1], minlength=codes.max() + 1))[:-1])
+    last, rooted = np.zeros(len(exits), int), {codes[-1]}
+    # A transition from a label to itself is never its last, and would only slow the walk.
+    leaving = [own[codes[own] != label] for label, own in enumerate(exits)]
+    for start in range(len(exits)):
+        label = start
+        while label not in rooted:
+            last[label] = leaving[label][rng.integers(len(leaving[label]))]
+            label = codes[last[label]]
+        while start not in rooted:
+            rooted.add(start)
+            start = codes[last[start]]
+    queues = [
+        iter([*rng.permutation(own[own != row]), row]) for own, row in zip(exits, last, strict=True)
+    ]
+    walk = [codes[0]]
+    for _ in range(len(codes) - 1):
+        walk.append(codes[next(queues[walk[-1]])])
+    # Any row of the right label may stand at each place, or rows would keep their predecessors.
+    shuffled, order = rng.permutation(len(codes)), np.empty(len(codes), int)
+    order[np.argsort(walk, kind="stable")] = shuffled[np.argsort(codes[shuffled], kind="stable")]
+    return order
+
+
+def correlation_time(series: np.ndarray) -> float:
+    """1 + 2 Σ ρ(k), for a series of vectors; 1 if they are independent.
+
+    The sum stops at the first pair of lags that is not positive (Geyer's rule). A time that is not
+    well below the length of the series comes out too short.
+    """
+    centred = series - series.mean(axis=0)
+    power = (np.abs(np.fft.rfft(centred, 2 * len(series), axis=0)) ** 2).sum(axis=1)
+    covariances = np.fft.irfft(power)[: len(series) // 2 * 2]
+    if len(series) < 4 or not covariances[0] > 0:
+        return np.nan
+    pairs = covariances.reshape(-1, 2).sum(axis=1) / covariances[0]
+    return max(1.0, float(2 * pairs[np.logical_and.accumulate(pairs > 0)].sum() - 1))
