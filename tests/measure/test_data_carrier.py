@@ -17,13 +17,13 @@ ROWS = TensorDataset(*toys.batches(1, rows=20)[0])
 
 
 class Echo:
-    """Gives back the first value that training has shown it."""
+    """Gives back the last value that training has shown it."""
 
     def __init__(self):
         self.seen = []
 
     def __next__(self):
-        return self.seen[0]
+        return self.seen[-1]
 
 
 def test_memory_is_split_between_the_optimizer_and_the_data_as_in_closed_form():
@@ -40,12 +40,12 @@ def test_memory_is_split_between_the_optimizer_and_the_data_as_in_closed_form():
     learner = toys.scalar(loss=loss, predict=predict, outputs="values", data=echo)
     histories = toys.fixed([0.8, -1.44], [-0.8, 1.44], 1)
     shares = tm.attribute(learner, histories, [0.0], repeats=1).summary.set_index("carrier")
-    by_optimizer, by_data = 0.1 * 0.9 * 1.6, 0.1 * 1.6
-    both = by_data - by_optimizer  # they pull in opposite directions
+    by_optimizer, by_data = 0.1 * 0.9 * 1.6, 0.1 * 2.88
+    both = by_data + by_optimizer
     assert shares.loc[["optimizer", "data"], "alone"].tolist() == pytest.approx(
         [by_optimizer, by_data]
     )
-    assert shares.loc["data", "mean"] == pytest.approx((by_data + both - by_optimizer) / 2)
+    assert shares.loc["data", "mean"] == pytest.approx(by_data)
     assert shares["mean"].sum() == pytest.approx(both) and echo.seen == []
 
 
@@ -105,7 +105,9 @@ def test_a_stateful_loader_goes_on_in_the_branches_and_in_the_callers_loop(shuff
     (learner, plain, _), (_, seen, result) = run(False), run(True)
     toys.assert_same(seen, plain)
     start, batches = (learner.model, learner.optimizers[0]), [batch for batch, _ in plain]
-    assert result.frame["reference"].tolist() == pytest.approx(twin.losses(start, batches[2:8]))
+    same = 3 if shuffle else 6  # after a load, torchdata shuffles its next epoch otherwise
+    expected = twin.losses(start, batches[2 : 2 + same])
+    assert result.frame["reference"].tolist()[:same] == pytest.approx(expected)
     assert result.frame["excess"].all()
     if not shuffle:
         assert result.frame["loss"].tolist() == pytest.approx(twin.losses(start, batches[:6]))

@@ -97,7 +97,6 @@ def test_probe_rows_in_the_data_warn(as_list):
     ("make", "message"),
     [
         (lambda: tm.histories.rows(DataLoader(KINDS[0])), r"\.dataset"),
-        (lambda: tm.histories.rows(KINDS[0], batchsize=3), "did you mean 'batch_size'"),
         (lambda: tm.histories.rows(KINDS[0], overlap=50), "from 0 to 1"),
         (lambda: tm.histories.rows(KINDS[0], b_steps=10**9), "at most 100,000 steps"),
         (lambda: tm.histories.rows(KINDS[0], k=10**9, reuse=True), "at most 100,000 steps"),

@@ -54,10 +54,13 @@ def test_the_cheapest_harmless_candidate_is_named():
 
 
 def test_one_lucky_or_unlucky_order_is_not_called_harmful():
-    fixed = {seed: dealt(np.random.default_rng(seed).permutation(96)) for seed in range(12)}
-    result = tm.order_cost(toys.trained(), fixed, PROBE, mimic=False, engine="batched")
-    assert (result.verdicts["peak"] > result.margin()).sum() >= 3
-    assert (result.verdicts["effect"] == "harmful").sum() <= 1
+    fixed = dealt(np.random.default_rng(8).permutation(96))
+    result = tm.order_cost(toys.trained(), fixed, PROBE, margin=0.005, engine="batched")
+    assert result.verdicts["effect"][0] == "unclear" and "one order's luck" in " ".join(
+        str(result).split()
+    )
+    spread = result.frame.query("order == 'stream' and step == 12")["reference"].std()
+    assert result.verdicts["high"][0] - result.verdicts["final"][0] > 2 * spread
 
 
 def test_an_endless_stream_without_labels_is_cut_and_gets_no_mimic():

@@ -65,12 +65,12 @@ def borrowed(
         engine = LoopEngine(learner, sample)
         stack.callback(engine.restore_base)
         engine.probe_batches = probe
-        engine.sample = [engine.first_batch() if batch is NEXT else batch for batch in sample]
+        engine.sample = [
+            engine.batch_after(engine.base, 1) if batch is NEXT else batch for batch in sample
+        ]
         engine.choose_metrics(metrics, probe)
         engine.remarks += remarks
         engine.probe, engine.first_reading = engine.examine(probe)
-        if any(batch is NEXT for batch in sample):
-            engine.check_source()
         yield engine
         engine.frozen.check()
 
@@ -118,26 +118,13 @@ class LoopEngine(Engine):
         helpers = [each for a in optimizers for each in helper_adapters(a)]
         return [*found, *helpers, *generator_adapters_of(self.learner.data)]
 
-    def first_batch(self) -> Any:
-        return self._batch_after(self.base, 1)
-
-    def _batch_after(self, state: State, count: int, first: int = 0) -> Any:
+    def batch_after(self, state: State, count: int, first: int = 0) -> Any:
+        """The last of `count` batches from the Learner's own source."""
         self.load(state)
         for index in range(first, first + count):
             reseed(self.generators, index)
             batch = next(self._feed)
         return private_copy(batch, self.device)
-
-    def check_source(self) -> None:
-        """A source that starts again when it is restored would repeat its first batch."""
-        self.first_batch()
-        resumed = self._batch_after(self.capture(0), 1, first=1)
-        if not identical(resumed, self._batch_after(self.base, 2)):
-            raise InputError(
-                f"The Learner's data ({type(self.learner.data).__name__}) gives another batch "
-                "after its state is saved and loaded; give it a state_dict that holds its whole "
-                "position, with its random generator, and let iteration go on from there."
-            )
 
     def choose_metrics(self, metrics: Sequence[str] | None, probe: Sequence[Any]) -> None:
         with self.probing(self.base):

@@ -9,6 +9,8 @@ import numpy as np
 
 from trainmem.engines.engine import Reading, groups
 from trainmem.engines.loop import LoopEngine
+from trainmem.engines.source import NEXT
+from trainmem.errors import InputError
 from trainmem.runner.measurement import Branches
 from trainmem.runner.noise import diagnose, rounding_limit
 from trainmem.state.compare import identical, relative_distance
@@ -27,6 +29,9 @@ def run_controls(run: Branches, path: Sequence[str]) -> tuple[dict[str, Any], St
     placebo_floor, trained = placebo(run, path)
     step_seconds = (time.perf_counter() - began) / (2 * sum(len(run.drawn[0][n]) for n in path))
     loop.frozen.check()
+    if any(batch is NEXT for phase in run.drawn[0].values() for batch in phase):
+        first_draws = run.drawn[0][path[0]].batches[0] is NEXT  # else training may have to fill it
+        check_source(loop, loop.base if first_draws else trained)
 
     chunks = next(groups(loop.probe))
     began = time.perf_counter()
@@ -56,6 +61,21 @@ def run_controls(run: Branches, path: Sequence[str]) -> tuple[dict[str, Any], St
     controls["rounding"] = rounding
     seconds = {"step_seconds": step_seconds, "probe_seconds": probe_seconds}
     return {**controls, "probe_noise": probe_noise, **seconds}, trained
+
+
+def check_source(loop: LoopEngine, state: State) -> None:
+    """A source that starts again when it is restored would repeat its first batch."""
+    try:
+        straight = loop.batch_after(state, 2)
+    except (InputError, LookupError):  # it has no two more to give
+        return
+    loop.batch_after(state, 1)
+    if not identical(straight, loop.batch_after(loop.capture(0), 1, first=1)):
+        raise InputError(
+            f"The Learner's data ({type(loop.learner.data).__name__}) gives another batch after "
+            "its state is saved and loaded; give it a state_dict that holds its whole position, "
+            "with its random generator, and let iteration go on from there."
+        )
 
 
 def placebo(run: Branches, path: Sequence[str], branches: int = 2) -> tuple[Floor, State]:
