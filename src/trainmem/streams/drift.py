@@ -105,11 +105,13 @@ def _without_memory(errors: np.ndarray) -> np.ndarray:
 
 def _trend_p(errors: np.ndarray, rng: np.random.Generator) -> float:
     count = len(errors)
-    places = np.vstack([np.arange(count), np.argsort(rng.random((DRAWS, count)), axis=1)])
-    # The summed squares of the running totals: two blocks meet in every total after the later one.
-    remaining = (count - places).astype(np.int8)
-    shared = np.minimum(remaining[:, :, None], remaining[:, None, :])
-    wander = np.einsum("dij,ij->d", shared, errors @ errors.T)
+    orders = np.vstack([np.arange(count), np.argsort(rng.random((DRAWS, count)), axis=1)])
+    totals, squares = np.zeros((2, len(orders), errors.shape[1]))
+    for blocks in orders.T:
+        totals += errors[blocks]
+        squares += totals**2
+    # Squared once more, so that drift in a few transitions is not lost among the steady ones.
+    wander = (squares**2).sum(axis=1)
     return float(np.mean(wander >= wander[0] - 1e-9))
 
 
