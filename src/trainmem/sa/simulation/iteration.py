@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,7 @@ class Problem:
     x0: Point
     gains: np.ndarray
     runs: int
+    momentum: float
     martingale: Any
     bounds: np.ndarray | None
     project: Callable[[Point], Point] | None
@@ -48,8 +50,17 @@ class Problem:
 
     @property
     def times(self) -> np.ndarray:
-        """The ODE's clock at the steps kept: the sum of the step sizes so far."""
-        return np.append(0, np.cumsum(self.gains.mean(axis=0)))[self.kept]
+        """The ODE's clock at the steps kept: the sum of the effective step sizes so far."""
+        return np.append(0, np.cumsum(self.effective_steps))[self.kept]
+
+    @cached_property
+    def effective_steps(self) -> np.ndarray:
+        """The mean step size at each n. Momentum β acts as a step of a/(1 − β)."""
+        return self.gains.mean(axis=0) / (1 - self.momentum)
+
+    @cached_property
+    def constant_step(self) -> bool:
+        return bool(self.gains.min() == self.gains.max() > 0)
 
     def point(self, y: np.ndarray) -> Point:
         """A vector in the form that the user's functions take."""
@@ -61,17 +72,18 @@ def problem(
     noise: Noise,
     x0: Any,
     *,
-    steps: int = 10_000,
-    runs: int = 200,
-    schedule: Any = None,
-    martingale: Any = 0.0,
-    bounds: Any = None,
-    project: Callable[[Point], Point] | None = None,
-    keep: Any = 200,
-    diverge_at: float = 1e12,
-    seed: int = 0,
-    threads: int | None = None,
-    compile: bool = True,
+    steps: int,
+    runs: int,
+    schedule: Any,
+    momentum: float,
+    martingale: Any,
+    bounds: Any,
+    project: Callable[[Point], Point] | None,
+    keep: Any,
+    diverge_at: float,
+    seed: int,
+    threads: int | None,
+    compile: bool,
 ) -> Problem:
     check_sizes(runs, steps, seed)
     check_noise(noise, steps)
@@ -82,6 +94,7 @@ def problem(
     if not callable(martingale):
         martingale = check_range("martingale", martingale, 0, 1e300)
     limit = check_range("diverge_at", diverge_at, 0, 1e300) * max(1.0, float(np.abs(x0).sum()))
+    momentum = check_range("momentum", momentum, 0, 0.999999)
     gains, cautions = step_sizes(schedule, steps, runs)
     rng = np.random.default_rng(seed)
     if noise.model:
@@ -93,7 +106,7 @@ def problem(
         _check_shape("project(x)", project, x0)
     box = checked_bounds(bounds, x0)
     settings = kept, limit, seed, threads, compile, cautions
-    return Problem(h, x0, gains, runs, martingale, box, project, *settings)
+    return Problem(h, x0, gains, runs, momentum, martingale, box, project, *settings)
 
 
 def check_sizes(runs: int, steps: int, seed: int) -> None:
@@ -144,28 +157,56 @@ def _kept_steps(keep: Any, steps: int) -> np.ndarray:
     return np.union1d(keep, [0, steps]).astype(np.int64)
 
 
-def simulate(h: Update, noise: Noise, x0: Any, **options: Any) -> Simulation:
-    """Run x(n+1) = Π[x(n) + a(n)·(h(x(n), Z(n)) + M(n+1))] many times.
+def simulate(
+    h: Update,
+    noise: Noise,
+    x0: Any,
+    *,
+    steps: int = 10_000,
+    runs: int = 200,
+    schedule: Any = None,
+    momentum: float = 0.0,
+    martingale: Any = 0.0,
+    bounds: Any = None,
+    project: Callable[[Point], Point] | None = None,
+    keep: Any = 200,
+    diverge_at: float = 1e12,
+    seed: int = 0,
+    threads: int | None = None,
+    compile: bool = True,
+) -> Simulation:
+    """Run x(n+1) = x(n) + a(n)·(h(x(n), Z(n)) + M(n+1)) many times.
 
-    `x0` is a number or a vector, and `h(x, z)` returns the same shape without changing x.
+    Args:
+        h: The update `h(x, z)`, such as minus a gradient. It returns the shape of x, and must not
+            change x.
+        noise: The source of Z, such as `sa.markov(matrix)`.
+        x0: The start: a number or a vector.
+        steps: The length of each run.
+        runs: How many independent runs.
+        schedule: The step sizes a(n): a `Schedule`, a constant, a function of n, or an array of
+            shape (steps,) or (runs, steps). The default is 1/(n + 1).
+        momentum: β in v ← β·v + h + M, then x ← x + a·v, as in `torch.optim.SGD`.
+        martingale: The standard deviation of Gaussian M, or a function `(x, rng)` of mean zero.
+        bounds: A box `(low, high)` that x is clipped to after each step.
+        project: A function of x that is applied after each step, and after `bounds`.
+        keep: How many steps of each path to store, evenly in log n; or a list of steps.
+        diverge_at: A run is stopped and flagged once |x| passes this many times max(1, |x0|).
+        seed: For all random draws.
+        threads: All cores by default. The result does not depend on it.
+        compile: False runs plain Python in place of numba, with the same result.
 
-    Options:
-        steps (10,000), runs (200), seed (0).
-        schedule: a `Schedule`, a constant, a function of n, or an array of shape (steps,) or
-            (runs, steps). The default is 1/(n + 1).
-        martingale: the standard deviation of Gaussian M, or a function `(x, rng)` of mean zero.
-        bounds, project: Π is a box `(low, high)`, a function of x, or both in that order.
-        keep: how many steps of each path to store, evenly in log n (200), or a list of steps.
-        diverge_at: a run stops, flagged, once |x| passes this many times max(1, |x0|) (1e12).
-        threads: all cores by default. The result does not depend on it.
-        compile: False runs plain Python, with the same result.
+    Returns:
+        The runs. `final` is where each ended, and `paths[run, i]` is x at `steps[i]`.
 
-    >>> from trainmem import sa
-    >>> runs = sa.simulate(lambda x, z: z - x, sa.markov([0.25, 0.75]), 0.0)
-    >>> round(float(runs.final.mean()), 2)
-    0.75
+    Example:
+        >>> from trainmem import sa
+        >>> coin = sa.markov([0.25, 0.75])
+        >>> runs = sa.simulate(lambda x, z: z - x, coin, 0.0, steps=500, runs=20, compile=False)
+        >>> round(float(runs.final.mean()), 2)
+        0.75
     """
-    result = run(problem(h, noise, x0, **options), noise)
+    result = run(problem(**locals()), noise)
     for caution in result.cautions:
         warn(caution)
     return result
@@ -191,7 +232,7 @@ def run(task: Problem, noise: Noise) -> Simulation:
     fallback = loops.run_loop(
         loops.iteration_loop,
         parts,
-        (*arguments, task.diverge_at, paths, diverged_at),
+        (*arguments, task.momentum, task.diverge_at, paths, diverged_at),
         runs=task.runs,
         steps=task.steps,
         seed=task.seed,
@@ -227,7 +268,24 @@ def _runaway(paths: np.ndarray, kept: np.ndarray, diverged_at: np.ndarray) -> li
 def sample(
     noise: Noise, steps: int, *, runs: int = 1, x: Any = 0.0, seed: int = 0, compile: bool = True
 ) -> np.ndarray:
-    """Z(0), ..., Z(steps - 1) with x frozen: of shape (runs, steps), or (runs, steps, d)."""
+    """Draw paths of a noise source, with x held still.
+
+    Args:
+        noise: The source.
+        steps: The length of each path.
+        runs: How many independent paths.
+        x: Where x is held, for noise that depends on it.
+        seed: For all random draws.
+        compile: False runs plain Python in place of numba, with the same result.
+
+    Returns:
+        Z(0), ..., Z(steps − 1) in an array of shape (runs, steps), or (runs, steps, d).
+
+    Example:
+        >>> from trainmem import sa
+        >>> sa.sample(sa.markov([[0, 1], [1, 0]], start=0), 5).tolist()
+        [[0, 1, 0, 1, 0]]
+    """
     check_sizes(runs, steps, seed)
     check_noise(noise, steps)
     x = as_point(x, "x")

@@ -29,6 +29,7 @@ def iteration_loop(
     project: Function,
     load: Function,
     move: Function,
+    coast: Function,
     clip: Function,
     size: Function,
     store: Function,
@@ -44,6 +45,7 @@ def iteration_loop(
         kept: np.ndarray,
         bounds: np.ndarray,
         sigma: float,
+        momentum: float,
         limit: float,
         paths: np.ndarray,
         diverged_at: np.ndarray,
@@ -51,11 +53,15 @@ def iteration_loop(
         for run in range(low, high):
             x, memory, sizes = load(paths[run, 0]), np.zeros(room), gains[run % len(gains)]
             state = start(x, run, memory, table, user, rng)
-            slot, next_kept = 1, kept[1]
+            slot, next_kept, velocity = 1, kept[1], load(np.zeros(paths.shape[2]))
             for n in range(len(sizes)):
                 drift = h(x, read(state, values))
                 state = step(state, x, n, memory, table, user, rng)
-                x = move(x, sizes[n], drift, martingale, sigma, rng)
+                if momentum:
+                    velocity = move(velocity, x, 1.0, drift, martingale, sigma, rng)
+                    x, velocity = coast(x, sizes[n], velocity, momentum)
+                else:
+                    x = move(x, x, sizes[n], drift, martingale, sigma, rng)
                 x = project(clip(x, bounds))
                 if not size(x) <= limit:
                     diverged_at[run] = n + 1
@@ -102,16 +108,27 @@ def _load_number(row: np.ndarray) -> float:
     return row[0]
 
 
-def _move_number(x: float, a: float, drift: float, extra: Any, sigma: float, rng: Any) -> float:
-    return x + a * drift
+# Each of these adds a·(drift + martingale noise at x) to y, which is x or the velocity.
+def _move_number(
+    y: float, x: float, a: float, drift: float, extra: Any, sigma: float, rng: Any
+) -> float:
+    return y + a * drift
 
 
-def _shake_number(x: float, a: float, drift: float, extra: Any, sigma: float, rng: Any) -> float:
-    return x + a * (drift + sigma * rng.standard_normal())
+def _shake_number(
+    y: float, x: float, a: float, drift: float, extra: Any, sigma: float, rng: Any
+) -> float:
+    return y + a * (drift + sigma * rng.standard_normal())
 
 
-def _kick_number(x: float, a: float, drift: float, extra: Any, sigma: float, rng: Any) -> float:
-    return x + a * (drift + extra(x, rng))
+def _kick_number(
+    y: float, x: float, a: float, drift: float, extra: Any, sigma: float, rng: Any
+) -> float:
+    return y + a * (drift + extra(x, rng))
+
+
+def _coast_number(x: float, a: float, velocity: float, momentum: float) -> tuple[float, float]:
+    return x + a * velocity, momentum * velocity
 
 
 def _clip_number(x: float, bounds: np.ndarray) -> float:
@@ -130,23 +147,30 @@ def _load_vector(row: np.ndarray) -> np.ndarray:
     return row.copy()
 
 
-def _move_vector(x: np.ndarray, a: float, drift: Any, extra: Any, sigma: float, rng: Any) -> Any:
+def _move_vector(y: Any, x: Any, a: float, drift: Any, extra: Any, sigma: float, rng: Any) -> Any:
     for i in range(len(x)):
-        x[i] += a * drift[i]
-    return x
+        y[i] += a * drift[i]
+    return y
 
 
-def _shake_vector(x: np.ndarray, a: float, drift: Any, extra: Any, sigma: float, rng: Any) -> Any:
+def _shake_vector(y: Any, x: Any, a: float, drift: Any, extra: Any, sigma: float, rng: Any) -> Any:
     for i in range(len(x)):
-        x[i] += a * (drift[i] + sigma * rng.standard_normal())
-    return x
+        y[i] += a * (drift[i] + sigma * rng.standard_normal())
+    return y
 
 
-def _kick_vector(x: np.ndarray, a: float, drift: Any, extra: Any, sigma: float, rng: Any) -> Any:
+def _kick_vector(y: Any, x: Any, a: float, drift: Any, extra: Any, sigma: float, rng: Any) -> Any:
     kick = extra(x, rng)
     for i in range(len(x)):
-        x[i] += a * (drift[i] + kick[i])
-    return x
+        y[i] += a * (drift[i] + kick[i])
+    return y
+
+
+def _coast_vector(x: Any, a: float, velocity: Any, momentum: float) -> tuple[Any, Any]:
+    for i in range(len(x)):
+        x[i] += a * velocity[i]
+        velocity[i] *= momentum
+    return x, velocity
 
 
 def _clip_vector(x: np.ndarray, bounds: np.ndarray) -> np.ndarray:
@@ -171,14 +195,15 @@ def _store_vector(paths: np.ndarray, run: int, slot: int, x: np.ndarray) -> None
 
 
 def arithmetic(vector: bool, martingale: Any, bounded: bool) -> tuple[Function, ...]:
-    """The `load, move, clip, size, store` that suit x, so that the loop has no test for options."""
+    """The `load, move, coast, clip, size, store` that suit x and the options."""
     kind = 2 if callable(martingale) else int(martingale > 0)
     if vector:
         move: Function = (_move_vector, _shake_vector, _kick_vector)[kind]
         clip: Function = _clip_vector if bounded else unbounded
-        return _load_vector, move, clip, _size_vector, _store_vector
+        return _load_vector, move, _coast_vector, clip, _size_vector, _store_vector
     move = (_move_number, _shake_number, _kick_number)[kind]
-    return _load_number, move, _clip_number if bounded else unbounded, _size_number, _store_number
+    clip = _clip_number if bounded else unbounded
+    return _load_number, move, _coast_number, clip, _size_number, _store_number
 
 
 @lru_cache(maxsize=256)

@@ -35,6 +35,7 @@ class Sampled:
     symbols: np.ndarray
     values: np.ndarray
     rounded: bool  # real values were replaced by the means of cells
+    draws: np.ndarray  # the paths before any rounding
 
 
 @dataclass(frozen=True, repr=False)
@@ -98,7 +99,7 @@ def sampled(noise: Noise, x: Point, seed: int, compile: bool = True) -> Sampled:
         raise InputError("The noise gave a value that is not finite; mend its step function.")
     values, symbols = np.unique(flat, axis=0 if flat.ndim > 1 else None, return_inverse=True)
     if len(values) <= (MOST_SYMBOLS if values.dtype.kind == "f" else 1000):
-        return Sampled(symbols.reshape(runs, steps), values, rounded=False)
+        return Sampled(symbols.reshape(runs, steps), values, False, draws)
     # Halve every cell along its widest coordinate, and stand for each by its mean.
     points, cells = flat.reshape(len(flat), -1), [np.arange(len(flat))]
     for _ in range(int(np.log2(MOST_SYMBOLS))):
@@ -110,7 +111,7 @@ def sampled(noise: Noise, x: Point, seed: int, compile: bool = True) -> Sampled:
     for index, cell in enumerate(cells):
         symbols.ravel()[cell] = index
     means = np.array([flat[cell].mean(axis=0) for cell in cells])
-    return Sampled(symbols.reshape(runs, steps), means, rounded=True)
+    return Sampled(symbols.reshape(runs, steps), means, True, draws)
 
 
 def mimic(noise: Noise, x: Any = 0.0, *, order: int = 1, seed: int = 0) -> Mimic:
@@ -225,8 +226,12 @@ def _first_true(holds: Callable[[int], bool]) -> int | None:
 
 def _decorrelation(paths: Sampled, tolerance: float) -> int | None:
     z = paths.values.reshape(len(paths.values), -1)[paths.symbols].astype(float)
-    features = np.concatenate([z, z**2], axis=2)
-    features -= features.mean(axis=(0, 1))
+    return correlation_length(np.concatenate([z, z**2], axis=2), tolerance)
+
+
+def correlation_length(features: np.ndarray, tolerance: float) -> int | None:
+    """The lag from which `features[run, step, i]` are all uncorrelated, if the runs reach it."""
+    features = features - features.mean(axis=(0, 1))
     steps = features.shape[1]
     spectrum = np.abs(np.fft.rfft(features, 2 * steps, axis=1)) ** 2
     covariance = np.fft.irfft(spectrum.mean(axis=0), axis=0)[: steps // 4]
@@ -234,7 +239,7 @@ def _decorrelation(paths: Sampled, tolerance: float) -> int | None:
     if not varies.any():
         return 1
     correlation = np.abs(covariance[:, varies] / covariance[0, varies]).max(axis=1)
-    floor = 4 * np.sqrt(2 * (correlation**2).sum() / paths.symbols.size)  # Bartlett's formula
+    floor = 4 * np.sqrt(2 * (correlation**2).sum() / features[..., 0].size)  # Bartlett's formula
     level = max(tolerance, floor)
     last = int(np.flatnonzero(correlation > level).max(initial=0)) + 1
     if last >= len(correlation) or level > 0.5:

@@ -15,11 +15,11 @@ CHATTER = 60  # jumps of the field at one place, after which a solver is stuck t
 NUDGE = 1e-3  # how near a boundary the projection starts to act
 
 
-class _GaveUp(Exception):
+class GaveUp(Exception):
     """The field is undefined here, or too rough to integrate."""
 
 
-class _Stuck(_GaveUp):
+class _Stuck(GaveUp):
     """The solver keeps crossing one jump of the field."""
 
 
@@ -63,10 +63,10 @@ class Field:
             with np.errstate(all="ignore"):
                 drifts = [self.task.h(x, self.values[index]) for index in used]
         except (InputError, ArithmeticError, ValueError):  # a search may leave h's domain
-            raise _GaveUp from None
+            raise GaveUp from None
         mean = np.atleast_1d(weights[used] @ np.array(drifts, dtype=float))
         if not np.isfinite(mean).all():
-            raise _GaveUp
+            raise GaveUp
         if self.task.bounds is None and self.task.project is None:
             return mean
         ahead = y + NUDGE * mean
@@ -87,7 +87,7 @@ class _Rationed:
     def __call__(self, t: float, y: np.ndarray) -> np.ndarray:
         self.calls += 1
         if self.calls > BUDGET:
-            raise _GaveUp
+            raise GaveUp
         slope = self.field(y)
         if slope @ self.slope < 0 or len(y) > 1:
             self._count_jump(y, slope)
@@ -113,7 +113,7 @@ def _sign_change(field: Field, y: np.ndarray) -> np.ndarray | None:
             if field(ahead) @ way < 0:
                 ends = sorted((y[0], ahead[0]))
                 return np.array([optimize.bisect(lambda x: field(np.array([x]))[0], *ends)])
-    except _GaveUp:
+    except GaveUp:
         pass
     return None
 
@@ -135,7 +135,7 @@ def path(field: Field, y: np.ndarray, times: np.ndarray) -> np.ndarray:
     except _Stuck:
         if len(y) == 1:  # the field points at the jump from both sides, so the path stays
             found[times > solver.t] = solver.y
-    except _GaveUp:
+    except GaveUp:
         pass
     return found
 
@@ -161,7 +161,7 @@ def follow(field: Field, y: np.ndarray) -> LimitSet:
             if len(y) > 1 and (cycle := _cycle(slope, y, span)):
                 return cycle
             span *= 3
-    except _GaveUp:
+    except GaveUp:
         if len(y) == 1 and (turn := _sign_change(field, slope.y)) is not None:
             return LimitSet("point", turn[None], "stable")
     return LimitSet("unresolved", y[None])
@@ -189,7 +189,7 @@ def _cycle(slope: Any, y: np.ndarray, span: float) -> LimitSet | None:
 def _jacobian(field: Field, y: np.ndarray) -> np.ndarray:
     try:
         return np.atleast_2d(optimize.approx_fprime(y, field, 1e-7 * _scale(y)))
-    except _GaveUp:  # y is at the edge of the kernel's domain
+    except GaveUp:  # y is at the edge of the kernel's domain
         return np.atleast_2d(optimize.approx_fprime(y, field, -1e-7 * _scale(y)))
 
 
@@ -207,7 +207,7 @@ def stability(field: Field, y: np.ndarray) -> str:
             if signs == [1, -1]:
                 return "stable"
             return "neutral" if signs[0] >= 0 >= signs[1] else "unstable"
-    except _GaveUp:
+    except GaveUp:
         pass
     return "neutral"
 
@@ -216,7 +216,7 @@ def zero_near(field: Field, y: np.ndarray) -> np.ndarray | None:
     try:
         found = optimize.root(field, y, options={"maxfev": 50 * (len(y) + 1)})
         slope = np.abs(_jacobian(field, found.x)).max()
-    except _GaveUp:
+    except GaveUp:
         return None
     return found.x if np.abs(found.fun).max() <= 1e-8 * slope * _scale(found.x) else None
 

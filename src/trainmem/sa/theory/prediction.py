@@ -1,5 +1,6 @@
 """Where an iteration ends according to its limit ODEs, and the simulation beside that."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from itertools import pairwise
@@ -9,7 +10,7 @@ import numpy as np
 
 from trainmem.errors import InputError, warn
 from trainmem.sa.noise.finite import markov
-from trainmem.sa.noise.source import FiniteModel, Noise
+from trainmem.sa.noise.source import FiniteModel, Noise, Point
 from trainmem.sa.results import point_text
 from trainmem.sa.simulation.iteration import Problem, Update, problem, run
 from trainmem.sa.simulation.result import Simulation
@@ -18,28 +19,104 @@ from trainmem.sa.theory.frozen import exact_kernel, mimic_of, reads_x
 from trainmem.sa.theory.ode import Field, LimitSet
 from trainmem.sa.theory.regimes import UNKNOWN, Regime, Regimes, later_regimes, regimes_of
 from trainmem.sa.theory.result import Comparison, Limit, Prediction, nearest_limit, reached_limit
+from trainmem.sa.theory.spread import spread_at
 from trainmem.streams.chain import Chain
 
 TRACKED_RUNS, GRID = 8, 129
 OWN_DRAWS = 2**40  # added to the seed of a prediction's own simulation
 
 
-def predict(h: Update, noise: Noise, x0: Any, **options: Any) -> Prediction:
-    """The limits of the iteration and their probabilities, from one ODE for each class.
+def predict(
+    h: Update,
+    noise: Noise,
+    x0: Any,
+    *,
+    steps: int = 10_000,
+    runs: int = 200,
+    schedule: Any = None,
+    momentum: float = 0.0,
+    martingale: Any = 0.0,
+    bounds: Any = None,
+    project: Callable[[Point], Point] | None = None,
+    keep: Any = 200,
+    diverge_at: float = 1e12,
+    seed: int = 0,
+    threads: int | None = None,
+    compile: bool = True,
+) -> Prediction:
+    """Predict where an iteration ends, and how far from there its runs sit.
 
-    Takes the options of `simulate`. They say whether the noise mixes fast enough for the steps,
-    and set the simulation that gives the probabilities where theory does not. It has draws of
-    its own, so it never repeats the runs of `simulate` or `compare`.
+    Each closed class of the noise has its own limit ODE. Where theory gives no probabilities for
+    the limits, a simulation estimates them. It never repeats the runs of `simulate` or `compare`.
+
+    Args:
+        h: The update `h(x, z)`, such as minus a gradient.
+        noise: The source of Z, such as `sa.markov(matrix)`.
+        x0: The start: a number or a vector.
+        schedule: The step sizes, as for `simulate`. A number is a constant step.
+        momentum: β in v ← β·v + h + M, then x ← x + a·v.
+        steps, runs, martingale, bounds, project, keep, diverge_at, seed, threads, compile: As
+            for `simulate`.
+
+    Returns:
+        The prediction. Each of its `limits` has `x` and `probability`. A stable point also has the
+            `covariance` of x at the last step, and for a constant step the `shift` of its mean.
+            Either is None where it cannot be known, and the printed finding says why.
+
+    Example:
+        >>> from trainmem import sa
+        >>> sticky = sa.markov([[0.9, 0.1], [0.1, 0.9]], values=[-1.0, 1.0])
+        >>> found = sa.predict(lambda x, z: z - x, sticky, 0.0, schedule=0.01, momentum=0.9)
+        >>> found.limits[0].covariance.round(4)
+        array([[0.3945]])
     """
-    prediction = _predict(problem(h, noise, x0, **options), noise)[0]
+    prediction = _predict(_as_meant(problem(**locals())), noise)[0]
     for caution in prediction.cautions:
         warn(caution)
     return prediction
 
 
-def compare(h: Update, noise: Noise, x0: Any, **options: Any) -> Comparison:
-    """`predict`, beside `simulate` under the true noise and under its pooled Markov mimic."""
-    task = problem(h, noise, x0, **options)
+def compare(
+    h: Update,
+    noise: Noise,
+    x0: Any,
+    *,
+    steps: int = 10_000,
+    runs: int = 200,
+    schedule: Any = None,
+    momentum: float = 0.0,
+    martingale: Any = 0.0,
+    bounds: Any = None,
+    project: Callable[[Point], Point] | None = None,
+    keep: Any = 200,
+    diverge_at: float = 1e12,
+    seed: int = 0,
+    threads: int | None = None,
+    compile: bool = True,
+) -> Comparison:
+    """Show `predict` beside `simulate`, under the true noise and under its Markov mimic.
+
+    Args:
+        h: The update `h(x, z)`, such as minus a gradient.
+        noise: The source of Z, such as `sa.markov(matrix)`.
+        x0: The start: a number or a vector.
+        schedule: The step sizes, as for `simulate`. A number is a constant step.
+        momentum: β in v ← β·v + h + M, then x ← x + a·v.
+        steps, runs, martingale, bounds, project, keep, diverge_at, seed, threads, compile: As
+            for `simulate`.
+
+    Returns:
+        The comparison, with its `prediction` and the runs `true` and `mimic`. Its `frame` has a
+            row for each limit: the predicted probability and variance beside the observed ones.
+
+    Example:
+        >>> from trainmem import sa
+        >>> coin = sa.markov([0.5, 0.5])
+        >>> found = sa.compare(lambda x, z: z - x, coin, 0.5, steps=200, runs=20, compile=False)
+        >>> found.frame[["limit", "predicted", "observed"]].round(2).values.tolist()
+        [['0.5', 1.0, 1.0]]
+    """
+    task = _as_meant(problem(**locals()))
     true = run(task, noise)
     prediction, regimes, fields = _predict(task, noise)
     stand_in, cautions = _mimic_noise(noise, regimes, task, true)
@@ -51,6 +128,11 @@ def compare(h: Update, noise: Noise, x0: Any, **options: Any) -> Comparison:
     for caution in cautions:
         warn(caution)
     return Comparison(prediction, true, mimic, task.kept[windows[1:]], own, imitated, cautions)
+
+
+def _as_meant(task: Problem) -> Problem:
+    """A constant step needs no warning that runs keep moving: the prediction says how far."""
+    return replace(task, cautions=[]) if task.constant_step else task
 
 
 def _missed(limits: list[Limit], runs: Simulation) -> list[str]:
@@ -94,8 +176,8 @@ def _predict(task: Problem, noise: Noise) -> tuple[Prediction, Regimes, list[Fie
         regimes, fields, paths, ends = UNKNOWN, [], [], []
     cautions, scope = [*task.cautions, *regimes.cautions], _scope(noise, task)
     if regimes.continuum is not None:
-        spread = _continuum(fields[0], regimes.continuum, ends[0], cautions)
-        return Prediction([], [], "", spread, task.kept, paths, cautions, scope), regimes, fields
+        places = _continuum(fields[0], regimes.continuum, ends[0], cautions)
+        return Prediction([], [], "", places, task.kept, paths, cautions, scope), regimes, fields
 
     rng = np.random.default_rng(task.seed)
     zeros = [_equilibria(f, start, end, rng) for f, end in zip(fields, ends, strict=True)]
@@ -129,10 +211,18 @@ def _predict(task: Problem, noise: Noise) -> tuple[Prediction, Regimes, list[Fie
             f"{reason} Theory gives no probabilities here, so they are estimated from a separate "
             f"simulation of {task.runs:,} runs."
         )
-    limits = [limit for limit in limits if limit.probability != 0]
-    cautions += _doubts(noise, task, regimes.each, paths, ends)
+    classes = list(zip(each, fields, strict=True))
+    limits = [_with_spread(limit, classes, noise) for limit in limits if limit.probability != 0]
+    cautions += _doubts(noise, task, regimes.each, paths, ends, limits)
     prediction = Prediction(limits, zeros, basis, None, task.kept, paths, cautions, scope)
     return prediction, regimes, fields
+
+
+def _with_spread(limit: Limit, classes: list[tuple[Regime, Field]], noise: Noise) -> Limit:
+    if limit.place.stability != "stable":
+        return limit
+    own = [classes[number - 1] for number in limit.classes]
+    return replace(limit, spread=spread_at(limit.place.points[0], own, noise))
 
 
 def _reads_x_later(task: Problem, noise: Noise, ends: list[LimitSet], runs: Simulation) -> bool:
@@ -201,6 +291,7 @@ def _doubts(
     regimes: list[Regime],
     paths: list[np.ndarray],
     ends: list[LimitSet],
+    limits: list[Limit],
 ) -> list[str]:
     found = []
     if any(end.kind == "unresolved" for end in ends):
@@ -225,10 +316,13 @@ def _doubts(
             validity.slow_mixing(model, task, regime, path, noise.reads_x)
             for regime, path in zip(regimes, paths, strict=True)
         )
-        found += next(filter(None, slow), [])
+        if not all(limit.spread.exact for limit in limits):  # which needs no averaging
+            found += next(filter(None, slow), [])
         found += validity.slow_absorption(model, task)
         found += validity.misleading_mimic(model, task, regimes, ends)
-    return found
+    # With falling steps the spread vanishes, so a doubt about it is left to its own finding.
+    doubted = [limit for limit in limits if limit.spread.doubt and task.constant_step]
+    return found + [f"About the spread around {x}: {x.spread.doubt}" for x in doubted[:2]]
 
 
 def _mimic_noise(

@@ -11,6 +11,7 @@ from trainmem.sa.simulation.iteration import Problem
 from trainmem.sa.theory.frozen import Sampled, long_run_law, reads_x, sampled
 from trainmem.streams.analysis import stream
 from trainmem.streams.chain import Chain, normalised
+from trainmem.streams.result import StreamResult
 
 NO_CLOSED_FORM = (
     "This noise depends on x and has no finite model, so no limit ODE can be computed for it: "
@@ -27,6 +28,7 @@ class Regime:
     probability: float
     law: Callable[[Point], np.ndarray]  # of the symbols, at a frozen x
     hidden_law: np.ndarray | None = None  # at x0, for a finite model
+    draws: np.ndarray | None = None  # the sampled runs that it was estimated from
 
     @classmethod
     def constant(cls, chance: float, law: np.ndarray, hidden: np.ndarray | None = None) -> "Regime":
@@ -110,11 +112,18 @@ def _estimated(paths: Sampled, burn_in: bool) -> Regimes:
     if runs > 1:
         coarse = late * 4 // len(paths.values) if paths.rounded else late
         found = stream(coarse[:, -max(250, 25_000 // runs) :])
+        assert isinstance(found, StreamResult)
         groups = [[int(name) for name in part.groups] for part in found.components]
         if found.spread and groups:
             cautions.append("Runs differ within a component too, so each limit is a range.")
     if not groups:
         pooled = [Regime.constant(1.0, normalised(counts.sum(axis=0)))]
         return Regimes(paths, paths.values, pooled, normalised(counts), True, cautions)
-    each = [Regime.constant(len(g) / runs, normalised(counts[g].sum(axis=0))) for g in groups]
+    each = [
+        replace(
+            Regime.constant(len(group) / runs, normalised(counts[group].sum(axis=0))),
+            draws=paths.draws[group, -late.shape[1] :],
+        )
+        for group in groups
+    ]
     return Regimes(paths, paths.values, each, None, True, cautions)

@@ -1,7 +1,7 @@
 """What `sa.predict` and `sa.compare` return."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,9 @@ import numpy as np
 from trainmem.sa.results import Figures, Result, Rows, point_text
 from trainmem.sa.simulation.result import Simulation
 from trainmem.sa.theory.ode import LimitSet
+from trainmem.sa.theory.spread import Spread
+
+MOST_DESCRIBED, LEAST_RUNS = 4, 10
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,17 @@ class Limit:
     place: LimitSet
     probability: float
     classes: list[int]
+    spread: Spread = field(default_factory=Spread)
+
+    @property
+    def covariance(self) -> np.ndarray | None:
+        """Of x at the last step; for a constant step, the stationary one. Of shape (d, d)."""
+        return self.spread.covariance
+
+    @property
+    def shift(self) -> np.ndarray | None:
+        """For a constant step, the stationary mean of x less the limit."""
+        return self.spread.shift
 
     @property
     def kind(self) -> str:
@@ -43,7 +57,38 @@ class Limit:
             "x": x,
             "probability": self.probability,
             "classes": self.classes,
+            "covariance": _listed(self.covariance),
+            "shift": _listed(self.shift),
+            "times_independent": self.spread.times_independent,
+            "spread_is_exact": self.spread.exact,
+            "spread_doubt": self.spread.doubt or None,
         } | details
+
+
+def _listed(array: np.ndarray | None) -> list[Any] | None:
+    return None if array is None else array.tolist()
+
+
+def _variance(covariance: np.ndarray | None) -> float:
+    return np.nan if covariance is None else float(np.trace(covariance))
+
+
+def _spread_statement(limit: Limit, observed: str = "") -> tuple[str, str, str]:
+    question, spread = f"How far from {limit} should they sit?", limit.spread
+    if spread.covariance is None:
+        return question, "Cannot tell.", f"{spread.note} {observed}".strip()
+    variance, times = _variance(spread.covariance), spread.times_independent
+    about = "" if spread.exact else "roughly " if spread.doubt else "about "
+    total = "total " * (len(spread.covariance) > 1)
+    answer = f"The {total}variance is {about}{variance:.3g}"
+    if times is not None:
+        same = abs(times - 1) < 0.05
+        answer += ", as for" if same else f": {float(f'{times:.2g}'):g} times the variance of"
+        answer += " independent noise"
+    moved = spread.shift is not None and np.abs(spread.shift).max() > 1e-4 * variance**0.5 + 1e-6
+    shift = f"Their mean is shifted by {point_text(spread.shift)}." if moved else ""
+    sentences = [shift, "This is exact." if spread.exact else spread.note, spread.doubt, observed]
+    return question, f"{answer}.", " ".join(filter(None, sentences))
 
 
 def nearest_limit(limits: Sequence[Limit], runs: Simulation) -> np.ndarray:
@@ -88,6 +133,13 @@ class Prediction(Result):
     scope: str = ""  # the start that it holds for, as a sentence
 
     def _statements(self) -> list[tuple[str, str, str]]:
+        return self._places() + [_spread_statement(self.limits[i]) for i in self._described()]
+
+    def _described(self) -> list[int]:
+        stable = [i for i, limit in enumerate(self.limits) if limit.place.stability == "stable"]
+        return stable[:MOST_DESCRIBED]
+
+    def _places(self) -> list[tuple[str, str, str]]:
         question = "Where should the runs end?"
         if self.continuum is not None:
             low, high = (
@@ -123,6 +175,7 @@ class Prediction(Result):
     def _rows(self) -> Rows:
         return [
             {"limit": str(x), "stability": x.place.stability or None, "predicted": x.probability}
+            | {"predicted variance": _variance(x.covariance)}
             for x in self.limits
         ]
 
@@ -167,12 +220,41 @@ class Comparison(Result):
             f"Tracking error over the last window: {error:.2g}." if np.isfinite(error) else ""
         )
         found = [
-            *self.prediction._statements(),
+            *self.prediction._places(),
             ("Where do they end?", self.true.summary(), tracking),
+        ]
+        limits = self.prediction.limits
+        found += [
+            _spread_statement(limits[i], self._observed_text(i))
+            for i in self.prediction._described()
         ]
         if self.mimic:
             found.append(("And under the pooled Markov mimic?", self.mimic.summary(), ""))
         return found
+
+    def _offsets(self, index: int) -> np.ndarray | None:
+        """The ends of the runs nearest to a point, relative to it. None if they are too few."""
+        limits = self.prediction.limits
+        ends = self.true.points[nearest_limit(limits, self.true) == index, -1]
+        enough = limits[index].kind == "point" and len(ends) >= LEAST_RUNS
+        return ends - limits[index].place.points[0] if enough else None
+
+    def _observed_spread(self, index: int) -> dict[str, np.ndarray | None]:
+        offsets = self._offsets(index)
+        if offsets is None:
+            return {"covariance": None, "shift": None}
+        return {"covariance": np.atleast_2d(np.cov(offsets.T)), "shift": offsets.mean(axis=0)}
+
+    def _observed_text(self, index: int) -> str:
+        offsets = self._offsets(index)
+        if offsets is None:
+            return ""
+        squares = ((offsets - offsets.mean(axis=0)) ** 2).sum(axis=1)
+        variance, error = squares.sum() / (len(squares) - 1), squares.std() / len(squares) ** 0.5
+        return (
+            f"In {len(offsets):,} simulated runs the variance is {variance:.3g} (standard error "
+            f"{error:.2g}), and the mean is off by {point_text(offsets.mean(axis=0))}."
+        )
 
     def _rows(self) -> Rows:
         limits, rows = self.prediction.limits, self.prediction._rows()
@@ -182,12 +264,18 @@ class Comparison(Result):
             row["observed"] = float(np.mean(reached == index))
             placed = len(distances) and limit.x is not None
             row["median distance"] = float(np.median(distances)) if placed else np.nan
+            row["predicted variance"] = row.pop("predicted variance")  # beside the observed one
+            row["observed variance"] = _variance(self._observed_spread(index)["covariance"])
         return rows
 
     def _numbers(self) -> dict[str, Any]:
         return {
             **self.prediction._numbers(),
             "observed": [row["observed"] for row in self._rows()],
+            "observed_spread": [
+                {name: _listed(value) for name, value in self._observed_spread(index).items()}
+                for index in range(len(self.prediction.limits))
+            ],
             "true": self.true._numbers(),
             "mimic": self.mimic._numbers() if self.mimic else None,
             "tracking": {

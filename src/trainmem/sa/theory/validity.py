@@ -57,7 +57,7 @@ def slow_mixing(
         # Averages converge however a periodic chain rotates, so use the distance from 1.
         distances = np.sort(np.abs(1 - np.linalg.eigvals(matrix[np.ix_(members, members)])))
         gap = distances[1] if len(members) > 1 else 1.0
-        size = task.gains[:, min(task.kept[slot], task.steps - 1)].mean()
+        size = task.effective_steps[min(task.kept[slot], task.steps - 1)]
         if gap < min(GAP_MARGIN * size, 0.5):
             return [
                 f"At step {task.kept[slot]:,}, near x = {point_text(path[slot])}, the noise's "
