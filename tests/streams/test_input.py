@@ -122,7 +122,9 @@ def test_doubtful_files_get_a_message(tmp_path, content, options, message):
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
-        (np.linspace(0, 1, 300), {}, "--bins"),
+        ({"a": np.linspace(0, 1, 300), "b": [0] * 300}, {"column": ["a", "b"]}, "--bins"),
+        ([0.5, 1], {"numeric": True, "bins": 2}, "leave out --bins"),
+        ([None, None], {"numeric": True}, "no values"),
         (np.arange(5000), {}, "ids"),
         ([f"user {n}" for n in range(100)], {}, "ids"),
         (np.broadcast_to(0, 60_000_000), {}, "limit is 50,000,000"),

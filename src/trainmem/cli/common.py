@@ -23,7 +23,7 @@ Out = Annotated[
 
 
 # With "format", this key tells a command's own JSON from another file of the same name.
-_OWN_KEY = {"stream": "order_tests", "simulate": "scenario", "diff": "equal", "audit": "verdict"}
+_OWN_KEY = {"stream": "missing", "simulate": "scenario", "diff": "equal", "audit": "verdict"}
 
 
 @contextmanager

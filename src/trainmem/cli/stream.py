@@ -11,11 +11,11 @@ from trainmem.errors import InputError
 
 def stream(
     file: Annotated[
-        Path, typer.Argument(help="CSV, TSV, Parquet, JSON, JSON Lines, .xlsx or .npy.")
+        Path, typer.Argument(help="CSV, TSV, Parquet, JSON, JSON Lines, .xlsx, .npy or a record.")
     ],
     column: Annotated[
         list[str] | None,
-        typer.Option(help="The column of states; repeat it to join several. [default: state]"),
+        typer.Option(help="The labels or numbers to analyse; repeat it to join labels."),
     ] = None,
     group: Annotated[str | None, typer.Option(help="The column that tells runs apart.")] = None,
     time: Annotated[str | None, typer.Option(help="The column that orders the rows.")] = None,
@@ -34,13 +34,18 @@ def stream(
     missing: Annotated[
         list[str] | None, typer.Option(help="A label that means no value, such as NA.")
     ] = None,
-    order: Annotated[int, typer.Option(help="The order of the mimic.")] = 1,
+    order: Annotated[
+        int, typer.Option(help="How many past states the fitted Markov chain reads.")
+    ] = 1,
     max_order: Annotated[int, typer.Option(help="The highest order to look for.")] = 4,
     seed: Annotated[int, typer.Option(help="For the Monte Carlo p-values.")] = 0,
+    numeric: Annotated[
+        bool, typer.Option("--numeric", help="Treat whole numbers as measurements, not labels.")
+    ] = False,
     out: Out = None,
     as_json: Json = False,
 ) -> None:
-    """Find the memory in a logged sequence."""
+    """Find the memory in a logged column of labels, losses or rewards."""
     with working():
         check_out(out, "stream")
         from trainmem.streams import analysis
@@ -58,6 +63,7 @@ def stream(
             order=order,
             max_order=max_order,
             seed=seed,
+            numeric=numeric,
         )
         text, data = str(result), result.to_dict()
         write_out(result, out, "stream")

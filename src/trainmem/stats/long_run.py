@@ -1,9 +1,11 @@
 """The error of a mean of dependent values."""
 
 import numpy as np
+from scipy import special
 
 MOST_BATCHES = 2000
 SLOW_WAVES = 6
+LEAST_DF = 3
 SLOW_SHARE = 20  # `slow_error` holds for correlation times up to one twentieth of the series
 
 
@@ -46,6 +48,24 @@ def slow_error(values: np.ndarray) -> tuple[float, float]:
     middles = (edges[:-1] + edges[1:]) / (2 * len(values))
     waves = np.sqrt(2) * np.cos(np.pi * np.outer(np.arange(1, SLOW_WAVES + 1), middles))
     return float(np.sqrt(np.mean((waves @ sums) ** 2)) / len(values)), float(SLOW_WAVES)
+
+
+def half_width(error: float, df: float) -> float:
+    """Of a 95% interval."""
+    return float(special.stdtrit(df, 0.975) * error)
+
+
+def mean_error(values: np.ndarray) -> tuple[float, float, float]:
+    """A standard error, its degrees of freedom, and the half-width of the 95% interval.
+
+    Memory too faint to detect can still double the error, so the interval is the wider of the two
+    estimates. The noisy one is reported as the error only where it is clearly the larger. The
+    half-width is NaN if the series is too short for its memory.
+    """
+    quick, slow = series_error(values), slow_error(values)
+    half = max(half_width(*quick), half_width(*slow)) if quick[1] >= LEAST_DF else np.nan
+    clearly = slow[0] ** 2 > quick[0] ** 2 * special.fdtri(slow[1], quick[1], 0.998)
+    return *(slow if clearly else quick), half
 
 
 def cluster_error(sums: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:

@@ -7,10 +7,14 @@ from typing import Any
 import numpy as np
 
 from trainmem.errors import InputError, check_count
+from trainmem.streams.columns import ContinuousColumn
 from trainmem.streams.components import components_of, group_runs
 from trainmem.streams.drift import drift_test
 from trainmem.streams.error_bars import MANY_RUNS, error_bars
 from trainmem.streams.mimic import BLOCKS, fit_mimic
+from trainmem.streams.numeric.reading import series_from
+from trainmem.streams.numeric.result import SeriesResult
+from trainmem.streams.numeric.summary import summarise
 from trainmem.streams.order import (
     MAX_ORDER,
     estimate_order,
@@ -41,27 +45,42 @@ def stream(
     order: int = 1,
     max_order: int = 4,
     seed: int = 0,
-) -> StreamResult:
+    numeric: bool = False,
+) -> StreamResult | SeriesResult:
     """Find the memory in one logged sequence, or in many.
 
-    `data` is a path (CSV, TSV, Parquet, JSON, JSON Lines, .xlsx, .npy), a data frame, a list of
-    labels, a list of such lists, or an array of shape (steps,) or (runs, steps).
+    A column of labels is compared with a Markov chain. A column of continuous numbers, such as
+    losses, gets its trend, autocorrelation time, effective sample size and an error bar.
 
     Args:
-        column: the column of states, or several that make one state.
-        group: the column that tells runs apart.
-        time: the column that orders the rows of a run.
-        action: the action taken in each row's state. The tests then judge the environment alone.
-        done: true on the last row of an episode that really ended.
-        value: a numeric column whose mean gets an error bar.
-        bins: cut numbers into this many bins of equal counts, or at these edges.
-        missing: labels that mean "no value", besides an empty cell, None and NaN.
-        order: the order of `result.mimic`. The first-order mimic is always fitted too.
-        max_order: the highest order looked for.
-        seed: for the Monte Carlo p-values.
+        data: A file (CSV, TSV, Parquet, JSON, JSON Lines, .xlsx, .npy), a `Recorder`'s folder, a
+            data frame, a list, a list of lists, or an array of shape (steps,) or (runs, steps).
+        column: The column to analyse, or several that together make one state.
+        group: The column that tells runs apart.
+        time: The column that orders the rows of a run.
+        action: The action taken in each row's state. The tests then judge the environment alone.
+        done: The column that is true on the last row of an episode that really ended.
+        value: Beside a column of labels, a numeric one whose mean gets an error bar.
+        bins: Turn numbers into labels: this many bins of equal counts, or these edges.
+        missing: Labels that mean "no value", besides an empty cell, None and NaN.
+        order: The order of `result.mimic`. The first-order mimic is always fitted too.
+        max_order: The highest order looked for.
+        seed: For the Monte Carlo p-values.
+        numeric: Treat the column as measurements even if it holds whole numbers or few values.
 
-    >>> stream(list("aab" * 100)).order
-    2
+    Returns:
+        A result that prints its findings. For labels it has `order`, `transition_matrix` and
+            `error_bars`. For numbers it has `trend`, `autocorrelation_time`,
+            `effective_sample_size`, `mean`, `low` and `high`.
+
+    Example:
+        >>> import numpy as np
+        >>> import trainmem as tm
+        >>> tm.stream(list("aab" * 100), max_order=2).order
+        2
+        >>> each_twice = np.random.default_rng(0).normal(size=2000).repeat(2)
+        >>> round(tm.stream(each_twice).autocorrelation_time)
+        2
     """
     for name, given, least in (("order", order, 1), ("max_order", max_order, 2)):
         check_count(name, given, least)
@@ -70,21 +89,33 @@ def stream(
     check_count("seed", seed, 0)
     others = [None if name is None else str(name) for name in (group, time, action, done, value)]
     roles = Roles(_texts(column), *others)
-    log = sequences_from(load_table(data, roles), bins, _texts(missing))
+    table = load_table(data, roles)
+    settings = {
+        "data": os.fspath(data) if isinstance(data, str | os.PathLike) else type(data).__name__,
+        **({"column": list(roles.state)} if roles.state else {}),
+        **roles.others(),
+    }
+    plain = bins is None and len(table.roles.state) == 1 and not (action or done or value)
+    if numeric and not plain:
+        raise InputError(
+            "--numeric takes one column; leave out --bins, --action, --done and --value."
+        )
+    try:
+        log = None if numeric else sequences_from(table, bins, _texts(missing))
+    except ContinuousColumn:
+        if not plain:
+            raise
+        log = None
+    if log is None:
+        series = series_from(table, _texts(missing))
+        return SeriesResult(**vars(summarise(series.runs)), series=series, settings=settings)
     if log.unit_count > MAX_STATE_ACTIONS:
         raise InputError(
             f"There are {log.unit_count:,} pairs of state and action and the limit is "
             f"{MAX_STATE_ACTIONS:,}; merge states or actions."
         )
-    settings = {
-        "data": os.fspath(data) if isinstance(data, str | os.PathLike) else type(data).__name__,
-        **({"column": list(roles.state)} if roles.state else {}),
-        **roles.others(),
-        **({} if bins is None else {"bins": np.asarray(bins).tolist()}),
-        "max_order": max_order,
-        "seed": seed,
-    }
-    return _analyse(log, order, max_order, seed, settings)
+    settings |= {} if bins is None else {"bins": np.asarray(bins).tolist()}
+    return _analyse(log, order, max_order, seed, settings | {"max_order": max_order, "seed": seed})
 
 
 def _texts(given: Any) -> tuple[str, ...]:

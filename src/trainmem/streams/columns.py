@@ -23,6 +23,10 @@ _FLAGS = {
 }
 
 
+class ContinuousColumn(InputError):
+    """The column holds measurements, and not labels."""
+
+
 @dataclass(frozen=True)
 class Coded:
     """Each row's place among the sorted labels, and -1 where the value is missing."""
@@ -94,7 +98,7 @@ def _check_few(distinct: Any, name: str, rows: int) -> None:
     sample = [label_text(value).replace(",", ".") for value in distinct[:200]]
     numbers = label_numbers([text for text in sample if text.lower() not in ("", *NOT_A_NUMBER)])
     if numbers is not None and (numbers % 1).any() and (crowded or count > MAX_FRACTIONAL_LABELS):
-        raise InputError(
+        raise ContinuousColumn(
             f"The column {name!r} holds continuous numbers ({count:,} or more distinct values); "
             "cut them into states with --bins, such as --bins 4."
         )
@@ -102,7 +106,7 @@ def _check_few(distinct: Any, name: str, rows: int) -> None:
         raise InputError(
             f"The column {name!r} has {count:,} or more distinct values in {rows:,} rows, like a "
             f"column of ids; choose one whose values repeat (the limit is {MAX_STATES:,} states), "
-            "merge rare labels, or cut numbers with --bins."
+            "or merge rare labels. For counts or scores, pass --numeric or --bins."
         )
 
 

@@ -4,16 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
 
-from trainmem.stats.long_run import cluster_error, series_error, slow_error
+from trainmem.stats.long_run import cluster_error, half_width, mean_error
 from trainmem.streams.chain import Chain, long_run_variance, normalised
 from trainmem.streams.columns import label_numbers
 from trainmem.streams.mimic import transition_counts
 from trainmem.streams.sequences import Sequences
 
 MOST_STATES, LEAST_ROWS, MANY_RUNS, SHORT_PIECE = 10, 50, 30, 1000
-LEAST_DF = 3
 
 
 @dataclass(frozen=True)
@@ -58,9 +56,9 @@ def error_bars(log: Sequences, pooled: Chain, runs_differ: bool) -> list[ErrorBa
         if clustered:
             sums = np.add.reduceat(kept, np.cumsum(sizes) - sizes, dtype=float)
             error, df = cluster_error(sums, sizes)
-            half = _half_width(error, df)
+            half = half_width(error, df)
         else:
-            error, df, half = _within_runs(kept)
+            error, df, half = mean_error(kept)
         mean, variance = float(kept.mean()), float(kept.var())
         effects = np.bincount(states, kept, len(visits)) - mean * np.bincount(
             states, None, len(visits)
@@ -76,22 +74,6 @@ def error_bars(log: Sequences, pooled: Chain, runs_differ: bool) -> list[ErrorBa
         unit = "run" if clustered else "step"
         bars.append(ErrorBar(name, mean, low, high, error, mimic, independent, *times, df, unit))
     return bars
-
-
-def _half_width(error: float, df: float) -> float:
-    return float(special.stdtrit(df, 0.975) * error)
-
-
-def _within_runs(values: np.ndarray) -> tuple[float, float, float]:
-    """A standard error, its degrees of freedom, and the half-width of the interval.
-
-    Memory too faint to detect can still double the error, so the interval is the wider of the two
-    estimates. The noisy one is reported as the error only where it is clearly the larger.
-    """
-    quick, slow = series_error(values), slow_error(values)
-    half = max(_half_width(*quick), _half_width(*slow)) if quick[1] >= LEAST_DF else np.nan
-    clearly = slow[0] ** 2 > quick[0] ** 2 * special.fdtri(slow[1], quick[1], 0.998)
-    return *(slow if clearly else quick), half
 
 
 def _share_interval(share: float, half: float) -> tuple[float, float]:

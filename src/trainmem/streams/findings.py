@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from trainmem.report.page import Finding
-from trainmem.stats.long_run import SLOW_SHARE
+from trainmem.stats.long_run import LEAST_DF, SLOW_SHARE
 from trainmem.streams.chain import Chain, ClosedClass
 from trainmem.streams.components import Component
 from trainmem.streams.drift import leaves_for_good, transient_share
-from trainmem.streams.error_bars import LEAST_DF
 from trainmem.streams.mimic import BLOCKS
 from trainmem.streams.order import LEAST_STEPS
 from trainmem.streams.sequences import Sequences
@@ -183,12 +182,12 @@ def _drift(result: Statistics) -> Finding:
         f"{shares[:, state].max():.0%}."
     )
     if not result.drift.across_episodes:
-        scale = _about(max(2, np.median(result.log.run_lengths) / BLOCKS))
+        scale = about_steps(max(2, np.median(result.log.run_lengths) / BLOCKS))
         detail += f" Hidden memory on a time scale of more than {scale} can look the same."
     return Finding(question, "Yes." if p <= 0.01 else "Probably.", detail)
 
 
-def _about(steps: float) -> str:
+def about_steps(steps: float) -> str:
     return f"about {float(f'{steps:.2g}'):,.0f} steps"
 
 
@@ -258,7 +257,8 @@ def _error_bars(result: Statistics) -> Finding:
     if bar.unit == "step":
         detail += (
             " The interval also allows for memory too faint to detect, on time scales up to "
-            f"{_about(len(result.log.states) / SLOW_SHARE)}. Slower memory would need a wider one."
+            f"{about_steps(len(result.log.states) / SLOW_SHARE)}. Slower memory would need a "
+            "wider one."
         )
     return Finding(question, f"{answer}.", detail)
 

@@ -7,9 +7,11 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from trainmem.errors import InputError
+from trainmem.records import log
 from trainmem.streams.columns import label_text
 from trainmem.streams.roles import Roles, Table, resolve
 from trainmem.streams.text_files import TextFile
@@ -74,6 +76,25 @@ def read_json_lines(file: TextFile, asked: Roles) -> Table:
         cautions=[*table.cautions, caution],
         left_out={"cut short": len(torn)},
         gaps=[rows - 1 for rows in torn.values() if rows],
+    )
+
+
+def read_record_folder(folder: Path, asked: Roles) -> Table:
+    """What `trainmem.Recorder` logged, without the steps that a resume went on to replace."""
+    if not (folder / log.STARTS).is_file():
+        raise InputError(f"{folder} is a folder, and not a Recorder's; name a file in it.")
+    record = log.read_record(folder)
+    rows = [{k: v for k, v in row.items() if k != "state"} for row in record.steps.values()]
+    table = read_objects(folder / log.STEPS, lambda: iter(rows), asked)
+    jumps = np.diff(list(record.steps))
+    cautions = list(table.cautions)
+    if len(log.rank_folders(folder)) > 1:
+        cautions.append("Only rank 0 was read. For another rank, pass its folder, such as rank-1.")
+    return replace(
+        table,
+        cautions=cautions,
+        left_out={"cut short": record.torn, "replaced by a resume": len(record.rows) - len(rows)},
+        gaps=np.flatnonzero(jumps > np.median(jumps)).tolist() if record.torn and rows[1:] else (),
     )
 
 

@@ -66,9 +66,7 @@ def resolve(roles: Roles, header: Sequence[str]) -> tuple[Roles, list[str]]:
         elif len(free) == 1:
             state = (_match(free[0], header),)
         else:
-            raise InputError(
-                f"Name the column that holds the states with --column: {', '.join(header[:30])}."
-            )
+            raise InputError(f"Name the column to analyse with --column: {', '.join(header[:30])}.")
     cautions = [
         f"The column {name!r} was not used. If it tells runs apart, pass it as --group; "
         "otherwise transitions cross from one run to the next."

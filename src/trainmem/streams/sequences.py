@@ -153,7 +153,7 @@ def sequences_from(
     if not (state.codes >= 0).any():
         raise InputError(f"The column {roles.state[0]!r} has no values; give it one for each step.")
     cautions += _doubtful_labels(state.labels)
-    group = _groups(table)
+    group = run_codes(table)
     action = (
         columns.coded(table.columns[roles.action], roles.action, missing) if roles.action else None
     )
@@ -161,7 +161,7 @@ def sequences_from(
     times = columns.times_in(table.columns[roles.time], roles.time) if roles.time else None
     whole.release()
     table.release()
-    order = _row_order(group.codes, times, cautions)
+    order = row_order(group.codes, times, cautions)
     states, runs = state.codes[order], group.codes[order]
 
     known = states >= 0
@@ -236,7 +236,7 @@ def _without_unseen(state: Coded) -> Coded:
     return Coded(lookup[state.codes], [state.labels[index] for index in np.flatnonzero(seen)])
 
 
-def _groups(table: Table) -> Coded:
+def run_codes(table: Table) -> Coded:
     name = table.roles.group
     if name is None:
         return Coded(np.zeros(len(table.columns[table.roles.state[0]]), dtype=np.int8), ["0"])
@@ -247,7 +247,7 @@ def _groups(table: Table) -> Coded:
     return group
 
 
-def _row_order(
+def row_order(
     runs: np.ndarray, times: np.ndarray | None, cautions: list[str]
 ) -> np.ndarray | slice:
     """Rows by run, then by time, then as they came."""

@@ -15,8 +15,9 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from trainmem.errors import InputError, check_choice, require
+from trainmem.records import log
 from trainmem.streams.delimited import read_delimited
-from trainmem.streams.json_logs import parse_json, read_json_lines, read_objects
+from trainmem.streams.json_logs import parse_json, read_json_lines, read_objects, read_record_folder
 from trainmem.streams.roles import Roles, Table, check_rows, resolve
 from trainmem.streams.text_files import TextFile
 
@@ -86,8 +87,12 @@ def _with_runs(labels: pd.Series, runs: np.ndarray) -> Table:
 
 
 def _read_file(path: Path, roles: Roles) -> Table:
-    if not path.is_file():
+    if not path.exists():
         raise InputError(f"There is no file {str(path)[:200]}; check the path.")
+    if path.is_dir():
+        return read_record_folder(path, roles)
+    if path.name == log.STEPS and not roles.group and (path.parent / log.STARTS).is_file():
+        return read_record_folder(path.parent, roles)
     packed = path.suffix.lower() in COMPRESSED
     suffix = (path.with_suffix("") if packed else path).suffix.lower()
     check_choice("file type", suffix, (*DELIMITED, *JSON, *(() if packed else BINARY)))

@@ -1,0 +1,1 @@
+"""A column of measurements, such as losses or rewards, analysed without bins."""

@@ -1,0 +1,165 @@
+"""What `tm.stream` returns for a column of numbers."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from trainmem.report.base import BaseResult
+from trainmem.report.page import Finding, Section
+from trainmem.stats.long_run import SLOW_SHARE
+from trainmem.streams.findings import CANNOT_TELL, about_steps, counted
+from trainmem.streams.numeric.reading import NO_VALUE, Series
+from trainmem.streams.numeric.summary import Summary, tails
+from trainmem.streams.numeric.trend import LEAST_VALUES
+from trainmem.streams.result import FORMAT
+
+_PARTS = {1.0: "the whole log", 0.5: "the last half", 0.25: "the last quarter"}
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class SeriesResult(Summary, BaseResult):
+    """Print it for the findings. Times are counted in logged values."""
+
+    series: Series
+    settings: dict[str, Any]
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [self._trend(), self._memory(), self._mean()]
+
+    @property
+    def cautions(self) -> list[str]:
+        found = list(self.series.cautions)
+        if skipped := self.series.left_out.get(NO_VALUE):
+            found.append(
+                f"Empty or NaN in {counted(skipped, 'row')}. Those were skipped, so a step here "
+                "is one logged value. If the run diverged there, these figures do not show it."
+            )
+        late = np.concatenate(tails(self.series.runs, self.steady_share))
+        squares = (late - self.mean) ** 2
+        if (
+            np.isfinite(self.low)
+            and len(late) >= LEAST_VALUES
+            and squares.max() > squares.sum() / 4
+        ):
+            found.append(
+                f"One value, {late[squares.argmax()]:.4g}, makes over a quarter of the variance. "
+                "With such spikes the interval can be too narrow; analyse the logarithm too."
+            )
+        return found
+
+    def _trend(self) -> Finding:
+        question, trend = "Is there a trend?", self.trend
+        if trend.p is None:
+            return Finding(question, CANNOT_TELL, f"A run needs at least {LEAST_VALUES} values.")
+        whose = "of the average run" if len(self.series.runs) > 1 else "of the log"
+        detail = (
+            f"The mean is {trend.first:.4g} in the first tenth {whose} and {trend.last:.4g} in the "
+            f"last ({f'p = {trend.p:.2g}' if trend.p >= 1e-6 else 'p < 1e-06'})."
+        )
+        if not trend.found:
+            if np.isnan(self.autocorrelation_time) and self.error_independent:
+                detail += " Its values change so slowly that a trend and memory look alike."
+                return Finding(question, CANNOT_TELL, detail)
+            return Finding(question, "None was found.", detail)
+        if self.steady_share:
+            detail += (
+                f" No trend was found in {_PARTS[self.steady_share]}, so the figures below are for "
+                "that part. A weak one may remain."
+            )
+        else:
+            detail += " No late part of it was shown to be steady."
+        way = "it falls" if trend.last < trend.first else "it rises"
+        way = "its level changes" if trend.last == trend.first else way
+        return Finding(question, f"{'Yes' if trend.p <= 0.01 else 'Probably'}: {way}.", detail)
+
+    def _obstacle(self) -> str:
+        if not self.steady_share:
+            return "The level is still changing. Log more steps, or pass a stretch that is steady."
+        if not self.error_independent:
+            return f"Every value in {_PARTS[self.steady_share]} is {self.mean:.4g}."
+        return "The runs are too short for the memory in them; log more steps."
+
+    def _memory(self) -> Finding:
+        question, time = "How long do its values stay correlated?", self.autocorrelation_time
+        if np.isnan(time):
+            return Finding(question, CANNOT_TELL, self._obstacle())
+        detail = (
+            f"Its {self.steady_rows:,} values tell as much about the mean as about "
+            f"{float(f'{self.effective_sample_size:.2g}'):,.0f} independent ones (the effective "
+            "sample size)."
+        )
+        if self.runs_differ:
+            detail += " That also counts the difference in level between the runs."
+        elif time < 0.7:
+            detail += " A time below 1 means that deviations cancel, as they do over an epoch."
+        answer = (
+            f"The autocorrelation time is about {float(f'{time:.2g}'):g}, where 1 is no memory."
+        )
+        return Finding(question, answer, detail)
+
+    def _mean(self) -> Finding:
+        question = "What is its mean?"
+        if np.isnan(self.low):
+            return Finding(question, CANNOT_TELL, self._obstacle())
+        digits = int(np.clip(np.log10(abs(self.mean) / (self.high - self.low) + 1) + 3, 3, 15))
+        mean, low, high = (f"{x:.{digits}g}" for x in (self.mean, self.low, self.high))
+        times = (self.high - self.mean) / (1.96 * self.error_independent)
+        detail = f"That interval is {times:.2g} times as wide as that of independent values."
+        if len(self.series.runs) > 1:
+            detail += f" It allows for differences between the {len(self.series.runs):,} runs."
+        else:
+            detail += (
+                f" It holds for memory of up to {about_steps(self.steady_rows / SLOW_SHARE)}, and "
+                "for this run only: other seeds may settle elsewhere."
+            )
+        return Finding(question, f"{mean}, with 95% interval {low} to {high}.", detail)
+
+    def _title(self) -> str:
+        return "Memory in a numeric log"
+
+    def _findings_and_cautions(self) -> tuple[Sequence[Finding], Sequence[str]]:
+        return self.findings, self.cautions
+
+    def _extent(self) -> str:
+        series = self.series
+        left_out = ", ".join(f"{count:,} {why}" for why, count in series.left_out.items())
+        text = f"Read {counted(series.rows_read, 'row')} in {counted(len(series.runs), 'run')}"
+        return (
+            f"{text}, and used {series.rows:,}. Left out: {left_out}." if left_out else f"{text}."
+        )
+
+    def _footer(self) -> str:
+        return f"\n{self._extent()}"
+
+    def _page_settings(self) -> dict[str, Any]:
+        return {"read": self._extent(), **self.settings}
+
+    def sections(self) -> list[Section]:
+        from trainmem.streams.numeric.plots import correlation_plot, values_plot
+
+        caption = "The band is the 95% interval of the mean, where there is one."
+        figures = [(values_plot(self.series, self), caption)]
+        if np.isfinite(self.autocorrelation_time):
+            late = tails(self.series.runs, self.steady_share)
+            figure = correlation_plot(late, self.autocorrelation_time)
+            figures.append((figure, f"Within runs, over {_PARTS[self.steady_share]}."))
+        return [Section("Evidence", figures=figures)]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "kind": "numeric",
+            "findings": [asdict(finding) for finding in self.findings],
+            "cautions": self.cautions,
+            "rows": self.series.rows,
+            "rows_read": self.series.rows_read,
+            "left_out": self.series.left_out,
+            "runs": len(self.series.runs),
+            "missing": self.series.left_out.get(NO_VALUE, 0),
+            **{field.name: getattr(self, field.name) for field in fields(Summary)},
+            "trend": asdict(self.trend),
+            "settings": self.settings,
+        }
