@@ -16,9 +16,11 @@ RUNS, STEPS = 1000, 20_000
 MATRIX = np.random.default_rng(0).dirichlet(np.ones(8), 8)
 
 
-def ours(threads: int | None = None) -> float:
+def ours(threads: int | None = None, momentum: float = 0.0) -> float:
     noise = sa.markov(MATRIX)
-    runs = sa.simulate(lambda x, z: z - x, noise, 0.0, runs=RUNS, steps=STEPS, threads=threads)
+    runs = sa.simulate(
+        lambda x, z: z - x, noise, 0.0, runs=RUNS, steps=STEPS, threads=threads, momentum=momentum
+    )
     return runs.final.mean()
 
 
@@ -40,6 +42,7 @@ def main() -> None:
     contenders: dict[str, Callable[[], float]] = {
         f"trainmem, {numba.config.NUMBA_NUM_THREADS} threads": ours,
         "trainmem, 1 thread": lambda: ours(1),
+        "the same with momentum": lambda: ours(1, 0.5),
         "NumPy loop over runs": numpy_loop,
         "quantecon, paths alone": quantecon_paths,
     }

@@ -165,7 +165,7 @@ def main(repeats: int, only: str) -> None:
         return lambda rng: judge(draw(rng), rng)
 
     tables = {
-        "tests (p <= 0.05: order by χ², order calibrated, shared law)": {
+        "tests (p <= 0.05: order by χ², order calibrated, shared distribution)": {
             name: on(draw, tests) for name, draw in STEADY.items()
         },
         "drift (reported)": {name: on(draw, drifts) for name, draw in (STEADY | DRIFTING).items()},

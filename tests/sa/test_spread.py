@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 from trainmem import InputError, TrainmemWarning, sa
 from trainmem.sa.scenarios.limits import SIGNS, coin, running_mean
@@ -134,6 +135,8 @@ def test_no_spread_is_made_up(h, noise, options, reason):
 def test_a_comparison_shows_both_spreads_and_what_memory_costs():
     found = sa.compare(running_mean, sticky(0.8), 0.0, schedule=0.1, steps=200, runs=4000, keep=4)
     assert "6.1 times the variance of independent noise" in text_of(found)
+    ax = Figure().add_subplot()
+    assert found.plot(ax=ax) is ax.figure and ax.has_data()
     row, data = found.frame.iloc[0], found.to_dict()
     assert row["observed variance"] == pytest.approx(found.true.final.var(ddof=1))
     assert row["observed variance"] == pytest.approx(row["predicted variance"], rel=0.05)

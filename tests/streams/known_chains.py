@@ -1,4 +1,4 @@
-"""Sequences with known laws, drawn the slow and obvious way."""
+"""Sequences with known distributions, drawn the slow and obvious way."""
 
 import numpy as np
 

@@ -51,7 +51,7 @@ def test_classes_periods_and_absorption_agree_with_quantecon_and_matrix_powers()
 
 
 @pytest.mark.parametrize("e", [1e-3, 1e-9, 1e-17])
-def test_a_tiny_leak_keeps_the_stationary_law_and_shows_as_nearly_closed(e):
+def test_a_tiny_leak_keeps_the_stationary_distribution_and_shows_as_nearly_closed(e):
     chain = Chain(np.array([[0.5 - e, 0.5, e], [0.5, 0.5 - e, e], [e, e, 1 - 2 * e]]), ())
     np.testing.assert_allclose(chain.classes[0].stationary, 1 / 3, rtol=1e-14)
     assert [members.tolist() for members, _ in chain.nearly_closed] == [[0, 1], [2]]

@@ -39,8 +39,8 @@ def test_reference_values(shared, name, options, counts, statistic, df):
     )
     if name == "alofi_rain":
         assert result.order_test.p == pytest.approx(0.0104, abs=5e-5)
-        law = result.to_dict()["classes"][0]["stationary"]
-        assert law == pytest.approx([0.5008871, 0.2693656, 0.2297473], abs=1e-7)
+        distribution = result.to_dict()["classes"][0]["stationary"]
+        assert distribution == pytest.approx([0.5008871, 0.2693656, 0.2297473], abs=1e-7)
     if name == "holson":
         assert (np.ptp(result.log.states.reshape(1000, 11), axis=1) == 0).sum() == 608
 

@@ -85,9 +85,20 @@ def test_no_error_bar_is_made_up(values, trend):
 
 def test_a_spike_and_missing_values_are_pointed_out():
     values = np.random.default_rng(0).normal(size=500)
-    values[[100, 200, 300]] = 80, np.nan, np.nan
+    values[[100, 200, 300]] = 80, np.nan, np.inf
     missing, spike = tm.stream(values).cautions
-    assert "NaN in 2 rows" in missing and "One value, 80," in spike
+    assert "infinite in 2 rows" in missing and "One value, 80," in spike
+    with pytest.raises(tm.InputError, match="holds '#DIV/0!'"):
+        tm.stream([*map(str, values[:50]), "#DIV/0!"])
+
+
+def test_plots_share_a_figure():
+    from matplotlib.figure import Figure
+
+    figure, values = Figure(), np.random.default_rng(0).normal(size=100)
+    results = tm.stream(values), tm.stream(values > 0, max_order=2)
+    for result, ax in zip(results, figure.subplots(2), strict=True):
+        assert result.plot(ax=ax) is figure and len(ax.get_legend().texts) == 1
 
 
 def test_a_file_as_a_logger_writes_it(tmp_path):

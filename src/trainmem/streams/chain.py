@@ -1,7 +1,7 @@
 """The structure of a finite Markov chain, given its transition matrix.
 
-Stationary laws and absorption use the elimination of Grassmann, Taksar and Heyman (GTH). It never
-subtracts, so it stays accurate when a set of states leaks with probability 1e-17.
+Stationary distributions and absorption use the elimination of Grassmann, Taksar and Heyman (GTH).
+It never subtracts, so it stays accurate when a set of states leaks with probability 1e-17.
 """
 
 from collections.abc import Sequence
@@ -84,7 +84,9 @@ class Chain:
             block = self.resolved[np.ix_(members, members)]
             leaks = np.delete(self.resolved[members], members, axis=1).sum(axis=1)
             values, vectors = np.linalg.eig(block.T)
-            lingering = np.abs(vectors[:, np.argmax(values.real)])  # the quasi-stationary law
+            lingering = np.abs(
+                vectors[:, np.argmax(values.real)]
+            )  # the quasi-stationary distribution
             stay = float(lingering.sum() / (lingering @ leaks))
             if stay >= NEARLY_CLOSED:
                 found.append((members, stay))
@@ -153,13 +155,15 @@ def _eliminate(work: np.ndarray, keep: int) -> np.ndarray:
 
 
 def stationary(block: np.ndarray) -> np.ndarray:
-    """The stationary law of an irreducible chain."""
+    """The stationary distribution of an irreducible chain."""
     work = np.array(block, dtype=float)
-    leaving, law = _eliminate(work, 1), np.ones(len(work))
+    leaving, distribution = _eliminate(work, 1), np.ones(len(work))
     for state in range(1, len(work)):
-        law[state] = law[:state] @ work[:state, state] / leaving[state]
-        law[: state + 1] /= law[: state + 1].sum()  # ratios along a long chain would overflow
-    return law
+        distribution[state] = distribution[:state] @ work[:state, state] / leaving[state]
+        distribution[: state + 1] /= distribution[
+            : state + 1
+        ].sum()  # ratios along a long chain would overflow
+    return distribution
 
 
 def absorption(
@@ -179,11 +183,13 @@ def absorption(
     return chances
 
 
-def long_run_variance(block: np.ndarray, law: np.ndarray, values: np.ndarray) -> np.ndarray:
+def long_run_variance(
+    block: np.ndarray, distribution: np.ndarray, values: np.ndarray
+) -> np.ndarray:
     """lim n·Var of the mean of each column of `values`, along an irreducible chain."""
-    centred = values - law @ values
-    summed = np.linalg.lstsq(np.eye(len(block)) - block + law, centred)[0]
-    return np.maximum(law @ (centred * (2 * summed - centred)), 0)
+    centred = values - distribution @ values
+    summed = np.linalg.lstsq(np.eye(len(block)) - block + distribution, centred)[0]
+    return np.maximum(distribution @ (centred * (2 * summed - centred)), 0)
 
 
 def _stay(flow: np.ndarray, part: np.ndarray) -> float:

@@ -96,8 +96,11 @@ def _check_few(distinct: Any, name: str, rows: int) -> None:
     count = len(distinct)
     crowded = count > MAX_STATES or (count > 20 and count > 0.8 * rows)
     sample = [label_text(value).replace(",", ".") for value in distinct[:200]]
-    numbers = label_numbers([text for text in sample if text.lower() not in ("", *NOT_A_NUMBER)])
-    if numbers is not None and (numbers % 1).any() and (crowded or count > MAX_FRACTIONAL_LABELS):
+    filled = [text for text in sample if text.lower() not in ("", *NOT_A_NUMBER)]
+    numbers = pd.to_numeric(pd.Series(filled, dtype=object), errors="coerce").dropna()
+    # A few cells that are no numbers do not make it a column of labels; they are named later.
+    fractional = len(numbers) > 0.9 * len(filled) and (numbers % 1 > 0).any()
+    if fractional and (crowded or count > MAX_FRACTIONAL_LABELS):
         raise ContinuousColumn(
             f"The column {name!r} holds continuous numbers ({count:,} or more distinct values); "
             "cut them into states with --bins, such as --bins 4."
@@ -129,7 +132,9 @@ def combined(parts: Sequence[Coded], names: Sequence[str]) -> Coded:
     return whole
 
 
-def numbers_in(column: pd.Series, name: str, missing: Sequence[str] = ()) -> np.ndarray:
+def numbers_in(
+    column: pd.Series, name: str, missing: Sequence[str] = (), finite: bool = True
+) -> np.ndarray:
     """Floats, with NaN where the value is missing."""
     if pd.api.types.is_numeric_dtype(column) or pd.api.types.is_bool_dtype(column):
         numbers = column.to_numpy(dtype=float, na_value=np.nan)
@@ -138,7 +143,7 @@ def numbers_in(column: pd.Series, name: str, missing: Sequence[str] = ()) -> np.
     marks = [float(mark) for mark in missing if label_numbers([mark]) is not None]
     if marks:
         numbers = np.where(np.isin(numbers, marks), np.nan, numbers)
-    if np.isinf(numbers).any():
+    if finite and np.isinf(numbers).any():
         raise InputError(f"The column {name!r} holds an infinite number; blank or replace it.")
     return numbers
 

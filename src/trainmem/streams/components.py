@@ -1,4 +1,4 @@
-"""Group runs by the law that they follow, or find that the laws form no groups."""
+"""Group runs by the distribution that they follow, or find that they form no groups."""
 
 from dataclasses import dataclass
 
@@ -24,7 +24,7 @@ class Component:
 
 @dataclass(frozen=True)
 class Grouping:
-    """`members` gives each run's group. `spread` says that laws still vary within the groups."""
+    """`members` gives each run's group. `spread` says that runs still differ within the groups."""
 
     members: np.ndarray
     spread: bool
@@ -151,12 +151,15 @@ def components_of(log: Sequences, members: np.ndarray, pooled: Chain) -> list[Co
             reached[closed.members] = 0 if len(classes) == 1 else number
         ends = np.zeros_like(members) if len(classes) == 1 else reached[last_states]
         for end in np.unique(ends[runs]):
-            own, law = runs & (ends == end), np.zeros(len(pooled.labels))
+            own, distribution = runs & (ends == end), np.zeros(len(pooled.labels))
             if end >= 0:
-                law[classes[end].members] = classes[end].stationary
+                distribution[classes[end].members] = classes[end].stationary
             else:  # not absorbed yet, or episodes that end: the share of time in each state
                 states = log.states[np.repeat(own, log.run_lengths)]
-                law = np.bincount(states, minlength=len(law)) / len(states)
-            found.append((np.flatnonzero(own), law, bool(end >= 0)))
+                distribution = np.bincount(states, minlength=len(distribution)) / len(states)
+            found.append((np.flatnonzero(own), distribution, bool(end >= 0)))
     found.sort(key=lambda item: item[0][0])
-    return [Component([log.run_names[run] for run in runs], law, ok) for runs, law, ok in found]
+    return [
+        Component([log.run_names[run] for run in runs], distribution, ok)
+        for runs, distribution, ok in found
+    ]

@@ -94,23 +94,25 @@ def _quantities(log: Sequences, visits: np.ndarray) -> Iterator[tuple[str, np.nd
             yield f"share of {log.labels[state]}", log.states == state
 
 
-def _mimic_covariance(log: Sequences, chain: Chain, law: np.ndarray, effects: np.ndarray) -> float:
+def _mimic_covariance(
+    log: Sequences, chain: Chain, distribution: np.ndarray, effects: np.ndarray
+) -> float:
     """What the mimic's correlations add to n·Var of the mean, over runs as long as these."""
     lengths = log.run_lengths if log.endings is None else log.lengths
     if lengths.max() > SHORT_PIECE:
-        if len(chain.classes) != 1 or law[chain.classes[0].members].sum() < 0.95:
-            return np.nan  # the mimic has no one long-run law for these data
+        if len(chain.classes) != 1 or distribution[chain.classes[0].members].sum() < 0.95:
+            return np.nan  # the mimic has no one long-run distribution for these data
         members = chain.classes[0].members
-        law, effects = chain.classes[0].stationary, effects[members]
-        whole = long_run_variance(chain.resolved[np.ix_(members, members)], law, effects)
-        return float(whole - law @ (effects - law @ effects) ** 2)
+        distribution, effects = chain.classes[0].stationary, effects[members]
+        whole = long_run_variance(chain.resolved[np.ix_(members, members)], distribution, effects)
+        return float(whole - distribution @ (effects - distribution @ effects) ** 2)
     at_least = np.cumsum(np.bincount(lengths)[::-1])[::-1]
     pairs = np.cumsum(at_least[::-1])[::-1][2:]  # pairs of rows of one run, 1, 2, ... steps apart
     ahead, total = effects, 0.0
     for count in pairs:
         ahead = chain.resolved @ ahead
-        ahead = ahead - law @ ahead
-        total += 2 * count * (law @ (effects * ahead))
+        ahead = ahead - distribution @ ahead
+        total += 2 * count * (distribution @ (effects * ahead))
         if np.abs(ahead).max() < 1e-9 * np.abs(effects).max():
             break
     return total / lengths.sum()

@@ -125,18 +125,20 @@ def _policy(result: Statistics) -> Finding | None:
 
 
 def _runs(result: Statistics) -> Finding:
-    question, test, parts = "Do the runs share one law?", result.sharing, result.components
+    question, test, parts = "Do all runs behave alike?", result.sharing, result.components
     if test is None:
         detail = "One run can never show that other runs would end elsewhere."
         return Finding(question, CANNOT_TELL, detail)
     if test.p is None:
         return Finding(question, CANNOT_TELL, "The runs are too short to compare.")
-    evidence = f"Test of one shared kernel: p = {test.p:.2g}."
+    evidence = f"Test that they share their transition probabilities: p = {test.p:.2g}."
     if not test.differ:
         settled = [part for part in parts if part.settled]
         if len(settled) < 2:
             return Finding(question, "Yes, as far as tested.", evidence)
-        detail = f"They follow one kernel into different classes ({_sizes(settled)} runs)."
+        detail = (
+            f"One Markov chain leads them into different closed classes ({_sizes(settled)} runs)."
+        )
         if waiting := sum(len(part.groups) for part in parts if not part.settled):
             detail += f" {counted(waiting, 'more run')} reached no class."
         answer = f"No: they end in {len(settled)} different places."
@@ -146,12 +148,12 @@ def _runs(result: Statistics) -> Finding:
         return Finding(question, f"{no}.", f"The evidence is weak, and shows no groups. {evidence}")
     if not parts:
         detail = (
-            "Their laws look like a continuum, as from a Pólya urn, or like groups too close to "
-            f"separate. The pooled mimic describes no single run. {evidence}"
+            "Each run seems to have a distribution of its own, or the groups are too close to "
+            f"separate. A chain fitted to all runs describes no single one. {evidence}"
         )
         return Finding(question, f"{no}, and they form no clear groups.", detail)
     spread = " Runs still differ within a component." if result.spread else ""
-    detail = f"The components hold {_sizes(parts)} runs.{spread} The pooled mimic blends them."
+    detail = f"The components hold {_sizes(parts)} runs.{spread} One fitted chain blends them."
     detail += f" {evidence}"
     return Finding(question, f"{no}: they fall into {len(parts)} components.", detail)
 
@@ -165,7 +167,7 @@ def _drift(result: Statistics) -> Finding:
     if p is None:
         return Finding(question, CANNOT_TELL, "The runs are too short to compare early with late.")
     if p > 0.05:
-        evidence = f"Test of a constant kernel: p = {p:.2g}."
+        evidence = f"Test that the transition probabilities stay the same: p = {p:.2g}."
         if passing := transient_share(result.log, result.first_order.chain):
             detail = f"{passing:.0%} of the rows are in states that the log then leaves for good."
             if leaves_for_good(result.log, result.first_order.chain):
@@ -192,7 +194,7 @@ def about_steps(steps: float) -> str:
 
 
 def _classes(result: Statistics) -> Finding:
-    question, chain = "Where does the mimic settle?", result.mimic.chain
+    question, chain = "Where does the fitted Markov chain settle?", result.mimic.chain
     if result.log.transitions < LEAST_STEPS or not chain.classes:
         detail = (
             f"{counted(result.log.transitions, 'transition')} cannot show which sets are closed."
@@ -223,15 +225,14 @@ def _class_text(chain: Chain, closed: ClosedClass) -> str:
     names = listed(chain.names(closed.members))
     if len(closed.members) == 1:
         return f"{names} is absorbing."
-    law = ", ".join(f"{share:.3g}" for share in closed.stationary)
+    distribution = ", ".join(f"{share:.3g}" for share in closed.stationary)
     pace = (
         f"period {closed.period}"
         if closed.period > 1
         else f"spectral gap {closed.spectral_gap:.3g}"
     )
-    return (
-        f"{names} has {f'stationary law ({law}) and ' if len(closed.members) <= 6 else ''}{pace}."
-    )
+    shares = f"long-run shares ({distribution}) and " if len(closed.members) <= 6 else ""
+    return f"{names} has {shares}{pace}."
 
 
 def _error_bars(result: Statistics) -> Finding:
@@ -250,7 +251,7 @@ def _error_bars(result: Statistics) -> Finding:
         return Finding(question, CANNOT_TELL, detail)
     answer = f"{bar.times_independent:.3g} times what independence says"
     if np.isfinite(bar.times_mimic):
-        answer += f", and {bar.times_mimic:.3g} times what the first-order mimic says"
+        answer += f", and {bar.times_mimic:.3g} times what a Markov chain says"
     source = "the spread between runs" if bar.unit == "run" else "the long-run variance"
     widest = "" if result.log.values is not None else ", the most affected"
     detail = f"That is for the {bar.quantity}{widest}: {interval}, from {source}."
@@ -271,7 +272,7 @@ def cautions(result: Statistics) -> list[str]:
         if result.log.missing > len(result.log.states) / 10 and "time" not in result.settings:
             found[-1] += " If one step is spread over several rows, pass its column as --time."
     if result.log.unseen:
-        found.append(f"Unseen, and so not in the mimic: {listed(result.log.unseen)}.")
+        found.append(f"Never seen, and so not in the fitted chain: {listed(result.log.unseen)}.")
     if len(chain.unresolved):
         found.append(
             f"{listed(chain.names(chain.unresolved))} led only to the end of a run or to a missing "
@@ -286,13 +287,14 @@ def cautions(result: Statistics) -> list[str]:
         )
     if result.drift.p is not None and result.drift.p <= 0.05:
         found.append(
-            "Drift can pass for memory in the order test. Stationary laws and error bars assume "
-            "a law that stays the same, so read them as averages over this log."
+            "Drift can pass for memory in the order test. Long-run shares and error bars assume "
+            "that nothing drifts, so read them as averages over this log."
         )
     if (result.order or 0) > mimic.order and not (result.sharing and result.sharing.differ):
         found.append(
-            f"A mimic of order {mimic.order} keeps the long-run shares, but not the error bars, "
-            f"the mixing time, or the mean of anything that reads more than {mimic.order + 1} "
-            f"consecutive states. Pass --order {result.order} for one that remembers more."
+            f"The fitted chain, of order {mimic.order}, has the right long-run shares, but not the "
+            "right error bars, mixing time, or mean of anything that reads more than "
+            f"{mimic.order + 1} consecutive states. Pass --order {result.order} for one that "
+            "remembers more."
         )
     return found

@@ -1,4 +1,4 @@
-"""The Markov mimic of a log: the chain with the same law of the next state, given the last k."""
+"""The Markov mimic of a log: the chain fitted to the next state, given the last k."""
 
 from dataclasses import dataclass
 from typing import Any

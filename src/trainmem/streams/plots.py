@@ -60,7 +60,8 @@ def transition_graph(chain: Chain, visits: np.ndarray) -> Figure:
         part = f": the {len(nodes)} most visited of {len(visits):,} states"
         axes.set_title(f"Transitions{part if len(nodes) < len(visits) else ' by class'}")
         if len(groups) <= 8:
-            figure.legend(loc="outside lower center", ncols=4, markerscale=0.7)
+            handles = axes.get_legend_handles_labels()  # not those of the other axes in a figure
+            figure.legend(*handles, loc="outside lower center", ncols=4, markerscale=0.7)
     return figure
 
 

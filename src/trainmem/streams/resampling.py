@@ -1,4 +1,4 @@
-"""Compiled null distributions for the order test and the shared-law test."""
+"""Compiled null distributions for the order test and the shared-distribution test."""
 
 from collections.abc import Callable
 from typing import Any

@@ -28,7 +28,7 @@ def sections(result: Statistics) -> list[Section]:
 def _class_sections(result: Statistics) -> list[Section]:
     chain = result.mimic.chain
     rows = [
-        (index + 1, _law(chain, c.members, c.stationary), c.period, c.spectral_gap)
+        (index + 1, _distribution(chain, c.members, c.stationary), c.period, c.spectral_gap)
         for index, c in enumerate(chain.classes[:MOST_ROWS])
     ]
     graph = plots.transition_graph(chain, result.mimic.counts.sum(axis=1))
@@ -40,7 +40,9 @@ def _class_sections(result: Statistics) -> list[Section]:
                 (graph, "Wider arrows are likelier steps. A ring is a step that stays."),
                 (plots.matrix_plot(chain), "Transition probabilities, with states by class."),
             ],
-            pd.DataFrame(rows, columns=["class", "stationary law", "period", "spectral gap"]),
+            pd.DataFrame(
+                rows, columns=["class", "stationary distribution", "period", "spectral gap"]
+            ),
         )
     ]
     if len(chain.transient) and len(chain.classes) > 1:
@@ -56,9 +58,9 @@ def _class_sections(result: Statistics) -> list[Section]:
     return sections
 
 
-def _law(chain: Chain, members: np.ndarray, law: np.ndarray) -> str:
-    order = np.argsort(-law, kind="stable")[: np.count_nonzero(law)]
-    return listed([f"{chain.labels[members[i]]}: {law[i]:.3g}" for i in order], 8)[1:-1]
+def _distribution(chain: Chain, members: np.ndarray, distribution: np.ndarray) -> str:
+    order = np.argsort(-distribution, kind="stable")[: np.count_nonzero(distribution)]
+    return listed([f"{chain.labels[members[i]]}: {distribution[i]:.3g}" for i in order], 8)[1:-1]
 
 
 def _order_section(result: Statistics) -> Section:
@@ -90,10 +92,15 @@ def _runs_section(result: Statistics) -> Section | None:
     figure = plots.runs_plot(parts, log.labels[common[widest]])
     states = np.arange(len(chain.labels))
     rows = [
-        (index + 1, len(part.groups), listed(part.groups), _law(chain, states, part.stationary))
+        (
+            index + 1,
+            len(part.groups),
+            listed(part.groups),
+            _distribution(chain, states, part.stationary),
+        )
         for index, part in enumerate(result.components[:MOST_ROWS])
     ]
-    table = pd.DataFrame(rows, columns=["component", "runs", "groups", "stationary law"])
+    table = pd.DataFrame(rows, columns=["component", "runs", "groups", "stationary distribution"])
     caption = "The state whose share differs most between runs."
     return Section("Runs", figures=[(figure, caption)], table=table if rows else None)
 
@@ -120,4 +127,6 @@ def _mimic_section(result: Statistics) -> Section:
     if len(table) > MOST_ROWS:
         text += f" These are the {MOST_ROWS} commonest of {len(table):,}; the JSON holds them all."
         table = table.nlargest(MOST_ROWS, "count").sort_index()
-    return Section(f"The mimic of order {result.mimic.order}", text, table=table)
+    return Section(
+        f"The fitted Markov chain (the mimic), of order {result.mimic.order}", text, table=table
+    )

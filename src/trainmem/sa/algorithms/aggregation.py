@@ -1,19 +1,31 @@
 """Reinforcement learning that sees only features of the state, so that its noise is not Markov."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from inspect import signature
 from typing import Any
 
 import numpy as np
 from scipy import integrate, optimize, special
 
 from trainmem.errors import InputError
-from trainmem.sa.noise.source import Noise, check_range, floats, laws, pick, start_law
+from trainmem.sa.noise.source import (
+    Noise,
+    Point,
+    check_range,
+    floats,
+    pick,
+    probabilities,
+    start_shares,
+)
 from trainmem.sa.results import Figures, Result, Rows
 from trainmem.sa.simulation.iteration import simulate
 from trainmem.sa.simulation.result import Simulation
 from trainmem.sa.simulation.schedules import Schedule
-from trainmem.sa.theory.frozen import long_run_law
+from trainmem.sa.theory.frozen import long_run_shares
 from trainmem.streams.chain import communicating_sets, normalised
+
+SCHEDULE = Schedule(5, 0.7, 10)
 
 
 @dataclass(frozen=True)
@@ -39,11 +51,12 @@ class _Process:
                 "depends on the start; pass one class at a time."
             )
         return (
-            long_run_law(matrix, start_law(None, (len(matrix),)))[:, None] * policy[self.features]
+            long_run_shares(matrix, start_shares(None, (len(matrix),)))[:, None]
+            * policy[self.features]
         )
 
     def mimic(self, policy: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The decision process on features with the same one-step law: shares, moves, rewards."""
+        """The decision process on features with the same transitions: shares, moves, rewards."""
         weights = self.occupancy(policy)
         shares = self.shows.T @ weights
         if not (shares > 0).all():
@@ -89,7 +102,7 @@ def _step(code: int, x: Any, n: int, memory: Any, table: Any, user: Any, rng: An
 
 def _process(transitions: Any, rewards: Any, features: Any) -> _Process:
     moves, gains, shown = (
-        laws(transitions, "transitions"),
+        probabilities(transitions, "transitions"),
         floats(rewards, "rewards"),
         floats(features, "features"),
     )
@@ -176,7 +189,10 @@ def _mean(ends: np.ndarray) -> np.ndarray:
     return ends.mean(axis=0) if len(ends) else np.full(ends.shape[1:], np.nan)
 
 
-_DEFAULTS = {"steps": 100_000, "runs": 20, "schedule": Schedule(5, 0.7, 10)}
+def _for_simulate(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value for name, value in arguments.items() if name in signature(simulate).parameters
+    }
 
 
 def q_learning(
@@ -186,21 +202,57 @@ def q_learning(
     *,
     discount: float,
     policy: Any = None,
-    **options: Any,
+    steps: int = 100_000,
+    runs: int = 20,
+    schedule: Any = SCHEDULE,
+    momentum: float = 0.0,
+    martingale: Any = 0.0,
+    bounds: Any = None,
+    project: Callable[[Point], Point] | None = None,
+    keep: Any = 200,
+    diverge_at: float = 1e12,
+    seed: int = 0,
+    threads: int | None = None,
+    compile: bool = True,
 ) -> Learned:
-    """Q-learning on features, under a behaviour `policy[feature, action]` (uniform by default).
+    """Run Q-learning that sees only a feature of each state.
 
-    It converges to the optimal values of the mimic, not to the true ones. `transitions` is
-    [state, action, next state], or a matrix if there is one action. Takes `simulate`'s options.
+    It converges to the optimal values of the Markov mimic, and not to the true ones.
+
+    Args:
+        transitions: The probabilities `[state, action, next state]`, or a matrix for one action.
+        rewards: The reward for each state, or for each state and action.
+        features: The number, from 0, that the learner sees in place of each state.
+        discount: The discount factor, below 1.
+        policy: The probabilities `[feature, action]` with which it acts. Uniform by default.
+        steps, runs, schedule, momentum, martingale, bounds, project, keep, diverge_at, seed: As for
+            `simulate`.
+        threads, compile: As for `simulate`.
+
+    Returns:
+        A result with the `observed` and `predicted` values by feature, and the `true` ones by
+            state.
+
+    Example:
+        >>> from trainmem import sa
+        >>> cycle, seen = [[0, 1, 0], [0, 0, 1], [1, 0, 0]], [0, 0, 1]
+        >>> learned = sa.q_learning(cycle, [0, 0, 1], seen, discount=0.5, steps=50, compile=False)
+        >>> learned.predicted.round(2).tolist()
+        [[0.4], [1.2]]
     """
+    options = _for_simulate(locals())
     process, discount = (
         _process(transitions, rewards, features),
         check_range("discount", discount, 0, 1 - 1e-9),
     )
     count, actions = process.shape
-    policy = np.full(process.shape, 1 / actions) if policy is None else laws(policy, "policy")
+    policy = (
+        np.full(process.shape, 1 / actions) if policy is None else probabilities(policy, "policy")
+    )
     if policy.shape != process.shape:
-        raise InputError(f"policy must have shape {process.shape}: a law for each feature.")
+        raise InputError(
+            f"policy must have shape {process.shape}: a distribution for each feature."
+        )
     predicted = _optimal_values(*process.mimic(policy)[1:], discount)
     true = _optimal_values(process.transitions, process.rewards, discount)
 
@@ -210,22 +262,59 @@ def q_learning(
         change[cell] = z[2] + discount * q[ahead : ahead + actions].max() - q[cell]
         return change
 
-    runs = simulate(h, process.noise(policy), np.zeros(count * actions), **_DEFAULTS | options)
-    observed = _mean(runs.final[~runs.diverged]).reshape(process.shape)
+    ran = simulate(h, process.noise(policy), np.zeros(count * actions), **options)
+    observed = _mean(ran.final[~ran.diverged]).reshape(process.shape)
     detail = "The mimic is the decision process on features that the behaviour policy induces."
     return Learned(
-        "values", observed, predicted, true, process.features, "state", detail, runs, runs.cautions
+        "values", observed, predicted, true, process.features, "state", detail, ran, ran.cautions
     )
 
 
 def policy_gradient(
-    transitions: Any, rewards: Any, features: Any, *, penalty: float = 0.1, **options: Any
+    transitions: Any,
+    rewards: Any,
+    features: Any,
+    *,
+    penalty: float = 0.1,
+    steps: int = 100_000,
+    runs: int = 20,
+    schedule: Any = SCHEDULE,
+    momentum: float = 0.0,
+    martingale: Any = 0.0,
+    bounds: Any = None,
+    project: Callable[[Point], Point] | None = None,
+    keep: Any = 200,
+    diverge_at: float = 1e12,
+    seed: int = 0,
+    threads: int | None = None,
+    compile: bool = True,
 ) -> Learned:
-    """Actor–critic for the mean reward less penalty·|θ|²/2, with softmax logits θ on features.
+    """Run an actor–critic that sees only a feature of each state.
 
-    Its critic learns the mimic's values, so it stops where the mimic's gradient vanishes, and not
-    the true one. Takes `simulate`'s options.
+    Its critic learns the Markov mimic's values, so it stops where the mimic's gradient vanishes,
+    and not where the true one does.
+
+    Args:
+        transitions: The probabilities `[state, action, next state]`, or a matrix for one action.
+        rewards: The reward for each state, or for each state and action.
+        features: The number, from 0, that the learner sees in place of each state.
+        penalty: It maximises the mean reward less penalty·|θ|²/2, for softmax logits θ.
+        steps, runs, schedule, momentum, martingale, bounds, project, keep, diverge_at, seed: As for
+            `simulate`.
+        threads, compile: As for `simulate`.
+
+    Returns:
+        A result with the `observed` and `predicted` action probabilities, and as `true` the best
+            policy on features that was found.
+
+    Example:
+        >>> from trainmem import sa
+        >>> bandit = [[[1.0], [1.0]]]  # one state and two actions, of which the second pays
+        >>> learned = sa.policy_gradient(bandit, [[0, 1]], [0], steps=50, runs=2, compile=False)
+        >>> learned.predicted.round(2).tolist()
+        [[0.11, 0.89]]
     """
+    options = _for_simulate(locals())
     process, penalty = (
         _process(transitions, rewards, features),
         check_range("penalty", penalty, 1e-6, 1e6),
@@ -260,8 +349,8 @@ def policy_gradient(
         return change
 
     mimic_slope(np.zeros(size))
-    runs = simulate(h, process.noise(None), np.zeros(size + count), **_DEFAULTS | options)
-    ends = runs.final[~runs.diverged, :size]
+    ran = simulate(h, process.noise(None), np.zeros(size + count), **options)
+    ends = ran.final[~ran.diverged, :size]
     flow = integrate.solve_ivp(
         lambda t, theta: mimic_slope(theta),
         (0, 200 / penalty),
@@ -284,5 +373,5 @@ def policy_gradient(
     )
     tables = _mean(policy(ends)), policy(settled), policy(best)
     return Learned(
-        "action probabilities", *tables, np.arange(count), "feature", detail, runs, runs.cautions
+        "action probabilities", *tables, np.arange(count), "feature", detail, ran, ran.cautions
     )

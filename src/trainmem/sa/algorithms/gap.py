@@ -1,4 +1,4 @@
-"""The gradient gap: when Z's law depends on x, E ∇F(x, Z) is not ∇ E F(x, Z)."""
+"""The gradient gap: when Z's distribution depends on x, E ∇F(x, Z) is not ∇ E F(x, Z)."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from trainmem.errors import check_count, warn
 from trainmem.sa.noise.source import FiniteModel, Noise, Point, as_point, check_noise, check_range
 from trainmem.sa.results import Figures, Result, Rows, point_text
 from trainmem.sa.simulation.iteration import sample
-from trainmem.sa.theory.frozen import long_run_law, reachable_classes, settling_time
+from trainmem.sa.theory.frozen import long_run_shares, reachable_classes, settling_time
 from trainmem.stats.intervals import t_interval
 
 Loss = Callable[[Point, Any], float]
@@ -94,11 +94,31 @@ def gradient_gap(
     settle: int | None = None,
     seed: int = 0,
 ) -> GradientGap:
-    """Measure both gradients of `loss(x, z)` at x.
+    """Measure how far the gradient that SGD follows is from that of the long-run loss.
 
-    The gap is how the mean loss at x changes when only the noise moves to x ± delta: a central
-    difference, on runs that share their random draws. Each run first settles for `settle` steps
-    (measured by default), and is then averaged over `steps`.
+    They differ when the noise depends on x. The gap is how the mean loss at x changes when only
+    the noise moves to x ± delta, on runs that share their random draws.
+
+    Args:
+        loss: The loss `loss(x, z)`.
+        noise: The source of Z.
+        x: Where to measure: a number or a vector.
+        delta: Half the width of the central difference.
+        steps: How many steps each run is averaged over.
+        runs: How many independent runs.
+        settle: How many steps each run first waits. By default the noise's settling time.
+        seed: For all random draws.
+
+    Returns:
+        A result with `mean_gradient`, `gradient_of_mean`, and their difference `gap` between `low`
+            and `high`. For a finite source, `exact` is the gap in closed form.
+
+    Example:
+        >>> from trainmem import sa
+        >>> responsive = sa.markov(lambda x: [[0.75 - x / 2, 0.25 + x / 2]] * 2, states=2)
+        >>> found = sa.gradient_gap(lambda x, z: x * x / 2 - z, responsive, 0.0, steps=20, runs=4)
+        >>> found.exact.round(3).tolist()
+        [-0.5]
     """
     check_noise(noise)
     check_count("runs", runs, 2)
@@ -127,7 +147,7 @@ def gradient_gap(
     gap, low, high = np.array([t_interval(g, 1 - 0.05 / len(units))[:3] for g in gaps]).T
     exact = by_class = None
     if model := noise.model:
-        starts = [model.initial, *(law for law, _ in reachable_classes(model, x))]
+        starts = [model.initial, *(distribution for distribution, _ in reachable_classes(model, x))]
         found = np.array([_exact(loss, model, x, start, units, tiny) for start in starts])
         exact, by_class = found[0], found[1:]
         differ = not np.allclose(by_class, by_class[0], rtol=1e-4, atol=0)
@@ -145,7 +165,7 @@ def _exact(
     """The gap for noise from this start. What is no more than rounding counts as none."""
     losses = np.array([loss(x, value) for value in model.values])[model.symbols]
     means = [
-        [long_run_law(model.matrix(x + s * tiny * u), start) @ losses for s in (1, -1)]
+        [long_run_shares(model.matrix(x + s * tiny * u), start) @ losses for s in (1, -1)]
         for u in units
     ]
     change = -np.diff(means, axis=1)[:, 0]

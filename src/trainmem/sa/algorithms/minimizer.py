@@ -77,25 +77,36 @@ def minimize(
     callback: Callable[[Any], None] | None = None,
     seed: int = 0,
 ) -> OptimizeResult:
-    """Minimise E fun(x), or with `noise` the long-run mean of fun(x, Z), without gradients.
+    """Minimise the mean of a noisy function from its values alone.
+
+    The search follows one run of the noise. If the noise has several closed classes, the result
+    holds for one of them, and `message` and a warning say so.
 
     Args:
+        fun: `fun(x, *args)`, or with noise `fun(x, z, *args)`.
+        x0: The start: a number or a vector.
+        args: Further arguments of `fun`.
         method: "spsa", "kiefer-wolfowitz", "one-point" or "gradient-learning".
-        settle: noise steps at each point before it is evaluated. By default the true noise's
+        noise: The source of Z, which may depend on x.
+        settle: How many steps the noise takes at each point before it is evaluated. By default its
             settling time, measured again as x moves. Too few give the point that SGD finds.
-        bounds: as in scipy: a (low, high) pair for each coordinate. fun is never called outside.
-        step: the first step size; later ones fall as (k + 1 + maxiter/100)^-0.602. By default it
+        bounds: As in SciPy: a (low, high) pair for each coordinate. `fun` is never called outside.
+        maxiter: The number of iterations.
+        step: The first step size; later ones fall as (k + 1 + maxiter/100)^-0.602. By default it
             comes from the curvature and slope measured at x0.
-        delta: the first width of the differences; later ones fall as (k + 1)^-0.101.
-        callback: called with x after each iteration. It may raise StopIteration.
+        delta: The first width of the differences; later ones fall as (k + 1)^-0.101.
+        callback: Called with x after each iteration. It may raise StopIteration.
+        seed: For all random draws.
 
-    Returns scipy's OptimizeResult. `x` is the mean of the last quarter of the iterates, `spread`
-    their standard deviation, `fun` the mean value at x, and `path` every iterate. `success` says
-    that no descent was left to see. The search follows one run of the noise, so if the noise has
-    several classes the result holds for one, and `message` and a warning say so.
+    Returns:
+        SciPy's `OptimizeResult`. `x` is the mean of the last quarter of the iterates, `spread`
+            their standard deviation, `fun` the mean value at x, and `path` every iterate. `success`
+            says that no descent was left to see.
 
-    >>> minimize(lambda x: ((x - 1) ** 2).sum(), [0.0, 3.0]).x.round(2)
-    array([1., 1.])
+    Example:
+        >>> from trainmem import sa
+        >>> sa.minimize(lambda x: ((x - 1) ** 2).sum(), [0.0, 3.0], maxiter=500).x.round(1)
+        array([1., 1.])
     """
     check_choice("method", method, ESTIMATORS)
     check_count("maxiter", maxiter, 8)
@@ -208,8 +219,8 @@ def _scope(walker: Walker, x: Any) -> str | None:
     own = next(
         (
             f"class {number}, which has probability {chance:.3g}"
-            for number, (law, chance) in enumerate(classes, start=1)
-            if law[walker.state]
+            for number, (distribution, chance) in enumerate(classes, start=1)
+            if distribution[walker.state]
         ),
         "this run, which has reached none of them yet",
     )

@@ -19,12 +19,27 @@ def histories(
     b_steps: int | None = None,
     x: Any = 0.0,
 ) -> Callable[[np.random.Generator], History]:
-    """Histories for `tm.backflow` and its like, with batches chosen by the noise at a frozen x.
+    """Let a noise source choose the training batches for `trainmem.backflow` and its like.
 
-    A and A′ are two independent runs of the noise, each `k` steps long. B is a third, `b_steps`
-    long (as long as A by default), that both go on to share. `batch(z, rng)` makes the batch for
-    a value of Z; a list gives one fixed batch for each symbol. For a replayed log, A and A′ are
-    two different runs of it.
+    The histories A and A′ are two independent runs of the noise, or two runs of a replayed log.
+    B is a third, which both then share.
+
+    Args:
+        noise: The source.
+        batch: `batch(z, rng)` makes the batch for a value of Z; or a list with one batch a symbol.
+        k: The length of A and of A′.
+        b_steps: The length of B. By default k.
+        x: Where x is held, for noise that depends on it.
+
+    Returns:
+        A function from a NumPy Generator to the batches of A, A′ and B.
+
+    Example:
+        >>> from trainmem import sa
+        >>> import numpy as np
+        >>> draw = sa.histories(sa.markov([[0, 1], [1, 0]], start=0), ["cats", "dogs"], k=3)
+        >>> draw(np.random.default_rng(0))[0]
+        ['cats', 'dogs', 'cats']
     """
     check_phase_length("k", k)
     b_steps = k if b_steps is None else b_steps

@@ -17,10 +17,10 @@ from trainmem.sa.noise.source import (
     Noise,
     Point,
     floats,
-    laws,
     pick,
     pick_checked,
-    start_law,
+    probabilities,
+    start_shares,
     symbol_values,
 )
 
@@ -30,10 +30,24 @@ MAX_HIDDEN_STATES = 2000
 def markov(
     kernel: Any, *, states: int | None = None, values: Any = None, start: Any = None
 ) -> Noise:
-    """A Markov chain: `kernel` is a matrix, a function of x that returns one, or one law (i.i.d.).
+    """Make noise that is a Markov chain, or independent draws.
 
-    `values[i]` is the Z that h receives in state i (i itself by default). `start` is a state or
-    a law, uniform by default.
+    Args:
+        kernel: A transition matrix, a function of x that returns one, or one row of probabilities
+            for independent draws.
+        states: The number of symbols. It is needed only if the kernel is a function of x.
+        values: The Z that `h` receives for each symbol: a number or a vector. By default the
+            symbol's own number.
+        start: The first state, or its probabilities. Uniform by default.
+
+    Returns:
+        A noise source, for `simulate`, `predict` and the others.
+
+    Example:
+        >>> from trainmem import sa
+        >>> sticky = sa.markov([[0.9, 0.1], [0.1, 0.9]], values=[-1.0, 1.0], start=1)
+        >>> sa.sample(sticky, 4).tolist()
+        [[1.0, 1.0, 1.0, 1.0]]
     """
     if not callable(kernel) and floats(kernel, "kernel").ndim == 1:
         start = kernel if start is None else start
@@ -49,9 +63,25 @@ def higher_order(
     values: Any = None,
     start: Any = None,
 ) -> Noise:
-    """A chain that reads its last k symbols: `kernel[oldest, ..., latest, next]`.
+    """Make noise whose next symbol depends on the last k.
 
-    `start` is a tuple of the k symbols up to Z(0), or a law over such histories.
+    Args:
+        kernel: The probabilities `kernel[oldest, ..., latest, next]`, or a function of x that
+            returns them.
+        order: k. It is needed only if the kernel is a function of x.
+        states: The number of symbols. It is needed only if the kernel is a function of x.
+        values: The Z that `h` receives for each symbol: a number or a vector. By default the
+            symbol's own number.
+        start: A tuple of the k symbols up to Z(0), or probabilities for such tuples.
+
+    Returns:
+        A noise source, for `simulate`, `predict` and the others.
+
+    Example:
+        >>> from trainmem import sa
+        >>> echo = sa.higher_order([[[1, 0], [1, 0]], [[0, 1], [0, 1]]], start=(0, 1))
+        >>> sa.sample(echo, 4).tolist()
+        [[1, 0, 1, 0]]
     """
     size = _symbol_count(kernel, states)
     if order is None:
@@ -61,26 +91,44 @@ def higher_order(
     _check_size(size**order)
     history = np.arange(size**order)
     successor = (history[:, None] * size + np.arange(size)) % len(history)
-    initial = start_law(start, (size,) * order)
+    initial = start_shares(start, (size,) * order)
     name = "Markov" if order == 1 else f"order {order}"
     shape = (size,) * (order + 1)
     return _machine(name, kernel, shape, history, successor, initial, history % size, values)
 
 
 def hidden(kernel: Any, shows: Any, *, values: Any = None, start: Any = None) -> Noise:
-    """A Markov chain seen through `shows`: a symbol for each state (aggregation), or a law."""
+    """Make noise from a Markov chain whose state is not seen in full.
+
+    Args:
+        kernel: The hidden chain's transition matrix, or a function of x that returns one.
+        shows: The symbol that each state shows, or a row of probabilities for each state.
+        values: The Z that `h` receives for each symbol: a number or a vector. By default the
+            symbol's own number.
+        start: The first hidden state, or its probabilities. Uniform by default.
+
+    Returns:
+        A noise source, for `simulate`, `predict` and the others.
+
+    Example:
+        >>> from trainmem import sa
+        >>> cycle = [[0, 1, 0], [0, 0, 1], [1, 0, 0]]
+        >>> sa.sample(sa.hidden(cycle, [0, 0, 1], start=0), 6).tolist()
+        [[0, 0, 1, 0, 0, 1]]
+    """
     shown = floats(shows, "shows")
     size, states = len(np.atleast_1d(shown)), np.arange(len(np.atleast_1d(shown)))
-    initial = start_law(start, (size,))
+    initial = start_shares(start, (size,))
     if shown.ndim == 1 and not (shown % 1).any() and shown.min() >= 0:
         successor, symbols = np.tile(states, (size, 1)), shown.astype(np.int64)
         return _machine("hidden", kernel, (size, size), states, successor, initial, symbols, values)
     if shown.ndim != 2 or callable(kernel):
         raise InputError(
-            "shows must give each state a symbol 0, 1, ...; or, with a constant kernel, a law."
+            "shows must give each state a symbol 0, 1, ...; or, with a constant kernel, a row of "
+            "probabilities."
         )
     _check_size(shown.size)
-    emission, pairs = laws(shown, "shows"), np.arange(shown.size)
+    emission, pairs = probabilities(shown, "shows"), np.arange(shown.size)
     joint = (_constant(kernel, (size, size))[:, :, None] * emission).reshape(size, -1)
     rows, symbols = np.divmod(pairs, shown.shape[1])
     initial, successor = (initial[:, None] * emission).ravel(), np.tile(pairs, (len(pairs), 1))
@@ -95,9 +143,25 @@ def mixture(
     values: Any = None,
     start: Any = None,
 ) -> Noise:
-    """Each run draws one kernel and keeps it. `kernels` holds matrices, or laws for i.i.d. noise.
+    """Make noise in which each run draws one Markov chain, and keeps it.
 
-    A function of x returns the stack of matrices, and needs `weights`.
+    Args:
+        kernels: The transition matrices, rows of probabilities for independent draws, or a function
+            of x that returns the matrices.
+        weights: The chance of each. Equal by default, and needed with a function.
+        states: The number of symbols. It is needed only if the kernel is a function of x.
+        values: The Z that `h` receives for each symbol: a number or a vector. By default the
+            symbol's own number.
+        start: The first symbol, or its probabilities.
+
+    Returns:
+        A noise source, for `simulate`, `predict` and the others.
+
+    Example:
+        >>> from trainmem import sa
+        >>> two_headed = sa.mixture([[1, 0], [0, 1]])
+        >>> sorted(set(sa.sample(two_headed, 10, runs=20).sum(axis=1).tolist()))
+        [0, 10]
     """
     size, first = _symbol_count(kernels, states), None
     if callable(kernels) and weights is None:
@@ -105,11 +169,11 @@ def mixture(
     count = len(weights if callable(kernels) else kernels)
     _check_size(count * size)
     if not callable(kernels) and np.ndim(kernels) == 2:
-        first = laws(kernels, "kernels")
+        first = probabilities(kernels, "kernels")
         kernels = np.repeat(first[:, None], size, axis=1)
     if first is None or start is not None:
-        first = start_law(start, (size,))
-    chances = np.full(count, 1 / count) if weights is None else laws(weights, "weights")
+        first = start_shares(start, (size,))
+    chances = np.full(count, 1 / count) if weights is None else probabilities(weights, "weights")
     if chances.shape != (count,):
         raise InputError(f"weights must give one probability for each of {count} kernels.")
     pairs, initial = np.arange(count * size), (chances[:, None] * first).ravel()
@@ -128,9 +192,29 @@ def imprinted(
     values: Any = None,
     start: Any = None,
 ) -> Noise:
-    """The first `length` symbols choose the kernel for ever: `kernels[imprint(symbols)]`.
+    """Make noise whose first symbols choose its Markov chain for ever.
 
-    Until then the chain follows `kernels[before]`. This is Borkar's equation (3.2).
+    This is equation (3.2) of Borkar's paper.
+
+    Args:
+        kernels: The transition matrices, or a function of x that returns them.
+        imprint: A function from the first `length` symbols to the number of a matrix.
+        length: How many symbols decide.
+        before: The number of the matrix that applies until then.
+        states: The number of symbols. It is needed only if the kernel is a function of x.
+        values: The Z that `h` receives for each symbol: a number or a vector. By default the
+            symbol's own number.
+        start: The first symbol, or its probabilities. Uniform by default.
+
+    Returns:
+        A noise source, for `simulate`, `predict` and the others.
+
+    Example:
+        >>> from trainmem import sa
+        >>> stay, flip = [[1, 0], [0, 1]], [[0, 1], [1, 0]]
+        >>> noise = sa.imprinted([stay, flip], lambda first: first[0], start=1)
+        >>> sa.sample(noise, 4).tolist()
+        [[1, 0, 1, 0]]
     """
     size = _symbol_count(kernels, states)
     check_count("length", length)
@@ -151,14 +235,14 @@ def imprinted(
     latest = np.array([word[-1] for word in openings], dtype=np.int64)
     rows, symbols = np.append(pairs, before * size + latest), np.append(pairs % size, latest)
     initial = np.zeros(len(rows))
-    initial[[place[symbol,] for symbol in range(size)]] = start_law(start, (size,))
+    initial[[place[symbol,] for symbol in range(size)]] = start_shares(start, (size,))
     shape = count, size, size
     return _machine("imprinted", kernels, shape, rows, successor, initial, symbols, values)
 
 
 def _symbol_count(kernel: Any, states: int | None) -> int:
     if not callable(kernel):
-        return laws(kernel, "kernel").shape[-1]
+        return probabilities(kernel, "kernel").shape[-1]
     if states is None:
         raise InputError("A kernel that is a function of x needs states=, the number of symbols.")
     check_count("states", states)
@@ -174,7 +258,7 @@ def _check_size(hidden_states: int) -> None:
 
 
 def _constant(kernel: Any, shape: tuple[int, ...]) -> np.ndarray:
-    array = laws(kernel, "the kernel")
+    array = probabilities(kernel, "the kernel")
     if array.shape != shape:
         raise InputError(f"The kernel must have shape {shape}, not {array.shape}.")
     return array.reshape(-1, shape[-1])

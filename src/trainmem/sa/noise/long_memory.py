@@ -15,13 +15,29 @@ from trainmem.sa.noise.source import (
     floats,
     pick,
     pick_checked,
-    start_law,
+    start_shares,
     symbol_values,
 )
 
 
 def polya_urn(balls: Any = (1, 1), *, added: float = 1.0, values: Any = None) -> Noise:
-    """Draw a ball, and put it back with `added` more of its colour. Z is the colour drawn."""
+    """Make noise from an urn that gains balls of each colour drawn. Z is that colour.
+
+    Args:
+        balls: How many balls of each colour it starts with.
+        added: How many more are put back with the one drawn.
+        values: The Z that `h` receives for each symbol: a number or a vector. By default the
+            symbol's own number.
+
+    Returns:
+        A noise source, for `simulate`, `predict` and the others.
+
+    Example:
+        >>> from trainmem import sa
+        >>> shares = sa.sample(sa.polya_urn(), 100, runs=20).mean(axis=1)
+        >>> bool(shares.std() > 0.2)  # each run settles at a share of its own
+        True
+    """
     counts = np.atleast_1d(floats(balls, "balls"))
     if counts.ndim != 1 or len(counts) < 2 or counts.min() <= 0:
         raise InputError("balls must give a positive count for each of at least two colours.")
@@ -32,7 +48,7 @@ def polya_urn(balls: Any = (1, 1), *, added: float = 1.0, values: Any = None) ->
 
 
 def _dirichlet_points(shape: np.ndarray, count: int = 500) -> np.ndarray:
-    """Points that cover a Dirichlet law evenly: break a stick at stratified Beta quantiles."""
+    """Cover a Dirichlet distribution evenly, by breaking a stick at Beta quantiles."""
     rng, points, left = np.random.default_rng(0), [], np.ones(count)
     for colour in range(len(shape) - 1):
         levels = (rng.permutation(count) + 0.5) / count
@@ -53,9 +69,19 @@ def _urn_step(state: int, x: Point, n: int, memory: Any, table: Any, user: Any, 
 
 
 def elephant(p: float, *, first: float = 1.0) -> Noise:
-    """Steps of ±1: repeat a uniformly chosen past step with chance p, or else reverse it.
+    """Make steps of ±1, each of which repeats or reverses a random earlier step.
 
-    `first` is the chance that the first step is +1.
+    Args:
+        p: The chance that the earlier step is repeated.
+        first: The chance that the first step is +1.
+
+    Returns:
+        A noise source, for `simulate`, `predict` and the others.
+
+    Example:
+        >>> from trainmem import sa
+        >>> sa.sample(sa.elephant(1.0), 3).tolist()
+        [[1.0, 1.0, 1.0]]
     """
     table = check_range("p", p, 0, 1), check_range("first", first, 0, 1)
     signs = np.array([-1.0, 1.0])
@@ -95,10 +121,23 @@ def attention(
     prompt: Any = (0,),
     values: Any = None,
 ) -> Noise:
-    """The next symbol is a softmax-weighted vote of the last `window` symbols (None: all).
+    """Make noise whose next symbol is a softmax-weighted vote of the recent ones.
 
-    A past symbol j votes for itself with weight exp(scores[latest, j]). With chance `slip` a
-    uniform symbol is taken instead. `prompt` is the past up to and including Z(0).
+    Args:
+        window: How many of the last symbols vote. None means all.
+        scores: A past symbol j votes for itself with weight exp(scores[latest, j]).
+        slip: The chance that a uniform symbol is taken instead.
+        prompt: The symbols up to and including Z(0).
+        values: The Z that `h` receives for each symbol: a number or a vector. By default the
+            symbol's own number.
+
+    Returns:
+        A noise source, for `simulate`, `predict` and the others.
+
+    Example:
+        >>> from trainmem import sa
+        >>> sa.sample(sa.attention(2, slip=0, prompt=[1, 1]), 4).tolist()
+        [[1, 1, 1, 1]]
     """
     logits, past = floats(scores, "scores"), np.atleast_1d(floats(prompt, "prompt"))
     if logits.ndim != 2 or logits.shape[0] != logits.shape[1] or np.ptp(logits) > 700:
@@ -151,17 +190,33 @@ def event_weighted(
     values: Any = None,
     start: Any = None,
 ) -> Noise:
-    """The matrix `kernel(x, ξ)` depends on a weighted sum ξ of past events.
+    """Make noise whose transitions depend on a weighted sum ξ of past events.
 
-    A visit to symbol i at time τ is an event of size `marks[i]` (0: no event). Its weight is α^τ,
-    as in Borkar's equation (3.3), so early events rule and ξ freezes. With `forgets` the weight
-    at time n is α^(n - τ).
+    Args:
+        kernel: A function `(x, ξ)` that returns a transition matrix.
+        marks: A visit to symbol i is an event of size `marks[i]`; 0 means no event.
+        alpha: An event at time τ has weight α^τ, as in equation (3.3) of Borkar's paper. So early
+            events rule, and ξ freezes.
+        forgets: If true, its weight at time n is α^(n − τ), so it fades.
+        values: The Z that `h` receives for each symbol: a number or a vector. By default the
+            symbol's own number.
+        start: The first symbol, or its probabilities. Uniform by default.
+
+    Returns:
+        A noise source, for `simulate`, `predict` and the others.
+
+    Example:
+        >>> from trainmem import sa
+        >>> def kernel(x, xi):  # give 1 until the events sum to more than 1.6
+        ...     return [[1, 0], [1, 0]] if xi > 1.6 else [[0, 1], [0, 1]]
+        >>> sa.sample(sa.event_weighted(kernel, [0, 1], alpha=0.5, start=1), 5).tolist()
+        [[1, 1, 1, 0, 0]]
     """
     sizes = np.atleast_1d(floats(marks, "marks"))
     if not callable(kernel) or sizes.ndim != 1:
         raise InputError("kernel must be a function of (x, ξ), and marks one number a symbol.")
     alpha = check_range("alpha", alpha, 1e-9, 1 - 1e-9)
-    table = start_law(start, sizes.shape), sizes, alpha, bool(forgets)
+    table = start_shares(start, sizes.shape), sizes, alpha, bool(forgets)
     name, values = "event-weighted", symbol_values(values, len(sizes))
     return Noise(name, _event_start, _event_step, table, values, 2, kernel, reads_x=True)
 
@@ -187,9 +242,22 @@ def _event_step(state: int, x: Point, n: int, memory: Any, table: Any, user: Any
 def replay(
     data: Any, *, column: str | None = None, group: str | None = None, time: str | None = None
 ) -> Noise:
-    """Play back a log, given as to `tm.stream`. Run i replays the log's run i, and so on round.
+    """Play back a log as noise. Simulated run i replays the log's run i, and so on round.
 
-    Numbers are passed to h as they are, and text labels as their place in sorted order.
+    Args:
+        data: The log, as for `trainmem.stream`. Numbers reach `h` as they are, and text labels as
+            their place in sorted order.
+        column: The column to play.
+        group: The column that tells runs apart.
+        time: The column that orders the rows of a run.
+
+    Returns:
+        A noise source, for `simulate`, `predict` and the others.
+
+    Example:
+        >>> from trainmem import sa
+        >>> sa.sample(sa.replay(["web", "code", "web"]), 3).tolist()
+        [[1, 0, 1]]
     """
     from trainmem.streams.roles import Roles
     from trainmem.streams.sequences import sequences_from
@@ -223,10 +291,22 @@ def _replay_step(state: int, x: Point, n: int, memory: Any, table: Any, user: An
 
 
 def custom(step: Callable[..., Any], start: Any, *, memory: int = 0) -> Noise:
-    """Any noise: `step(z, x, memory, rng)` returns the next Z, a number or a vector like `start`.
+    """Make noise from a function of your own.
 
-    `memory` is the length of an array of zeros that belongs to one run, for `step` to keep what
-    it likes in. Draw every random number from `rng`, a numpy Generator.
+    Args:
+        step: `step(z, x, memory, rng)` returns the next Z. It must draw every random number from
+            `rng`, a NumPy Generator.
+        start: Z(0), a number or a vector.
+        memory: The length of an array of zeros that each run has, for `step` to keep things in.
+
+    Returns:
+        A noise source, for `simulate`, `predict` and the others.
+
+    Example:
+        >>> from trainmem import sa
+        >>> halving = sa.custom(lambda z, x, memory, rng: z / 2, 8.0)
+        >>> sa.sample(halving, 3).tolist()
+        [[8.0, 4.0, 2.0]]
     """
     check_count("memory", memory, 0)
     if not callable(step):

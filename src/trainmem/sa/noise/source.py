@@ -28,7 +28,7 @@ class FiniteModel:
 
 @dataclass(frozen=True)
 class LimitLaws:
-    """Where theory says that a run becomes i.i.d., the laws (rows) that it may then have."""
+    """The distributions (rows) that a run may end with, where theory says that it becomes i.i.d."""
 
     laws: np.ndarray
     values: np.ndarray
@@ -112,7 +112,7 @@ def pick(weights: np.ndarray, uniform: float) -> int:
 def pick_checked(row: np.ndarray, uniform: float) -> int:
     if not (abs(row.sum() - 1) <= 1e-6 and row.min() >= -1e-7):
         raise InputError(
-            "The kernel gave a row that is not a probability law at an x that a run reached; "
+            "The kernel gave a row that does not hold probabilities at an x that a run reached; "
             "clip its entries, or keep x within bounds."
         )
     return pick(row, uniform)
@@ -128,7 +128,7 @@ def floats(given: Any, name: str) -> np.ndarray:
     return array
 
 
-def laws(given: Any, name: str) -> np.ndarray:
+def probabilities(given: Any, name: str) -> np.ndarray:
     """An array whose last axis holds probabilities."""
     array = np.atleast_1d(floats(given, name))
     sums = array.sum(axis=-1)
@@ -139,20 +139,20 @@ def laws(given: Any, name: str) -> np.ndarray:
     return np.maximum(array, 0)
 
 
-def start_law(start: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """Uniform by default; else one state (a tuple, for a history) or a law over them. Flat."""
-    law = np.zeros(shape)
+def start_shares(start: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """Uniform by default; else one state (a tuple, for a history) or probabilities. Flat."""
+    distribution = np.zeros(shape)
     if start is None:
-        return np.full(law.size, 1 / law.size)
+        return np.full(distribution.size, 1 / distribution.size)
     if isinstance(start, int | np.integer) or (isinstance(start, tuple) and len(shape) > 1):
         index = np.atleast_1d(start)
         if len(index) != len(shape) or not ((index >= 0) & (index < shape)).all():
             raise InputError(f"start must be {len(shape)} state(s) below {shape[0]}, not {start}.")
-        law[tuple(index)] = 1
-        return law.ravel()
-    given = laws(floats(start, "start").ravel(), "start")
-    if given.size != law.size:
-        raise InputError(f"start must give {law.size} probabilities, not {given.size}.")
+        distribution[tuple(index)] = 1
+        return distribution.ravel()
+    given = probabilities(floats(start, "start").ravel(), "start")
+    if given.size != distribution.size:
+        raise InputError(f"start must give {distribution.size} probabilities, not {given.size}.")
     return given
 
 

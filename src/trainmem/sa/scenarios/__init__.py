@@ -59,7 +59,21 @@ def _defaults(name: str) -> dict[str, Any]:
 
 
 def scenario(name: str, /, **parameters: Any) -> Outcome:
-    """Run a scenario of `trainmem simulate`, changing any of its parameters."""
+    """Run one of the experiments that `trainmem simulate` lists.
+
+    Args:
+        name: The scenario's name.
+        **parameters: New values for `runs`, `steps`, `seed` or the scenario's own parameters.
+
+    Returns:
+        A result whose `frame` has each predicted value beside the observed one.
+
+    Example:
+        >>> from trainmem import sa
+        >>> outcome = sa.scenario("higher-order", runs=4, steps=200)
+        >>> outcome.frame.predicted.abs().round(2).tolist()
+        [0.8, 0.0, 0.8]
+    """
     check_choice("scenario", name, _SCENARIOS)
     settings = _defaults(name)
     for key, given in parameters.items():

@@ -104,7 +104,7 @@ def replay(stay: float = 0.9, *, runs: int, steps: int, seed: int) -> Evidence:
 
 
 def feedback(strength: float = 0.5, **options: Any) -> Evidence:
-    """Noise that depends on the iterate is averaged under its law at the current x.
+    """Noise that depends on the iterate is averaged under its distribution at the current x.
 
     Half the time Z is redrawn, with heads at chance 0.2 + strength·x: the limit solves for x.
     """

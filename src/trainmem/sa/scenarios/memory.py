@@ -11,7 +11,7 @@ from trainmem.sa.results import Figures
 from trainmem.sa.scenarios.limits import SIGNS, lag_two, running_mean
 from trainmem.sa.scenarios.outcome import Check, Evidence, mean_check
 from trainmem.sa.simulation.iteration import sample, simulate
-from trainmem.sa.theory.frozen import long_run_law, mimic, word_law
+from trainmem.sa.theory.frozen import long_run_shares, mimic, word_shares
 from trainmem.sa.theory.prediction import compare
 from trainmem.sa.theory.validity import drift_variance
 
@@ -66,7 +66,7 @@ def higher_order(copy: float = 0.9, *, runs: int, steps: int, seed: int) -> Evid
 def _lagged_product(noise: Noise) -> float:
     assert noise.model is not None
     matrix = noise.model.matrix(0.0)
-    triples = word_law(noise.model, matrix, long_run_law(matrix, noise.model.initial), 3)
+    triples = word_shares(noise.model, matrix, long_run_shares(matrix, noise.model.initial), 3)
     return float(np.einsum("abc,a,c->", triples, SIGNS, SIGNS))
 
 

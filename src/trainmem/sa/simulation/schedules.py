@@ -11,7 +11,20 @@ from trainmem.sa.noise.source import check_range, floats
 
 @dataclass(frozen=True)
 class Schedule:
-    """a(n) = scale / (n + 1 + offset)^power. The default makes h = z - x the running mean."""
+    """The step sizes a(n) = scale / (n + 1 + offset)^power.
+
+    With the defaults, h = z − x makes x the running mean of Z.
+
+    Args:
+        scale: The numerator.
+        power: How fast the steps fall. Runs converge for a power above 0.5 and at most 1.
+        offset: Keeps the first steps small.
+
+    Example:
+        >>> from trainmem import sa
+        >>> sa.Schedule(scale=2, offset=1)(2)
+        0.5
+    """
 
     scale: float = 1.0
     power: float = 1.0

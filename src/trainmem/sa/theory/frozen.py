@@ -1,4 +1,4 @@
-"""Noise with x held still: its long-run laws, its Markov mimic and its mixing time."""
+"""Noise with x held still: its long-run distributions, its Markov mimic and its mixing time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -52,17 +52,17 @@ class Mimic:
         return f"Markov mimic of order {self.kernel.ndim - 1} ({how}):\n{self.kernel.round(4)}"
 
 
-def long_run_law(matrix: np.ndarray, start: np.ndarray) -> np.ndarray:
+def long_run_shares(matrix: np.ndarray, start: np.ndarray) -> np.ndarray:
     """The share of time that a chain spends in each state, averaged over where it is absorbed."""
     classes, transient = _structure((matrix > 0).tobytes(), len(matrix))
     if len(classes[0]) == len(matrix):
         return chains.stationary(matrix)
-    law = np.zeros(len(matrix))
+    distribution = np.zeros(len(matrix))
     for members, mass in zip(
         classes, start @ chains.absorption(matrix, classes, transient), strict=True
     ):
-        law[members] = mass * chains.stationary(matrix[np.ix_(members, members)])
-    return law
+        distribution[members] = mass * chains.stationary(matrix[np.ix_(members, members)])
+    return distribution
 
 
 @lru_cache(maxsize=16)
@@ -73,17 +73,19 @@ def _structure(links: bytes, size: int) -> tuple[list[np.ndarray], np.ndarray]:
 
 
 def reachable_classes(model: FiniteModel, x: Point) -> list[tuple[np.ndarray, float]]:
-    """Each closed class that the noise can end in: its stationary law, and its probability."""
+    """The stationary distribution and the probability of each class that the noise can end in."""
     chain, found = Chain(model.matrix(x), ()), []
     for closed, chance in zip(chain.classes, model.initial @ chain.absorption, strict=True):
-        law = np.zeros(len(model.initial))
-        law[closed.members] = closed.stationary
-        found += [(law, float(chance))] if chance > 0 else []
+        distribution = np.zeros(len(model.initial))
+        distribution[closed.members] = closed.stationary
+        found += [(distribution, float(chance))] if chance > 0 else []
     return found
 
 
-def word_law(model: FiniteModel, matrix: np.ndarray, start: np.ndarray, length: int) -> np.ndarray:
-    """The joint law of `length` consecutive symbols, from a law of the hidden state."""
+def word_shares(
+    model: FiniteModel, matrix: np.ndarray, start: np.ndarray, length: int
+) -> np.ndarray:
+    """The joint distribution of `length` consecutive symbols, given that of the first state."""
     shows = model.symbols == np.arange(len(model.values))[:, None]
     joint = shows * start
     for _ in range(length - 2):
@@ -115,9 +117,26 @@ def sampled(noise: Noise, x: Point, seed: int, compile: bool = True) -> Sampled:
 
 
 def mimic(noise: Noise, x: Any = 0.0, *, order: int = 1, seed: int = 0) -> Mimic:
-    """The chain with the same long-run law of the next symbol given the last `order`, at frozen x.
+    """Find the Markov chain that has the same transition probabilities as a noise source.
 
-    It pools all runs, so it hides components that share symbols; `predict` keeps them apart.
+    It pools all runs, so it blends groups of runs that behave differently; `predict` keeps them
+    apart.
+
+    Args:
+        noise: The source.
+        x: Where x is held, for noise that depends on it.
+        order: How many past symbols the chain reads.
+        seed: For a source that has to be sampled.
+
+    Returns:
+        The mimic. `kernel` holds its probabilities, `noise` is itself as a source, and `exact` is
+            false if it was estimated from samples.
+
+    Example:
+        >>> from trainmem import sa
+        >>> echo = sa.higher_order([[[0.9, 0.1]] * 2, [[0.1, 0.9]] * 2])
+        >>> sa.mimic(echo).kernel.round(2).tolist()
+        [[0.5, 0.5], [0.5, 0.5]]
     """
     check_noise(noise)
     check_count("order", order)
@@ -157,16 +176,16 @@ def mimic_of(source: FiniteModel | LimitLaws | Sampled, x: Point, order: int = 1
 
 
 def exact_kernel(model: FiniteModel, x: Point, order: int) -> tuple[np.ndarray, np.ndarray]:
-    """Histories that die out get the law that they have while they last."""
+    """Histories that die out get the distribution that they have while they last."""
     matrix = model.matrix(x)
-    lasting = word_law(model, matrix, long_run_law(matrix, model.initial), order + 1)
-    passing = np.flatnonzero(long_run_law(matrix, np.full(len(matrix), 1 / len(matrix))) == 0)
+    lasting = word_shares(model, matrix, long_run_shares(matrix, model.initial), order + 1)
+    passing = np.flatnonzero(long_run_shares(matrix, np.full(len(matrix), 1 / len(matrix))) == 0)
     visits = np.zeros(len(matrix))
     staying = np.eye(len(passing)) - matrix[np.ix_(passing, passing)]
     visits[passing] = np.maximum(np.linalg.lstsq(staying.T, model.initial[passing])[0], 0)
-    early = word_law(model, matrix, visits, order + 1)
+    early = word_shares(model, matrix, visits, order + 1)
     counts = np.where(lasting.sum(axis=-1, keepdims=True) > 0, lasting, early)
-    return normalised(counts, np.nan), word_law(model, matrix, model.initial, order)
+    return normalised(counts, np.nan), word_shares(model, matrix, model.initial, order)
 
 
 def reads_x(noise: Noise, x: Point, others: list[Point]) -> bool:
@@ -181,10 +200,24 @@ def reads_x(noise: Noise, x: Point, others: list[Point]) -> bool:
 
 
 def settling_time(noise: Noise, x: Any = 0.0, *, tolerance: float = 0.01, seed: int = 0) -> int:
-    """How many steps the true noise needs at x before all but `tolerance` of its start is gone.
+    """Count the steps that a noise source needs to forget its start.
 
-    For finite sources it is exact, in total variation. Otherwise it is where the measured
-    autocorrelation of Z and Z² within runs falls below `tolerance` for good, or into the noise.
+    For a finite source this is exact, in total variation. For others it is where the measured
+    autocorrelations of Z and Z² fall below the tolerance for good.
+
+    Args:
+        noise: The source.
+        x: Where x is held, for noise that depends on it.
+        tolerance: How much of the start may remain.
+        seed: For a source that has to be sampled.
+
+    Returns:
+        The number of steps.
+
+    Example:
+        >>> from trainmem import sa
+        >>> sa.settling_time(sa.markov([[0.9, 0.1], [0.1, 0.9]]))
+        18
     """
     check_noise(noise)
     check_range("tolerance", tolerance, 1e-12, 0.5)
@@ -196,7 +229,7 @@ def settling_time(noise: Noise, x: Any = 0.0, *, tolerance: float = 0.01, seed: 
     if steps is None:
         raise InputError(
             "The noise does not settle within the steps examined, so finite differences cannot "
-            "see its long-run law; pass settle= to choose a time yourself."
+            "see its long-run distribution; pass settle= to choose a time yourself."
         )
     return steps
 

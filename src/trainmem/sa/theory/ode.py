@@ -44,11 +44,11 @@ class LimitSet:
 
 @dataclass(frozen=True)
 class Field:
-    """The mean of h under `law(x)`, a weight for each of `values`."""
+    """The mean of h under `distribution(x)`, a weight for each of `values`."""
 
     task: Problem
     values: np.ndarray
-    law: Callable[[Any], np.ndarray]
+    distribution: Callable[[Any], np.ndarray]
 
     def projected(self, y: np.ndarray) -> np.ndarray:
         task = self.task
@@ -58,7 +58,7 @@ class Field:
     def __call__(self, y: np.ndarray) -> np.ndarray:
         x = self.task.point(self.projected(y))
         try:
-            weights = self.law(x)
+            weights = self.distribution(x)
             used = np.flatnonzero(weights)
             with np.errstate(all="ignore"):
                 drifts = [self.task.h(x, self.values[index]) for index in used]

@@ -164,7 +164,7 @@ def _scope(noise: Noise, task: Problem) -> str:
 def _predict(task: Problem, noise: Noise) -> tuple[Prediction, Regimes, list[Field]]:
     simulated = cache(lambda: run(replace(task, seed=task.seed + OWN_DRAWS), noise))
     regimes, start = regimes_of(noise, task), np.atleast_1d(task.x0)
-    fields = [Field(task, regimes.values, regime.law) for regime in regimes.each]
+    fields = [Field(task, regimes.values, regime.distribution) for regime in regimes.each]
     paths = [ode.path(field, start, task.times) for field in fields]
     ends = [ode.follow(field, start) for field in fields]
     if (
@@ -193,7 +193,7 @@ def _predict(task: Problem, noise: Noise) -> tuple[Prediction, Regimes, list[Fie
         finals = simulated().points[~simulated().diverged, -1]
         finals = finals[np.argsort(finals[:, 0])][:: max(1, len(finals) // 12)]
         for regime, y in later_regimes(noise.model, task, finals):
-            field = Field(task, regimes.values, regime.law)
+            field = Field(task, regimes.values, regime.distribution)
             end = ode.follow(field, y)
             if end.kind != "unresolved" and not any(end.same_as(a) for s in attractors for a in s):
                 each, fields, attractors = [*each, regime], [*fields, field], [*attractors, [end]]
@@ -265,19 +265,21 @@ def _merged(regimes: list[Regime], attractors: list[list[LimitSet]]) -> list[Lim
     return sorted(limits, key=lambda limit: limit.place.points.mean(axis=0).round(6).tolist())
 
 
-def _continuum(pooled: Field, laws: np.ndarray, end: LimitSet, cautions: list[str]) -> np.ndarray:
-    """The limit under each of a sample of laws. NaN where it is not a point."""
+def _continuum(
+    pooled: Field, distributions: np.ndarray, end: LimitSet, cautions: list[str]
+) -> np.ndarray:
+    """The limit under each of a sample of distributions. NaN where it is not a point."""
     start, found = np.atleast_1d(pooled.task.x0), []
-    for law in laws:
-        field = replace(pooled, law=Regime.constant(1.0, law).law)
+    for distribution in distributions:
+        field = replace(pooled, distribution=Regime.constant(1.0, distribution).distribution)
         zero = ode.zero_near(field, end.points[0])
         if zero is None or ode.stability(field, zero) != "stable":
             limit = ode.follow(field, start)
             zero = limit.points[0] if limit.kind == "point" else start * np.nan
         found.append(zero)
     cautions.append(
-        "The noise settles into one of a continuum of laws. Its pooled mimic, and the one ODE "
-        "drawn, describe the average run and no single one."
+        "The noise settles into one of a continuum of distributions. Its pooled mimic, and the "
+        "one ODE drawn, describe the average run and no single one."
     )
     zeros = _equilibria(pooled, start, end, np.random.default_rng(0))
     if sum(zero.stability == "stable" for zero in zeros) > 1:

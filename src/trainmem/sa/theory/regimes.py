@@ -1,4 +1,4 @@
-"""The long-run laws that a run's noise may settle into: one for each class or component."""
+"""The long-run distributions that a run's noise may settle into, one for each class."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -8,7 +8,7 @@ import numpy as np
 
 from trainmem.sa.noise.source import FiniteModel, LimitLaws, Noise, Point
 from trainmem.sa.simulation.iteration import Problem
-from trainmem.sa.theory.frozen import Sampled, long_run_law, reads_x, sampled
+from trainmem.sa.theory.frozen import Sampled, long_run_shares, reads_x, sampled
 from trainmem.streams.analysis import stream
 from trainmem.streams.chain import Chain, normalised
 from trainmem.streams.result import StreamResult
@@ -26,18 +26,20 @@ SAME_LOG = (
 @dataclass(frozen=True)
 class Regime:
     probability: float
-    law: Callable[[Point], np.ndarray]  # of the symbols, at a frozen x
-    hidden_law: np.ndarray | None = None  # at x0, for a finite model
+    distribution: Callable[[Point], np.ndarray]  # of the symbols, at a frozen x
+    hidden_shares: np.ndarray | None = None  # at x0, for a finite model
     draws: np.ndarray | None = None  # the sampled runs that it was estimated from
 
     @classmethod
-    def constant(cls, chance: float, law: np.ndarray, hidden: np.ndarray | None = None) -> "Regime":
-        return cls(chance, lambda x: law, hidden)
+    def constant(
+        cls, chance: float, distribution: np.ndarray, hidden: np.ndarray | None = None
+    ) -> "Regime":
+        return cls(chance, lambda x: distribution, hidden)
 
 
 @dataclass(frozen=True)
 class Regimes:
-    """With a continuum, `each` holds only the pooled law, and `continuum` a sample of the laws."""
+    """With a continuum, `each` holds only the pooled distribution, and `continuum` a sample."""
 
     source: FiniteModel | LimitLaws | Sampled | None
     values: np.ndarray
@@ -72,7 +74,7 @@ def later_regimes(
     found = []
     for end in ends:
         later = _exact(model, True, task.point(end)).each
-        members = [tuple(np.flatnonzero(np.asarray(regime.hidden_law))) for regime in later]
+        members = [tuple(np.flatnonzero(np.asarray(regime.hidden_shares))) for regime in later]
         if len(later) > 1 and not known.issuperset(members):
             found += [(replace(regime, probability=0.0), end) for regime in later]
     return found
@@ -84,7 +86,7 @@ def _shown(model: FiniteModel, hidden: np.ndarray) -> np.ndarray:
 
 def _shown_at(model: FiniteModel, hidden: np.ndarray, x: Point) -> np.ndarray:
     """Follow a class to x: whatever it has merged into or split into there."""
-    return _shown(model, long_run_law(model.matrix(x), hidden))
+    return _shown(model, long_run_shares(model.matrix(x), hidden))
 
 
 def _exact(model: FiniteModel, moves: bool, x0: Point) -> Regimes:
@@ -105,8 +107,9 @@ def _estimated(paths: Sampled, burn_in: bool) -> Regimes:
     counts = np.array([np.bincount(run, minlength=len(paths.values)) for run in late])
     rounding = f", with its values rounded to {len(paths.values)} cells" * paths.rounded
     cautions = [
-        f"The noise's long-run law was estimated from {runs:,} run(s) of {steps:,} steps{rounding}"
-        ", so the limits are approximate, and memory longer than that counts as permanent."
+        f"The noise's long-run distribution was estimated from {runs:,} run(s) of {steps:,} "
+        f"steps{rounding}, so the limits are approximate, and memory longer than that counts as "
+        "permanent."
     ]
     groups = [list(range(runs))]
     if runs > 1:

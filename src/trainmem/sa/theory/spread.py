@@ -9,7 +9,7 @@ from trainmem.sa.noise.source import FiniteModel, Noise
 from trainmem.sa.simulation.iteration import Problem
 from trainmem.sa.theory import covariances
 from trainmem.sa.theory.covariances import Covariances
-from trainmem.sa.theory.frozen import long_run_law
+from trainmem.sa.theory.frozen import long_run_shares
 from trainmem.sa.theory.moments import Linear, final_covariance, solvable, stationary_moments
 from trainmem.sa.theory.ode import Field, GaveUp
 from trainmem.sa.theory.regimes import Regime
@@ -75,8 +75,8 @@ def _in_class(y: np.ndarray, regime: Regime, field: Field, noise: Noise) -> Spre
     if np.abs(_slope(field, y, 10) - slope).max() > 0.5 * np.abs(slope).max():
         return Spread(note="The mean of h jumps at the limit, so it has no slope to predict from.")
     extra = _martingale_covariance(task, y)
-    if noise.model and regime.hidden_law is not None:
-        found = _for_chain(y, field, slope, extra, noise.model, regime.hidden_law, noise.reads_x)
+    if noise.model and regime.hidden_shares is not None:
+        found = _for_chain(y, field, slope, extra, noise.model, regime.hidden_shares, noise.reads_x)
     elif regime.draws is not None and (sums := _sampled(task, y, regime.draws)):
         found = _from_long_run(task, slope, sums.plus(extra))
     else:
@@ -135,7 +135,7 @@ def _for_chain(
     reads_x: bool,
 ) -> Spread:
     task, whole = field.task, model.matrix(field.task.point(y))
-    shares = long_run_law(whole, start)
+    shares = long_run_shares(whole, start)
     members = np.flatnonzero(shares)
     matrix, shares = whole[np.ix_(members, members)], shares[members]
     if len(communicating_sets(matrix, closed=True)) > 1:

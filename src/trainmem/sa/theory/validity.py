@@ -8,7 +8,7 @@ from trainmem.errors import InputError
 from trainmem.sa.noise.source import FiniteModel, Point
 from trainmem.sa.results import point_text
 from trainmem.sa.simulation.iteration import Problem
-from trainmem.sa.theory.frozen import long_run_law, mimic_of
+from trainmem.sa.theory.frozen import long_run_shares, mimic_of
 from trainmem.sa.theory.ode import LimitSet
 from trainmem.sa.theory.regimes import Regime
 from trainmem.streams.chain import Chain, communicating_sets, long_run_variance
@@ -48,12 +48,12 @@ def slow_mixing(
     model: FiniteModel, task: Problem, regime: Regime, path: np.ndarray, moves: bool
 ) -> list[str]:
     """Compare the true noise's gap with the step size, over the last nine tenths of the run."""
-    assert regime.hidden_law is not None
+    assert regime.hidden_shares is not None
     late = np.flatnonzero(task.kept >= task.steps / 10)
     for slot in late[:: -max(1, len(late) // 12)] if moves else late[:1]:
         if (matrix := _matrix_at(model, task, path[slot])) is None:
             continue
-        members = np.flatnonzero(long_run_law(matrix, regime.hidden_law))
+        members = np.flatnonzero(long_run_shares(matrix, regime.hidden_shares))
         # Averages converge however a periodic chain rotates, so use the distance from 1.
         distances = np.sort(np.abs(1 - np.linalg.eigvals(matrix[np.ix_(members, members)])))
         gap = distances[1] if len(members) > 1 else 1.0
@@ -84,21 +84,23 @@ def misleading_mimic(
     model: FiniteModel, task: Problem, regimes: Sequence[Regime], ends: Sequence[LimitSet]
 ) -> list[str]:
     """Whether the pooled mimic hides components, or else misjudges the error bar."""
-    laws = np.array([regime.law(task.x0) for regime in regimes if regime.probability > 0])
-    overlap = (laws > 0) @ (laws > 0).T
-    if (overlap & (np.abs(laws[:, None] - laws).max(axis=2) > 1e-9)).any():
+    distributions = np.array(
+        [regime.distribution(task.x0) for regime in regimes if regime.probability > 0]
+    )
+    overlap = (distributions > 0) @ (distributions > 0).T
+    if (overlap & (np.abs(distributions[:, None] - distributions).max(axis=2) > 1e-9)).any():
         return [
-            f"The noise has {len(laws)} components that share symbols. Its pooled Markov mimic "
-            "blends them, and may predict a limit that no run reaches."
+            f"The noise has {len(distributions)} components that share symbols. Its pooled Markov "
+            "mimic blends them, and may predict a limit that no run reaches."
         ]
     if len(model.values) == len(model.symbols):  # the noise is its own mimic
         return []
     for regime, end in zip(regimes, ends, strict=True):
-        if end.kind != "point" or regime.hidden_law is None or not regime.probability:
+        if end.kind != "point" or regime.hidden_shares is None or not regime.probability:
             continue
         x = task.point(end.points[0])
         drifts = np.array([np.atleast_1d(task.h(x, value)) for value in model.values], dtype=float)
-        own = FiniteModel(model.matrix, regime.hidden_law, model.symbols, model.values)
+        own = FiniteModel(model.matrix, regime.hidden_shares, model.symbols, model.values)
         imitation = mimic_of(own, x).noise.model
         assert imitation is not None
         true, claimed = (drift_variance(each, x, drifts) for each in (own, imitation))
@@ -114,7 +116,7 @@ def misleading_mimic(
 def drift_variance(model: FiniteModel, x: Point, drifts: np.ndarray) -> float:
     """lim n·Var of the mean of `drifts[symbol]`, summed over coordinates."""
     matrix = model.matrix(x)
-    law = long_run_law(matrix, model.initial)
-    members = np.flatnonzero(law)
+    distribution = long_run_shares(matrix, model.initial)
+    members = np.flatnonzero(distribution)
     block, values = matrix[np.ix_(members, members)], drifts[model.symbols[members]]
-    return float(long_run_variance(block, law[members], values).sum())
+    return float(long_run_variance(block, distribution[members], values).sum())

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy import signal
 
-from trainmem.report.style import COLOURS, FAINT, INK, panel
+from trainmem.report.style import COLOURS, FAINT, INK, logarithmic, panel
 from trainmem.streams.numeric.reading import Series
 from trainmem.streams.numeric.summary import Summary
 from trainmem.streams.numeric.trend import block_means
@@ -25,6 +25,9 @@ def values_plot(series: Series, summary: Summary) -> Figure:
             axes.plot(span, [summary.mean] * 2, color=INK, label="mean of the steady part")
             axes.fill_between(span, summary.low, summary.high, color=COLOURS[1], alpha=0.3, lw=0)
             axes.legend()
+        drawn = np.concatenate([np.asarray(line.get_ydata()) for line in axes.lines])
+        if 0 < 10 * drawn.min() < drawn.max():
+            logarithmic(axes, "y")
         title = "Over time" if longest <= MOST_POINTS else "Over time, as local means"
         name = "value" if series.name == "state" else short(series.name, 40)
         axes.set(title=title, xlabel="logged values", ylabel=name)

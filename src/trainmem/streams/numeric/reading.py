@@ -11,7 +11,7 @@ from trainmem.streams.roles import Table
 from trainmem.streams.sequences import row_order, run_codes
 from trainmem.streams.tables import merge_steps
 
-NO_VALUE = "without a value"
+NO_VALUE = "without a finite value"
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ def series_from(table: Table, missing: Sequence[str] = ()) -> Series:
     """Rows without a value are skipped, since a metric is often logged only now and then."""
     table = merge_steps(table)
     (name,), time, cautions = table.roles.state, table.roles.time, list(table.cautions)
-    values = columns.numbers_in(table.columns[name], name, missing)
-    known = ~np.isnan(values)
+    values = columns.numbers_in(table.columns[name], name, missing, finite=False)
+    known = np.isfinite(values)  # a gradient norm is infinite where fp16 overflows
     if not known.any():
         raise InputError(f"The column {name!r} has no values; give it one for each step.")
     runs = run_codes(table).codes[known]

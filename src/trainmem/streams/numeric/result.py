@@ -34,8 +34,9 @@ class SeriesResult(Summary, BaseResult):
         found = list(self.series.cautions)
         if skipped := self.series.left_out.get(NO_VALUE):
             found.append(
-                f"Empty or NaN in {counted(skipped, 'row')}. Those were skipped, so a step here "
-                "is one logged value. If the run diverged there, these figures do not show it."
+                f"The value is empty, NaN or infinite in {counted(skipped, 'row')}. Those were "
+                "skipped, so a step here is one logged value. If the run diverged there, these "
+                "figures do not show it."
             )
         late = np.concatenate(tails(self.series.runs, self.steady_share))
         squares = (late - self.mean) ** 2
