@@ -126,5 +126,5 @@ def error_bar_plot(bars: Sequence[ErrorBar]) -> Figure:
         axes.set_yticks(rows, [short(bar.quantity, 22) for bar in bars])
         axes.invert_yaxis()
         axes.set(xlabel="error bar, relative to independence", title="Error bars")
-        figure.legend(loc="outside lower center", ncols=3)
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return figure

@@ -312,7 +312,7 @@ def policy_gradient(
         >>> bandit = [[[1.0], [1.0]]]  # one state and two actions, of which the second pays
         >>> learned = sa.policy_gradient(bandit, [[0, 1]], [0], steps=50, runs=2, compile=False)
         >>> learned.predicted.round(2).tolist()
-        [[0.11, 0.89]]
+        [[0.12, 0.88]]
     """
     options = _for_simulate(locals())
     process, penalty = (

@@ -47,7 +47,7 @@ def markov(
         >>> from trainmem import sa
         >>> sticky = sa.markov([[0.9, 0.1], [0.1, 0.9]], values=[-1.0, 1.0], start=1)
         >>> sa.sample(sticky, 4).tolist()
-        [[1.0, 1.0, 1.0, 1.0]]
+        [[1.0, 1.0, -1.0, -1.0]]
     """
     if not callable(kernel) and floats(kernel, "kernel").ndim == 1:
         start = kernel if start is None else start

@@ -112,8 +112,8 @@ def pick(weights: np.ndarray, uniform: float) -> int:
 def pick_checked(row: np.ndarray, uniform: float) -> int:
     if not (abs(row.sum() - 1) <= 1e-6 and row.min() >= -1e-7):
         raise InputError(
-            "The kernel gave a row that does not hold probabilities at an x that a run reached; "
-            "clip its entries, or keep x within bounds."
+            "The kernel gave a row that is not a probability distribution at an x that a run "
+            "reached; clip its entries, or keep x within bounds."
         )
     return pick(row, uniform)
 
