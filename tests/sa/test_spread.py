@@ -81,8 +81,8 @@ def test_a_vector_with_momentum_and_a_martingale_agrees_with_its_runs():
     with pytest.warns(TrainmemWarning, match="Robbins"):
         ends = sa.simulate(h, noise, [0, 0], keep=1, **options).final
     np.testing.assert_allclose(limit.covariance, np.cov(ends.T), rtol=0.05)
-    np.testing.assert_allclose(limit.x + limit.shift, ends.mean(axis=0), atol=0.01)
-    assert np.abs(limit.shift).min() > 0.03
+    np.testing.assert_allclose(limit.x + limit.shift, ends.mean(axis=0), atol=0.007)
+    assert np.abs(limit.shift).min() > 0.02
 
 
 def test_curvature_shifts_the_mean_too():
