@@ -148,8 +148,8 @@ def _runs(result: Statistics) -> Finding:
         return Finding(question, f"{no}.", f"The evidence is weak, and shows no groups. {evidence}")
     if not parts:
         detail = (
-            "Each run seems to have a distribution of its own, or the groups are too close to "
-            f"separate. A chain fitted to all runs describes no single one. {evidence}"
+            "They vary along a continuum, or form groups too close to separate. A chain fitted to "
+            f"all runs describes no single one. {evidence}"
         )
         return Finding(question, f"{no}, and they form no clear groups.", detail)
     spread = " Runs still differ within a component." if result.spread else ""
