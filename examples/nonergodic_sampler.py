@@ -7,7 +7,7 @@ Markov mimic has the same one-step statistics, but forgets. The digits are sciki
 
 import numpy as np
 import torch
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_digits  # pip install scikit-learn
 
 import trainmem as tm
 

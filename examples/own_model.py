@@ -1,7 +1,7 @@
 """Measure back-flow on your own model: here a small network on scikit-learn's digits."""
 
 import torch
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_digits  # pip install scikit-learn
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 

@@ -182,3 +182,14 @@ def test_torchvisions_data_sets_from_files_in_place(tmp_path, monkeypatch):
     monkeypatch.setattr(torchvision.datasets.cifar, "download_and_extract_archive", offline)
     with pytest.raises(tm.InputError, match=r"Could not download cifar100.*\.npz"):
         data.built_in("cifar100", tmp_path)
+
+
+def test_the_digits_are_those_of_scikit_learn():
+    from sklearn.datasets import load_digits
+
+    x, y = load_digits(return_X_y=True)
+    rows = np.random.default_rng(0).permutation(len(x))
+    found = data.built_in("digits", None)
+    pixels = np.concatenate([found.x_test, found.x_train])
+    assert pixels.dtype == np.float32 and np.array_equal(pixels.reshape(-1, 64), x[rows] / 16)
+    assert np.array_equal(np.append(found.y_test, found.y_train), y[rows])

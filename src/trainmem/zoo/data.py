@@ -51,9 +51,8 @@ def _dataset(x: np.ndarray, y: np.ndarray) -> Examples:
 
 def built_in(name: str, root: Path) -> Data:
     if name == "digits":
-        from sklearn.datasets import load_digits
-
-        x, y = load_digits(return_X_y=True)
+        rows = np.loadtxt(Path(__file__).with_name("digits.csv.gz"), delimiter=",")  # see digits.md
+        x, y = rows[:, :-1], rows[:, -1].astype(int)
         return _held_out((x / 16).reshape(-1, 1, 8, 8).astype(np.float32), y, 500)
     sets = require("torchvision.datasets", "vision")
     try:
