@@ -14,6 +14,7 @@ from trainmem.cli import app
 from trainmem.errors import require
 
 PINNED = Path(__file__).with_name("interface.txt")
+STUB = PINNED.parents[1] / "src" / "trainmem" / "__init__.pyi"
 MODULES = (
     "trainmem",
     "trainmem.histories",
@@ -50,6 +51,23 @@ def interface():
     for name, command in typer.main.get_command(app).commands.items():
         lines.append(" ".join(["trainmem", name, *(option.opts[0] for option in command.params)]))
     return lines
+
+
+def stub():
+    """The lazy exports as plain imports, which is all that an editor can follow."""
+    lines = [
+        "# Written by `python tests/test_interface.py`, for editors.",
+        "# isort: skip_file",
+        "",
+    ]
+    for name, target in sorted(tm._EXPORTS.items()):
+        home = f".{target.partition(':')[0]}" if ":" in target else "."
+        lines.append(f"from {home} import {name} as {name}")
+    return "\n".join([*lines, "", "__version__: str", ""])
+
+
+def test_editors_see_every_export():
+    assert STUB.read_text() == stub(), "run: python tests/test_interface.py"
 
 
 def test_names_signatures_and_flags_are_as_pinned():
@@ -101,4 +119,5 @@ def test_a_missing_extra_gives_its_install_line(monkeypatch):
 
 
 if __name__ == "__main__":
+    STUB.write_text(stub())
     PINNED.write_text("\n".join(interface()) + "\n")

@@ -11,11 +11,29 @@ MAX_BATCHES = 100_000  # in a probe or a phase, which are held in memory
 
 
 class InputError(ValueError):
-    """A mistake in what the user passed. The message names the cause and the fix."""
+    """A mistake in what the user passed. The message names the cause and the fix.
+
+    Example:
+        >>> import trainmem as tm
+        >>> try:
+        ...     tm.stream("absent.csv")
+        ... except tm.InputError as error:
+        ...     print(error)
+        There is no file absent.csv; check the path.
+    """
 
 
 class TrainmemWarning(UserWarning):
-    """Something that makes a result less trustworthy than it looks."""
+    """Something that makes a result less trustworthy than it looks.
+
+    Example:
+        >>> import warnings
+        >>> import trainmem as tm
+        >>> with warnings.catch_warnings(action="ignore", category=tm.TrainmemWarning):
+        ...     found = tm.sa.predict(lambda x, z: z - x, tm.sa.elephant(0.9), 0.0)
+        >>> len(found.cautions)  # the result keeps it too
+        1
+    """
 
 
 def warn(message: str) -> None:

@@ -11,9 +11,27 @@ from trainmem.results.study import StudyResult
 
 
 def load(path: str | Path, *, interval: str | None = None) -> Report:
-    """Read a folder that `save`, `out=`, `trainmem run` or `trainmem demo` wrote.
+    """Read a result back from its run folder.
 
-    `interval` chooses another kind of interval for back-flow than the one that was saved.
+    Args:
+        path: A folder that `save`, `out=`, `trainmem run` or `trainmem demo` wrote.
+        interval: For back-flow, another kind of interval than the one that was saved.
+
+    Returns:
+        The result, as the measurement or study returned it.
+
+    Example:
+        >>> import tempfile
+        >>> import torch
+        >>> import trainmem as tm
+        >>> model = torch.nn.Linear(2, 2)
+        >>> learner = tm.Learner(model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9))
+        >>> data = torch.utils.data.TensorDataset(torch.randn(40, 2), torch.arange(40) % 2)
+        >>> histories, probe = tm.histories.rows(data, batch_size=4), [torch.randn(8, 2)]
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     result = tm.backflow(learner, histories, probe, repeats=2, out=folder)
+        ...     tm.load(folder).summary.equals(result.summary)
+        True
     """
     manifest, tables = read_data(Path(path))
     study = manifest["measurement"] == "study"
