@@ -228,6 +228,6 @@ def test_the_page_keeps_text_as_text(audit, tmp_path):
     assert "<script>" not in page
     assert all(text in page for text in ("&lt;script&gt;", "X, Y", "The proof", "image/svg"))
     assert [line.get_label() for line in result.plot().axes[0].lines[:2]] == [
-        "reference",
+        "uninterrupted",
         "resumed",
     ]

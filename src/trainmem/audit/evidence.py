@@ -19,8 +19,8 @@ def sections(audit: Outcome) -> list[Section]:
         kinds = [kind for kind in audit.noise if kind != "updates"]
         text = (
             "The largest gap between two resumes in one update, as a part of the tensors' norm. "
-            "Both started each update from the reference's weights, and stepped with its "
-            "gradients."
+            "Both started each update from the uninterrupted run's weights, and stepped with "
+            "its gradients."
         )
         table = pd.DataFrame({"tensors": kinds, "noise": [audit.noise[kind] for kind in kinds]})
         found.append(Section("The rounding noise", text, table=table))
@@ -30,8 +30,8 @@ def sections(audit: Outcome) -> list[Section]:
             for trial in [{"repaired": ["nothing"], "agrees": False}, *audit.trials]
         ]
         text = (
-            "Each row is a fresh resume, with this state put back from the reference. A cause is "
-            "confirmed if the runs agree with it put back, and differ with it left out."
+            "Each row is a fresh resume, with this state put back from the uninterrupted run. A "
+            "cause is confirmed if the runs agree with it put back, and differ with it left out."
         )
         found.append(
             Section("The proof", text, table=pd.DataFrame(rows, columns=["Put back", "The runs"]))
@@ -51,9 +51,12 @@ def _loss_figures(audit: Outcome) -> list[tuple[Any, str]]:
     if not audit.loss:
         return []
     with panel() as (figure, axes):
-        for name, style in (("reference", "-"), ("resumed", "--")):
+        for name, label, style in (
+            ("reference", "uninterrupted", "-"),
+            ("resumed", "resumed", "--"),
+        ):
             values = [math.nan if value is None else value for value in audit.loss[name]]
-            axes.plot(audit.loss["update"], values, style, label=name, linewidth=1.2)
+            axes.plot(audit.loss["update"], values, style, label=label, linewidth=1.2)
         axes.axvline(audit.saved_after + 0.5, color=FAINT, linewidth=0.8, label="the save")
         axes.set(title="Training loss", xlabel="update", ylabel="loss")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -90,7 +93,7 @@ def _damage_figures(damage: Damage, saved_after: int) -> list[tuple[Any, str]]:
         if not any(size and math.isfinite(size) for _, size in points):
             continue
         with panel() as (figure, axes):
-            axes.plot(*zip(*points, strict=True), marker="o", label="resumed against reference")
+            axes.plot(*zip(*points, strict=True), marker="o", label="resumed against uninterrupted")
             if one := damage.ordinary.get(name):
                 axes.axhline(one, color=FAINT, linestyle="--", label="one ordinary update")
             axes.set(title=name.capitalize(), xlabel="update", ylabel=unit)

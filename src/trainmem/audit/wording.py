@@ -131,9 +131,10 @@ def _effect(culprit: Culprit) -> str:
     if "peak" not in impact:
         return f"Effect: {culprit.effect}. {impact['reason']}"
     return (
-        f"Effect: {culprit.effect}. With only this lost, the loss changes by {impact['peak']:+.3g} "
-        f"at its worst (update {impact['peak_at']}) and by {impact['final']:+.3g} at the end. "
-        f"Up to {impact['margin']:.2g} would not matter. {impact.get('reason', '')}"
+        f"Effect: {culprit.effect}. With only this lost, the mean loss of {impact['window']} "
+        f"updates changes by {impact['peak']:+.3g} at its worst (update {impact['peak_at']}) and "
+        f"by {impact['final']:+.3g} at the end. Up to {impact['margin']:.2g} would not matter. "
+        f"{impact.get('reason', '')}"
     ).strip()
 
 
