@@ -14,8 +14,9 @@ from torch.optim import lr_scheduler as schedules
 from torch.optim.swa_utils import AveragedModel
 
 import trainmem as tm
-from trainmem.engines.loop import LoopEngine
+from trainmem.engines.loop import LoopEngine, borrowed
 from trainmem.measure.changes import _restart_schedule
+from trainmem.measure.paired import scorer_for
 
 ENGINES = pytest.mark.parametrize("engine", ["loop", "batched"])
 
@@ -171,6 +172,29 @@ def test_a_restarted_schedule_is_a_new_one(build):
     assert list(rates()) == pytest.approx(first)
 
 
+def test_moments_under_other_names_are_not_said_to_be_zeroed():
+    from pytorch_optimizer import AdaBelief
+
+    result = tm.impact(toys.trained(optimizer=AdaBelief), data, toys.PROBE, repeats=1)
+    names = set(result.verdicts["change"])
+    assert {"first moment dropped", "optimizer in bf16", "optimizer reset"} <= names
+    assert not {"moments zeroed", "moments rebuilt"} & names
+
+
+def test_a_language_models_loss_is_read_by_token_and_cut_by_example():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1)).eval()
+    ids, mask = torch.randint(9, (3, 6)), torch.arange(6) < torch.tensor([[6], [3], [4]])
+    batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.where(mask, -100)}
+    with borrowed(tm.Learner(model, toys.adamw(model.parameters())), [batch]) as loop:
+        whole, *parts = scorer_for(loop)(model.eval()).tolist()
+    alone = [model(**{k: v[row, None] for k, v in batch.items()}).loss.item() for row in range(3)]
+    assert whole == pytest.approx(model(**batch).loss.item(), rel=1e-5)
+    assert sorted(parts) == pytest.approx(sorted(alone), rel=1e-5)
+
+
 def test_every_carrier_of_the_learner_is_dropped_or_named():
     learner = toys.trained(model=lambda: toys.mlp(nn.Dropout()))
     model, (optimizer,) = learner.model, learner.optimizers
@@ -261,6 +285,14 @@ def test_the_finding_is_a_decision():
     assert result.verdicts["effect"].tolist() == ["harmful", "harmless", "harmful"]
     assert "Keep the second moment. The first moment can go: that saves 25%" in text(result)
     assert result.recommendation == result.to_dict()["recommendation"] == "first moment dropped"
+
+
+def test_a_cost_within_the_margin_is_not_called_unmeasurable():
+    probe, options = targets(np.random.default_rng(1)), {"changes": "first moment dropped"}
+    learner = quadratic(-1.0, 1.0)
+    learner.model.w.data -= 2  # the first moment points at the optimum
+    result = tm.impact(learner, targets, probe, margin=10, repeats=3, **options)
+    assert result.recommendation and "at a cost of at most" in text(result)
 
 
 def test_an_unclear_answer_says_what_would_settle_it():

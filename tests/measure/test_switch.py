@@ -1,6 +1,7 @@
 """The phase switch: losses against a plain loop, and advice where the right answer is known."""
 
 import copy
+import re
 
 import numpy as np
 import pytest
@@ -82,6 +83,14 @@ def test_a_gain_that_costs_the_old_task_is_a_trade_off():
 @pytest.mark.parametrize("options", [{"noise": 30, "repeats": 3}, {"repeats": 1}])
 def test_no_advice_without_an_interval_that_supports_it(options):
     assert advice(1.0, **options).recommendation == "cannot tell"
+
+
+def test_the_verdicts_are_those_of_impact_and_an_open_one_says_what_would_settle_it():
+    effects = advice(-5.0, margin=None).contrasts.set_index(["choice", "against"])["effect"]
+    assert (effects["keep", "reset"], effects["reset", "keep"]) == ("harmful", "harmless")
+    open_one = advice(0.0, noise=3, repeats=3)
+    assert open_one.recommendation == "cannot tell"
+    assert re.search(r"about \d+ repeats would settle it", " ".join(str(open_one).split()))
 
 
 def test_curriculum_orders():

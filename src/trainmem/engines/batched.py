@@ -150,8 +150,13 @@ class BatchedEngine(Engine):
         values: Mapping[Key, Any] = state
         found = []
         for done, reading in pairwise([0, *watch.readings]):
-            *_, values = values, *islice(stepping, reading - done)
-            found.append(self._scores(values, watch.scorers))
+            try:
+                *_, values = values, *islice(stepping, reading - done)
+                found.append(self._scores(values, watch.scorers))
+            except RuntimeError as error:
+                if all(values[key].isfinite().all() for key in self._weights):
+                    raise
+                raise NotBatchable("the loss raises an error once a repeat diverges") from error
         if watch.end:
             *_, values = stepping
         return np.stack(found, axis=1), State({**values, **schedule}) if watch.end else None

@@ -29,6 +29,7 @@ class _Default(str):
 
 
 _PRESUMED = _Default("logits")
+UNSET: Any = _Default("not given")  # for an option whose None is a choice too
 
 
 class Learner:
@@ -112,14 +113,62 @@ class Learner:
         optimizer: Any,
         *,
         allow_pickle: bool = False,
-        **options: Any,
+        loss: OnBatch | None = None,
+        predict: OnBatch | None = None,
+        outputs: str = _PRESUMED,
+        scheduler: Any = None,
+        scaler: torch.amp.GradScaler | None = None,
+        average: Any = None,
+        extras: Mapping[str, Any] | None = None,
+        clip: float | None = UNSET,
+        accumulate: int = 1,
+        autocast: torch.dtype | None = None,
+        step: OnBatch | None = None,
+        snapshots: str = "device",
+        copy_frozen: bool = False,
+        optimizer_factory: Callable[[nn.Module], Any] | None = None,
+        data: Any = None,
+        data_factory: Callable[[], Any] | None = None,
     ) -> "Learner":
-        """Load a torch, Lightning or `Trainer` checkpoint into `model`, and rebuild its optimizer.
+        """Load a checkpoint into `model`, and rebuild its optimizer.
 
-        `optimizer` is a class, such as `torch.optim.AdamW`, whose parameter groups are then
-        worked out from the checkpoint; or an instance with the groups that were saved.
-        `scheduler` may be a function of the optimizer. Other options are those of `Learner`.
+        Args:
+            path: A torch, Lightning or `save_state` file; or the folder of a `Trainer`, of
+                Accelerate or of `torch.distributed.checkpoint`.
+            model: The model, built as it was saved.
+            optimizer: A class, such as `torch.optim.AdamW`, whose parameter groups are then worked
+                out from the checkpoint; or an instance with the groups that were saved.
+            allow_pickle: Unpickle what needs it, which can run any code in the file.
+            loss: `loss(model, batch)`, a scalar.
+            predict: `predict(model, batch)`, of shape (..., classes).
+            outputs: What `predict` gives: "logits", "probabilities" or "values".
+            scheduler: A function of the optimizer, or a built scheduler. It gets the saved state.
+            scaler: A `GradScaler`, which gets the saved state.
+            average: An average of the weights, which is taken as it is.
+            extras: Further state by name, which is taken as it is.
+            clip: The largest gradient norm, or None. No checkpoint holds it.
+            accumulate: Batches in one update.
+            autocast: The dtype that the loss is computed in.
+            step: `step(model, batch)`, which replaces the whole default step.
+            snapshots: Where branches wait: "device", "cpu" or "disk".
+            copy_frozen: Put frozen weights in snapshots.
+            optimizer_factory: Builds a new optimizer for the model, for a reset.
+            data: A stateful source of batches.
+            data_factory: Builds a new source.
+
+        Returns:
+            A Learner that goes on as the saved run would have.
+
+        Example:
+            >>> import tempfile, torch, trainmem as tm
+            >>> model, folder = torch.nn.Linear(4, 3), tempfile.TemporaryDirectory()
+            >>> saved = torch.optim.SGD(model.parameters(), lr=0.5).state_dict()
+            >>> torch.save({"model": model.state_dict(), "optimizer": saved}, f"{folder.name}/last")
+            >>> learner = tm.Learner.from_checkpoint(f"{folder.name}/last", model, torch.optim.SGD)
+            >>> learner.optimizers[0].param_groups[0]["lr"]
+            0.5
         """
+        options = given_options(locals())
         from trainmem.checkpoints.loading import load_training
 
         optimizers, options = load_training(Path(path), model, optimizer, allow_pickle, options)
@@ -159,6 +208,12 @@ class Learner:
         return self.inventory.adapters
 
     holders = adapters  # the name that the first release's manual gives
+
+
+def given_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The Learner's keywords among a function's `locals()`, without those that were not given."""
+    keywords = Learner.__init__.__kwdefaults__ or {}
+    return {n: value for n, value in arguments.items() if n in keywords and value is not UNSET}
 
 
 def needs_closure(optimizer: Any) -> bool:

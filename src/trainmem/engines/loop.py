@@ -13,14 +13,14 @@ from torch import nn
 from torch.optim.lr_scheduler import OneCycleLR
 
 from trainmem.engines.batches import default_loss, private_copy
-from trainmem.engines.engine import SKIPPED, Engine, Reading, Watch, groups, has_losses
-from trainmem.engines.learner import Learner, OnBatch
+from trainmem.engines.engine import SKIPPED, Engine, Reading, Watch, groups
+from trainmem.engines.learner import Learner
 from trainmem.engines.live import attributes_restored, measuring
 from trainmem.engines.one_rank import on_one_rank
 from trainmem.engines.outputs import kind_of_outputs
 from trainmem.engines.phase import Draw, Phase, Step, overridden, steps
 from trainmem.engines.probe import Chunk, cache_sized, check_together, examine, trial_loss, unmasked
-from trainmem.engines.scoring import ByBatch, CrossEntropy, Scorer, evaluating, scores, size_of
+from trainmem.engines.scoring import Scorer, evaluating, scores
 from trainmem.engines.source import NEXT, endless, generator_adapters_of, loader_preserved
 from trainmem.engines.stepping import Stepper
 from trainmem.errors import InputError, check_choice
@@ -100,7 +100,7 @@ class LoopEngine(Engine):
 
     def __init__(self, learner: Learner, sample: Sequence[Any]) -> None:
         self.learner, self.device, self.loop = learner, learner.device, self
-        self.sample = sample
+        self.sample = self._given_sample = sample
         self.stepper, self.place = Stepper(learner), Place(learner.snapshots)
         self.frozen = FrozenAdapter(learner.frozen)
         self.adapters = self.new_adapters()
@@ -225,10 +225,10 @@ class LoopEngine(Engine):
 
     def draws_random_numbers(self) -> bool:
         """Does a training step?"""
-        (step,), draw = steps(Phase(self.sample)), Draw(0, [0], "trial")
+        (step,), draw = steps(Phase(self._given_sample)), Draw(0, [0], "trial")
         next(self._stepping(self.base, [step], draw))
         after = capture(generator_adapters(self.learner.generators))
-        self.seeded_batch(step, draw)
+        self.seeded_batch(step._replace(batch=None), draw)
         return bool(after.differences(capture(generator_adapters(self.learner.generators))))
 
     def _scores(self, scorers: Sequence[Scorer]) -> np.ndarray:
@@ -240,30 +240,12 @@ class LoopEngine(Engine):
         live = [t for p in self.stepper.trained for t in (p, p.grad) if t is not None]
         return not all(tensor.detach().to_dense().isfinite().all() for tensor in live)
 
-    def scorer(self, batches: Sequence[Any] | None = None, metric: OnBatch | None = None) -> Scorer:
-        """For the metric, or else the loss, on these batches or else the probe."""
-        learner, scorer = self.learner, None
-        chunks = self.examine(batches)[0] if batches else self.probe
-        if metric is not None:
-            given = batches or self.probe_batches
-            scorer = ByBatch(learner, metric, given, list(map(size_of, given)))
-        elif not has_losses(chunks):
-            raise InputError(
-                "The loss could not be computed on a probe; give it labelled batches of the kind "
-                "that training uses."
-            )
-        elif any(chunk.labels is None for chunk in chunks):
-            sizes = [len(chunk.examples) for chunk in chunks]
-            scorer = ByBatch(learner, learner.loss, [chunk.batch for chunk in chunks], sizes)
-        if scorer is not None:
-            with self.probing(self.base):
-                scorer.add_parts(learner.model)
-        found = scorer or CrossEntropy(learner, chunks, self.outputs)
+    def changed_by(self, scorer: Scorer) -> bool:
+        """Does scoring change the state, as a loss that fills a queue does?"""
         self.load(self.base)
-        self._scores([found])
+        self._scores([scorer])
         live = {key: value for adapter in self.adapters for key, value in adapter.read().items()}
-        found.changes_nothing = not self.base.differences(State({**live, SKIPPED: 0}))
-        return found
+        return bool(self.base.differences(State({**live, SKIPPED: 0})))
 
     def seeded_batch(self, step: Step, draw: Draw) -> Any:
         """Keyed by step, so that batches of other shapes do not shift later dropout masks."""

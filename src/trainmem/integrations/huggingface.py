@@ -7,7 +7,7 @@ from typing import Any
 from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
 from transformers import Trainer, TrainerCallback
 
-from trainmem.engines.learner import Learner
+from trainmem.engines.learner import UNSET, Learner, OnBatch, given_options
 from trainmem.engines.live import attributes_restored, is_measuring
 from trainmem.errors import InputError, warn
 from trainmem.measure.monitor import Monitor
@@ -25,12 +25,63 @@ _ARGUMENTS = (
 class MeasureCallback(TrainerCallback):
     """Runs `monitor` after each update, and logs its figures through `trainer.log`.
 
-    The loss is the trainer's `compute_loss`. `options` go to the `Learner`, and replace what is
-    read from the trainer: scheduler, scaler, clipping and accumulation.
+    The loss is the trainer's `compute_loss`. The scheduler, scaler, clipping and accumulation are
+    read from the trainer. The keywords go to the `Learner`, and replace those.
+
+    Args:
+        trainer: The `Trainer` that this is added to.
+        monitor: What to measure, and how often.
+        loss: `loss(model, batch)`, a scalar.
+        predict: `predict(model, batch)`, of shape (..., classes).
+        outputs: What `predict` gives: "logits", "probabilities" or "values".
+        scheduler: One scheduler, or a list of them.
+        scaler: A `GradScaler`.
+        average: An average of the weights, such as an `AveragedModel`.
+        extras: Further state by name.
+        clip: The largest gradient norm, or None for no clipping.
+        accumulate: Batches in one update.
+        autocast: The dtype that the loss is computed in.
+        step: `step(model, batch)`, which replaces the whole default step.
+        snapshots: Where branches wait: "device", "cpu" or "disk".
+        copy_frozen: Put frozen weights in snapshots.
+        optimizer_factory: Builds a new optimizer for the model, for a reset.
+        data: A stateful source of batches.
+        data_factory: Builds a new source.
+
+    Example:
+        >>> import tempfile, torch, transformers, trainmem as tm
+        >>> from trainmem.huggingface import MeasureCallback
+        >>> rows = torch.utils.data.TensorDataset(torch.randn(400, 4), torch.randint(3, (400,)))
+        >>> monitor = tm.Monitor(tm.histories.rows(rows), [torch.randn(32, 4)], every=100)
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> arguments = transformers.TrainingArguments(folder.name, use_cpu=True, report_to=[])
+        >>> trainer = transformers.Trainer(torch.nn.Linear(4, 3), arguments)
+        >>> trainer.add_callback(MeasureCallback(trainer, monitor))
     """
 
-    def __init__(self, trainer: Any, monitor: Monitor, **options: Any) -> None:
-        self.monitor, self._trainer, self._options = monitor, trainer, options
+    def __init__(
+        self,
+        trainer: Any,
+        monitor: Monitor,
+        *,
+        loss: OnBatch | None = UNSET,
+        predict: OnBatch | None = UNSET,
+        outputs: str = UNSET,
+        scheduler: Any = UNSET,
+        scaler: Any = UNSET,
+        average: Any = UNSET,
+        extras: Mapping[str, Any] | None = UNSET,
+        clip: float | None = UNSET,
+        accumulate: int = UNSET,
+        autocast: Any = UNSET,
+        step: OnBatch | None = UNSET,
+        snapshots: str = UNSET,
+        copy_frozen: bool = UNSET,
+        optimizer_factory: Any = UNSET,
+        data: Any = UNSET,
+        data_factory: Callable[[], Any] | None = UNSET,
+    ) -> None:
+        self.monitor, self._trainer, self._options = monitor, trainer, given_options(locals())
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._learner()  # a mistake should show now, not hours in
@@ -73,7 +124,17 @@ class MeasureCallback(TrainerCallback):
 
 
 class RecorderCallback(TrainerCallback):
-    """Keeps a record in `folder`, by `global_step`. `values(inputs)` gives further columns."""
+    """Keeps a record on every rank, by `global_step`.
+
+    Args:
+        folder: The record. An existing one is continued.
+        values: A function of the batch that gives further columns, as a dict.
+        settings: Anything else worth comparing later, such as the script's arguments.
+
+    Example:
+        >>> from trainmem.huggingface import RecorderCallback
+        >>> callbacks = [RecorderCallback("record")]
+    """
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from trainmem.engines.batches import default_predict
-from trainmem.engines.learner import Learner
+from trainmem.engines.learner import UNSET, Learner, OnBatch, given_options
 from trainmem.errors import InputError, warn
 from trainmem.measure.monitor import Monitor
 from trainmem.records.recorder import Recorder
@@ -30,12 +30,58 @@ _BESIDE = (
 class MeasureCallback(Callback):
     """Runs `monitor` after each update, and logs its figures to the trainer's loggers.
 
-    The loss is the module's `training_step`. `options` go to the `Learner`, and replace what is
-    read from the trainer: schedulers, scaler, precision, clipping and accumulation.
+    The loss is the module's `training_step`. The schedulers, scaler, precision, clipping and
+    accumulation are read from the trainer. The keywords go to the `Learner`, and replace those.
+
+    Args:
+        monitor: What to measure, and how often.
+        loss: `loss(model, batch)`, a scalar.
+        predict: `predict(model, batch)`, of shape (..., classes).
+        outputs: What `predict` gives: "logits", "probabilities" or "values".
+        scheduler: One scheduler, or a list of them.
+        scaler: A `GradScaler`.
+        average: An average of the weights, such as an `AveragedModel`.
+        extras: Further state by name.
+        clip: The largest gradient norm, or None for no clipping.
+        accumulate: Batches in one update.
+        autocast: The dtype that the loss is computed in.
+        step: `step(model, batch)`, which replaces the whole default step.
+        snapshots: Where branches wait: "device", "cpu" or "disk".
+        copy_frozen: Put frozen weights in snapshots.
+        optimizer_factory: Builds a new optimizer for the model, for a reset.
+        data: A stateful source of batches.
+        data_factory: Builds a new source.
+
+    Example:
+        >>> import torch, trainmem as tm
+        >>> from trainmem.lightning import MeasureCallback
+        >>> rows = torch.utils.data.TensorDataset(torch.randn(400, 4), torch.randint(3, (400,)))
+        >>> monitor = tm.Monitor(tm.histories.rows(rows), [torch.randn(32, 4)], every=100)
+        >>> callbacks = [MeasureCallback(monitor)]
     """
 
-    def __init__(self, monitor: Monitor, **options: Any) -> None:
-        self.monitor, self._options, self._seen = monitor, options, 0
+    def __init__(
+        self,
+        monitor: Monitor,
+        *,
+        loss: OnBatch | None = UNSET,
+        predict: OnBatch | None = UNSET,
+        outputs: str = UNSET,
+        scheduler: Any = UNSET,
+        scaler: Any = UNSET,
+        average: Any = UNSET,
+        extras: Mapping[str, Any] | None = UNSET,
+        clip: float | None = UNSET,
+        accumulate: int = UNSET,
+        autocast: Any = UNSET,
+        step: OnBatch | None = UNSET,
+        snapshots: str = UNSET,
+        copy_frozen: bool = UNSET,
+        optimizer_factory: Any = UNSET,
+        data: Any = UNSET,
+        data_factory: Callable[[], Any] | None = UNSET,
+    ) -> None:
+        self.monitor, self._options, self._seen = monitor, given_options(locals()), 0
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._seen = trainer.global_step
@@ -129,7 +175,17 @@ def _unlogged(module: Any) -> Iterator[None]:
 
 
 class RecorderCallback(Callback):
-    """Keeps a record in `folder`, by `global_step`. `values(batch)` gives further columns."""
+    """Keeps a record on every rank, by `global_step`.
+
+    Args:
+        folder: The record. An existing one is continued.
+        values: A function of the batch that gives further columns, as a dict.
+        settings: Anything else worth comparing later, such as the script's arguments.
+
+    Example:
+        >>> from trainmem.lightning import RecorderCallback
+        >>> callbacks = [RecorderCallback("record")]
+    """
 
     def __init__(
         self,

@@ -36,18 +36,36 @@ def attribute(
     engine: str = "auto",
     out: str | Path | None = None,
 ) -> AttributionResult:
-    """Split the `carry` distance D2 into one share for each carrier.
+    """Split the distance that two histories leave into one share for each carrier.
 
-    The worth of a set of carriers is D2 between branch A, and branch A with those carriers
-    taken from A′. A share is a Shapley value: exact for up to 6 players that differ.
+    The worth of a set of carriers is the distance after B between branch A, and branch A with
+    those carriers taken from A′. A share is a Shapley value: exact for up to 6 players that differ.
 
     Args:
+        source: A function `build(seed)` that returns a trained `Learner`, or one `Learner`.
+        histories: `histories(rng)` returns three lists of batches: A, A′ and B.
+        probe: The held-out batches, or a `Dataset`, that predictions are compared on.
         by: "carrier"; "slot", which splits the optimizer's state; or "layer", which splits
             weights, buffers and optimizer state, and keeps each parameter's slots together.
         depth: How many parts of a module's name make a layer. By default all of them.
         orders: Orders of the players to sample in each repeat, beyond 6 players. Even.
+        seeds: A count or a list; 5 by default, and 1 for one `Learner`.
+        repeats: Fresh draws of the histories for each seed.
+        metrics: Any of "tv", "js", "hellinger" and "rms". The first makes the headline.
+        engine: "auto", "loop" or "batched".
+        out: A run folder. Finished work is kept there, and the same call continues it.
 
-    The other arguments are those of `backflow`.
+    Returns:
+        A result whose `summary` has each carrier's share as `mean`, and its worth `alone`.
+
+    Example:
+        >>> import torch, trainmem as tm
+        >>> model = torch.nn.Linear(4, 3)
+        >>> learner = tm.Learner(model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9))
+        >>> rows = torch.utils.data.TensorDataset(torch.randn(400, 4), torch.randint(3, (400,)))
+        >>> histories, probe = tm.histories.rows(rows), [torch.randn(32, 4)]
+        >>> tm.attribute(learner, histories, probe, repeats=2).summary["carrier"].unique().tolist()
+        ['weights', 'buffers', 'optimizer']
     """
     measurement = Attribution(histories, by=by, depth=depth, orders=orders)
     return measure(

@@ -67,6 +67,19 @@ def backflow(
         margin: The size below which an effect is negligible, or such sizes by metric.
         engine: "auto", "loop" or "batched".
         out: A run folder. Finished work is kept there, and the same call continues it.
+
+    Returns:
+        A result that prints its finding. `summary` has Δ under each condition, with its interval
+        and verdict, and `hidden_memory` says whether hidden state carried the history.
+
+    Example:
+        >>> import torch, trainmem as tm
+        >>> model = torch.nn.Linear(4, 3)
+        >>> learner = tm.Learner(model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9))
+        >>> rows = torch.utils.data.TensorDataset(torch.randn(400, 4), torch.randint(3, (400,)))
+        >>> histories, probe = tm.histories.rows(rows), [torch.randn(32, 4)]
+        >>> tm.backflow(learner, histories, probe, repeats=2).summary["condition"].unique().tolist()
+        ['carry', 'reset', 'equalize', 'transplant']
     """
     return measure(
         BackflowResult,

@@ -190,8 +190,17 @@ def _lose_position(learner: Learner) -> None:
     restore(live, capture(new))
 
 
+def _slot_names(loop: LoopEngine) -> set[str]:
+    return {key.slot for key in loop.base.only("optimizer") if key.name} - {"step", "mu_product"}
+
+
 def _has_both_moments(loop: LoopEngine) -> bool:
-    return bool(_slots(loop, FIRST_MOMENTS) and _slots(loop, SECOND_MOMENTS))
+    return bool(_slots(loop, FIRST_MOMENTS) and _slot_names(loop) - {*FIRST_MOMENTS})
+
+
+def _has_only_moments(loop: LoopEngine) -> bool:
+    """A moment under another name would stay, and the change would not be what it says."""
+    return bool(names := _slot_names(loop)) and names <= {*FIRST_MOMENTS, *SECOND_MOMENTS}
 
 
 def _has_state(loop: LoopEngine) -> bool:
@@ -217,7 +226,7 @@ CHANGES = {
     ),
     "moments zeroed": Change(
         partial(_zeroed, (*FIRST_MOMENTS, *SECOND_MOMENTS)),
-        lambda loop: _slots(loop, (*FIRST_MOMENTS, *SECOND_MOMENTS)),
+        _has_only_moments,
         "an optimizer that has taken a step, with moments under torch's names",
     ),
     "moments rebuilt": Change(_rebuilt, _can_rebuild, "one of torch's adaptive optimizers"),

@@ -33,11 +33,35 @@ def memory_curve(
     engine: str = "auto",
     out: str | Path | None = None,
 ) -> CurveResult:
-    """The distance after each step of B, whose length is the horizon, and the half-life.
+    """Measure the distance after each step of B, and the half-life of hidden state.
 
-    The influence at a lag is the distance that hidden state causes in that one step: the two
-    branches get the same weights before each step, so only what A left in them can act.
-    The arguments are those of `backflow`.
+    B's length is the horizon. The influence at a lag is the distance that hidden state causes in
+    that one step: the branches get the same weights before each, so only what A left can act.
+
+    Args:
+        source: A function `build(seed)` that returns a trained `Learner`, or one `Learner`.
+        histories: `histories(rng)` returns three lists of batches: A, A′ and B.
+        probe: The held-out batches, or a `Dataset`, that predictions are compared on.
+        conditions: Any of "carry", "reset", "equalize" and "transplant".
+        hidden: The carriers that "equalize" and "transplant" move; by default all the probe
+            cannot see.
+        seeds: A count or a list; 5 by default, and 1 for one `Learner`.
+        repeats: Fresh draws of the histories for each seed.
+        metrics: Any of "tv", "js", "hellinger" and "rms". The first makes the headline.
+        engine: "auto", "loop" or "batched".
+        out: A run folder. Finished work is kept there, and the same call continues it.
+
+    Returns:
+        A result with `curves` by step, `influence` by lag, and `half_life` in steps.
+
+    Example:
+        >>> import torch, trainmem as tm
+        >>> model = torch.nn.Linear(4, 3)
+        >>> learner = tm.Learner(model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9))
+        >>> rows = torch.utils.data.TensorDataset(torch.randn(400, 4), torch.randint(3, (400,)))
+        >>> histories, probe = tm.histories.rows(rows), [torch.randn(32, 4)]
+        >>> tm.memory_curve(learner, histories, probe, repeats=2).curves["step"].unique().tolist()
+        [0, 1, 2, 3]
     """
     measurement = Curve(histories, conditions=conditions, hidden=hidden)
     return measure(

@@ -72,7 +72,7 @@ def impact(
         >>> x = torch.randn(200, 4)
         >>> rows = torch.utils.data.TensorDataset(x[:100], x[:100, :3].argmax(1))
         >>> data, probe = tm.histories.batches(rows, steps=3), [(x[100:], x[100:, :3].argmax(1))]
-        >>> spoil = {"scaled": lambda learner: learner.model.weight.data.mul_(100).add_(1)}
+        >>> spoil = {"halved": lambda learner: learner.model.weight.data.div_(2)}
         >>> result = tm.impact(learner, data, probe, changes=spoil, repeats=2)
         >>> result.summary["step"].tolist()
         [1, 2, 3]

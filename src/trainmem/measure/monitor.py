@@ -14,10 +14,27 @@ from trainmem.stats.intervals import NO_VERDICT
 
 
 class Monitor:
-    """Call it after each update, as `monitor(learner, step)`, and log the dict that it returns.
+    """Runs `backflow` on the live objects every so many updates, with the same draws each time.
 
-    Every `every` steps it runs `backflow` on the live learner, with the same draws each time;
-    at other steps the dict is empty. `result` is the latest result in full.
+    Call it after each update, as `monitor(learner, step)`, and log the dict that it returns. At
+    other steps the dict is empty. `result` is the latest result in full.
+
+    Args:
+        histories: `histories(rng)` returns three lists of batches: A, A′ and B.
+        probe: The held-out batches, or a `Dataset`, that predictions are compared on.
+        every: Updates between two measurements.
+        repeats: Fresh draws of the histories in each.
+        conditions: Any of "carry", "reset", "equalize" and "transplant".
+
+    Example:
+        >>> import torch, trainmem as tm
+        >>> model = torch.nn.Linear(4, 3)
+        >>> learner = tm.Learner(model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9))
+        >>> rows = torch.utils.data.TensorDataset(torch.randn(400, 4), torch.randint(3, (400,)))
+        >>> histories, probe = tm.histories.rows(rows), [torch.randn(32, 4)]
+        >>> monitor = tm.Monitor(histories, probe, every=10, repeats=2)
+        >>> monitor(learner, 9), "trainmem/carry" in monitor(learner, 10)
+        ({}, True)
     """
 
     def __init__(

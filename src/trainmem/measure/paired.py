@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from trainmem.engines.engine import Watch
+from trainmem.engines.engine import Watch, has_losses
 from trainmem.engines.learner import OnBatch, check_takes_model_and_batch
 from trainmem.engines.loop import LoopEngine
 from trainmem.engines.phase import Phase, window
+from trainmem.engines.scoring import ByBatch, CrossEntropy, Scorer, size_of
 from trainmem.errors import InputError, check_count
 from trainmem.results.excess import EXCESS_PARTS
 from trainmem.runner.measurement import Branches, Drawn, Histories, Measurement, Row
@@ -25,6 +26,32 @@ def readings(steps: int, points: int) -> list[int]:
         return list(range(1, steps + 1))
     extra = np.geomspace(steps - points + 1, 1, points)[::-1] - 1
     return (np.arange(1, points + 1) + extra.round().astype(int)).tolist()
+
+
+def scorer_for(
+    loop: LoopEngine, batches: Sequence[Any] | None = None, metric: OnBatch | None = None
+) -> Scorer:
+    """For the metric, or else the loss, on these batches or else the probe."""
+    learner, chunks = loop.learner, loop.examine(batches)[0] if batches else loop.probe
+    scorer: Scorer
+    if metric is not None:
+        given = batches or loop.probe_batches
+        scorer = ByBatch(learner, metric, given, list(map(size_of, given)))
+    elif not has_losses(chunks):
+        raise InputError(
+            "The loss could not be computed on a probe; give it labelled batches of the kind that "
+            "training uses."
+        )
+    elif any(chunk.labels is None for chunk in chunks):
+        sizes = [len(chunk.examples) for chunk in chunks]
+        scorer = ByBatch(learner, learner.loss, [chunk.batch for chunk in chunks], sizes)
+    else:
+        scorer = CrossEntropy(learner, chunks, loop.outputs)
+    if isinstance(scorer, ByBatch):
+        with loop.probing(loop.base):
+            scorer.add_parts(learner.model)
+    scorer.changes_nothing = not loop.changed_by(scorer)
+    return scorer
 
 
 class Paired(Measurement):
@@ -51,7 +78,7 @@ class Paired(Measurement):
         return [PLACEBO]
 
     def prepare(self, loop: LoopEngine) -> list[str]:
-        self.scorer = loop.scorer(metric=self.metric)
+        self.scorer = scorer_for(loop, metric=self.metric)
         return []
 
     @property

@@ -27,10 +27,33 @@ def probe_sensitivity(
     engine: str = "auto",
     out: str | Path | None = None,
 ) -> SensitivityResult:
-    """Δ under `carry` on disjoint random subsets of the probe, for each of `sizes`.
+    """Measure Δ under `carry` on disjoint random subsets of the probe.
 
-    By default the sizes halve from the whole probe down to a sixteenth. All come from the same
-    training, so this costs no more than `backflow`, whose arguments it shares.
+    All come from the same training, so this costs no more than `backflow`.
+
+    Args:
+        source: A function `build(seed)` that returns a trained `Learner`, or one `Learner`.
+        histories: `histories(rng)` returns three lists of batches: A, A′ and B.
+        probe: The held-out batches, or a `Dataset`, that predictions are compared on.
+        sizes: Examples in a subset. By default they halve from the whole probe to a sixteenth.
+        seeds: A count or a list; 5 by default, and 1 for one `Learner`.
+        repeats: Fresh draws of the histories for each seed.
+        metrics: Any of "tv", "js", "hellinger" and "rms". The first makes the headline.
+        engine: "auto", "loop" or "batched".
+        out: A run folder. Finished work is kept there, and the same call continues it.
+
+    Returns:
+        A result whose `summary` has Δ for each size, and its `spread` between subsets.
+
+    Example:
+        >>> import torch, trainmem as tm
+        >>> model = torch.nn.Linear(4, 3)
+        >>> learner = tm.Learner(model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9))
+        >>> rows = torch.utils.data.TensorDataset(torch.randn(400, 4), torch.randint(3, (400,)))
+        >>> histories, probe = tm.histories.rows(rows), [torch.randn(32, 4)]
+        >>> result = tm.probe_sensitivity(learner, histories, probe, sizes=[8], repeats=2)
+        >>> int(result.summary["subsets"][0])
+        4
     """
     return measure(
         SensitivityResult,

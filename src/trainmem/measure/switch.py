@@ -12,6 +12,7 @@ from trainmem.engines.phase import Phase, as_phase, scaled
 from trainmem.engines.probe import materialised
 from trainmem.errors import InputError, check_count
 from trainmem.measure.changes import CHANGES, warmed_up
+from trainmem.measure.paired import scorer_for
 from trainmem.results.result import checked_margin
 from trainmem.results.switch import PROBE_PARTS, SwitchResult
 from trainmem.runner.driver import Seeds, Source, measure
@@ -146,9 +147,9 @@ class Switch(Measurement):
         return list(drawn)[:1]
 
     def prepare(self, loop: LoopEngine) -> list[str]:
-        self._scorers = {"new": loop.scorer()}
+        self._scorers = {"new": scorer_for(loop)}
         if self.old_batches:
-            self._scorers["old"] = loop.scorer(self.old_batches)
+            self._scorers["old"] = scorer_for(loop, self.old_batches)
         stock = all(map(is_stock, loop.learner.optimizers))  # others keep state in their groups too
         if stock and not (self.curricula or any(key.name for key in loop.base.only("optimizer"))):
             loop.remarks.append("The optimizer has no state, so keeping it is resetting it.")

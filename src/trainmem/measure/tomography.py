@@ -36,12 +36,28 @@ def tomography(
     """Train on every sequence of `slots` histories, and split the predictions' variation by lag.
 
     Args:
+        source: A function `build(seed)` that returns a trained `Learner`, or one `Learner`.
         histories: A dict from names to lists of batches, or `histories(rng)` that returns one.
+        probe: The held-out batches, or a `Dataset`, that predictions are compared on.
         slots: The length of a sequence. Lag 0 is the last slot.
         budget: The most sequences to run in one repeat.
         sample: Run this many random sequences in place of all.
+        seeds: A count or a list; 5 by default, and 1 for one `Learner`.
+        repeats: Fresh draws of the histories for each seed.
+        engine: "auto", "loop" or "batched".
+        out: A run folder. Finished work is kept there, and the same call continues it.
 
-    The other arguments are those of `backflow`.
+    Returns:
+        A result with the `effects` of each lag, their `interactions`, the `order_effects`, and the
+        memory's `depth`.
+
+    Example:
+        >>> import torch, trainmem as tm
+        >>> model = torch.nn.Linear(4, 3)
+        >>> learner = tm.Learner(model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9))
+        >>> named = {name: [(torch.randn(8, 4), torch.randint(3, (8,)))] for name in "xy"}
+        >>> len(tm.tomography(learner, named, [torch.randn(32, 4)], slots=2, repeats=1).effects)
+        2
     """
     drawing = (lambda rng: histories) if isinstance(histories, Mapping) else histories
     measurement = Tomography(drawing, slots=slots, budget=budget, sample=sample)

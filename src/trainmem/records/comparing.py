@@ -16,10 +16,23 @@ def diff(
     """Where two checkpoints differ, by carrier; or at which step and rank two records diverge.
 
     Args:
-        a, b: Two checkpoint files or folders, or two records.
+        a: A checkpoint file or folder, or a record.
+        b: Another of the same kind.
         allow_pickle: Unpickle what needs it, which can run any code in the files.
         tolerance: Floating-point tensors and numbers of two checkpoints count as equal if their
             L2 distance is at most this fraction of the larger norm.
+
+    Returns:
+        A result with `equal` and the `differences`; for records also `first_step`, `carrier` and
+        `ranks`.
+
+    Example:
+        >>> import tempfile, torch, trainmem as tm
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> for name in "ab":
+        ...     torch.save(torch.nn.Linear(4, 3).state_dict(), f"{folder.name}/{name}.pt")
+        >>> tm.diff(f"{folder.name}/a.pt", f"{folder.name}/b.pt").equal
+        False
     """
     if not (isinstance(tolerance, Real) and 0 <= float(tolerance) < math.inf):
         raise InputError(f"tolerance must be a number from 0 up, such as 1e-6, not {tolerance!r}.")

@@ -34,8 +34,21 @@ class Recorder:
             the same folder.
         model: A `torch.nn.Module`, or a `Learner`, which brings all of its parts.
         optimizer: One optimizer, or a list of them.
-        scheduler, scaler, average, extras: As for `Learner`.
+        scheduler: One scheduler, or a list of them.
+        scaler: A `GradScaler`.
+        average: An average of the weights, such as an `AveragedModel`.
+        extras: Further state by name: objects with `state_dict`, and random generators.
         settings: Anything else worth comparing later, such as the script's arguments.
+
+    Example:
+        >>> import tempfile, torch, trainmem as tm
+        >>> model = torch.nn.Linear(4, 3)
+        >>> learner = tm.Learner(model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9))
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> recorder = tm.Recorder(folder.name, learner)
+        >>> recorder.log(1, torch.randn(8, 4), loss=0.7)
+        >>> tm.diff(folder.name, folder.name).equal
+        True
     """
 
     def __init__(
@@ -79,9 +92,12 @@ class Recorder:
         ]
 
     def log(self, step: int, batch: Any = None, /, **values: Any) -> None:
-        """Call after each update, with its number and its batch, or list of batches.
+        """Append the checksums of the present state. Call it as the last line of each update.
 
-        `values` are numbers or text, such as a loss or a label, and become columns.
+        Args:
+            step: The update's number, which grows with each call.
+            batch: Its batch, or list of batches.
+            **values: Numbers or text, such as a loss or a label, which become columns.
         """
         if not isinstance(step, Integral) or (self._last is not None and step <= self._last):
             raise InputError(

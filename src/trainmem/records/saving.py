@@ -30,11 +30,28 @@ _VALUES = "values"
 
 
 def save_state(path: str | Path, learner: "Learner", *, data: Any = None, **values: Any) -> Path:
-    """Save all of `learner`, its random generators, the position of `data`, and plain `values`.
+    """Save all of a Learner, with its random generators, in one file without pickle.
 
-    `data` is any object with `state_dict`, such as torchdata's `StatefulDataLoader`. Saving does
-    not change the run, and a kill during it leaves the previous file whole. In a process group,
-    call it on every rank with the same path.
+    Saving does not change the run, and a kill during it leaves the previous file whole. In a
+    process group, call it on every rank with the same path.
+
+    Args:
+        path: The file to write.
+        learner: The objects to save.
+        data: Any object with `state_dict`, such as torchdata's `StatefulDataLoader`.
+        **values: Plain values to keep with it, such as the step.
+
+    Returns:
+        The path.
+
+    Example:
+        >>> import tempfile, torch, trainmem as tm
+        >>> model = torch.nn.Linear(4, 3)
+        >>> learner = tm.Learner(model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9))
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> file = tm.save_state(f"{folder.name}/state", learner, step=10)
+        >>> tm.restore_state(file, learner)
+        {'step': 10}
     """
     path, inventory = Path(path), _inventory(learner)
     wrappers = distributing(inventory.optimizers)
@@ -59,9 +76,26 @@ def save_state(path: str | Path, learner: "Learner", *, data: Any = None, **valu
 
 
 def restore_state(path: str | Path, learner: "Learner", *, data: Any = None) -> dict[str, Any]:
-    """Put back what `save_state` saved, and return its plain values. Call it last before the loop.
+    """Put back what `save_state` saved. Call it last before the loop.
 
     A file that does not fit `learner` is refused before anything is changed.
+
+    Args:
+        path: The file that was written.
+        learner: Objects that are built as the saved ones were.
+        data: The object whose position was saved as `data`.
+
+    Returns:
+        The plain values that were saved with it.
+
+    Example:
+        >>> import tempfile, torch, trainmem as tm
+        >>> model = torch.nn.Linear(4, 3)
+        >>> learner = tm.Learner(model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9))
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> file = tm.save_state(f"{folder.name}/state", learner, step=10)
+        >>> tm.restore_state(file, learner)
+        {'step': 10}
     """
     file = rank_files.file_to_restore(Path(path), *rank_and_count())
     inventory = _inventory(learner)

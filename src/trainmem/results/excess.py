@@ -214,10 +214,12 @@ class ExcessResult(Result):
             if sampled
             else "The probe could not be cut into parts, so they hold for these probe rows only."
         )
+        last, readings = self.frame["step"].max(), self.frame["step"].nunique()
+        read = f" (it was read after {readings} of them)" * bool(readings < last)
         return (
             f"Harmless means that the held-out {self.metric} stays within "
-            f"{number(self._margin, False)} of {self.reference} for {self.frame['step'].max()} "
-            f"steps, and says nothing of later ones. The margin is {'yours' if given else origin}. "
+            f"{number(self._margin, False)} of {self.reference} for {last} steps{read}, "
+            f"and says nothing of later ones. The margin is {'yours' if given else origin}. "
             f"{self.scope()} {probe}"
         )
 

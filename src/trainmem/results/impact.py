@@ -17,6 +17,7 @@ _ADVICE = {
     "optimizer in bf16": "Store the optimizer's state in bf16",
     "optimizer in fp16": "Store the optimizer's state in fp16",
 }
+_TRIFLE = 0.01  # of the margin; a smaller cost is rounding
 _SLIGHT = 0.01  # of the checkpoint; savings that are this close count as equal
 
 
@@ -65,15 +66,23 @@ class ImpactResult(ExcessResult):
             keep = "Keep the second moment. " * bool(needed and best == "first moment dropped")
             return (
                 f"{keep}{advice}: that saves {saved / self._bytes:.0%} of the checkpoint "
-                f"({decimal(saved)} of {decimal(self._bytes)}), at no measurable cost."
+                f"({decimal(saved)} of {decimal(self._bytes)}), at {self._cost([best])}."
             )
         if effects == {"harmless"}:
-            return "Any of these: none has a measurable cost."
+            return f"Any of these, at {self._cost(list(verdicts.index))}."
         if "harmless" in effects:
             return "Only what is harmless below, and none of that is known to save space."
         if effects == {"harmful"}:
             return "None of these: keep the state as it is."
         return "Cannot tell yet, so keep the state as it is for now."
+
+    def _cost(self, names: list[str]) -> str:
+        if not any(
+            (self._curves[name].excess.floor() > _TRIFLE * self.margin()).any() for name in names
+        ):
+            return "no measurable cost"
+        most = self.summary.loc[self.summary["change"].isin(names), "high"].max()
+        return f"a cost of at most {most:.2g} in {self.metric}, which is within the margin"
 
     def _limits(self) -> str:
         return (
