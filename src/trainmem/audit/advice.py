@@ -21,8 +21,8 @@ _EXPLANATIONS = {
     "load{load} brings back.",
     "cast by the load": "It is in the checkpoint, saved{save}, but was cast to {saved} by the "
     "load{load} or after it.",
-    "changed after the load": "It is in the checkpoint, saved{save}, and a load ran{load}, but "
-    "another value is live when training goes on.",
+    "changed after the load": "It is in the checkpoint, saved{save}. But the load{load} does not "
+    "set it, or something changes it again before training goes on.",
     "never loaded": "It is in the checkpoint, saved{save} and read{read}, but no load reaches the "
     "object that trains.",
     "not set": "It is in the checkpoint, saved{save} and read{read}, but the resume goes on with "
@@ -52,8 +52,8 @@ _AFTER_A_LOAD = {
     "keys that it is given, and a fresh optimizer has none. Then check what changes it afterwards.",
     "schedule": "Build the scheduler before the loads, since building one sets the learning rate, "
     "and do not step it between the load and the first update.",
-    "rng": "Something draws from it or seeds it after that line, such as iter(loader), building a "
-    "module or an evaluation. Restore it last.",
+    "rng": "Restore it last, just before the loop. Now something draws from it or seeds it after "
+    "that line, such as iter(loader), building a module or an evaluation.",
 }
 _WIRING = {
     "another object": "Load into the existing object, or build everything that holds it after it "

@@ -1,4 +1,8 @@
-"""From a resume that differs to an answer: was state lost, and which?"""
+"""From a resume that differs to an answer: was state lost, and which?
+
+A suspect is a value that differs after the load. An idle one, such as a timer, differs between any
+two runs without affecting training. A carrier is a kind of state, such as "optimizer" or "rng".
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,7 +45,9 @@ def proof_by(
     return Proof(aligned, judge, suspects, resumed, trials)
 
 
-def repeatable(aligned: Aligned, resumed: Run, repeat: Run, trials: list[Any]) -> Answer:
+def diagnose_deterministic(
+    aligned: Aligned, resumed: Run, repeat: Run, trials: list[Any]
+) -> Answer:
     """Two training runs agree bit for bit, so a complete resume should too."""
     reference, judge = aligned.reference, BitForBit(aligned.reference)
     first = judge.divergence(resumed)
@@ -53,7 +59,9 @@ def repeatable(aligned: Aligned, resumed: Run, repeat: Run, trials: list[Any]) -
     culprits = None if reordered else proof.culprits()
     if culprits and _differs_again(proof, first):
         return Answer("no", proof, culprits, lost_at=update_of(reference, first))
-    answer = noisy(aligned, repeat, reference.averages, trials, search=reordered or bool(culprits))
+    answer = diagnose_nondeterministic(
+        aligned, repeat, reference.averages, trials, search=reordered or bool(culprits)
+    )
     noise = answer.proof.judge
     assert isinstance(noise, WithinNoise)
     if answer.restored == "no" or any(noise.relative.values()):
@@ -73,7 +81,7 @@ def repeatable(aligned: Aligned, resumed: Run, repeat: Run, trials: list[Any]) -
 
 
 def _differs_again(proof: Proof, first: Divergence) -> bool:
-    """If a rounding flips only now and then, a repair that does nothing can agree by luck."""
+    """Check that the mismatch comes again. If it is rare rounding, a repair may agree by luck."""
     blamed = [proof.suspects.by_name[name] for unit in proof.units.values() for name in unit]
     if first.index == 0 or first.what[0] == "batches" or any(each.carrier for each in blamed):
         return True
@@ -83,7 +91,7 @@ def _differs_again(proof: Proof, first: Divergence) -> bool:
     return proof.judge.divergence(again) == first
 
 
-def noisy(
+def diagnose_nondeterministic(
     aligned: Aligned, repeat: Run, averages: list[str], trials: list[Any], search: bool = True
 ) -> Answer:
     """`repeat` is the training run whose gradients every resume replays."""
@@ -105,7 +113,7 @@ def noisy(
 
 
 def _measure(aligned: Aligned, judge: WithinNoise) -> tuple[Run, set[str], list[str]]:
-    """Measure the noise. Returns a plain resume, the idle suspects, and what every trial needs."""
+    """Measure the noise. Returns a resume, the idle suspects, and the repairs for every trial."""
 
     def pair(repair: list[str]) -> list[Run]:
         order = aligned.resume("resuming, to measure the noise", repair=repair, **judge.settings)
@@ -126,7 +134,7 @@ def _measure(aligned: Aligned, judge: WithinNoise) -> tuple[Run, set[str], list[
     idle = {
         each.name for each in varying if each.carrier is None and each.form in ("number", "text")
     }
-    # Two resumes that draw other numbers differ by more than rounding, and must not count as noise.
+    # Different random numbers are no rounding noise, so measure again with the generators put back.
     unused = {each.name for each in varying if each.carrier == "rng" and each.constant}
     drawn = [
         each.name

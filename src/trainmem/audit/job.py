@@ -15,12 +15,12 @@ from trainmem.audit.runs import Run
 from trainmem.checkpoints.formats import is_checkpoint
 from trainmem.errors import InputError
 from trainmem.script.events import (
-    Bounded,
     Broken,
     Exiting,
     Holding,
     Joined,
     Refused,
+    StoppedEarly,
     Synced,
     Update,
 )
@@ -61,7 +61,7 @@ class Job:
                 "with --scratch."
             )
         self._copy_checkpoint()
-        if run.first(Refused) or run.first(Broken) or self._is_bounded():
+        if run.first(Refused) or run.first(Broken) or self._has_stopped_early():
             return True
         run.status, run.hung = status, time.monotonic() - self._heard > self._timeout
         if self._a_rank_has_failed() and status is None:
@@ -82,10 +82,10 @@ class Job:
                 news, self._heard = True, time.monotonic()
         return news
 
-    def _is_bounded(self) -> bool:
+    def _has_stopped_early(self) -> bool:
         """Every rank stops after the same update. One that found a save stops alone."""
         run = self.run
-        if not (stopped := set(run.by_rank(Bounded))):
+        if not (stopped := set(run.by_rank(StoppedEarly))):
             return False
         if not run.first(Synced):
             return not self.plan.signal or self._is_written(since=0)

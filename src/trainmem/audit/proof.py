@@ -68,7 +68,7 @@ class Proof:
             names = ", ".join(
                 each.path.removeprefix(each.parent).lstrip(".") for each in members[:3]
             )
-            what = f"{len(unit)} plain values, tested as a group: {names}, ..."
+            what = f"{len(unit)} variables, tested as a group: {names}, ..."
             suspect = replace(suspect, path=suspect.parent, what=what)
         if confirmed:
             self.units[suspect.path] = unit

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trainmem.script.events import Bounded, Joined, Synced, Update
+from trainmem.script.events import Joined, StoppedEarly, Synced, Update
 from trainmem.script.protocol import CHECKPOINT, Suspect
 
 Event = TypeVar("Event")
@@ -77,7 +77,7 @@ class Run:
     @property
     def ended(self) -> bool:
         """By itself, and not because it had done enough."""
-        return self.status is not None and not self.first(Bounded)
+        return self.status is not None and not self.first(StoppedEarly)
 
     @property
     def averages(self) -> list[str]:

@@ -70,9 +70,11 @@ def _with_repeat(result: Audit, aligned: Aligned, resumed: Run, offset: int) -> 
     if unrepeated or repeat.sync.point != reference.sync.point:
         repeat.files = repeat.files or reference.files
         aligned = replace(aligned, reference=repeat)
-        answer = investigation.noisy(aligned, repeat, reference.averages, result.trials)
+        answer = investigation.diagnose_nondeterministic(
+            aligned, repeat, reference.averages, result.trials
+        )
     else:
-        answer = investigation.repeatable(aligned, resumed, repeat, result.trials)
+        answer = investigation.diagnose_deterministic(aligned, resumed, repeat, result.trials)
     culprits, proof = answer.culprits, answer.proof
     if aligned.launcher.common.get("impact") and proof.units:
         culprits = impact.priced(proof, culprits)

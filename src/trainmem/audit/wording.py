@@ -11,6 +11,16 @@ _ENDINGS = {
     "longer": "The resumed run also goes on after the uninterrupted one has ended.",
 }
 _NAMES = {"rng": "torch's random generator", "length": "number of updates"}
+_IN_WORDS = {
+    "optimizer": "the optimizer's state",
+    "schedule": "the schedule",
+    "scaler": "the loss scaler",
+    "average": "the weights' moving average",
+    "rng": "a random generator's state",
+    "data": "the data's position",
+    "wiring": "a link between objects",
+    "other": "a value of the script's own",
+}
 _MOST_IDLE, _MOST_IN_FULL, _MOST_IN_SHORT = 6, 3, 20
 
 
@@ -52,7 +62,8 @@ def _restored(audit: Outcome) -> Finding:
         return Finding(question, "Cannot tell.", audit.reason)
     if audit.restored == "no":
         lost = list(dict.fromkeys(each.carrier for each in audit.culprits if each.confirmed))
-        answer = f"No. Lost: {_listed(lost)}." if lost else "No."
+        names = _listed([_IN_WORDS.get(name, name) for name in lost])
+        answer = f"No. Not restored: {names}." if lost else "No."
         if audit.when == "second resume":
             answer = answer.replace("No.", "At the first resume, but not at the second.")
         beyond = " by more than rounding" * bool(audit.noise)
@@ -124,17 +135,17 @@ def _effect(culprit: Culprit) -> str:
         return ""
     if culprit.effect == "repeats data":
         return (
-            f"Effect: repeats data. Of {impact['batches']} batches, {impact['repeated']} were used "
-            f"before the save, and {impact['skipped']} that were due are never seen. A lower loss "
-            "on rows already seen is no gain."
+            f"Effect: repeats data. {impact['repeated']} of the {impact['batches']} batches after "
+            f"the resume repeat ones from before the save, and {impact['skipped']} are skipped. A "
+            "lower loss on repeated rows is no gain."
         )
     if "peak" not in impact:
         return f"Effect: {culprit.effect}. {impact['reason']}"
     return (
-        f"Effect: {culprit.effect}. With only this lost, the mean loss of {impact['window']} "
-        f"updates changes by {impact['peak']:+.3g} at its worst (update {impact['peak_at']}) and "
-        f"by {impact['final']:+.3g} at the end. Up to {impact['margin']:.2g} would not matter. "
-        f"{impact.get('reason', '')}"
+        f"Effect: {culprit.effect}. With only this lost, the loss changes by {impact['peak']:+.3g} "
+        f"at its worst (update {impact['peak_at']}) and by {impact['final']:+.3g} at the end, in a "
+        f"moving average of {impact['window']} updates. The tolerance for chance is "
+        f"{impact['margin']:.2g}. {impact.get('reason', '')}"
     ).strip()
 
 
@@ -239,7 +250,10 @@ def _gate(audit: Outcome) -> list[Finding]:
     noisy = audit.verdict == "nondeterministic" or audit.restored == "yes"
     found = [NOISE] * noisy + [each.carrier for each in audit.culprits if each.confirmed]
     lacking = [name for name in dict.fromkeys(found) if name not in audit.allow]
-    why = f"Not allowed: {_listed(lacking)}." if lacking else "Only a proved loss can be allowed."
+    why = "Only a loss that a repair has confirmed can be allowed."
+    if lacking:
+        why = f"That would also take {_listed(lacking)} in --allow."
+        why += " Noise stands for runs that do not agree bit for bit." * (NOISE in lacking)
     return [Finding(question, "Yes.") if audit.passed else Finding(question, "No.", why)]
 
 

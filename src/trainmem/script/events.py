@@ -65,7 +65,7 @@ class Broken(Message):
 
 
 @dataclass(frozen=True)
-class Bounded(Message):
+class StoppedEarly(Message):
     """It has done all that the plan asks for."""
 
 

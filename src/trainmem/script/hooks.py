@@ -69,7 +69,7 @@ def _watch_training(watcher: Watcher) -> None:
     def init_process_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         if torch.distributed.get_world_size() > 1 and not process.trainer:
-            with process.working():
+            with process.unwatched():
                 process.join()
         return result
 
@@ -81,7 +81,7 @@ def _guard_native_writers(guard: Guard, process: Process) -> None:
     """These open their files in C++, out of sight of Python's audit events."""
 
     def check_save(obj: Any, f: Any, *_: Any, **__: Any) -> None:
-        if not process.nesting.own:
+        if not process.nesting.in_watcher:
             guard.check_destination(f)
 
     _before(torch, "save", check_save)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from trainmem.script.events import Bounded, Update, Usage
+from trainmem.script.events import StoppedEarly, Update, Usage
 from trainmem.script.process.identity import Process
 from trainmem.script.process.imports import ImportReport
 from trainmem.script.protocol import Line
@@ -36,7 +36,7 @@ class Watcher:
 
     def _on_line(self, frame: FrameType, line: Line) -> None:
         if self.process.is_trainer():
-            with self.process.working():
+            with self.process.unwatched():
                 self.role.on_line(frame, line)
 
     def fetch(self, original: Any, iterator: Any) -> Any:
@@ -46,7 +46,7 @@ class Watcher:
         return batch
 
     def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
-        if self.updates.synced and self.role.replay and not self.process.nesting.own:
+        if self.updates.synced and self.role.replay and not self.process.nesting.in_watcher:
             return self.role.replay.before_step(optimizer, args, kwargs)
         return None
 
@@ -105,7 +105,7 @@ class Watcher:
         enough = plan.steps is not None and self.updates.count >= self._synced_at + plan.steps
         if not last and (enough or (plan.limit and self._compared >= plan.limit + plan.ends)):
             self._finish()
-            self.process.channel.halt(Bounded())
+            self.process.channel.halt(StoppedEarly())
 
     def _finish(self) -> None:
         self.checkpoints.finish()

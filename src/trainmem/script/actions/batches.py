@@ -50,7 +50,7 @@ class Batches:
         """A loader's next batch. A fed resume ends its epochs where the reference did."""
         if self.on_fresh_loader and not iterator._num_yielded:
             act, self.on_fresh_loader = self.on_fresh_loader, None
-            with self.process.working():
+            with self.process.unwatched():
                 act()
         self._fetches += 1
         end = f"end-{self.passes}-{self._fetches}-{_loader_key(iterator)}" if self.needed else ""
@@ -60,7 +60,7 @@ class Batches:
             batch = original(iterator)
         except StopIteration:
             if self.plan.keep_batches and self.passes:
-                with self.process.working():
+                with self.process.unwatched():
                     self._store.put(end, None)
             raise
         self.last_dataset = iterator._dataset

@@ -95,7 +95,7 @@ def _what(keys: list[Key], live: Live, theirs: Mapping[Key, Any], ours: Mapping[
     counted = f", {count} tensor{'s' * (count > 1)}" if count else ""
     if owner in live.variables:
         copy = carrier == "average"
-        return f"a copy of the weights{counted}" if copy else "a plain value"
+        return f"a copy of the weights{counted}" if copy else "a variable"
     if carrier == "rng":
         return "a random generator"
     kind = type(live.objects[owner]).__name__

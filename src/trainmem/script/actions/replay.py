@@ -56,7 +56,7 @@ class Replay(ABC):
         return (args[0], then_see, *args[2:]), kwargs
 
     def _see(self, optimizer: Any) -> None:
-        with self.process.working():
+        with self.process.unwatched():
             parameters = held_parameters(optimizer)
             # A wrapper and the optimizer inside it get the same gradients.
             new = [p.grad is None or self._is_new(p.grad) for p in parameters]

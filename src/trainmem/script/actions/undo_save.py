@@ -43,7 +43,7 @@ class SaveUndoer:
         chosen = function_of(frame) == self.function
         if not chosen and (self._frame is None or is_library(module_of(frame))):
             return None
-        with self.process.working():
+        with self.process.unwatched():
             inside = event != "return" and self.first <= frame.f_lineno <= self.last
             if chosen and inside and self._frame is None and event == "line":
                 self._enter(frame)

@@ -18,10 +18,10 @@ from trainmem.script.protocol import Plan, rank_output, rank_terminated
 
 class _Nesting(threading.local):
     inside = False  # a module call, a backward pass or the watcher's own work
-    own = False
+    in_watcher = False
 
 
-class _Working:
+class _Unwatched:
     """The watcher's own work is not watched, and its failure is never the script's."""
 
     def __init__(self, process: "Process") -> None:
@@ -29,13 +29,13 @@ class _Working:
 
     def __enter__(self) -> None:
         nesting = self._process.nesting
-        self._before = nesting.inside, nesting.own
-        nesting.inside = nesting.own = True
+        self._before = nesting.inside, nesting.in_watcher
+        nesting.inside = nesting.in_watcher = True
 
     def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
         if isinstance(error, Exception):
             self._process.channel.halt(Broken("".join(traceback.format_exception(error))))
-        self._process.nesting.inside, self._process.nesting.own = self._before
+        self._process.nesting.inside, self._process.nesting.in_watcher = self._before
 
 
 class Process:
@@ -50,8 +50,8 @@ class Process:
         self._joined = 0  # the process that has told the audit its rank
         self.exiting = False
 
-    def working(self) -> _Working:
-        return _Working(self)
+    def unwatched(self) -> _Unwatched:
+        return _Unwatched(self)
 
     @property
     def trains(self) -> bool:
@@ -122,7 +122,7 @@ class Process:
         self.exiting = True
         self.channel.send(_exiting(sys.exception()))  # `mp.spawn` ends a rank inside a handler
         if self.trains and not self.finished:
-            with self.working():
+            with self.unwatched():
                 self.on_exit()
 
 

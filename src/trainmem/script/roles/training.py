@@ -133,7 +133,7 @@ class Interrupted(_Training):
             os.kill(os.getpid(), self.plan.signal)
 
     def _keep(self) -> None:
-        with self.process.working():
+        with self.process.unwatched():
             scope = Scope()
             self.keep(Live(survey(scope), scope))
 

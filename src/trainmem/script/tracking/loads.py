@@ -28,11 +28,11 @@ class LoadTracker(CheckpointTracker):
 
     @property
     def _listening(self) -> bool:
-        return not (self.updates.synced or self.process.nesting.own)
+        return not (self.updates.synced or self.process.nesting.in_watcher)
 
     def on_read(self, path: Path) -> None:
         if self._listening:
-            with self.process.working():
+            with self.process.unwatched():
                 if is_checkpoint(path):
                     self._reads.append(self.name(path))
                     if self.process.is_trainer():
@@ -48,7 +48,7 @@ class LoadTracker(CheckpointTracker):
         content = original(*args, **kwargs)
         if self._listening and self._reads and self.plan.checkpoint:
             # A copy, since the script goes on to change what it got. Without one, no stage.
-            with self.process.working(), suppress(Exception):
+            with self.process.unwatched(), suppress(Exception):
                 self.unpickled[self._reads[-1]] = map_leaves(_copy_on_cpu, content)
         return content
 

@@ -1,8 +1,11 @@
 """In a training run: which files are checkpoints, and which forward pass follows the audited save.
 
 A save by the one thread that trains is found as it happens. One in the background is seen too late
-for a snapshot, and a rank that writes nothing does not see one at all. Then this run only reports
-where the save is, and the next run is told.
+for a snapshot, and a rank that writes nothing does not see one at all. Then this run only locates
+the save, and a second run takes the snapshot there.
+
+The first training forward pass after the save is the *sync point*, where runs are compared. It has
+nothing to do with DDP's or CUDA's synchronisation.
 """
 
 import time
@@ -12,7 +15,7 @@ from typing import Any
 
 from trainmem.checkpoints.formats import is_checkpoint
 from trainmem.script.discovery.access_paths import users_line
-from trainmem.script.events import Bounded, Holding, Saved, SaveFound, Synced
+from trainmem.script.events import Holding, Saved, SaveFound, StoppedEarly, Synced
 from trainmem.script.process.identity import Process
 from trainmem.script.protocol import COPIED, SAVE_BEGAN, SavePoint
 from trainmem.script.tracking.background import BackgroundSaves
@@ -28,7 +31,8 @@ class SaveTracker(CheckpointTracker):
         self.background = BackgroundSaves(process)
         self.writing, self.writing_later = self.background.writing, self.background.writing_later
         self.on_own_write: Callable[[SavePoint, Path], None] = lambda point, path: None
-        self._touched: dict[Path, str | None] = {}  # since the last pass, with the line
+        # The paths written since the last forward pass, each with the source line that wrote it.
+        self._touched: dict[Path, str | None] = {}
         self._files: list[str] = []
         self._location: str | None = None
         self._block = SaveBlock()
@@ -40,20 +44,22 @@ class SaveTracker(CheckpointTracker):
         return SavePoint(self.updates.count, self.updates.passes, self._stepped_since)
 
     @property
-    def _seeking(self) -> bool:
+    def _awaiting_save(self) -> bool:
         return not self.updates.synced and self.updates.count >= self.plan.after
 
     def on_write(self, path: Path) -> None:
         process = self.process
-        if process.nesting.own:
+        if process.nesting.in_watcher:
             return
         elsewhere = process.trainer is None or not process.is_trainer()
         if elsewhere and self.background.on_write(path):
             return
-        with process.working():
-            self._touched.setdefault(path, users_line() if self._seeking else None)
+        with process.unwatched():
+            self._touched.setdefault(path, users_line() if self._awaiting_save else None)
             self.on_own_write(self._here, path)
-            if self._seeking and not self.plan.save_block:  # that run has a tracer of its own
+            if (
+                self._awaiting_save and not self.plan.save_block
+            ):  # a run that undoes a save traces itself
                 self._block.see_write(path)
                 self.tracer.start()
 
@@ -62,10 +68,10 @@ class SaveTracker(CheckpointTracker):
         process, planned = self.process, self.plan.save_point
         if process.nesting.inside or not (process.trainer and process.is_trainer()):
             return
-        if self._seeking:
+        if self._awaiting_save:
             self.background.on_call(kind, self._here)
         elif self.updates.synced and planned and kind == planned.trigger:
-            with process.working():
+            with process.unwatched():
                 self._hold()  # the next save begins
 
     def on_step(self, number: int) -> None:
@@ -108,7 +114,7 @@ class SaveTracker(CheckpointTracker):
         self._files = self._report()
         if planned := self.plan.save_point:
             return (self._here.update, self._here.passes) >= (planned.update, planned.passes)
-        if self._files and self._seeking:
+        if self._files and self._awaiting_save:
             if self.plan.signal or self.process.world_size > 1:
                 self._found(self._here, self._files, self._location)
             return True
@@ -118,14 +124,14 @@ class SaveTracker(CheckpointTracker):
         return False
 
     def _look_in_background(self) -> None:
-        if self._seeking and (found := self.background.found()):
+        if self._awaiting_save and (found := self.background.found()):
             point, paths, location = found
             self._found(point, [self.name(path) for path in paths], location)
 
     def _found(self, point: SavePoint, files: list[str], location: str | None) -> None:
         block = None if point.trigger else self._located_block()
         self.process.channel.send(SaveFound(point, files, location, block))
-        self.process.channel.halt(Bounded())
+        self.process.channel.halt(StoppedEarly())
 
     def _located_block(self) -> list[Any] | None:
         return self._block.locate({Path(self.plan.dir, name) for name in self._files})
@@ -159,7 +165,7 @@ class SaveTracker(CheckpointTracker):
 
     def at_exit(self) -> None:
         self._report()
-        if self._seeking and not self.plan.save_point and self.background.outlasts_training():
+        if self._awaiting_save and not self.plan.save_point and self.background.outlasts_training():
             self._look_in_background()
 
     def finish(self) -> None:

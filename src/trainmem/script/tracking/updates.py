@@ -54,7 +54,7 @@ class UpdateTracker:
             return original(module, *args, **kwargs)
         begun = None
         if torch.is_grad_enabled() and self._process.is_trainer() and not _is_traced():
-            with self._process.working():
+            with self._process.unwatched():
                 begun, (args, kwargs) = self._begin_pass(module, (args, kwargs))
         nesting.inside = True
         try:
@@ -90,7 +90,7 @@ class UpdateTracker:
         process = self._process
         if process.nesting.inside or not process.is_trainer():
             return original(*args, **kwargs)
-        with process.working():
+        with process.unwatched():
             self._before_backward(args[0] if args else kwargs.get("tensors"))
         process.nesting.inside = True  # activation checkpointing calls modules again
         try:
@@ -134,9 +134,9 @@ class UpdateTracker:
         return result
 
     def stepped(self, optimizer: Any) -> None:
-        if self._process.nesting.own:
+        if self._process.nesting.in_watcher:
             return
-        with self._process.working():
+        with self._process.unwatched():
             if not self._record.losses and only_creates_slots(optimizer):
                 return
             if not (self._started and self._process.trains):
