@@ -86,8 +86,10 @@ def differing_fields(ours: Update, theirs: Update, averages: list[str]) -> Itera
     yield from (name for name in FIELDS[:-1] if getattr(ours, name) != getattr(theirs, name))
     # Of several access paths to an average, one may lead to a loaded checkpoint's stale copy.
     agrees: dict[str, bool] = defaultdict(bool)
-    for route in ours.averages.keys() & theirs.averages.keys() & set(averages):
-        agrees[route.rpartition("#")[0]] |= ours.averages[route] == theirs.averages[route]
+    for access_path in ours.averages.keys() & theirs.averages.keys() & set(averages):
+        agrees[access_path.rpartition("#")[0]] |= (
+            ours.averages[access_path] == theirs.averages[access_path]
+        )
     if not all(agrees.values()):
         yield "averages"
 

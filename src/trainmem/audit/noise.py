@@ -74,7 +74,7 @@ class WithinNoise:
 
     @property
     def settings(self) -> dict[str, Any]:
-        paths = sorted({route.rpartition("#")[0] for route in self.averages})
+        paths = sorted({access_path.rpartition("#")[0] for access_path in self.averages})
         return {"replay": self.window, "limit": self.window, "ends": self.whole, "averages": paths}
 
     def _count(self, run: Run) -> int:

@@ -92,7 +92,7 @@ def gather(
 
 def _is_average(suspect: Suspect, averages: list[str]) -> bool:
     owner = suspect.name.partition(":")[2]
-    return any(route.startswith((f"{owner}.", f"{owner}#")) for route in averages)
+    return any(access_path.startswith((f"{owner}.", f"{owner}#")) for access_path in averages)
 
 
 def _rank(suspect: Suspect) -> tuple[int, ...]:

@@ -54,7 +54,9 @@ def described(
         a,
         b,
         checksum=checksum(mine),
-        parent=label(variable.routes[0][:-1]) if variable and len(variable.routes[0]) > 2 else "",
+        parent=label(variable.access_paths[0][:-1])
+        if variable and len(variable.access_paths[0]) > 2
+        else "",
         form=_form(theirs),
         own=variable.own if variable else True,
         constant=start is not None and start == checksum(theirs),

@@ -47,7 +47,7 @@ def compare(live: Live, snapshot: Snapshot) -> list[Suspect]:
     used = {
         path
         for path, variable in live.variables.items()
-        if any(str(route[-1][1]) in in_use for route in variable.routes)
+        if any(str(access_path[-1][1]) in in_use for access_path in variable.access_paths)
     }
     return [
         replace(described(name, keys, live, snapshot, ours), used=keys[0].owner in used)

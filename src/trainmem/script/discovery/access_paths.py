@@ -14,7 +14,7 @@ from types import FrameType, FunctionType, GeneratorType
 from typing import Any
 
 Step = tuple[str, Any]  # ("name" | "attribute" | "item", key)
-Route = tuple[Any, ...]
+AccessPath = tuple[Any, ...]
 
 MISSING: Any = object()
 FRAMEWORKS = frozenset(
@@ -97,12 +97,12 @@ class Scope:
             return self.roots[name]
         return vars(sys.modules[name]) if name in sys.modules else MISSING
 
-    def get(self, route: Route) -> Any:
-        return follow(self.root(route[0]), route[1:])
+    def get(self, access_path: AccessPath) -> Any:
+        return follow(self.root(access_path[0]), access_path[1:])
 
-    def set(self, route: Route, value: Any) -> None:
-        parent = self.get(route[:-1])
-        kind, key = route[-1]
+    def set(self, access_path: AccessPath, value: Any) -> None:
+        parent = self.get(access_path[:-1])
+        kind, key = access_path[-1]
         if isinstance(parent, GeneratorType):
             parent = parent.gi_frame
         if isinstance(parent, FrameType):
@@ -119,7 +119,7 @@ class Scope:
             parent[key] = value
 
 
-def follow(value: Any, steps: Route) -> Any:
+def follow(value: Any, steps: AccessPath) -> Any:
     for kind, key in steps:
         if value is MISSING:
             break
@@ -175,8 +175,8 @@ def attributes(value: Any) -> Any:
         return slots
 
 
-def label(route: Route) -> str:
-    """The route as the script would write it."""
-    steps = (f"[{key!r}]" if kind == "item" else f".{key}" for kind, key in route[1:])
-    imported = ":" not in route[0] and route[0] != "__main__"
-    return (route[0] * imported + "".join(steps)).lstrip(".")
+def label(access_path: AccessPath) -> str:
+    """The access path as the script would write it."""
+    steps = (f"[{key!r}]" if kind == "item" else f".{key}" for kind, key in access_path[1:])
+    imported = ":" not in access_path[0] and access_path[0] != "__main__"
+    return (access_path[0] * imported + "".join(steps)).lstrip(".")

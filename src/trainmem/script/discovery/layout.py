@@ -42,7 +42,7 @@ def named_parameters(modules: dict[str, nn.Module]) -> dict[str, Tensor]:
 def survey(scope: Scope, inputs: Any = ()) -> Layout:
     """`inputs` are the arguments of the forward pass that is about to run."""
     found = walk(scope)
-    live = {entry.path: scope.get(entry.routes[0]) for entry in found}
+    live = {entry.path: scope.get(entry.access_paths[0]) for entry in found}
     modules = {entry.path: live[entry.path] for entry in found if entry.kind == "module"}
     inner = {id(part) for module in modules.values() for part in list(module.modules())[1:]}
     modules = {path: module for path, module in modules.items() if id(module) not in inner}

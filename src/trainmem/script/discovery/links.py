@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from trainmem.script.discovery.access_paths import Route, Scope, attributes, label
+from trainmem.script.discovery.access_paths import AccessPath, Scope, attributes, label
 from trainmem.script.discovery.walk import Found
 from trainmem.state.carriers import WIRING, Key
 from trainmem.state.checksums import checksum
@@ -22,7 +22,7 @@ SAME_OBJECT = "same object"
 class Link:
     path: str
     type_name: str
-    routes: list[Route]
+    access_paths: list[AccessPath]
     weights: str  # a checksum, which tells the loaded one of two modules from the other
 
     @property
@@ -32,19 +32,19 @@ class Link:
 
 def find_links(found: list[Found], live: Mapping[str, Any]) -> list[Link]:
     entries = [each for each in found if each.kind in ("module", "optimizer", "generator")]
-    routes = {id(live[each.path]): list(each.routes) for each in entries}
+    access_paths = {id(live[each.path]): list(each.access_paths) for each in entries}
     for each in found:
         for steps, inner in _held(each.kind, live[each.path]):
-            if id(inner) in routes:
-                routes[id(inner)].append((*each.routes[0], *steps))
+            if id(inner) in access_paths:
+                access_paths[id(inner)].append((*each.access_paths[0], *steps))
     return [
         Link(each.path, each.type_name, known, _weights(live[each.path]))
         for each in entries
-        if len(known := routes[id(live[each.path])]) > 1
+        if len(known := access_paths[id(live[each.path])]) > 1
     ]
 
 
-def _held(kind: str, value: Any) -> list[tuple[Route, Any]]:
+def _held(kind: str, value: Any) -> list[tuple[AccessPath, Any]]:
     """What the walk does not enter."""
     if kind == "scheduler":
         return [((("attribute", "optimizer"),), attributes(value).get("optimizer"))]
@@ -62,8 +62,10 @@ class LinkAdapter:
     def __init__(self, link: Link, scope: Scope, optimizers: list[Any]) -> None:
         self._link, self._scope, self._optimizers = link, scope, optimizers
 
-    def _stale(self) -> tuple[Any, list[tuple[Route, Any]]]:
-        reached = ((route, self._scope.get(route)) for route in self._link.routes)
+    def _stale(self) -> tuple[Any, list[tuple[AccessPath, Any]]]:
+        reached = (
+            (access_path, self._scope.get(access_path)) for access_path in self._link.access_paths
+        )
         found = [each for each in reached if type(each[1]).__name__ == self._link.type_name]
         if len({id(value) for _, value in found}) < 2:
             return None, []
@@ -71,13 +73,13 @@ class LinkAdapter:
         return right, [each for each in found if each[1] is not right]
 
     def read(self) -> dict[Key, Any]:
-        stale = sorted({label(route) for route, _ in self._stale()[1]})
+        stale = sorted({label(access_path) for access_path, _ in self._stale()[1]})
         return {Key(WIRING, self._link.owner, slot=SAME_OBJECT): stale}
 
     def write(self, values: Mapping[Key, Any]) -> None:
         right, stale = self._stale()
-        for route, old in stale:
-            self._scope.set(route, right)
+        for access_path, old in stale:
+            self._scope.set(access_path, right)
             if isinstance(old, nn.Module):
                 new = dict(zip(map(id, old.parameters()), right.parameters(), strict=False))
                 for optimizer in self._optimizers:

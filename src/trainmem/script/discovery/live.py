@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from trainmem.script.discovery.access_paths import MISSING, Route, Scope, attributes
+from trainmem.script.discovery.access_paths import MISSING, AccessPath, Scope, attributes
 from trainmem.script.discovery.layout import Layout, named_parameters
 from trainmem.script.discovery.links import LinkAdapter
 from trainmem.script.discovery.walk import Found, is_plain, kind_of, walk
@@ -45,8 +45,8 @@ class Live:
         self._connect()
 
     def _find(self, entry: Found) -> Any:
-        for route in entry.routes:
-            if kind_of(value := self.scope.get(route)) == entry.kind:
+        for access_path in entry.access_paths:
+            if kind_of(value := self.scope.get(access_path)) == entry.kind:
                 return value
         if entry.kind in ("generator", "loader"):
             return MISSING
@@ -56,7 +56,7 @@ class Live:
             [other for other in found if other.type_name == entry.type_name]
             for found in (self._own_walk, self.layout.found)
         )
-        return self.scope.get(ours[0].routes[0]) if len(ours) == len(theirs) == 1 else MISSING
+        return self.scope.get(ours[0].access_paths[0]) if len(ours) == len(theirs) == 1 else MISSING
 
     def of_kind(self, kind: str) -> dict[str, Any]:
         paths = (entry.path for entry in self.layout.of_kind(kind))
@@ -108,20 +108,22 @@ class Live:
         return Key("average" if path in self.layout.weight_copies else "other", path)
 
     def aliases(self, path: str) -> list[Any]:
-        """What each route of a variable leads to here. In the reference it is one object."""
-        found = (self.scope.get(route) for route in self.variables[path].routes)
+        """What each access path of a variable leads to here. In the reference it is one object."""
+        found = (self.scope.get(access_path) for access_path in self.variables[path].access_paths)
         return [value for value in found if value is not MISSING and is_plain(value)]
 
     def has(self, owner: str) -> bool:
         """Does this process have a counterpart? A variable not yet bound is never read."""
         if owner not in self.variables:
             return owner in self.adapters
-        return bool(self.aliases(owner)) or any(map(self._is_gap, self.variables[owner].routes))
+        return bool(self.aliases(owner)) or any(
+            map(self._is_gap, self.variables[owner].access_paths)
+        )
 
-    def _is_gap(self, route: Route) -> bool:
+    def _is_gap(self, access_path: AccessPath) -> bool:
         """Is this an attribute or an entry that its object lacks?"""
-        kind, parent = route[-1][0], self.scope.get(route[:-1])
-        if kind == "name" or self.scope.get(route) is not MISSING:
+        kind, parent = access_path[-1][0], self.scope.get(access_path[:-1])
+        if kind == "name" or self.scope.get(access_path) is not MISSING:
             return False
         return isinstance(parent, dict) if kind == "item" else bool(attributes(parent))
 
@@ -217,17 +219,17 @@ class Live:
         return values
 
     def write_variable(self, path: str, value: Any) -> None:
-        routes = self.variables[path].routes
+        access_paths = self.variables[path].access_paths
         new = _like(self._with_parameters(copied(value), None), self.aliases(path))
-        for route in routes:
-            old = self.scope.get(route)
-            if old is MISSING and not self._is_gap(route):
+        for access_path in access_paths:
+            old = self.scope.get(access_path)
+            if old is MISSING and not self._is_gap(access_path):
                 continue
             self.replaced.update(zip(map(id, tensors(old)), tensors(new), strict=False))
             # A batch is rebound, since it may be a view of the data set. A list is refilled,
             # since an iterator may be running over it.
             if path in self.layout.batch or not _refilled(old, new):
-                self.scope.set(route, new)
+                self.scope.set(access_path, new)
 
     def variable_differs(self, path: str, value: Any) -> bool:
         aliases = [self.without_parameters(alias) for alias in self.aliases(path)]

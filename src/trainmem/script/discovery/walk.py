@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from trainmem.script.discovery import access_paths
-from trainmem.script.discovery.access_paths import Route, Scope, Step
+from trainmem.script.discovery.access_paths import AccessPath, Scope, Step
 from trainmem.state import inventory
 from trainmem.state.in_place import address
 from trainmem.state.optimizers import is_optimizer
@@ -34,7 +34,7 @@ _HOLDS_SETTINGS = ("argparse", "types", "collections", "functools", "queue")
 class Found:
     kind: str  # module, optimizer, scheduler, scaler, generator, loader or variable
     type_name: str
-    routes: list[Route]  # all lead to the same object
+    access_paths: list[AccessPath]  # all lead to the same object
     own: bool  # held by the user's code, not inside a library
     path: str = ""
 
@@ -56,21 +56,21 @@ def walk(scope: Scope) -> list[Found]:
 def _walk_root(
     scope: Scope, root: str, own: bool, found: dict[Any, Found], seen: dict[int, Any]
 ) -> None:
-    queue: deque[tuple[Route, Any, bool]] = deque(
+    queue: deque[tuple[AccessPath, Any, bool]] = deque(
         ((root, step), value, own) for step, value in _named_steps("name", scope.root(root))
     )
     while queue and len(seen) < _OBJECTS:
-        route, value, own = queue.popleft()
+        access_path, value, own = queue.popleft()
         if kind := kind_of(value):
-            identity = _identity(value, route) if kind == "variable" else id(value)
+            identity = _identity(value, access_path) if kind == "variable" else id(value)
             entry = found.setdefault(identity, Found(kind, type(value).__name__, [], own))
-            entry.routes.append(route)
+            entry.access_paths.append(access_path)
         if id(value) in seen or kind in ("variable", "generator", "scaler", "scheduler"):
             continue
         seen[id(value)] = value
-        if len(route) <= _DEPTH:
+        if len(access_path) <= _DEPTH:
             queue.extend(
-                ((*route, *steps), child, _holds_own(value, scope, own))
+                ((*access_path, *steps), child, _holds_own(value, scope, own))
                 for steps, child in _children(value, kind, scope)
             )
 
@@ -133,9 +133,9 @@ def _is_record(value: Any) -> bool:
     return named and not all(isinstance(item, Tensor) for item in value.values())
 
 
-def _identity(value: Any, route: Route) -> Any:
+def _identity(value: Any, access_path: AccessPath) -> Any:
     if _is_scalar(type(value)) or (isinstance(value, tuple) and not value):
-        return route
+        return access_path
     items = list(value.values()) if isinstance(value, dict) else value
     if isinstance(items, list) and len(items) > 1 and all(type(i) is Tensor for i in items):
         return tuple(map(address, items))  # a dict and its `state_dict()` are one thing
@@ -151,7 +151,7 @@ def _holds_own(value: Any, scope: Scope, inherited: bool) -> bool:
     return inherited and kind.__module__ in ("builtins", *_HOLDS_SETTINGS)
 
 
-def _children(value: Any, kind: str | None, scope: Scope) -> Iterator[tuple[Route, Any]]:
+def _children(value: Any, kind: str | None, scope: Scope) -> Iterator[tuple[AccessPath, Any]]:
     if kind == "module":
         for name, module in value.named_modules():
             prefix = tuple(("attribute", part) for part in name.split(".") if part)
@@ -207,10 +207,12 @@ def _named(found: list[Found]) -> list[Found]:
     """Give each a path that no other has. Where two functions use one name, say which."""
     taken = {"random", "numpy.random"}
     for entry in found:
-        route = min(entry.routes, key=lambda route: "._" in access_paths.label(route))
-        entry.path = access_paths.label(route)
+        access_path = min(
+            entry.access_paths, key=lambda access_path: "._" in access_paths.label(access_path)
+        )
+        entry.path = access_paths.label(access_path)
         if entry.path in taken:
-            entry.path += f" (in {route[0].rpartition(':')[2]})"
+            entry.path += f" (in {access_path[0].rpartition(':')[2]})"
         while entry.path in taken:
             entry.path += "'"
         taken.add(entry.path)

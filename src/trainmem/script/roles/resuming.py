@@ -73,12 +73,12 @@ class Repair(Role):
 
     def _loop_counters(self) -> dict[tuple[str, str], tuple[str, int]]:
         layout = self.reference.layout
-        routes = {entry.path: entry.routes[0] for entry in layout.of_kind("variable")}
+        access_paths = {entry.path: entry.access_paths[0] for entry in layout.of_kind("variable")}
         return {
-            (route[0], route[1][1]): (suspect, value)
+            (access_path[0], access_path[1][1]): (suspect, value)
             for key, value in self.reference.values.items()
             if type(value) is int and (suspect := suspect_of(key, layout)) in self.plan.repair
-            if len(route := routes.get(key.owner, ())) == 2
+            if len(access_path := access_paths.get(key.owner, ())) == 2
         }
 
     def _before_shuffle(self) -> None:

@@ -43,7 +43,7 @@ class _Training(Role):
     def keep(self, live: Live) -> None:
         snapshot = Snapshot(live.layout, live.read(), self._at_start)
         self.store(self.plan.out).put("state.pt", snapshot)
-        self.store(self.plan.out).put("averages.pt", self.averages.routes)
+        self.store(self.plan.out).put("averages.pt", self.averages.access_paths)
         loaders = live.of_kind("loader").items()
         names = [path for path, loader in loaders if loader.dataset is self.batches.last_dataset]
         draws = any(
@@ -75,7 +75,7 @@ class Reference(_Training):
         # An average may be created late, so look again, ever more rarely.
         if number > 1 and number.bit_count() == 1 and not self.process.exiting:
             self.averages.add(survey(Scope()))
-            self.store(self.plan.out).put("averages.pt", self.averages.routes)
+            self.store(self.plan.out).put("averages.pt", self.averages.access_paths)
 
     def finish(self, updates: int) -> None:
         self._weights.keep(updates)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainmem.script.discovery.access_paths import MISSING, Route, Scope, follow
+from trainmem.script.discovery.access_paths import MISSING, AccessPath, Scope, follow
 from trainmem.script.discovery.layout import Layout
 from trainmem.state.checksums import combined, tensor_checksums
 from trainmem.state.in_place import address
@@ -18,8 +18,8 @@ class Averages:
     A kept copy of the best weights, or a checkpoint's dict, is one that does not.
     """
 
-    def __init__(self, routes: dict[str, list[Route]] | None = None) -> None:
-        self.routes = routes or {}
+    def __init__(self, access_paths: dict[str, list[AccessPath]] | None = None) -> None:
+        self.access_paths = access_paths or {}
         self.moving: set[str] = set()
         self.tensors: dict[str, list[Tensor]] = {}  # as of the last update
         self._roots: dict[str, Any] = {}  # kept, for the update that is closed at exit
@@ -27,22 +27,24 @@ class Averages:
         self._weights: set[int] = set()
 
     def add(self, layout: Layout) -> None:
-        found = {entry.path: entry.routes for entry in layout.found}
+        found = {entry.path: entry.access_paths for entry in layout.found}
         new = {path: found[path] for path in layout.weight_copies}
         for owner, prefix in layout.copied_modules:
             steps = tuple(("attribute", part) for part in prefix.split(".") if part)
-            new[f"{owner}.{prefix}".strip(".")] = [(*route, *steps) for route in found[owner]]
-        self.routes = {**new, **self.routes}
+            new[f"{owner}.{prefix}".strip(".")] = [
+                (*access_path, *steps) for access_path in found[owner]
+            ]
+        self.access_paths = {**new, **self.access_paths}
 
     def checksums(self, weights: set[int], just_saved: Callable[[], bool]) -> dict[str, str]:
-        """By "path#route": routes that led to one object may differ when a variable is rebound."""
-        if not self.routes:
+        """One for each access path, since a variable that is rebound leaves its aliases."""
+        if not self.access_paths:
             return {}
         scope, checksums, saved = Scope(), {}, just_saved()
         self.tensors = {}
         sums: dict[int, list[int]] = {}
-        for path, routes in self.routes.items():
-            for index, (root, *steps) in enumerate(routes):
+        for path, access_paths in self.access_paths.items():
+            for index, (root, *steps) in enumerate(access_paths):
                 if (running := scope.root(root)) is not MISSING:
                     self._roots[root] = running
                 if root not in self._roots:
