@@ -60,7 +60,9 @@ def test_equal_files_and_what_neither_holds(tmp_path):
 def test_each_difference_has_its_carrier(tmp_path, change, carrier, path):
     result = compared(tmp_path, change)
     assert [(d.carrier, d.path) for d in result.differences] == [(carrier, path)]
-    assert ("these will not continue alike" in str(result)) == (carrier not in ("weights", "other"))
+    assert ("these will not continue alike" in str(result)) == (
+        carrier not in ("weights", "rng", "other")
+    )
 
 
 @pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "state_dict.net."])

@@ -190,6 +190,13 @@ def _finding(
             "No, but only in values of no known carrier.",
             f"The weights are {equal}. Whether the rest matters depends on how the script uses it.",
         )
+    if set(differing) <= {"rng", "other"}:  # a script saves generators that it never draws from
+        return Finding(
+            _QUESTION,
+            f"No: they differ in {names}.",
+            f"The weights are {equal}. The runs go on differently if training draws from a "
+            "generator that differs.",
+        )
     return Finding(
         _QUESTION,
         "No: these will not continue alike.",
