@@ -7,7 +7,7 @@ hooks: [scripts/manual_hooks.py]
 theme:
   name: readthedocs
   highlightjs: false  # it would be loaded from another host
-  navigation_depth: 2
+  navigation_depth: 3
 extra_css: [manual.css]
 validation:
   links:
