@@ -11,6 +11,7 @@ import os
 import random
 import select
 import sys
+import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,10 @@ def _preload(names: Any) -> bool:
     for name in names:
         with suppress(Exception):  # the script will meet the same error, if it matters
             importlib.import_module(name)
+    for each in gc.get_objects():
+        # All children share what an import made, such as the temporary folder of an older torch.
+        if type(each) is weakref.finalize:
+            each.atexit = False
     gc.freeze()  # a collection in a child would copy every page
     gc.enable()
     return before != (random.getstate(), repr(numpy.get_state()))
