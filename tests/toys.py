@@ -4,6 +4,7 @@ import copy
 import random
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -31,8 +32,12 @@ def fixed(*phases):
     return lambda rng: phases
 
 
+FSDP_ON_CPU = hasattr(torch.cpu.Stream, "record_event")
+needs_fsdp = pytest.mark.skipif(not FSDP_ON_CPU, reason="this torch runs FSDP on GPUs only")
+
+
 def batches(count, seed=0, rows=8, dtype=torch.float64):
-    source = torch.Generator().manual_seed(seed)
+    source = torch.Generator().manual_seed(int(seed))
     x = torch.randn(count, rows, 1, 4, 4, generator=source, dtype=dtype)
     return [(images, images.flatten(1)[:, :3].argmax(1)) for images in x]
 

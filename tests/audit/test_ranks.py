@@ -11,6 +11,7 @@ from functools import partial
 import psutil
 import pytest
 from audit.launchers import IN_A_FILE, OWN_STORE, PROGRAMS, SCRIPTS, launched, torchrun
+from toys import needs_fsdp
 
 import trainmem as tm
 from trainmem.audit.wording import ranks_text
@@ -41,8 +42,8 @@ def still_running(folder):
     ("fault", "verdict", "expected"),
     [
         ("rng", "diverged", [("rng", [1])]),
-        ("fsdp+moments", "diverged", [("optimizer", [0, 1])]),
-        slow("fsdp", "exact", []),
+        pytest.param("fsdp+moments", "diverged", [("optimizer", [0, 1])], marks=needs_fsdp),
+        slow("fsdp", "exact", [], marks=[pytest.mark.slow, needs_fsdp]),
         slow("zero", "exact", []),
         slow("zero+moments", "diverged", [("optimizer", [1])]),
         slow("noisy", "nondeterministic", []),

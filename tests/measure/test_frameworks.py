@@ -255,7 +255,8 @@ def test_lora_snapshots_hold_the_adapters_only(tmp_path):
     )
     toys.assert_same(learner.model.state_dict(), trainer.model.state_dict())
     result = tm.attribute(learner, text_histories, text(1, 9), by="layer", repeats=2)
-    assert all("lora" in part for part in result.summary["part"]) and result.summary["mean"].all()
+    trained = result.summary.query("carrier != 'buffers'")  # the causal mask, in transformers 4
+    assert all("lora" in part for part in trained["part"]) and trained["mean"].all()
 
 
 class Collecting(Lit):

@@ -14,9 +14,12 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from toys import FSDP_ON_CPU
 
 import trainmem as tm
 from trainmem.records import recorder, saving  # noqa: F401  (imported once, before the forks)
+
+SHARDED = ("zero", "fsdp") if FSDP_ON_CPU else ("zero",)
 
 
 def _main(function, folder, ranks, rank):
@@ -99,7 +102,7 @@ def save_distributed(learner, folder):
 def all_kinds(folder, rank):
     warnings.filterwarnings("ignore", ".*find_unused_parameters")
     last = rank == dist.get_world_size() - 1
-    for kind in ("ddp", "zero", "fsdp"):
+    for kind in ("ddp", *SHARDED):
         _one_kind(kind, folder / kind, last)
     _measure_on_rank_0(folder, rank)
 
@@ -120,7 +123,7 @@ def _measure_on_rank_0(folder, rank):
         dist.all_reduce(x)
         return model(x).square().mean()
 
-    others = {kind: build(kind) for kind in ("zero", "fsdp")}
+    others = {kind: build(kind) for kind in SHARDED}
     live, outcomes = build("ddp"), {}
 
     def measure(step):

@@ -26,6 +26,11 @@ def build():
     model.register_buffer("seen", torch.zeros(1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+    # The fixtures hold the scheduler's attributes in their order, and an older torch has others.
+    own = vars(scheduler)
+    own.pop("verbose", None)
+    for name in ("_is_initial", "_get_lr_called_within_step", "_last_lr"):
+        own[name] = own.pop(name, False)
     extras = {"sampler": Position(), "noise": random.Random(0)}
     return tm.Learner(model, optimizer, scheduler=scheduler, extras=extras)
 

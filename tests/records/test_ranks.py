@@ -14,7 +14,9 @@ import trainmem as tm
 from trainmem.records import recorder, saving
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-KINDS = pytest.mark.parametrize("kind", ["ddp", "zero", "fsdp"])
+KINDS = pytest.mark.parametrize(
+    "kind", ["ddp", "zero", pytest.param("fsdp", marks=toys.needs_fsdp)]
+)
 
 
 @pytest.fixture(scope="module", params=[2, pytest.param(3, marks=pytest.mark.slow)])
@@ -44,6 +46,7 @@ def test_a_fault_is_blamed_on_the_rank_where_it_begins(run, kind):
     assert f"step 3 on rank {last}" in str(result) and result.to_dict()["first_rank"] == last
 
 
+@toys.needs_fsdp
 def test_a_distributed_checkpoint_equals_the_same_state_saved_otherwise(run, tmp_path):
     sharded, state = run[0] / "fsdp/dcp", torch.load(run[0] / "fsdp/dcp.pt")
     dcp.save(state, checkpoint_id=tmp_path / "one")
@@ -72,7 +75,7 @@ def test_a_measurement_on_one_rank_works_or_is_refused_and_joins_no_collective(r
     outcomes = json.loads((run[0] / "measured.json").read_text())
     assert outcomes["ddp"] == outcomes["unwrapped"] > 0
     assert "this rank alone" in outcomes["caution"]
-    assert "is sharded" in outcomes["fsdp"]
+    assert not toys.FSDP_ON_CPU or "is sharded" in outcomes["fsdp"]
     assert all("talks to the other ranks" in outcomes[kind] for kind in ("zero", "own collective"))
     assert tm.diff(run[0] / "ddp/whole", run[0] / "measured").equal
 
@@ -86,7 +89,7 @@ def test_one_process_refuses_the_shards_of_several(run, tmp_path):
     tm.Recorder(tmp_path, learner).log(1)
     with pytest.raises(tm.InputError, match=f"recorded on {count} rank"):
         tm.diff(folder / "ddp/whole", tmp_path)
-    for kind in ("zero", "fsdp"):
+    for kind in ranks.SHARDED:
         with pytest.raises(tm.InputError, match="one rank's shard"):
             tm.Learner.from_checkpoint(folder / kind / "state", model, torch.optim.Adam)
     loaded = tm.Learner.from_checkpoint(folder / "ddp/state", model, torch.optim.Adam)

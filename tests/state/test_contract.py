@@ -119,7 +119,8 @@ def on(device, batches):
 
 
 def test_the_table_has_every_dense_optimizer():
-    assert {"SGD", "Adam", "NAdam", "ASGD", "Rprop", "Adafactor", "Muon", "LBFGS"} <= set(DENSE)
+    assert {"SGD", "Adam", "NAdam", "ASGD", "Rprop", "Adafactor", "LBFGS"} <= set(DENSE)
+    assert "Muon" in DENSE or torch.__version__ < "2.9"
 
 
 @pytest.mark.parametrize("device", DEVICES)
