@@ -75,6 +75,7 @@ def audit_resume(
         lists what was lost, and `passed` is what a test should check.
 
     Example:
+        >>> import trainmem as tm
         >>> train = "python train.py --out {dir}"
         >>> tm.audit_resume(train, f"{train} --resume", steps=3).restored
         'yes'
@@ -138,6 +139,7 @@ def assert_resumes_exactly(train: Words | None, resume: Words, **options: Any) -
         AssertionError: If the resume does not pass. Its text is the report.
 
     Example:
+        >>> import trainmem as tm
         >>> train = "python train.py --out {dir}"
         >>> tm.assert_resumes_exactly(train, f"{train} --resume", allow="noise", steps=3).passed
         True
