@@ -1,9 +1,10 @@
 """`impact` against a careful plain loop, and its memory as the horizon grows.
 
 Both sides train the kept state and eight changes on the same batches, and read the held-out loss
-after every step. Times are the process's CPU time, so run it with OMP_NUM_THREADS=1.
+after the same steps. Times are the process's CPU time, so run it with OMP_NUM_THREADS=1.
 """
 
+import os
 import resource
 import statistics
 import subprocess
@@ -18,8 +19,9 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
 import trainmem as tm
+from trainmem.measure.paired import readings
 
-STEPS, REPEATS, ROUNDS = 50, 64, 3
+STEPS, REPEATS, ROUNDS = 50, 64, int(os.environ.get("ROUNDS", 3))
 x, y = load_digits(return_X_y=True)
 x, y = torch.tensor(x / 16).float(), torch.tensor(y)
 train, probe = TensorDataset(x[:1500], y[:1500]), [(x[1500:], y[1500:])]
@@ -42,14 +44,14 @@ for batch in tm.histories.batches(train, steps=200)(np.random.default_rng(0)):
 learner = tm.Learner(model, optimizer)
 
 
-def plain_loop():
+def plain_loop(points):
     """The final mean excess of each change. The snapshot is cached, and restored in place."""
     first, second, count = (
         [state[slot] for state in optimizer.state.values()]
         for slot in ("exp_avg", "exp_avg_sq", "step")
     )
     live = [*model.state_dict().values(), *first, *second, *count]
-    snapshot = [tensor.clone() for tensor in live]
+    snapshot, read = [tensor.clone() for tensor in live], set(readings(STEPS, points))
 
     def branch(batches, zero=(), dtype=None, rebuild=0, warm=1):
         torch._foreach_copy_(live, snapshot)
@@ -62,6 +64,8 @@ def plain_loop():
         losses = []
         for index, batch in enumerate(batches):
             step(batch, min(1, (index + 1) / warm))
+            if index + 1 not in read:
+                continue
             model.eval()
             with torch.inference_mode():
                 losses.append(cross_entropy(model(probe[0][0]), probe[0][1]).item())
@@ -88,15 +92,15 @@ def plain_loop():
     return np.mean(excess, axis=0)[:, -1]
 
 
-def ours():
-    result = tm.impact(learner, data, probe, repeats=REPEATS)
+def ours(points):
+    result = tm.impact(learner, data, probe, repeats=REPEATS, points=points)
     str(result)
     return result.verdicts["final"].to_numpy()
 
 
-def timed(function):
+def timed(function, points):
     began = time.process_time()
-    return function(), time.process_time() - began
+    return function(points), time.process_time() - began
 
 
 def peak_memory(steps, engine):
@@ -117,11 +121,13 @@ elif sys.argv[1:] == ["memory"]:
             print(
                 f"{engine}, {steps} steps: {int(subprocess.check_output(command))} MB at the peak"
             )
-elif __name__ == "__main__":
-    ratios = []
-    for _ in range(ROUNDS):
-        (expected, plain), (found, seconds) = timed(plain_loop), timed(ours)
-        np.testing.assert_allclose(found, expected, rtol=0.05, atol=1e-3)
-        ratios.append(plain / seconds)
-        print(f"plain loop {plain:.1f} s, trainmem {seconds:.1f} s", flush=True)
-    print(f"median ratio {statistics.median(ratios):.1f}")
+else:
+    tm.impact(learner, tm.histories.batches(train, steps=1), probe)  # the imports of a first call
+    for points in (STEPS, 10):
+        ratios = []
+        for _ in range(ROUNDS):
+            (expected, plain), (found, seconds) = timed(plain_loop, points), timed(ours, points)
+            np.testing.assert_allclose(found, expected, rtol=0.05, atol=1e-3)
+            ratios.append(plain / seconds)
+            print(f"{points} readings: plain loop {plain:.1f} s, ours {seconds:.1f} s", flush=True)
+        print(f"median ratio {statistics.median(ratios):.1f}")

@@ -61,4 +61,4 @@ for name, momentum in (("no momentum", 0.0), ("momentum 0.9", 0.9)):
         after_three_epochs(momentum), buffers, probe, repeats=REPEATS, out=out
     )
     print(name, results[name], sep="\n", end="\n\n")
-print(tm.compare(results).contrasts)
+print(tm.compare(results).findings()[0].detail)

@@ -177,6 +177,8 @@ class BatchedEngine(Engine):
         own = {key: values[key] for key in self._weights}
         own.update((key, _dense(values[key])) for key in self._buffers)
         size = self._at_once(max(chunk.shape[0] for chunk in self.probe))
+        replicas = len(own[self._weights[0]])
+        size = size and -(-replicas // max(1, round(replicas / size)))  # no small last piece
         with evaluating([self.learner.model]):
             return scores([self._each_replica(scorer, own, (), size) for scorer in scorers])
 
@@ -297,7 +299,7 @@ class BatchedEngine(Engine):
             return functional_call(self._caller, named, lambda model: function(model, *own))
 
         # The fused attention kernels have no batching rule.
-        with sdpa_kernel(SDPBackend.MATH), RowsLast():
+        with sdpa_kernel(SDPBackend.MATH), RowsLast(isinstance(function, Scorer)):
             return vmap(one, chunk_size=at_once)(
                 {f"model.{key.name}": v for key, v in values.items()}, inputs
             )

@@ -70,6 +70,8 @@ class CrossEntropy(Scorer):
             return -as_response(rows, self._kind).gather(-1, labels)[:, 0].log()
         if rows.shape[-1] == 1:
             rows = torch.cat([torch.zeros_like(rows), rows], dim=-1)
+        if rows.shape[-1] <= 32:  # with the rows side by side, sums over classes vectorise
+            return -rows.T.log_softmax(0).gather(0, labels.T)[0]
         return rows.logsumexp(-1) - rows.gather(-1, labels)[:, 0]
 
 

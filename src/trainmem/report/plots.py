@@ -26,7 +26,8 @@ def dot_plot(
     """One line for each name: a dot for each unit, and the mean with its interval."""
     from trainmem.report.style import COLOURS, FAINT, INK, PANEL, panel
 
-    with panel((PANEL[0], 1.3 + 0.42 * max(3, len(rows)))) as (figure, axes):
+    width = PANEL[0] + 0.08 * max(0, max(map(len, rows), default=0) - 20)  # room for long names
+    with panel((width, 1.3 + 0.42 * max(3, len(rows)))) as (figure, axes):
         axes.axvline(0, color=FAINT, linewidth=0.8)
         if band:
             axes.axvspan(-band, band, color=FAINT, alpha=0.2, linewidth=0, label=band_name)

@@ -129,11 +129,17 @@ class Comparison(BaseResult):
     def _title(self) -> str:
         return f"{self.results[self._first].title}: {len(self.results)} results compared"
 
-    def _findings_and_cautions(self) -> tuple[list[Finding], list[str]]:
+    def findings(self) -> list[Finding]:
         own = [(name, result.findings()[0]) for name, result in self.results.items()]
         leads = [Finding(f"{name}: {lead.question}", lead.answer) for name, lead in own]
-        cautions = [f"In {n}: {c}" for n, result in self.results.items() for c in result.cautions()]
-        return [self._differences(), *leads, self._limits()], self._mismatches() + cautions
+        return [self._differences(), *leads, self._limits()]
+
+    def cautions(self) -> list[str]:
+        own = [f"In {n}: {c}" for n, result in self.results.items() for c in result.cautions()]
+        return self._mismatches() + own
+
+    def _findings_and_cautions(self) -> tuple[list[Finding], list[str]]:
+        return self.findings(), self.cautions()
 
     def _differences(self) -> Finding:
         question, table = f"Do they differ from {self._first}?", self.contrasts
@@ -146,9 +152,9 @@ class Comparison(BaseResult):
         shown = table[(table["low"] > floor) | (table["high"] < -floor)]
         at = f" at step {self._step}" * bool(self._along)
         if not len(shown):
-            reach = table[["low", "high"]].abs().to_numpy().max()
+            reach = table[["low", "high"]].abs().to_numpy(dtype=float).max()
             detail = f"The intervals allow differences in {self._label}{at} of up to {reach:.3g}."
-            unknown = "Some have too few repeats for an interval."
+            unknown = "Some have too few finite repeats for an interval."
             return Finding(question, "Not shown.", unknown if math.isnan(reach) else detail)
         largest = shown.iloc[np.argsort(-shown["mean"].abs().to_numpy())[:MOST_NAMED]]
         listed = "; ".join(
@@ -218,7 +224,12 @@ class Comparison(BaseResult):
         )
         return [
             (
-                curve_plot(own, self._along, "result", (self._name(key), self._along, self._label)),
+                curve_plot(
+                    own,
+                    self._along,
+                    "result",
+                    (f"{self._name(self._keys)}: {self._name(key)}", self._along, self._label),
+                ),
                 "Bands are each result's own 95% intervals, for these probe rows.",
             )
             for key, own in list(curves.groupby(self._keys, sort=False))[:MOST_PLOTS]

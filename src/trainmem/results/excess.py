@@ -156,7 +156,10 @@ class ExcessResult(Result):
         return table.drop(columns=["low", "high", *["note"] * (not table["note"].any())])
 
     def compared(self) -> Table:
-        return Table(self._sound, [self.key], "excess", f"excess {self.metric}", "step")
+        """A branch that diverged has no figure, as its other repeats would flatter it."""
+        whole = self._sound["excess"].notna().groupby(self._sound[self.key]).transform("all")
+        rows = self._sound.assign(excess=self._sound["excess"].where(whole))
+        return Table(rows, [self.key], "excess", f"excess {self.metric}", "step")
 
     def to_dict(self) -> dict[str, Any]:
         verdicts = self.verdicts.to_dict("records")
@@ -244,8 +247,8 @@ class ExcessResult(Result):
         labels = (f"Excess over {self.reference}", "step", f"excess held-out {self.metric}")
         caption = (
             f"Paired with {self.reference}; above the grey margin is worse. Bands are 95% "
-            "intervals. Where the curves span over 20 margins, the axis is logarithmic beyond the "
-            "margin. A curve that diverges ends in a cross."
+            "intervals. Where the curves span over 20 margins, the axis turns logarithmic at its first "
+            "tick. A curve that diverges ends in a cross."
         )
         curves = self.summary.set_index(self.key)
         figures = [

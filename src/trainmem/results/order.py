@@ -45,7 +45,7 @@ class OrderResult(ExcessResult):
     def _decision(self) -> list[Finding]:
         own = self.verdicts[~self.verdicts["mimic"]].to_dict("records")
         times = "; ".join(
-            f"{row['order']}, {row['correlated']:.2g}" for row in own if row["correlated"] > 0
+            f"{row['correlated']:.2g} for {row['order']}" for row in own if row["correlated"] > 0
         )
         detail = (
             f"The batches for which gradients stay correlated, where 1 is independent: {times}."
@@ -73,11 +73,13 @@ class OrderResult(ExcessResult):
         for row in self._with("harmful")[:MOST_NAMED]:
             if (name := row["order"] + MIMIC) in table.index and math.isfinite(row["peak"]):
                 effect, peak = table.loc[name, ["effect", "peak"]]
-                sentences.append(f"{row['order']}: {effect}, {peak:.3g} against {row['peak']:.3g}.")
+                sentences.append(
+                    f"That of {row['order']} is {effect}, with a peak of {peak:.3g} in place of "
+                    f"{row['peak']:.3g}."
+                )
         meaning = (
             "A mimic keeps only how often each label follows each other one. Where it costs much "
-            "less, the harm comes from longer memory, such as drift. Its effect and peak, against "
-            "the stream's peak:"
+            "less, the harm comes from longer memory, such as drift."
         )
         question = "Do neighbouring labels explain the harm?"
         return [Finding(question, "", " ".join([meaning, *sentences]))] if sentences else []
