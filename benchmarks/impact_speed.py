@@ -116,7 +116,7 @@ if sys.argv[1:2] == ["peak"]:
     peak_memory(int(sys.argv[2]), sys.argv[3])
 elif sys.argv[1:] == ["memory"]:
     for engine in ("loop", "batched"):
-        for steps in (100, 1000, 4000):
+        for steps in (100, 1000, 3000):
             command = [sys.executable, __file__, "peak", str(steps), engine]
             print(
                 f"{engine}, {steps} steps: {int(subprocess.check_output(command))} MB at the peak"

@@ -247,8 +247,8 @@ class ExcessResult(Result):
         labels = (f"Excess over {self.reference}", "step", f"excess held-out {self.metric}")
         caption = (
             f"Paired with {self.reference}; above the grey margin is worse. Bands are 95% "
-            "intervals. Where the curves span over 20 margins, the axis turns logarithmic at its first "
-            "tick. A curve that diverges ends in a cross."
+            "intervals. Where the curves span over 20 margins, the axis turns logarithmic at its "
+            "first tick. A curve that diverges ends in a cross."
         )
         curves = self.summary.set_index(self.key)
         figures = [
