@@ -15,13 +15,14 @@ from trainmem.results.excess import EXCESS_PARTS
 from trainmem.runner.measurement import Branches, Drawn, Histories, Measurement, Row
 from trainmem.state.snapshot import State
 
-PLACEBO_STEPS = 10  # state outside the Learner shows at once, and noise is in the intervals anyway
+# The placebo is an identical rerun. So few steps are enough to expose state outside the Learner.
+PLACEBO_STEPS = 10
 PLACEBO = "placebo"
 POINTS = 1000
 
 
 def readings(steps: int, points: int) -> list[int]:
-    """Every step, or `points` of them that lie closer at the start, where most happens."""
+    """The steps after which to evaluate: all, or `points` that lie closer at the start."""
     if steps <= points:
         return list(range(1, steps + 1))
     extra = np.geomspace(steps - points + 1, 1, points)[::-1] - 1
@@ -88,14 +89,14 @@ class Paired(Measurement):
     def losses(
         self, run: Branches, state: State, phases: Sequence[Phase], key: str = "b"
     ) -> np.ndarray:
-        """As (replica, reading, whole and parts)."""
+        """Shape: (repeats, evaluated steps, the whole probe's loss and then each part's)."""
         watch = Watch([self.scorer], self.steps, may_fuse=True)
         return run.track(state, phases, key, watch)[0][:, :, 0]
 
     def reference(
         self, run: Branches, phases: Sequence[Phase], name: str
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The losses from the state as it is, and for each replica why no weight moved, or ""."""
+        """The unchanged state's losses, and for each repeat a reason if its weights never moved."""
         watch = Watch([self.scorer], self.steps, end=True, may_fuse=True)
         table, end = run.track(run.start, phases, "b", watch)
         assert end is not None

@@ -20,6 +20,7 @@ _BACKFLOW = {
     "negligible": "No back-flow. The same further training kept their distance within the margin.",
     "inconclusive": "Cannot tell from this many seeds and repeats.",
 }
+_SPELLED = {"tv": "total variation (tv)", "js": "Jensen-Shannon (js)", "hellinger": "Hellinger"}
 _LARGEST = {"tv": 1.0, "hellinger": 1.0, "js": float(np.log(2))}
 _SUMMARY_COLUMNS = ["mean", "low", "high", "unit", "n", "verdict", "p", "noise_floor", "failed"]
 _MEANINGS = (
@@ -144,8 +145,9 @@ class BackflowResult(Result):
         if row["verdict"] == NO_VERDICT:
             return self._withheld("carry")
         detail = (
-            "Two branches trained on different histories, A and A′, and then on the same B. The "
-            f"{self.metric} distance between their predictions went from "
+            "Two copies of the run trained on different batches, A and A′, and then on the same "
+            f"batches B. The {_SPELLED.get(self.metric, self.metric)} distance between their "
+            "predictions went from "
             f"{number(row['d1'], False)} before B to "
             f"{number(row['d2'], False)} after it: Δ = {self.phrase(row)}."
         )
@@ -215,9 +217,10 @@ class BackflowResult(Result):
 
     def _limits(self) -> str:
         return (
-            "Back-flow alone does not point to the optimizer: plain gradient descent can show "
-            "it. Finding nothing only means that these histories, this probe and this horizon "
-            f"exposed nothing, and memory is not in itself good or bad for accuracy. {self.scope()}"
+            "Back-flow alone would not point to the optimizer, since plain gradient descent can "
+            "show it; the test of hidden state, which is all state but the weights, does. Finding "
+            "nothing holds only for these batches, held-out inputs and number of steps, and memory "
+            f"is not in itself good or bad for accuracy. {self.scope()}"
         )
 
     def own_cautions(self) -> list[str]:

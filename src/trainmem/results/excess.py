@@ -196,7 +196,11 @@ class ExcessResult(Result):
         for row in rows:
             cures.setdefault(self._cure(self._curves[row[self.key]]), []).append(row)
         detail = " ".join(f"{self._listed(own)}: {cure}." for cure, own in cures.items())
-        return [Finding("What is unclear?", f"{self._listed(rows)}.", detail)] if rows else []
+        return (
+            [Finding("Which have no verdict yet?", f"{self._listed(rows)}.", detail)]
+            if rows
+            else []
+        )
 
     def _cure(self, curve: Curve) -> str:
         if curve.note == UNREAD:
@@ -208,12 +212,12 @@ class ExcessResult(Result):
     def _limits(self) -> str:
         given = self.manifest["analysis"].get("margin") is not None
         origin = (
-            f"the spread of the {self.metric} between data orders, or {LEAST_MARGIN:.0%} of it if "
-            "that is more; pass margin= for your own"
+            f"the larger of {LEAST_MARGIN:.0%} of the {self.metric} and its standard deviation "
+            "between data orders; pass margin= for your own"
         )
         sampled = all(len(c.excess.parts) > 1 for c in self._curves.values() if len(c.excess.units))
         probe = (
-            "They include the probe's sampling error."
+            "They allow for the limited size of the held-out set."
             if sampled
             else "The probe could not be cut into parts, so they hold for these probe rows only."
         )
@@ -222,7 +226,7 @@ class ExcessResult(Result):
         return (
             f"Harmless means that the held-out {self.metric} stays within "
             f"{number(self._margin, False)} of {self.reference} for {last} steps{read}, "
-            f"and says nothing of later ones. The margin is {'yours' if given else origin}. "
+            f"and says nothing of later ones. That margin is {'yours' if given else origin}. "
             f"{self.scope()} {probe}"
         )
 

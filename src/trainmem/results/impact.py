@@ -52,7 +52,7 @@ class ImpactResult(ExcessResult):
         detail = f"Harmless: {self._listed(tried)}." * bool(tried)
         if idle:
             detail += f" This changes nothing that the Learner holds: {self._listed(idle)}."
-        return [Finding("What can be lost?", self._answer(), detail.strip())]
+        return [Finding("What can the checkpoint do without?", self._answer(), detail.strip())]
 
     def _answer(self) -> str:
         verdicts, best = self.verdicts.set_index("change"), self.recommendation
@@ -66,7 +66,8 @@ class ImpactResult(ExcessResult):
             keep = "Keep the second moment. " * bool(needed and best == "first moment dropped")
             return (
                 f"{keep}{advice}: that saves {saved / self._bytes:.0%} of the checkpoint "
-                f"({decimal(saved)} of {decimal(self._bytes)}), at {self._cost([best])}."
+                f"({decimal(saved)} of {decimal(self._bytes)}), at {self._cost([best])} "
+                f"in the next {self.frame['step'].max()} steps."
             )
         if effects == {"harmless"}:
             return f"Any of these, at {self._cost(list(verdicts.index))}."
@@ -86,7 +87,7 @@ class ImpactResult(ExcessResult):
 
     def _limits(self) -> str:
         return (
-            f"Each change is made once, and the savings are of the trainable state. "
-            f"{super()._limits()} Shorter first steps lower the loss for a while, so an early "
-            "negative excess is no gain."
+            "Each change is made once, as at one resume. Sizes leave out frozen weights. "
+            f"{super()._limits()} Smaller updates after a change can lower the loss for a while, "
+            "which is no real gain."
         )

@@ -45,10 +45,12 @@ class OrderResult(ExcessResult):
     def _decision(self) -> list[Finding]:
         own = self.verdicts[~self.verdicts["mimic"]].to_dict("records")
         times = "; ".join(
-            f"{row['correlated']:.2g} for {row['order']}" for row in own if row["correlated"] > 0
+            f"{row['correlated']:.2g} batches with {row['order']}"
+            for row in own
+            if row["correlated"] > 0
         )
         detail = (
-            f"The batches for which gradients stay correlated, where 1 is independent: {times}."
+            f"Gradients stay correlated for about {times} (1 means independent batches)."
         ) * bool(times)
         return [Finding("Is the order good enough?", self._answer(own), detail), *self._mimics()]
 
@@ -94,7 +96,10 @@ class OrderResult(ExcessResult):
         return cure
 
     def _limits(self) -> str:
-        return f"Only the order is priced, and not which rows the stream holds. {super()._limits()}"
+        mimic = (
+            "A Markov mimic is a random order in which each label follows each other one as often. "
+        ) * bool(self.verdicts["mimic"].any())
+        return f"This tests the order of the rows, not their selection. {mimic}{super()._limits()}"
 
     def own_cautions(self) -> list[str]:
         return []

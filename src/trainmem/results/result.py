@@ -123,7 +123,7 @@ class Result(Report):
         units, rows = (max(factors) for factors in zip(*filter(None, needs), strict=True))
         wanted = [f"{units * count} {self.unit}s"] * (units > 1)
         wanted += [f"{rows * self.manifest['probe']['rows']:,} probe rows"] * (rows > 1)
-        return f"about {' and '.join(wanted)} would settle it, if the means hold"
+        return f"about {' and '.join(wanted)} would settle it, if the gap stays this size"
 
     @cached_property
     def _models(self) -> dict[int, str]:

@@ -28,7 +28,8 @@ Seeds = int | Iterable[int] | None
 R = TypeVar("R", bound=Result)
 
 LONG_SECONDS, QUICK_SECONDS = 60, 0.25  # for a whole measurement, and for one repeat
-KEPT_BYTES = 2**28  # a pilot's models wait in memory for their further repeats, up to this size
+# Models from the first repeats, which decide how many more are needed, are cached up to this size.
+KEPT_BYTES = 2**28
 
 
 def measure(
@@ -99,7 +100,7 @@ class _Run:
         carry_out(self.job, self.counts, work, learner, seconds, self._keep, self._examined)
         piloting = self.counts.precision and "design" not in self.journal.notes
         if piloting and self.state_bytes <= KEPT_BYTES:
-            # A build that reuses one model has just overwritten the earlier seeds'.
+            # Drop cached learners that share this model object: the build has overwritten them.
             self.waiting = {s: o for s, o in self.waiting.items() if o.model is not learner.model}
             self.waiting[work.seed] = learner
 
@@ -116,7 +117,7 @@ class _Run:
         for caution in set(facts["cautions"]) - self.warned:
             self.warned.add(caution)
             warn(caution)
-        # Quick repeats may turn out to be batched, and then quicker than the controls suggest.
+        # Delay the estimate of time, since quick repeats may yet be run many at once.
         if expected_seconds(facts, 1) - facts["setup_seconds"] > QUICK_SECONDS:
             self._say_if_long(facts)
 
@@ -171,7 +172,7 @@ def _seeds_for(source: Source, seeds: Seeds) -> tuple[int, ...]:
 
 
 def _check_histories(job: Job, counts: Counts) -> None:
-    """Two draws show an empty history, and an iterator that lasts for one, before any training."""
+    """Draw twice before any training, to catch empty data and a single-use iterator."""
     keys = [(seed, repeat) for seed in counts.seeds[:2] for repeat in range(min(2, counts.repeats))]
     job.drawn_early = {key: job.measurement.draw(*key) for key in keys[:2]}
     job.cautions = probe_cautions(job)

@@ -37,7 +37,7 @@ class OrderTest:
 
 @dataclass(frozen=True)
 class _Tables:
-    """One past × future table for each context, as a list of entries."""
+    """For each sequence between them, the counts of the oldest state against the next state."""
 
     table: np.ndarray
     row: np.ndarray  # rows and columns are numbered across all tables, table by table
@@ -121,7 +121,7 @@ def order_test(log: Sequences, order: int, rng: np.random.Generator) -> OrderTes
 
 
 def order_within_runs(log: Sequences, max_order: int, rng: np.random.Generator) -> int:
-    """The order when each run may have its own kernel, so that a mixture is not read as memory."""
+    """The order with a transition matrix for each run, so that unlike runs do not inflate it."""
     part = log.at_most(WALK_ROWS)
     for order in reversed(range(max_order)):
         if _p_by_walks(part, order, rng, within_runs=True) <= 0.01:
@@ -173,7 +173,7 @@ def _p_by_walks(log: Sequences, order: int, rng: np.random.Generator, within_run
 def _affordable(tables: _Tables) -> tuple[np.ndarray, int]:
     """The fullest tables that fit the budget, and how many steps are not left out.
 
-    The choice reads only margins, so the p-value stays valid.
+    The choice uses only row and column totals, so the p-value stays valid.
     """
     heights, widths = (np.minimum(side, TABLE_SIDE) for side in tables.shapes())
     sizes = tables.totals(tables.table)
@@ -184,7 +184,7 @@ def _affordable(tables: _Tables) -> tuple[np.ndarray, int]:
 
 
 def _p_by_tables(tables: _Tables, chosen: np.ndarray, rng: np.random.Generator) -> float:
-    """Compare with random tables of the same margins, which long walks approach."""
+    """Compare with random tables of the same totals. On long logs that is like shuffling."""
     from scipy.stats import random_table  # slow to import, and short logs never need it
 
     heights, widths = (np.minimum(side, TABLE_SIDE) for side in tables.shapes())
@@ -204,7 +204,7 @@ def _p_by_tables(tables: _Tables, chosen: np.ndarray, rng: np.random.Generator) 
 
 
 def _lumped(index: np.ndarray, count: np.ndarray) -> np.ndarray:
-    """Number from the commonest, with the rarest sharing the last place."""
+    """Rank the categories by frequency, and merge the rarest."""
     index = index - index.min()
     rank = np.argsort(np.argsort(-np.bincount(index, count), kind="stable"))
     return np.minimum(rank, TABLE_SIDE - 1)[index]

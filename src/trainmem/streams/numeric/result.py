@@ -97,7 +97,7 @@ class SeriesResult(Summary, BaseResult):
         elif time < 0.7:
             detail += " A time below 1 means that deviations cancel, as they do over an epoch."
         answer = (
-            f"The autocorrelation time is about {float(f'{time:.2g}'):g}, where 1 is no memory."
+            f"The autocorrelation time is about {float(f'{time:.2g}'):g} steps (1 is independent)."
         )
         return Finding(question, answer, detail)
 
@@ -113,8 +113,9 @@ class SeriesResult(Summary, BaseResult):
             detail += f" It allows for differences between the {len(self.series.runs):,} runs."
         else:
             detail += (
-                f" It holds for memory of up to {about_steps(self.steady_rows / SLOW_SHARE)}, and "
-                "for this run only: other seeds may settle elsewhere."
+                f" It holds if correlations die out within "
+                f"{about_steps(self.steady_rows / SLOW_SHARE)}, and for this run only: other "
+                "seeds may settle elsewhere."
             )
         return Finding(question, f"{mean}, with 95% interval {low} to {high}.", detail)
 
