@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_digits  # pip install scikit-learn
 from torch import nn
 
 import trainmem as tm

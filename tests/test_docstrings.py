@@ -20,7 +20,6 @@ PUBLIC = {
 }
 # Their keywords are the caller's own names, an optimizer's fields, or a scenario's parameters.
 OPEN_KEYWORDS = {"trainmem.save_state", "trainmem.Phase", "trainmem.sa.scenario"}
-OPEN_KEYWORDS |= {"trainmem.assert_resumes_exactly"}  # which passes them on to `audit_resume`
 AUDITS = {"trainmem.audit_resume", "trainmem.assert_resumes_exactly"}
 
 

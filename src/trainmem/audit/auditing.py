@@ -122,7 +122,26 @@ def _audit(launcher: "Launcher", task: "Task", repair: bool, thorough: bool) -> 
     return replace(result, runs=launcher.started, notes=[*launcher.notes, *result.notes, *litter])
 
 
-def assert_resumes_exactly(train: Words | None, resume: Words, **options: Any) -> Audit:
+def assert_resumes_exactly(
+    train: Words | None,
+    resume: Words,
+    *,
+    after: int = 1,
+    steps: int | None = None,
+    start_from: str | Path | None = None,
+    cwd: str | Path = ".",
+    seed: int | None = None,
+    deterministic: bool = False,
+    thorough: bool = False,
+    timeout: float = 600,
+    announce: Callable[[str], None] = lambda text: None,
+    allow: str | Iterable[str] = (),
+    signal: str | int | None = None,
+    repair: bool = True,
+    impact: bool = False,
+    scratch: str | Path | None = None,
+    fork: bool = True,
+) -> Audit:
     """For a test suite: `audit_resume`, failing with its report unless the result has `passed`.
 
     That takes an exact resume, or one that lacks only what `allow=` names.
@@ -130,7 +149,10 @@ def assert_resumes_exactly(train: Words | None, resume: Words, **options: Any) -
     Args:
         train: The command that trains and saves under `{dir}`.
         resume: The command that continues from the checkpoint under `{dir}`.
-        **options: Any of the options of `audit_resume`.
+        allow: Carriers, and "noise", whose loss does not fail the test.
+        after, steps, start_from, signal: Which save to audit, as in `audit_resume`.
+        seed, deterministic, thorough, repair, impact: What to test, as there.
+        cwd, timeout, announce, scratch, fork: How to run the commands, as there.
 
     Returns:
         The audit's result.
@@ -144,8 +166,8 @@ def assert_resumes_exactly(train: Words | None, resume: Words, **options: Any) -
         >>> tm.assert_resumes_exactly(train, f"{train} --resume", allow="noise", steps=3).passed
         True
     """
+    result = audit_resume(**locals())
     __tracebackhide__ = True
-    result = audit_resume(train, resume, **options)
     if not result.passed:
         raise AssertionError(str(result))
     return result

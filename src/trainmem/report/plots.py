@@ -30,8 +30,8 @@ def dot_plot(
     with panel((width, 1.3 + 0.42 * max(3, len(rows)))) as (figure, axes):
         axes.axvline(0, color=FAINT, linewidth=0.8)
         if band:
-            axes.axvspan(-band, band, color=FAINT, alpha=0.2, linewidth=0, label=band_name)
-            figure.legend(loc="outside lower right")
+            span = axes.axvspan(-band, band, color=FAINT, alpha=0.2, linewidth=0, label=band_name)
+            figure.legend(handles=[span], loc="outside lower right")
         for line, (units, estimate) in enumerate(rows.values()):
             spread = np.linspace(0.12, 0.32, len(units))
             axes.scatter(units, line + spread, s=16, color=COLOURS[0], alpha=0.6, linewidths=0)
