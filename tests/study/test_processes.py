@@ -98,6 +98,7 @@ def test_a_local_worker_that_dies_is_replaced(tmp_path, whole):
     assert run.wait(120) == 0 and tm.load(tmp_path / "out").frame.equals(whole)
 
 
+@pytest.mark.slow
 def test_a_cluster_without_a_shared_disk_survives_a_killed_worker(tmp_path, whole):
     import distributed
 
