@@ -50,14 +50,20 @@ def tensor_checksum(tensor: Tensor) -> int:
     dtype = tensor.dtype
     found = _start(dtype, tensor.shape)
     usual = dtype in _IN_NUMPY and tensor.is_cpu and tensor.layout is torch.strided
-    small = usual and tensor.nbytes < _FOLD_FROM and type(tensor) in _WITH_OWN_MEMORY
-    if small and tensor.is_contiguous() and not tensor.is_neg() and (address := tensor.data_ptr()):
-        return zlib.crc32(ctypes.string_at(address, tensor.nbytes), found)
+    if usual and tensor.nbytes < _FOLD_FROM and (data := _read_directly(tensor)):
+        return zlib.crc32(data, found)
     if not tensor.is_cpu:
         return found if tensor.is_meta else tensor_checksums([tensor])[0]
     for piece in _folded(tensor):
-        found = zlib.crc32(memory_of(piece), found)
+        found = zlib.crc32(_read_directly(piece) or memory_of(piece), found)
     return found
+
+
+def _read_directly(tensor: Tensor) -> bytes:
+    """A small CPU tensor's bytes, faster than through NumPy; empty unless they lie in one run."""
+    plain = type(tensor) in _WITH_OWN_MEMORY and tensor.is_contiguous() and not tensor.is_neg()
+    address = plain and tensor.data_ptr()
+    return ctypes.string_at(address, tensor.nbytes) if address else b""
 
 
 def tensor_checksums(tensors: Sequence[Tensor]) -> list[int]:
