@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 OWN_SCRIPT = Path(__file__).parents[1] / "tests/audit/scripts/trainer_class.py"
+ROUNDS = 3  # of a plain run and then ours; the median ratio is given
 
 
 def train(rank, name, ranks, updates, folder):
@@ -65,25 +66,33 @@ def watched_run(name, ranks, trial_updates, seconds):
 
     with tempfile.TemporaryDirectory() as folder:
         updates = int(seconds / float(subprocess.check_output(words(trial_updates, folder))))
-        plain, _ = timed(subprocess.check_output, words(updates, folder))
-        launcher = Launcher(Path(folder).resolve(), ".", 600, {}, lambda text: None)
-        # On several ranks, a short run before this one has found the save.
-        plan = {
-            "keep_checkpoint": True,
-            "after": 2,
-            "save_point": SavePoint(2, 0) if ranks > 1 else None,
-        }
-        order = Order("watched", Command.parse("train", words(updates, "{dir}")), None, plan)
-        watched, run = timed(launcher.run, order)
-    assert len(run.updates) == updates - 2, run.output
-    print(f"{name}, {ranks} rank(s): {plain:.1f} s plain, watched {watched / plain:.2f}x")
+    # On several ranks, a short run before this one has found the save.
+    plan = {
+        "keep_checkpoint": True,
+        "after": 2,
+        "save_point": SavePoint(2, 0) if ranks > 1 else None,
+    }
+    order = Order("watched", Command.parse("train", words(updates, "{dir}")), None, plan)
+    ratios = []
+    for _ in range(ROUNDS):
+        with tempfile.TemporaryDirectory() as folder:
+            plain, _ = timed(subprocess.check_output, words(updates, folder))
+            launcher = Launcher(Path(folder).resolve(), ".", 600, {}, lambda text: None)
+            watched, run = timed(launcher.run, order)
+        assert len(run.updates) == updates - 2, run.output
+        ratios.append(watched / plain)
+    print(f"{name}, {ranks} rank(s): {plain:.1f} s plain, watched {spread(ratios)}", flush=True)
+
+
+def spread(ratios):
+    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def whole_audit(script, fault):
     train = f"{sys.executable} {script} --fault {fault} --out {{dir}}"
     words = ["-m", "trainmem", "audit", "--train", train, "--resume", f"{train} --resume"]
     ratios = []
-    for _ in range(3):
+    for _ in range(ROUNDS):
         with tempfile.TemporaryDirectory() as folder:
             plain, _ = timed(subprocess.check_output, train.format(dir=folder).split())
         audit, done = timed(
@@ -92,7 +101,7 @@ def whole_audit(script, fault):
         assert "confirmed by repair" in done.stdout, done.stderr
         ratios.append(audit / plain)
     runs = done.stderr.count("run ")
-    print(f"{fault}: {plain:.1f} s plain, audit in {runs} runs {statistics.median(ratios):.2f}x")
+    print(f"{fault}: {plain:.1f} s plain, audit in {runs} runs {spread(ratios)}", flush=True)
 
 
 if __name__ == "__main__":

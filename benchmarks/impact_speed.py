@@ -1,7 +1,7 @@
 """`impact` against a careful plain loop, and its memory as the horizon grows.
 
 Both sides train the kept state and eight changes on the same batches, and read the held-out loss
-after the same steps. Times are the process's CPU time, so run it with OMP_NUM_THREADS=1.
+after the same steps. Rounds alternate, and the median ratio of their wall times is given.
 """
 
 import os
@@ -99,8 +99,8 @@ def ours(points):
 
 
 def timed(function, points):
-    began = time.process_time()
-    return function(points), time.process_time() - began
+    began = time.perf_counter()
+    return function(points), time.perf_counter() - began
 
 
 def peak_memory(steps, engine):
