@@ -175,6 +175,18 @@ def test_a_study_takes_the_users_own_change_and_metric(tmp_path):
     assert "mine.py" in refused(run(tmp_path, *lines, "repeats = 2"))
 
 
+def test_a_study_of_impact_names_what_hurts_and_whose_margin_it_gives(tmp_path):
+    (tmp_path / "mine.py").write_text("def wrecked(learner): learner.model[1].weight.data *= -9")
+    lines = ("measurement = 'impact'", "options = { changes = ['mine.py:wrecked'] }", "seeds = 1")
+    succeeded(run(tmp_path, *lines, "optimizers = ['momentum', 'adamw']", "repeats = 8"))
+    result = tm.load(tmp_path / "out")
+    answers = {finding.question: finding.answer for finding in result.findings()}
+    assert answers["momentum: What hurts?"] == answers["adamw: What hurts?"] == "wrecked."
+    assert "are those of momentum" in result.findings()[-1].detail
+    tables = {section.title: section.table for section in result.sections()}
+    assert list(tables["Verdicts"]["effect"]) == ["harmful", "harmful"]
+
+
 def test_own_parts_a_failing_cell_and_changed_code(tmp_path):
     (tmp_path / "parts.py").write_text(OWN.format(helper="own_sizes"))
     (tmp_path / "own_sizes.py").write_text("WIDTH = 4")

@@ -99,21 +99,28 @@ class StudyResult(Report):
         return {**super().to_dict(), "failures": self.manifest["failures"]}
 
     def findings(self) -> list[Finding]:
-        first = next(iter(self.cells.values()))
-        limits = first.findings()[-1]
-        if len({cell.scope() for cell in self.cells.values()}) > 1:
-            counts = "The cells differ in their number of models or repeats; see unit and n."
-            limits = Finding(limits.question, "", limits.detail.replace(first.scope(), counts))
+        limits = self._limits()
         if not self._backflows:
-            leads = {name: cell.findings()[0] for name, cell in self.cells.items()}
-            return [
-                *(Finding(f"{n}: {f.question}", f.answer, f.detail) for n, f in leads.items()),
-                limits,
-            ]
+            shown = slice(-1 if len(self.cells) <= FEW_CELLS else 1)  # the last is the limits
+            own = [(n, f) for n, cell in self.cells.items() for f in cell.findings()[shown]]
+            return [*(Finding(f"{n}: {f.question}", f.answer, f.detail) for n, f in own), limits]
         corrected = (
             f"{limits.detail} Verdicts are corrected for the number of cells (Benjamini–Hochberg)."
         )
         return [self._backflow(), self._hidden(), Finding(limits.question, "", corrected)]
+
+    def _limits(self) -> Finding:
+        """The first cell's, with a word on where the others differ."""
+        name, first = next(iter(self.cells.items()))
+        limits, cells = first.findings()[-1], self.cells.values()
+        detail = limits.detail
+        if len({cell.scope() for cell in cells}) > 1:
+            counts = "The cells differ in their number of models or repeats; see unit and n."
+            detail = detail.replace(first.scope(), counts)
+        details = (cell.findings()[-1].detail.replace(cell.scope(), "") for cell in cells)
+        if not self._backflows and len(set(details)) > 1:
+            detail += f" The figures here are those of {name}; each cell has its own."
+        return Finding(limits.question, "", detail)
 
     def _named(self, table: pd.DataFrame, signed: bool = True) -> str:
         if len(self.cells) > FEW_CELLS:
@@ -208,7 +215,9 @@ class StudyResult(Report):
             text = "Paired on the same batches."
             tables.append(Section("Contrasts", text, table=self.contrasts.drop(columns=constant)))
         if not self._backflows:
-            shown = list(self.cells.items())[:FEW_CELLS]
+            shown, brief = list(self.cells.items())[:FEW_CELLS], self.brief()
+            if "effect" in brief:
+                tables.insert(0, Section("Verdicts", table=brief))
             return [
                 *(Section(n, "", c.sections()[0].figures[:2]) for n, c in shown),
                 *tables,
