@@ -50,6 +50,7 @@ def test_the_cheapest_harmless_candidate_is_named():
         **{"96": "harmless", "96 (Markov mimic)": "harmless"},
     }
     assert result.recommendation == "96" and "Use 96" in str(result)
+    assert "of the labels hurt too? Yes." in str(result)
     assert rows.loc["1", "correlated"] > 2 > 1.5 > rows.loc["96", "correlated"]
 
 

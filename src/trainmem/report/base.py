@@ -40,7 +40,11 @@ class BaseResult(ABC):
 
     def page(self) -> Page:
         findings, cautions = self._findings_and_cautions()
-        return Page(self._title(), findings, cautions, self.sections(), self._page_settings())
+        settings = {
+            name: ", ".join(map(str, value)) if isinstance(value, list | tuple) else value
+            for name, value in self._page_settings().items()
+        }
+        return Page(self._title(), findings, cautions, self.sections(), settings)
 
     def report(self, path: str | Path = PAGE_FILE) -> Path:
         """Write the self-contained page to a file, or into a folder."""

@@ -71,20 +71,23 @@ class OrderResult(ExcessResult):
 
     def _mimics(self) -> list[Finding]:
         """Does the step from one label to the next account for the harm?"""
-        table, sentences = self.verdicts.set_index("order"), []
+        table, sentences, effects = self.verdicts.set_index("order"), [], set()
         for row in self._with("harmful")[:MOST_NAMED]:
             if (name := row["order"] + MIMIC) in table.index and math.isfinite(row["peak"]):
                 effect, peak = table.loc[name, ["effect", "peak"]]
+                effects.add(effect)
                 sentences.append(
-                    f"That of {row['order']} is {effect}, with a peak of {peak:.3g} in place of "
-                    f"{row['peak']:.3g}."
+                    f"{row['order']}: the excess peaks at {row['peak']:.3g}, and its mimic's at "
+                    f"{peak:.3g} ({effect})."
                 )
+        answers = {"harmful": "Yes.", "harmless": "No.", "unclear": "Cannot tell yet."}
+        answer = answers.get(effects.pop(), "") if len(effects) == 1 else "It depends on the order."
         meaning = (
             "A mimic keeps only how often each label follows each other one. Where it costs much "
             "less, the harm comes from longer memory, such as drift."
         )
-        question = "Do neighbouring labels explain the harm?"
-        return [Finding(question, "", " ".join([meaning, *sentences]))] if sentences else []
+        question = "Does a Markov mimic of the labels hurt too?"
+        return [Finding(question, answer, " ".join([*sentences, meaning]))] if sentences else []
 
     def _cure(self, curve: Any) -> str:
         cure = super()._cure(curve)

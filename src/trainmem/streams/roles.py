@@ -69,7 +69,7 @@ def resolve(roles: Roles, header: Sequence[str]) -> tuple[Roles, list[str]]:
             raise InputError(f"Name the column to analyse with --column: {', '.join(header[:30])}.")
     cautions = [
         f"The column {name!r} was not used. If it tells runs apart, pass it as --group; "
-        "otherwise transitions cross from one run to the next."
+        "otherwise the runs are read as one."
         for name in free
         if name.casefold().removesuffix("_id") in _RUN_NAMES
         and name not in state
