@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainmem.errors import InputError
-from trainmem.report.page import PAGE_FILE, Finding, Page, Section, findings_text
+from trainmem.report.page import PAGE_FILE, Finding, Page, Section, findings_text, listing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -40,10 +40,7 @@ class BaseResult(ABC):
 
     def page(self) -> Page:
         findings, cautions = self._findings_and_cautions()
-        settings = {
-            name: ", ".join(map(str, value)) if isinstance(value, list | tuple) else value
-            for name, value in self._page_settings().items()
-        }
+        settings = {name: listing(value) for name, value in self._page_settings().items()}
         return Page(self._title(), findings, cautions, self.sections(), settings)
 
     def report(self, path: str | Path = PAGE_FILE) -> Path:

@@ -97,3 +97,14 @@ def _wrapped(text: str, indent: str) -> str:
         break_long_words=False,
         break_on_hyphens=False,
     )
+
+
+def listing(value: object, nested: bool = False) -> str:
+    """A setting as text, without Python's brackets and quotes."""
+    if isinstance(value, Mapping):
+        text = ", ".join(f"{name} {listing(item, True)}" for name, item in value.items())
+    elif isinstance(value, list | tuple):
+        text = ", ".join(listing(item, True) for item in value)
+    else:
+        return str(value)
+    return f"({text})" if nested else text

@@ -13,7 +13,7 @@ import pandas as pd
 from trainmem.errors import InputError, check_choice
 from trainmem.files import write_atomically
 from trainmem.report.base import BaseResult
-from trainmem.report.page import Finding, Section
+from trainmem.report.page import Finding, Section, listing
 from trainmem.report.tables import csv_text, table_text
 from trainmem.results import folder
 from trainmem.stats.arguments import check_positive
@@ -365,13 +365,3 @@ def number(value: float, signed: bool = True) -> str:
     if math.isnan(value):
         return "not available"
     return "0" if value == 0 else format(value, "+.3g" if signed else ".3g")
-
-
-def listing(value: Any, nested: bool = False) -> str:
-    if isinstance(value, Mapping):
-        text = ", ".join(f"{name} {listing(item, True)}" for name, item in value.items())
-    elif isinstance(value, list):
-        text = ", ".join(listing(item, True) for item in value)
-    else:
-        return str(value)
-    return f"({text})" if nested else text

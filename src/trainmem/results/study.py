@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from trainmem.report.page import Finding, Section
+from trainmem.report.page import Finding, Section, listing
 from trainmem.report.plots import dot_plot
 from trainmem.results import published_study
 from trainmem.results.backflow import BackflowResult
 from trainmem.results.folder import DIAGNOSTICS
 from trainmem.results.registry import RESULTS
-from trainmem.results.result import Report, Result, listing
+from trainmem.results.result import Report, Result
 from trainmem.stats.intervals import NO_VERDICT, Estimate
 
 KEYS = ["data", "model", "optimizer", "regime", "stage"]
@@ -99,28 +99,27 @@ class StudyResult(Report):
         return {**super().to_dict(), "failures": self.manifest["failures"]}
 
     def findings(self) -> list[Finding]:
-        limits = self._limits()
-        if not self._backflows:
-            shown = slice(-1 if len(self.cells) <= FEW_CELLS else 1)  # the last is the limits
-            own = [(n, f) for n, cell in self.cells.items() for f in cell.findings()[shown]]
-            return [*(Finding(f"{n}: {f.question}", f.answer, f.detail) for n, f in own), limits]
-        corrected = (
-            f"{limits.detail} Verdicts are corrected for the number of cells (Benjamini–Hochberg)."
-        )
-        return [self._backflow(), self._hidden(), Finding(limits.question, "", corrected)]
+        if self._backflows:
+            limits = self._limits(next(iter(self.cells.values())).findings()[-1])
+            corrected = "Verdicts are corrected for the number of cells (Benjamini–Hochberg)."
+            return [self._backflow(), self._hidden(), _followed_by(limits, corrected)]
+        found = {name: cell.findings() for name, cell in self.cells.items()}
+        first = next(iter(found))
+        limits = self._limits(found[first][-1])
+        if len({found[n][-1].detail.replace(c.scope(), "") for n, c in self.cells.items()}) > 1:
+            whose = f"The figures here are those of {first}; each cell has its own."
+            limits = _followed_by(limits, whose)
+        shown = slice(-1 if len(found) <= FEW_CELLS else 1)  # the last is the limits
+        own = [(n, f) for n, findings in found.items() for f in findings[shown]]
+        return [*(Finding(f"{n}: {f.question}", f.answer, f.detail) for n, f in own), limits]
 
-    def _limits(self) -> Finding:
-        """The first cell's, with a word on where the others differ."""
-        name, first = next(iter(self.cells.items()))
-        limits, cells = first.findings()[-1], self.cells.values()
-        detail = limits.detail
-        if len({cell.scope() for cell in cells}) > 1:
-            counts = "The cells differ in their number of models or repeats; see unit and n."
-            detail = detail.replace(first.scope(), counts)
-        details = (cell.findings()[-1].detail.replace(cell.scope(), "") for cell in cells)
-        if not self._backflows and len(set(details)) > 1:
-            detail += f" The figures here are those of {name}; each cell has its own."
-        return Finding(limits.question, "", detail)
+    def _limits(self, first: Finding) -> Finding:
+        """The first cell's limits, without its counts if the other cells' differ."""
+        scopes = [cell.scope() for cell in self.cells.values()]
+        if len(set(scopes)) == 1:
+            return first
+        counts = "The cells differ in their number of models or repeats; see unit and n."
+        return Finding(first.question, "", first.detail.replace(scopes[0], counts))
 
     def _named(self, table: pd.DataFrame, signed: bool = True) -> str:
         if len(self.cells) > FEW_CELLS:
@@ -260,6 +259,10 @@ class StudyResult(Report):
             "versions": self.manifest["versions"],
         }
         return {name: listing(value) for name, value in settings.items() if value}
+
+
+def _followed_by(limits: Finding, sentence: str) -> Finding:
+    return Finding(limits.question, "", f"{limits.detail} {sentence}")
 
 
 def _corrected(table: pd.DataFrame) -> pd.DataFrame:
