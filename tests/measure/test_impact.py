@@ -287,6 +287,21 @@ def test_the_finding_is_a_decision():
     assert result.recommendation == result.to_dict()["recommendation"] == "first moment dropped"
 
 
+def test_harm_beside_an_interval_that_spans_zero_says_what_shows_it():
+    shifts = iter([3.0, 4, 3000, 5, 4, 3] * 2)
+
+    def moved(learner):
+        learner.model.w.data += next(shifts)
+
+    learner, probe = quadratic(0.0, 1e4), targets(np.random.default_rng(1))
+    wide = tm.impact(learner, targets, probe, changes={"moved": moved}, repeats=6, margin=0.1)
+    assert wide.verdicts["effect"][0] == "harmful" and wide.verdicts["low"][0] < 0
+    assert "it is above the margin in 6 of 6 repeats" in text(wide)
+    shifts = iter([3.0] * 12)
+    narrow = tm.impact(learner, targets, probe, changes={"moved": moved}, repeats=6, margin=0.1)
+    assert "ends at +4" in text(narrow) and "above the margin in" not in text(narrow)
+
+
 def test_a_cost_within_the_margin_is_not_called_unmeasurable():
     probe, options = targets(np.random.default_rng(1)), {"changes": "first moment dropped"}
     learner = quadratic(-1.0, 1.0)

@@ -186,7 +186,18 @@ class ExcessResult(Result):
         if math.isfinite(row["recovery"]):
             return f"{peak} (step {row['peak_step']}), and recovers by step {row['recovery']:.0f}"
         final = self.phrase({**row, "mean": row["final"]})
-        return f"{peak} (step {row['peak_step']}), and ends at {final}"
+        course = f"{peak} (step {row['peak_step']}), and ends at {final}"
+        return course if row["low"] > self._margin else f"{course}; {self._evidence(row)}"
+
+    def _evidence(self, row: dict[str, Any]) -> str:
+        """What shows the harm, where the final interval does not."""
+        steps, excess, *_ = self._curves[row[self.key]]
+        clearest = excess.shown_harm(self._margin).argmax()
+        above = (excess.units[:, clearest] > self._margin).sum()
+        return (
+            f"that end is uncertain, but after step {steps[clearest]} it is above the margin in "
+            f"{above} of {len(excess.units)} {self.unit}s"
+        )
 
     def _listed(self, rows: list[dict[str, Any]]) -> str:
         return "; ".join(row[self.key] for row in rows)

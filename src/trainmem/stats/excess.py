@@ -10,7 +10,7 @@ from scipy.special import stdtr, stdtrit
 from trainmem.stats.effect import LEAST_MARGIN, effect_of
 
 PARTS = 16  # disjoint parts of a probe, whose spread gives its sampling error
-CAP = 10  # margins; see `Excess.effect`
+CAP = 10  # margins; see `Excess.shown_harm`
 HARDLY = 0.7  # of a variance; a ratio above this is too often chance
 _FACTORS = (1, 2, 4, 8, 16, 32, 64)
 
@@ -75,8 +75,8 @@ class Excess:
         directions = residuals[:, norms > 0] / norms[norms > 0]
         return float(np.arccos((directions[:, 1:] * directions[:, :-1]).sum(0).clip(-1, 1)).sum())
 
-    def effect(self, margin: float, noise_floor: float = 0.0) -> str:
-        """Harmless is a claim about every step, so one test for each step is enough for it.
+    def shown_harm(self, margin: float) -> np.ndarray:
+        """The lower bound that `harmful` rests on.
 
         A loss that blows up in a few units would widen the interval until nothing is shown. So
         harm may also be shown on values cut off at `CAP` margins, whose mean is no larger.
@@ -87,7 +87,12 @@ class Excess:
             shrunk = capped.mean(axis=0).clip(0) / np.where(self.mean > 0, self.mean, 1)
             parts = self.parts * np.where(self.mean > 0, shrunk, 1)
             low = np.fmax(low, replace(self, units=capped, parts=parts).floor())
-        return effect_of(low - noise_floor, self.interval()[1] + noise_floor, margin)
+        return low
+
+    def effect(self, margin: float, noise_floor: float = 0.0) -> str:
+        """Harmless is a claim about every step, so one test for each step is enough for it."""
+        low, high = self.shown_harm(margin), self.interval()[1]
+        return effect_of(low - noise_floor, high + noise_floor, margin)
 
     def settled_by(self, margin: float, noise_floor: float = 0.0) -> tuple[int, int] | None:
         """The least multiples of the units and probe rows that decide, if the means stay."""
