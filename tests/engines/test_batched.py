@@ -11,7 +11,7 @@ import toys
 from torch import nn
 
 import trainmem as tm
-from trainmem.engines.batched import ELEMENTWISE
+from trainmem.engines.batchable import ELEMENTWISE
 from trainmem.runner import engine_choice as choice
 
 

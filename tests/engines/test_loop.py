@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler as schedules
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import trainmem as tm
-from trainmem.engines.loop import borrowed
+from trainmem.engines.borrowing import borrowed
 from trainmem.engines.phase import Draw
 from trainmem.state import frozen
 

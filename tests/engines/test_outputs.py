@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import trainmem as tm
-from trainmem.engines.loop import borrowed
+from trainmem.engines.borrowing import borrowed
 
 
 def network(width, *last):

@@ -13,7 +13,7 @@ import toys
 from torch import nn, optim
 
 import trainmem as tm
-from trainmem.engines.loop import borrowed
+from trainmem.engines.borrowing import borrowed
 from trainmem.engines.phase import Draw
 
 

@@ -6,7 +6,6 @@ every optimizer that treats each element of a parameter alone.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice, pairwise
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -15,25 +14,20 @@ from torch import Tensor, nn, optim
 from torch.func import functional_call, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from trainmem.engines.batchable import NotBatchable, check_batchable, common_steps
 from trainmem.engines.batches import private_copy
 from trainmem.engines.engine import Engine, Reading, Watch
 from trainmem.engines.layout import RowsLast
-from trainmem.engines.learner import Learner
 from trainmem.engines.loop import LoopEngine, alike, check_horizon
-from trainmem.engines.phase import Draw, Phase, Step, overridden, steps
+from trainmem.engines.phase import Draw, Phase, Step, overridden
 from trainmem.engines.probe import Chunk, unmasked
 from trainmem.engines.scoring import Scorer, evaluating, scores
+from trainmem.engines.stacking import filled, stack
 from trainmem.state.carriers import Key
 from trainmem.state.compare import identical
-from trainmem.state.distances import float64_device, widened
-from trainmem.state.optimizers import held_parameters
+from trainmem.state.distances import widened
 from trainmem.state.snapshot import State, capture
-from trainmem.state.values import map_leaves
 
-ELEMENTWISE = (
-    *(optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad, optim.Adadelta),
-    *(optim.Adamax, optim.NAdam, optim.RAdam, optim.Rprop, optim.ASGD),
-)
 _COMMON_SLOTS = ("step", "mu_product", "eta", "mu")  # functions of the step count alone
 # The other carriers are read from the live objects, which all replicas share.
 _BATCHED = ("weights", "buffers", "gradients", "optimizer", "schedule")
@@ -41,34 +35,6 @@ PROBE_ROWS = 2**14  # of all replicas in one forward pass
 
 Tensors = dict[Key, Tensor]
 Groups = list[list[dict[str, Any]]]  # the hyperparameters of each optimizer's groups
-
-
-class NotBatchable(Exception):
-    """The message completes "The batched engine cannot run this, because ..."."""
-
-
-def check_batchable(learner: Learner) -> None:
-    parts = {
-        "a custom step": learner.step,
-        "a scaler or autocast": learner.scaler or learner.autocast,
-        "a source of data": learner.data is not None,
-        "an average or extras": learner.average is not None or learner.extras,
-        "gradient accumulation": learner.accumulate > 1,
-        "snapshots off the device": learner.snapshots != "device",
-    }
-    for name, present in parts.items():
-        if present:
-            raise NotBatchable(f"the Learner has {name}")
-    own = {id(parameter) for parameter in learner.model.parameters()}
-    for optimizer in learner.optimizers:
-        if type(optimizer) not in ELEMENTWISE:
-            raise NotBatchable(
-                f"{type(optimizer).__name__} is not known to work element by element"
-            )
-        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
-            raise NotBatchable("the optimizer has step hooks")
-        if not all(id(parameter) in own for parameter in held_parameters(optimizer)):
-            raise NotBatchable("the optimizer trains tensors outside the model")
 
 
 class _Caller(nn.Module):
@@ -141,11 +107,11 @@ class BatchedEngine(Engine):
     def track(
         self, state: State, phases: Sequence[Phase], draw: Draw, watch: Watch
     ) -> tuple[np.ndarray, State | None]:
-        groups, schedule = self._schedule(state, _common_steps(phases))
+        groups, schedule = self._schedule(state, common_steps(phases))
         if self.loop.device.type == "cpu":
             _keep_freed_memory()
             groups = list(map(self._fused, groups)) if watch.may_fuse else groups
-        batches = (_stack(column, self.loop.device) for column in zip(*phases, strict=True))
+        batches = (stack(column, self.loop.device) for column in zip(*phases, strict=True))
         stepping = self._stepping(state, None, batches, groups)
         values: Mapping[Key, Any] = state
         found = []
@@ -187,8 +153,8 @@ class BatchedEngine(Engine):
         return max(1, PROBE_ROWS // rows) if self.loop.device.type == "cpu" else None
 
     def advance(self, states: Sequence[State], phases: Sequence[Phase], draw: Draw) -> list[State]:
-        plan = _common_steps(phases)
-        batches = [_stack(column, self.loop.device) for column in zip(*phases, strict=True)]
+        plan = common_steps(phases)
+        batches = [stack(column, self.loop.device) for column in zip(*phases, strict=True)]
         ends = {}
         schedules: list[tuple[Any, tuple[list[Groups], dict[Key, Any]]]] = []
         for family in alike(states):
@@ -225,7 +191,7 @@ class BatchedEngine(Engine):
         template, stacked = batch
 
         def loss(model: nn.Module, *own: Tensor) -> Tensor:
-            return self.learner.loss(model, _filled(template, own))
+            return self.learner.loss(model, filled(template, own))
 
         total = self._each_replica(loss, {**weights, **buffers}, stacked).sum()
         found = torch.autograd.grad(total, list(weights.values()), allow_unused=True)
@@ -346,57 +312,3 @@ def _laid_out(gradient: Tensor, shared: bool) -> Tensor:
 
 def _fields(group: dict[str, Any]) -> dict[str, Any]:
     return {field: _dense(value) for field, value in group.items() if field != "params"}
-
-
-def _common_steps(phases: Sequence[Phase]) -> list[Step]:
-    first = phases[0]
-    if any(
-        (len(p), p.overrides, p._factors) != (len(first), first.overrides, first._factors)
-        for p in phases
-    ):
-        raise NotBatchable("the repeats differ in their number of steps or their hyperparameters")
-    return steps(first)
-
-
-class _Slot:
-    """Marks where a replica's own tensor goes in a batch."""
-
-
-def _stack(batches: Sequence[Any], device: torch.device) -> tuple[Any, list[Tensor]]:
-    """One batch's structure with slots in it, and for each slot the replicas' tensors, stacked."""
-    columns, stacked = _columns(batches), []
-
-    def slot(first: Any) -> Any:
-        column = next(columns)
-        if isinstance(first, Tensor):
-            if any(getattr(other, "shape", None) != first.shape for other in column):
-                raise NotBatchable("the repeats' batches differ in shape")
-            stacked.append(torch.stack(list(column)).to(device))
-        elif all(identical(first, other) for other in column):
-            return first
-        elif all(isinstance(number, Real) for number in column):
-            numbers = torch.as_tensor(np.array(column))
-            narrow = numbers.is_floating_point() and float64_device(device) != device
-            stacked.append((numbers.float() if narrow else numbers).to(device))
-        else:
-            raise NotBatchable(f"the batches hold {type(first).__name__} values, not tensors")
-        return _Slot
-
-    return map_leaves(slot, batches[0]), stacked
-
-
-def _columns(values: Sequence[Any]) -> Iterator[Sequence[Any]]:
-    """For each leaf of the first value, that leaf of all of them."""
-    first = values[0]
-    if isinstance(first, Tensor) or not isinstance(first, Mapping | list | tuple):
-        yield values
-        return
-    if any(type(value) is not type(first) or len(value) != len(first) for value in values):
-        raise NotBatchable("the repeats' batches differ in structure")
-    for place in first if isinstance(first, Mapping) else range(len(first)):
-        yield from _columns([value[place] for value in values])
-
-
-def _filled(template: Any, own: Sequence[Tensor]) -> Any:
-    remaining = iter(own)
-    return map_leaves(lambda leaf: next(remaining).clone() if leaf is _Slot else leaf, template)

@@ -1,97 +1,38 @@
 """The reference engine: restore a state into the user's own objects, and run their real step."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 from torch.optim.lr_scheduler import OneCycleLR
 
 from trainmem.engines.batches import default_loss, private_copy
 from trainmem.engines.engine import SKIPPED, Engine, Reading, Watch, groups
 from trainmem.engines.learner import Learner
-from trainmem.engines.live import attributes_restored, measuring
-from trainmem.engines.one_rank import on_one_rank
 from trainmem.engines.outputs import kind_of_outputs
 from trainmem.engines.phase import Draw, Phase, Step, overridden, steps
 from trainmem.engines.probe import Chunk, cache_sized, check_together, examine, trial_loss, unmasked
+from trainmem.engines.resetting import Resetter
 from trainmem.engines.scoring import Scorer, evaluating, scores
-from trainmem.engines.source import NEXT, endless, generator_adapters_of, loader_preserved
+from trainmem.engines.source import NEXT, endless, generator_adapters_of
 from trainmem.engines.stepping import Stepper
 from trainmem.errors import InputError, check_choice
-from trainmem.state import optimizer_reset
-from trainmem.state.carriers import Key, as_selectors, check_slots, select
+from trainmem.state.carriers import Key
 from trainmem.state.compare import identical
 from trainmem.state.frozen import FrozenAdapter
-from trainmem.state.inventory import as_list
 from trainmem.state.objects import helper_adapters
 from trainmem.state.optimizers import OptimizerAdapter, with_modes
-from trainmem.state.rng import generator_adapters, preserved, reseed, seed_for
+from trainmem.state.rng import generator_adapters, reseed, seed_for
 from trainmem.state.snapshot import Adapter, State, capture, restore
 from trainmem.state.storage import Place
 from trainmem.state.values import tensors
 from trainmem.stats.excess import PARTS
 
-SATURATED = 1e-3  # the default margin of the total variation
 _NOT_READ_BY_A_GRADIENT = ("optimizer", "schedule")
-
-
-@contextmanager
-def borrowed(
-    learner: Learner,
-    probe: Sequence[Any],
-    metrics: Sequence[str] | None = None,
-    sample: Sequence[Any] = (),
-) -> Iterator["LoopEngine"]:
-    """A loop engine for the learner, whose state is restored however the block ends.
-
-    `sample` holds a training batch, if one is at hand, to show what the loss expects.
-    """
-    with ExitStack() as stack:
-        # The caller may be inside any of these, as a callback often is.
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(_outside_autocast(learner.device.type))
-        stack.enter_context(preserved(learner.generators))
-        stack.enter_context(attributes_restored(_all_modules(learner)))
-        stack.enter_context(measuring())
-        remarks = stack.enter_context(on_one_rank(learner, _all_modules(learner)))
-        stack.enter_context(loader_preserved(learner.data))
-        engine = LoopEngine(learner, sample)
-        stack.callback(engine.restore_base)
-        engine.probe_batches = probe
-        engine.sample = [
-            engine.batch_after(engine.base, 1) if batch is NEXT else batch for batch in sample
-        ]
-        engine.choose_metrics(metrics, probe)
-        engine.remarks += remarks
-        engine.probe, engine.first_reading = engine.examine(probe)
-        yield engine
-        engine.frozen.check()
-
-
-def _all_modules(learner: Learner) -> list[nn.Module]:
-    return [child for module in learner.modules.values() for child in module.modules()]
-
-
-@contextmanager
-def _outside_autocast(device: str) -> Iterator[None]:
-    """Not `autocast(enabled=False)`: within any such block, casts of old weights stay cached."""
-    enabled, depth = torch.is_autocast_enabled(device), torch.autocast_increment_nesting()
-    torch.set_autocast_enabled(device, False)
-    for _ in range(depth):
-        torch.autocast_decrement_nesting()
-    try:
-        yield
-    finally:
-        torch.set_autocast_enabled(device, enabled)
-        for _ in range(depth - 1):
-            torch.autocast_increment_nesting()
 
 
 class LoopEngine(Engine):
@@ -106,7 +47,7 @@ class LoopEngine(Engine):
         self.adapters = self.new_adapters()
         self.optimizers = [a for a in self.adapters if isinstance(a, OptimizerAdapter)]
         self._feed = endless(learner.data)
-        self._resets: dict[str, optimizer_reset.OptimizerReset] = {}
+        self._resetter = Resetter(self)
         self.generators = list(learner.generators.values())
         self.swapping = [each for o in learner.optimizers for each in with_modes(o)]
         self._shares: bool | None = learner.loss is default_loss or None
@@ -212,7 +153,7 @@ class LoopEngine(Engine):
                     table[:, index] = self._scores(watch.scorers)
                 else:
                     stepping = self._stepping(state := self.capture(skipped), plan[done:], draw)
-                    self._load_for_evaluation(state)
+                    self.load_for_evaluation(state)
                     table[:, index] = self._scores(watch.scorers)
                     self.load(state)
             except Exception:  # a loss or an optimizer may refuse what is not finite
@@ -274,52 +215,14 @@ class LoopEngine(Engine):
         return shared if self._shares else None
 
     def reset(self, state: State, carriers: str | Iterable[str]) -> State:
-        selectors = as_selectors(carriers)
-        check_slots({**self.base, **state}, selectors)
-        chosen = select({**self.base, **state}, selectors)
-        state = state.take_keys([k for k in chosen if k.carrier != "optimizer"], source=self.base)
-        state = state.take_keys(
-            [k for k in chosen if k.carrier == "gradients" and k.slot], source=State({})
-        )
-        for adapter in self.optimizers:
-            own = {key for key in state.only("optimizer") if _belongs(key, adapter)}
-            if own <= set(chosen) and (own or "optimizer" in selectors):
-                state = self._fresh(state, adapter, own)
-            elif some := own & set(chosen):
-                optimizer_reset.warn_if_unbalanced(
-                    {key.slot for key in some}, {key.slot for key in own}
-                )
-                starts = {
-                    key: optimizer_reset.slot_at_start(key, state[key], adapter) for key in some
-                }
-                state = State({**state, **self.place.copy(starts)})
-        return state
+        return self._resetter.reset(state, carriers)
 
-    def _fresh(self, state: State, adapter: OptimizerAdapter, own: set[Key]) -> State:
-        if optimizer_reset.starts_empty(adapter):
-            return state.take_keys(own, source=State({}))
-        load = partial(self._load_for_evaluation, state)  # the weights that one would save
-        if adapter.owner not in self._resets:
-            index = self.optimizers.index(adapter)
-            factory = self.learner.optimizer_factory and partial(self._new_optimizer, index)
-            self._resets[adapter.owner] = optimizer_reset.OptimizerReset(adapter, factory, load)
-        load()
-        self._resets[adapter.owner].apply()
-        return self._updated(state)
-
-    def _new_optimizer(self, index: int) -> Any:
-        assert self.learner.optimizer_factory is not None
-        built = as_list(self.learner.optimizer_factory(self.learner.model))
-        if len(built) != len(self.optimizers):
-            raise InputError(f"optimizer_factory must build {len(self.optimizers)} optimizer(s).")
-        return built[index]
-
-    def _updated(self, state: State) -> State:
+    def updated(self, state: State) -> State:
         """The live state, sharing with `state` the values that have not changed."""
         now = self.capture(state[SKIPPED])
         return state.take_keys(state.differences(now), source=now)
 
-    def _load_for_evaluation(self, state: State) -> None:
+    def load_for_evaluation(self, state: State) -> None:
         self.load(state)
         for optimizer in self.swapping:
             optimizer.eval()
@@ -327,8 +230,8 @@ class LoopEngine(Engine):
     def for_evaluation(self, state: State) -> State:
         if not self.swapping:
             return state
-        self._load_for_evaluation(state)
-        return self._updated(state)
+        self.load_for_evaluation(state)
+        return self.updated(state)
 
     def mix(self, state: State, taken: Mapping[Key, np.ndarray], source: State) -> State:
         return state.take_keys([key for key, mask in taken.items() if mask[0]], source=source)
@@ -336,7 +239,7 @@ class LoopEngine(Engine):
     @contextmanager
     def probing(self, state: State, seed: int = 0) -> Iterator[None]:
         """Eval mode. The modes are part of the state, so the next `load` puts each one back."""
-        self._load_for_evaluation(state)
+        self.load_for_evaluation(state)
         for module in self.learner.modules.values():
             module.eval()
         reseed(self.generators, seed)
@@ -370,30 +273,6 @@ class LoopEngine(Engine):
         chunks = [chunk for chunk in chunks if chunk.values]
         return chunks, self.read(self.base, next(groups(chunks)), False)
 
-    def cautions(self) -> list[str]:
-        return self._eval_mode() + self._saturation()
-
-    def _saturation(self) -> list[str]:
-        rows = [len(chunk.examples) for chunk in self.probe]
-        if not np.average([chunk.uncertainty for chunk in self.probe], weights=rows) < SATURATED:
-            return []
-        return [
-            "The distance is saturated: on the probe the model gives its likeliest class a mean "
-            f"probability above {1 - SATURATED:g}, so large changes in the outputs show as almost "
-            "none. If they are not logits, or to compare the logits, pass outputs='values'; or "
-            "use a harder probe."
-        ]
-
-    def _eval_mode(self) -> list[str]:
-        self.load(self.base)
-        layers = list(self.learner.model.modules())
-        if self.learner.step or any(m.training for m in layers) or not any(map(_has_modes, layers)):
-            return []
-        return [
-            "The whole model is in eval mode, so its steps run without dropout and with frozen "
-            "BatchNorm statistics; call model.train() first unless that is how it trains."
-        ]
-
 
 def alike(states: Sequence[State]) -> list[list[State]]:
     """The distinct states, in families that differ only in what no gradient depends on."""
@@ -424,15 +303,6 @@ def check_horizon(learner: Learner, plan: Sequence[Step]) -> None:
 
 def _scale(learner: Learner) -> float:
     return learner.scaler.get_scale() if learner.scaler else 1.0
-
-
-def _belongs(key: Key, adapter: OptimizerAdapter) -> bool:
-    return key.owner == adapter.owner or key.owner.startswith(f"{adapter.owner}.")
-
-
-def _has_modes(module: nn.Module) -> bool:
-    drops = isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0
-    return drops or getattr(module, "track_running_stats", False)
 
 
 def _checked_metrics(metrics: Sequence[str] | None, outputs: str) -> tuple[str, ...]:

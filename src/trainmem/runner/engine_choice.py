@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from trainmem.engines.batched import BatchedEngine, NotBatchable, check_batchable
+from trainmem.engines.batchable import NotBatchable, check_batchable
+from trainmem.engines.batched import BatchedEngine
 from trainmem.engines.batches import private_copy
 from trainmem.engines.engine import Engine, groups
 from trainmem.engines.loop import LoopEngine

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from trainmem.engines.loop import borrowed
+from trainmem.engines.borrowing import borrowed
 from trainmem.errors import warn
 from trainmem.runner.counts import Counts
 from trainmem.runner.description import model_fingerprint

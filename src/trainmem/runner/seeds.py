@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 import pandas as pd
 import torch
 
-from trainmem.engines.batched import BatchedEngine, NotBatchable
+from trainmem.engines.batchable import NotBatchable
+from trainmem.engines.batched import BatchedEngine
+from trainmem.engines.borrowing import borrowed
 from trainmem.engines.engine import Engine
 from trainmem.engines.learner import Learner
-from trainmem.engines.loop import LoopEngine, borrowed
+from trainmem.engines.loop import LoopEngine
 from trainmem.errors import InputError
 from trainmem.runner import controls
+from trainmem.runner.cautions import setup_cautions
 from trainmem.runner.description import describe, model_fingerprint
 from trainmem.runner.engine_choice import Choice, Trial, choose, largest_floor, refusal, state_bytes
 from trainmem.runner.measurement import Branches, Drawn, Measurement
@@ -75,7 +78,7 @@ class SeedRun:
     ) -> None:
         self.job, self.loop, self.seed, self.repeats = job, loop, seed, repeats
         self._held = {repeats[0]: first}
-        self._cautions = loop.cautions() + job.measurement.prepare(loop)
+        self._cautions = setup_cautions(loop) + job.measurement.prepare(loop)
         self._trained = loop.base
         self.facts = facts or self._examine()
 

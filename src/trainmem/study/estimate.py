@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from trainmem.engines.loop import LoopEngine, borrowed
+from trainmem.engines.borrowing import borrowed
+from trainmem.engines.loop import LoopEngine
 from trainmem.engines.phase import Draw, Phase, steps
 from trainmem.runner.engine_choice import saved_sizes, state_bytes
 from trainmem.runner.seeds import threads
