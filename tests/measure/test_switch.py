@@ -93,6 +93,15 @@ def test_the_verdicts_are_those_of_impact_and_an_open_one_says_what_would_settle
     assert re.search(r"about \d+ repeats would settle it", " ".join(str(open_one).split()))
 
 
+def test_an_open_answer_names_a_choice_that_is_already_safe():
+    result = advice(1.0, noise=0.5, margin=0.054)  # the worst choice loses about that much
+    detail = result.findings()[0].detail
+    assert result.recommendation == "cannot tell"
+    assert "keep is safe: no other choice is better by 0.054" in detail
+    unsafe = advice(0.0, noise=3, repeats=3).findings()[0].detail
+    assert "keep has the lowest mean loss" in unsafe and "is safe" not in unsafe
+
+
 def test_curriculum_orders():
     def orders(rng):
         early, late = ([target(c + rng.normal(0, 0.01))] * 10 for c in (4, -2))

@@ -100,11 +100,14 @@ class SwitchResult(Result):
         return self._decision[0]
 
     @cached_property
+    def _failed(self) -> set[str]:
+        return set(self.summary.loc[self.summary["failed"] > 0, "choice"])
+
+    @cached_property
     def _decision(self) -> tuple[str, list[str], list[str]]:
         """The answer, the choices that remain, and those that are ruled out."""
         choices = list(self.frame["choice"].unique())
-        failed = set(self.summary.loc[self.summary["failed"] > 0, "choice"])
-        sound = [choice for choice in choices if choice not in failed]
+        sound = [choice for choice in choices if choice not in self._failed]
         if not sound or self.unsound(self.frame[self.frame["choice"].isin(sound)]):
             return NO_VERDICT, [], []
         table = self.contrasts[
@@ -162,8 +165,7 @@ class SwitchResult(Result):
                 "That is because "
                 f"{self.unsound(self.frame) or 'every choice had a repeat that was not finite'}.",
             )
-        failed = set(self.summary.loc[self.summary["failed"] > 0, "choice"])
-        named = (f"{choice} (not finite)" if choice in failed else choice for choice in out)
+        named = (f"{choice} (not finite)" if choice in self._failed else choice for choice in out)
         ruled_out = f" Ruled out: {', '.join(named)}." if out else ""
         if answer == "no practical difference":
             return (
@@ -181,11 +183,7 @@ class SwitchResult(Result):
                 f"What gains on one task loses on the other. The lowest loss: {lowest}.{ruled_out}",
             )
         if answer == "cannot tell":
-            return (
-                "Cannot tell.",
-                f"The intervals leave it open at a margin of {margin}: {self._cure(running)}."
-                f"{ruled_out}",
-            )
+            return "Cannot tell.", f"{self._open(running, margin)}.{ruled_out}"
         equals = f" As good: {', '.join(running[1:])}." if running[1:] else ""
         return (
             f"Choose: {answer}.",
@@ -193,16 +191,34 @@ class SwitchResult(Result):
             f"{equals}{ruled_out}",
         )
 
-    def _cure(self, running: list[str]) -> str:
-        """What would show the choice with the lowest mean loss to be no worse than the others."""
-        means = self.summary[self.summary["choice"].isin(running)].groupby("choice")["mean"].mean()
-        table = self.contrasts[self.contrasts["effect"] == "unclear"]
-        own = table[table["choice"] == means.idxmin()]
-        keys = (own if len(own) else table)[["task", "choice", "against"]].itertuples(index=False)
-        unclear = [self._excesses[tuple(key)] for key in keys]
-        if not unclear:
+    def _open(self, running: list[str], margin: str) -> str:
+        """What is known, the question that is still open, and what would settle that one."""
+        table = self.contrasts[~self.contrasts["against"].isin(self._failed)]
+        effects = {x: set(table.loc[table["choice"] == x, "effect"]) for x in running}
+        means = self.summary.groupby("choice")["mean"].mean()
+        leader = min(running, key=means.__getitem__)
+        unclear = table[table["choice"].isin(running) & (table["effect"] == "unclear")]
+        if safe := [x for x in running if effects[x] == {"harmless"}]:
+            known = (
+                f"But {safe[0]} is safe: no other choice is better by {margin} in loss on any "
+                "task. Whether another is worse by that much is open"
+            )
+        elif "unclear" in effects[leader]:
+            unclear = unclear[unclear["choice"] == leader]
+            known = (
+                f"So far {leader} has the lowest mean loss. Whether it is within {margin} of every "
+                "other choice is open"
+            )
+        else:
+            known = f"The intervals leave it open at a margin of {margin}"
+        return f"{known}: {self._cure(unclear)}"
+
+    def _cure(self, unclear: pd.DataFrame) -> str:
+        if unclear.empty:
             return "no choice is within the margin of all the others, so try a wider margin="
-        return self.what_would_settle(unclear, self.margin(), self.noise_floor.get("loss", 0))
+        keys = unclear[["task", "choice", "against"]].itertuples(index=False)
+        excesses = [self._excesses[tuple(key)] for key in keys]
+        return self.what_would_settle(excesses, self.margin(), self.noise_floor.get("loss", 0))
 
     def sections(self) -> list[Section]:
         first, floor = self.frame["choice"].iloc[0], self.noise_floor.get("loss", 0)
@@ -239,7 +255,8 @@ class SwitchResult(Result):
                 self.margin(),
                 "margin",
             )
-            figures.append((figure, f"Each dot is one {self.unit}."))
+            bars = "The bars leave out the probe's error; the table of paired differences decides."
+            figures.append((figure, f"Each dot is one {self.unit}. {bars}"))
         order = {choice: index for index, choice in enumerate(self.frame["choice"].unique())}
         once = self.contrasts[
             self.contrasts["choice"].map(order) > self.contrasts["against"].map(order)
