@@ -334,7 +334,7 @@ class Result(Report):
             "phases": listing(manifest["phases"]),
             "probe": listing(manifest["probe"]),
             "data": listing(manifest["data"]),
-            "engine": f"{engine['name']} ({engine['reason']}), {engine['threads']} threads",
+            "engine": f"{engine['name']} ({engine['reason']}), threads {engine['threads']}",
             "device": manifest["device"],
             "versions": listing(manifest["versions"]),
         }

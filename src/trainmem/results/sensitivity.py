@@ -39,8 +39,9 @@ class SensitivityResult(Result):
 
     def findings(self) -> list[Finding]:
         limits = (
-            "Except for a switch's, other intervals treat the probe as fixed and leave this error "
-            f"out. It assumes that the probe's examples are independent. {self.scope()}"
+            "Intervals of distances treat the probe as fixed, and leave this error out; those of "
+            "impact, switch and order_cost include their own. The error assumes that the probe's "
+            f"examples are independent. {self.scope()}"
         )
         return [
             Finding(_QUESTION, *self._judgement()),
