@@ -57,8 +57,8 @@ def timed(function, *arguments, **options):
 
 
 def watched_run(name, ranks, trial_updates, seconds):
-    from trainmem.audit.commands import Command
-    from trainmem.audit.launcher import Launcher, Order
+    from trainmem.audit.running.commands import Command
+    from trainmem.audit.running.launcher import Launcher, Order
     from trainmem.script.protocol import SavePoint
 
     def words(updates, folder):

@@ -14,7 +14,7 @@ from audit.launchers import IN_A_FILE, OWN_STORE, PROGRAMS, SCRIPTS, launched, t
 from toys import needs_fsdp
 
 import trainmem as tm
-from trainmem.audit.wording import ranks_text
+from trainmem.report.text import ranks_text
 from trainmem.script.protocol import PLAN_VARIABLE
 
 SHARDING = [f"torch.distributed.{name}" for name in ("fsdp", "optim", "checkpoint.state_dict")]

@@ -2,7 +2,7 @@ from itertools import combinations
 
 import pytest
 
-from trainmem.audit.search import MOST_TRIALS, Outcome, Search, names_of
+from trainmem.audit.proving.search import MOST_TRIALS, Outcome, Search, names_of
 
 NAMES = list("abcdefg")
 

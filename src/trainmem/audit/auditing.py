@@ -10,17 +10,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainmem.audit.commands import DIR, Command
 from trainmem.audit.outcome import NOISE
 from trainmem.audit.result import Audit
+from trainmem.audit.running.commands import DIR, Command
 from trainmem.errors import InputError, check_choice, check_count
 from trainmem.script.events import FirstUpdate
 from trainmem.state.carriers import CARRIERS, WIRING
 
 if os.name == "posix":  # the rest needs what only POSIX has, and `_check` says so
     from trainmem.audit import thorough as further
-    from trainmem.audit.alignment import Aligned, Task, align
-    from trainmem.audit.launcher import Launcher
+    from trainmem.audit.running.alignment import Aligned, Task, align
+    from trainmem.audit.running.launcher import Launcher
     from trainmem.audit.verdict import judge
 
 Words = str | Sequence[str | os.PathLike[str]]

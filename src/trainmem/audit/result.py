@@ -3,8 +3,9 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from trainmem.audit import evidence, wording
 from trainmem.audit.outcome import Outcome
+from trainmem.audit.wording import evidence
+from trainmem.audit.wording import findings as wording
 from trainmem.report.base import BaseResult
 from trainmem.report.page import Finding, Section
 

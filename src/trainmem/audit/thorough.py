@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from trainmem.audit.alignment import Aligned, align
-from trainmem.audit.checks import NoSave
-from trainmem.audit.divergence import BitForBit, Divergence, update_of
+from trainmem.audit.judging.divergence import BitForBit, Divergence, update_of
 from trainmem.audit.outcome import Culprit, Damage
 from trainmem.audit.result import Audit
+from trainmem.audit.running.alignment import Aligned, align
+from trainmem.audit.running.checks import NoSave
 from trainmem.audit.verdict import judge
 from trainmem.script.events import Synced, Undone
 from trainmem.script.protocol import Suspect

@@ -4,14 +4,14 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from trainmem.audit import impact, investigation
-from trainmem.audit.alignment import Aligned, merge_lines
-from trainmem.audit.divergence import BitForBit, Divergence, Unrepeated, update_of
-from trainmem.audit.noise import window_of
+from trainmem.audit.judging.divergence import BitForBit, Divergence, Unrepeated, update_of
+from trainmem.audit.judging.noise import window_of
 from trainmem.audit.outcome import Damage
-from trainmem.audit.proof import Proof
+from trainmem.audit.proving import impact, investigation
+from trainmem.audit.proving.proof import Proof
 from trainmem.audit.result import Audit
-from trainmem.audit.runs import Run
+from trainmem.audit.running.alignment import Aligned, merge_lines
+from trainmem.audit.running.runs import Run
 from trainmem.script.events import Compared, DamageMeasured, Recorded
 
 _LOSS_POINTS, _LOSS_BEFORE = 1000, 20  # of the curves that the result keeps

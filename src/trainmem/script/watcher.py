@@ -8,14 +8,14 @@ from typing import Any
 
 from torch import nn
 
+from trainmem.observe.tracking.lines import Tracer
+from trainmem.observe.tracking.records import UpdateRecord
 from trainmem.script.events import StoppedEarly, Update, Usage
 from trainmem.script.process.identity import Process
 from trainmem.script.process.imports import ImportReport
 from trainmem.script.protocol import Line
 from trainmem.script.roles import ROLES
-from trainmem.script.tracking.lines import Tracer
 from trainmem.script.tracking.loads import LoadTracker
-from trainmem.script.tracking.records import UpdateRecord
 from trainmem.script.tracking.saves import SaveTracker
 from trainmem.script.tracking.updates import UpdateTracker
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainmem.observe.discovery.access_paths import Scope
+from trainmem.observe.discovery.layout import Layout
+from trainmem.observe.discovery.live import Live, global_adapters
+from trainmem.observe.tracking.passes import data_in
 from trainmem.script.actions.snapshots import Store
-from trainmem.script.discovery.access_paths import Scope
-from trainmem.script.discovery.layout import Layout
-from trainmem.script.discovery.live import Live, global_adapters
 from trainmem.script.process.identity import Process
 from trainmem.script.protocol import BATCH_ORDER
-from trainmem.script.tracking.passes import data_in
 from trainmem.state.values import copied, map_leaves
 
 _MOST_BYTES = 4 * 2**30

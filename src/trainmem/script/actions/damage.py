@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainmem.observe.discovery.walk import is_plain
+from trainmem.observe.tracking.records import UpdateRecord
 from trainmem.script.actions.snapshots import Store
-from trainmem.script.discovery.walk import is_plain
 from trainmem.script.events import DamageMeasured
 from trainmem.script.process.identity import Process
-from trainmem.script.tracking.records import UpdateRecord
 from trainmem.state import distances
 from trainmem.state.compare import distance
 from trainmem.state.in_place import write_into

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from trainmem.observe.discovery.access_paths import label
+from trainmem.observe.discovery.links import SAME_OBJECT
+from trainmem.observe.discovery.live import Live
 from trainmem.script.actions.snapshots import Snapshot
-from trainmem.script.discovery.access_paths import label
-from trainmem.script.discovery.links import SAME_OBJECT
-from trainmem.script.discovery.live import Live
 from trainmem.script.protocol import Suspect
 from trainmem.state.carriers import WIRING, Key
 from trainmem.state.checksums import checksum

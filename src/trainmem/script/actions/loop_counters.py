@@ -6,7 +6,7 @@ from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any
 
-from trainmem.script.discovery.access_paths import function_of, module_of
+from trainmem.observe.discovery.access_paths import function_of, module_of
 
 
 class LoopCounters:

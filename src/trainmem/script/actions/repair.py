@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from trainmem.observe.discovery.layout import Layout
+from trainmem.observe.discovery.live import Live
+from trainmem.observe.discovery.uses import names_in_use
 from trainmem.script.actions.describe import BATCH, described
 from trainmem.script.actions.snapshots import Snapshot
-from trainmem.script.discovery.layout import Layout
-from trainmem.script.discovery.live import Live
-from trainmem.script.discovery.uses import names_in_use
 from trainmem.script.protocol import Lost, Suspect
 from trainmem.state.carriers import WIRING, Key
 from trainmem.state.compare import differing

@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainmem.observe.tracking.averages import Averages
+from trainmem.observe.tracking.records import UpdateRecord
 from trainmem.script.actions.snapshots import Store
 from trainmem.script.events import Recorded, Replayed
 from trainmem.script.process.identity import Process
 from trainmem.script.protocol import SKETCH
-from trainmem.script.tracking.averages import Averages
-from trainmem.script.tracking.records import UpdateRecord
 from trainmem.script.tracking.updates import only_creates_slots
 from trainmem.state.compare import identical
 from trainmem.state.in_place import write_into

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainmem.script.discovery.layout import Layout
-from trainmem.script.discovery.live import Live
+from trainmem.observe.discovery.layout import Layout
+from trainmem.observe.discovery.live import Live
 from trainmem.state.carriers import Key
 from trainmem.state.checksums import checksum
 from trainmem.state.values import HOME, local, map_leaves

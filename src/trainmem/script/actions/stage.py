@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from trainmem.errors import InputError
+from trainmem.observe.discovery.live import Live, global_adapters
 from trainmem.script.actions.describe import resumed_value
 from trainmem.script.actions.snapshots import Snapshot
-from trainmem.script.discovery.live import Live, global_adapters
 from trainmem.script.protocol import Lost
 from trainmem.script.tracking.loads import LoadTracker
 from trainmem.state.carriers import Key

@@ -4,11 +4,11 @@ import sys
 from types import FrameType
 from typing import Any
 
+from trainmem.observe.discovery.access_paths import Scope, function_of, is_library, module_of, stack
+from trainmem.observe.discovery.layout import survey
+from trainmem.observe.discovery.live import Live
 from trainmem.script.actions.repair import compare, repair
 from trainmem.script.actions.snapshots import Snapshot
-from trainmem.script.discovery.access_paths import Scope, function_of, is_library, module_of, stack
-from trainmem.script.discovery.layout import survey
-from trainmem.script.discovery.live import Live
 from trainmem.script.events import Undone
 from trainmem.script.process.identity import Process
 from trainmem.state.storage import Place

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from trainmem.script.discovery.access_paths import (
+from trainmem.observe.discovery.access_paths import (
     is_installed,
     is_library,
     module_of,

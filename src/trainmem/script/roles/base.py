@@ -6,15 +6,15 @@ from typing import Any
 
 from torch import nn
 
+from trainmem.observe.discovery.access_paths import Scope
+from trainmem.observe.discovery.live import Live, global_adapters
+from trainmem.observe.tracking.averages import Averages
+from trainmem.observe.tracking.records import UpdateRecord
 from trainmem.script.actions.batches import Batches
 from trainmem.script.actions.replay import Replay
 from trainmem.script.actions.snapshots import Snapshot, Store
-from trainmem.script.discovery.access_paths import Scope
-from trainmem.script.discovery.live import Live, global_adapters
 from trainmem.script.process.identity import Process
 from trainmem.script.protocol import Line
-from trainmem.script.tracking.averages import Averages
-from trainmem.script.tracking.records import UpdateRecord
 from trainmem.state.compare import identical
 
 

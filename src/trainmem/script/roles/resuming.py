@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainmem.observe.discovery.live import TORCH_GENERATOR, Live
+from trainmem.observe.tracking.records import UpdateRecord
 from trainmem.script.actions.batches import swapped
 from trainmem.script.actions.damage import WeightSnapshots
 from trainmem.script.actions.loop_counters import LoopCounters
@@ -14,11 +16,9 @@ from trainmem.script.actions.repair import compare, repair, suspect_of
 from trainmem.script.actions.replay import Replayer
 from trainmem.script.actions.snapshots import Snapshot
 from trainmem.script.actions.stage import explain
-from trainmem.script.discovery.live import TORCH_GENERATOR, Live
 from trainmem.script.events import Compared, Repaired
 from trainmem.script.protocol import Line, Suspect
 from trainmem.script.roles.base import Role, agreeing_generators
-from trainmem.script.tracking.records import UpdateRecord
 from trainmem.state.rng import global_generators, reseed
 
 

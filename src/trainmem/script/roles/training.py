@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainmem.observe.discovery.access_paths import Scope, users_line
+from trainmem.observe.discovery.layout import survey
+from trainmem.observe.discovery.live import Live
+from trainmem.observe.tracking.records import UpdateRecord
 from trainmem.script.actions.damage import WeightSnapshots
 from trainmem.script.actions.repair import compare, repair, suspect_of
 from trainmem.script.actions.replay import ReplayRecorder
 from trainmem.script.actions.snapshots import Snapshot, starting_checksums
 from trainmem.script.actions.undo_save import SaveUndoer
-from trainmem.script.discovery.access_paths import Scope, users_line
-from trainmem.script.discovery.layout import survey
-from trainmem.script.discovery.live import Live
 from trainmem.script.events import Compared, Kept, SaveFound
 from trainmem.script.protocol import Line, SavePoint
 from trainmem.script.roles.base import Role
-from trainmem.script.tracking.records import UpdateRecord
 from trainmem.state.checksums import checksum
 
 # What rounding noise reaches, and what does not move between a save and the next forward pass.

@@ -1,1 +1,1 @@
-"""Follow the script's updates, forward passes, saves and loads."""
+"""Follow the script's updates, saves and loads."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainmem.checkpoints.formats import is_checkpoint
-from trainmem.script.discovery.access_paths import users_line
+from trainmem.observe.discovery.access_paths import users_line
 from trainmem.script.process.identity import Process
 from trainmem.script.protocol import SavePoint
 

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from pathlib import Path
 
+from trainmem.observe.tracking.lines import Tracer
 from trainmem.script.events import Synced
 from trainmem.script.process.identity import Process
-from trainmem.script.tracking.lines import Tracer
 from trainmem.script.tracking.updates import UpdateTracker
 
 

@@ -8,12 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from trainmem.checkpoints.formats import is_checkpoint
-from trainmem.script.discovery.access_paths import users_line
+from trainmem.observe.discovery.access_paths import users_line
+from trainmem.observe.tracking.lines import Tracer
 from trainmem.script.events import Synced
 from trainmem.script.process.identity import Process
 from trainmem.script.protocol import SavePoint
 from trainmem.script.tracking.checkpoints import CheckpointTracker
-from trainmem.script.tracking.lines import Tracer
 from trainmem.script.tracking.updates import UpdateTracker
 from trainmem.state.values import map_leaves
 

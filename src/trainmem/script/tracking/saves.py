@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from trainmem.checkpoints.formats import is_checkpoint
-from trainmem.script.discovery.access_paths import users_line
+from trainmem.observe.discovery.access_paths import users_line
+from trainmem.observe.tracking.lines import Tracer
+from trainmem.observe.tracking.save_block import SaveBlock
 from trainmem.script.events import Holding, Saved, SaveFound, StoppedEarly, Synced
 from trainmem.script.process.identity import Process
 from trainmem.script.protocol import COPIED, SAVE_BEGAN, SavePoint
 from trainmem.script.tracking.background import BackgroundSaves
 from trainmem.script.tracking.checkpoints import CheckpointTracker
-from trainmem.script.tracking.lines import Tracer
-from trainmem.script.tracking.save_block import SaveBlock
 from trainmem.script.tracking.updates import UpdateTracker
 
 

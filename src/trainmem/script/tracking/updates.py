@@ -5,10 +5,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from trainmem.observe.tracking import passes
+from trainmem.observe.tracking.records import UpdateRecord
 from trainmem.script.events import FirstBackward, FirstUpdate, Started
 from trainmem.script.process.identity import Process
-from trainmem.script.tracking import passes
-from trainmem.script.tracking.records import UpdateRecord
 from trainmem.state.checksums import checksum
 from trainmem.state.optimizers import held_parameters
 from trainmem.state.values import local, tensors

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainmem.script.discovery.access_paths import function_of, stack
+from trainmem.observe.discovery.access_paths import function_of, stack
 from trainmem.state.checksums import checksum
 from trainmem.state.values import tensors
 

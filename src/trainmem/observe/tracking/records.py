@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainmem.script.tracking.passes import Pass
+from trainmem.observe.tracking.passes import Pass
 from trainmem.state.checksums import checksum, combined, tensor_checksum, tensor_checksums
 from trainmem.state.optimizers import held_parameters
 

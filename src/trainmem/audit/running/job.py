@@ -10,8 +10,8 @@ from typing import Any
 
 import psutil
 
-from trainmem.audit import processes
-from trainmem.audit.runs import Run
+from trainmem.audit.running import processes
+from trainmem.audit.running.runs import Run
 from trainmem.checkpoints.formats import is_checkpoint
 from trainmem.errors import InputError
 from trainmem.script.events import (

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainmem.script.discovery.access_paths import MISSING, AccessPath, Scope, follow
-from trainmem.script.discovery.layout import Layout
+from trainmem.observe.discovery.access_paths import MISSING, AccessPath, Scope, follow
+from trainmem.observe.discovery.layout import Layout
 from trainmem.state.checksums import combined, tensor_checksums
 from trainmem.state.in_place import address
 from trainmem.state.values import tensors

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from types import FrameType
 from typing import Any
 
-from trainmem.script.discovery.access_paths import function_of, stack
+from trainmem.observe.discovery.access_paths import function_of, stack
 
 _KEPT = 2000  # lines
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from trainmem.audit.runs import Run
+from trainmem.audit.running.runs import Run
 from trainmem.script.events import Started, Update
 
 # A difference counts once it reaches one of these. They are in the order of cause and effect.

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from trainmem.script.discovery.access_paths import function_of, is_library, module_of, stack
+from trainmem.observe.discovery.access_paths import function_of, is_library, module_of, stack
 
 
 class SaveBlock:

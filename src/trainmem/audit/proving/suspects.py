@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
-from trainmem.audit.runs import Run
+from trainmem.audit.running.runs import Run
 from trainmem.script.events import Compared, FirstBackward, Kept
 from trainmem.script.protocol import BATCH_ORDER, Suspect
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from trainmem.audit import checks
-from trainmem.audit.alignment import Aligned
-from trainmem.audit.divergence import OBSERVED, Judge
+from trainmem.audit.judging.divergence import OBSERVED, Judge
 from trainmem.audit.outcome import Culprit
-from trainmem.audit.runs import Run
-from trainmem.audit.search import Outcome, Search, Unit, names_of
-from trainmem.audit.suspects import Suspects
+from trainmem.audit.proving.search import Outcome, Search, Unit, names_of
+from trainmem.audit.proving.suspects import Suspects
+from trainmem.audit.running import checks
+from trainmem.audit.running.alignment import Aligned
+from trainmem.audit.running.runs import Run
 from trainmem.script.events import Repaired
 from trainmem.script.protocol import BATCH_ORDER, Suspect
 

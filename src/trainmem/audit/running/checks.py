@@ -4,9 +4,9 @@ import errno
 import os
 from typing import NoReturn
 
-from trainmem.audit.commands import Command
-from trainmem.audit.launcher import Launcher
-from trainmem.audit.runs import Run
+from trainmem.audit.running.commands import Command
+from trainmem.audit.running.launcher import Launcher
+from trainmem.audit.running.runs import Run
 from trainmem.errors import InputError
 from trainmem.script.events import Broken, FirstUpdate, Saved, Synced
 

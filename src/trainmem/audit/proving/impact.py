@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from trainmem.audit.noise import WithinNoise
+from trainmem.audit.judging.noise import WithinNoise
 from trainmem.audit.outcome import Culprit
-from trainmem.audit.proof import Proof
-from trainmem.audit.runs import Run
-from trainmem.audit.search import names_of
+from trainmem.audit.proving.proof import Proof
+from trainmem.audit.proving.search import names_of
+from trainmem.audit.running.runs import Run
 from trainmem.script.events import Update
 from trainmem.stats.effect import EFFECTS, LEAST_MARGIN, effect_of
 

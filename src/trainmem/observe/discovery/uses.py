@@ -9,7 +9,7 @@ import linecache
 import sys
 from collections.abc import Iterator
 
-from trainmem.script.discovery.access_paths import Scope, module_of, stack
+from trainmem.observe.discovery.access_paths import Scope, module_of, stack
 
 _OUTPUT_CALLS = ("print", "info", "debug", "warning", "log", "write", "add_scalar", "append")
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trainmem.audit import processes
+from trainmem.audit.running import processes
 from trainmem.script.protocol import SERVER_VARIABLE
 
 _PATIENCE = 120  # seconds for the imports

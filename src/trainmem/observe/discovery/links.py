@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from trainmem.script.discovery.access_paths import AccessPath, Scope, attributes, label
-from trainmem.script.discovery.walk import Found
+from trainmem.observe.discovery.access_paths import AccessPath, Scope, attributes, label
+from trainmem.observe.discovery.walk import Found
 from trainmem.state.carriers import WIRING, Key
 from trainmem.state.checksums import checksum
 from trainmem.state.optimizers import held_parameters

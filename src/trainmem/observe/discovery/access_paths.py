@@ -23,7 +23,7 @@ FRAMEWORKS = frozenset(
         *("transformers", "accelerate", "ignite", "hydra", "click", "typer", "fire", "absl"),
     }
 )
-_HERE = str(Path(__file__).parents[1])  # all of trainmem.script
+_HERE = tuple(str(Path(__file__).parents[2] / name) for name in ("observe", "script"))
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from trainmem.script.discovery.access_paths import MISSING, AccessPath, Scope, attributes
-from trainmem.script.discovery.layout import Layout, named_parameters
-from trainmem.script.discovery.links import LinkAdapter
-from trainmem.script.discovery.walk import Found, is_plain, kind_of, walk
-from trainmem.script.discovery.weight_copies import is_under
+from trainmem.observe.discovery.access_paths import MISSING, AccessPath, Scope, attributes
+from trainmem.observe.discovery.layout import Layout, named_parameters
+from trainmem.observe.discovery.links import LinkAdapter
+from trainmem.observe.discovery.walk import Found, is_plain, kind_of, walk
+from trainmem.observe.discovery.weight_copies import is_under
 from trainmem.state.carriers import WIRING, Key
 from trainmem.state.compare import identical
 from trainmem.state.in_place import laid_out_like

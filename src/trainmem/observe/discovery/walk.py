@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from trainmem.script.discovery import access_paths
-from trainmem.script.discovery.access_paths import AccessPath, Scope, Step
+from trainmem.observe.discovery import access_paths
+from trainmem.observe.discovery.access_paths import AccessPath, Scope, Step
 from trainmem.state import inventory
 from trainmem.state.in_place import address
 from trainmem.state.optimizers import is_optimizer

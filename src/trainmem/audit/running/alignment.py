@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from trainmem.audit import checks
-from trainmem.audit.commands import Command
-from trainmem.audit.divergence import Unrepeated
-from trainmem.audit.launcher import Launcher, Order
-from trainmem.audit.runs import Run
+from trainmem.audit.judging.divergence import Unrepeated
+from trainmem.audit.running import checks
+from trainmem.audit.running.commands import Command
+from trainmem.audit.running.launcher import Launcher, Order
+from trainmem.audit.running.runs import Run
 from trainmem.checkpoints.formats import is_checkpoint
 from trainmem.errors import InputError
 from trainmem.script.events import Saved, SaveFound, Synced

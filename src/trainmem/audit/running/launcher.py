@@ -16,11 +16,11 @@ from typing import Any
 
 import psutil
 
-from trainmem.audit import processes
-from trainmem.audit.commands import DIR, Command
-from trainmem.audit.job import Job
-from trainmem.audit.runs import Run
-from trainmem.audit.warm_start import Server
+from trainmem.audit.running import processes
+from trainmem.audit.running.commands import DIR, Command
+from trainmem.audit.running.job import Job
+from trainmem.audit.running.runs import Run
+from trainmem.audit.running.warm_start import Server
 from trainmem.errors import InputError
 from trainmem.script import protocol
 from trainmem.script.events import Attached, Imported, Kept, Note, Refused, Synced, Usage

@@ -7,14 +7,14 @@ two runs without affecting training. A carrier is a kind of state, such as "opti
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainmem.audit import checks
-from trainmem.audit.alignment import Aligned
-from trainmem.audit.divergence import BitForBit, Divergence, Judge, update_of
-from trainmem.audit.noise import TOO_NOISY, WithinNoise
+from trainmem.audit.judging.divergence import BitForBit, Divergence, Judge, update_of
+from trainmem.audit.judging.noise import TOO_NOISY, WithinNoise
 from trainmem.audit.outcome import Culprit
-from trainmem.audit.proof import Proof
-from trainmem.audit.runs import Run
-from trainmem.audit.suspects import gather
+from trainmem.audit.proving.proof import Proof
+from trainmem.audit.proving.suspects import gather
+from trainmem.audit.running import checks
+from trainmem.audit.running.alignment import Aligned
+from trainmem.audit.running.runs import Run
 from trainmem.script.events import Compared
 from trainmem.script.protocol import BATCH_ORDER
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainmem.audit.divergence import FIELDS, Divergence, differing_fields, in_length
-from trainmem.audit.runs import Run
+from trainmem.audit.judging.divergence import FIELDS, Divergence, differing_fields, in_length
+from trainmem.audit.running.runs import Run
 from trainmem.script.events import Recorded, Replayed
 from trainmem.script.protocol import SKETCH
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from trainmem.script.discovery.access_paths import Scope
-from trainmem.script.discovery.links import Link, find_links
-from trainmem.script.discovery.walk import Found, walk
-from trainmem.script.discovery.weight_copies import copied_modules, is_weight_copy
+from trainmem.observe.discovery.access_paths import Scope
+from trainmem.observe.discovery.links import Link, find_links
+from trainmem.observe.discovery.walk import Found, walk
+from trainmem.observe.discovery.weight_copies import copied_modules, is_weight_copy
 from trainmem.state.in_place import address
 from trainmem.state.optimizers import held_parameters
 from trainmem.state.values import leaves, local, tensors

@@ -1,0 +1,1 @@
+"""Find which lost state makes a resume differ, by resuming with suspects put back."""

@@ -1,0 +1,1 @@
+"""An audit's result as sentences, advice, figures and tables."""

@@ -1,0 +1,1 @@
+"""Follow the script's updates, forward passes, saves and loads."""
