@@ -1,6 +1,7 @@
 """The run that the fixtures named `full` hold. Its arithmetic is exact, so it repeats anywhere."""
 
 import random
+from types import SimpleNamespace
 
 import torch
 from torch import nn
@@ -33,6 +34,39 @@ def build():
         own[name] = own.pop(name, False)
     extras = {"sampler": Position(), "noise": random.Random(0)}
     return tm.Learner(model, optimizer, scheduler=scheduler, extras=extras)
+
+
+class Jittery(torch.optim.SGD):
+    def __init__(self, params):
+        super().__init__(params, lr=0.5)
+        self.rng = random.Random(1)
+        self.tally = SimpleNamespace(draws=0)
+
+    def step(self):
+        self.tally.draws += 1
+        self.param_groups[0]["params"][0].data += int(8 * self.rng.random()) + self.tally.draws
+
+
+class Stream:
+    def __init__(self):
+        self.rng = random.Random(2)
+
+    def __next__(self):
+        return torch.tensor([int(8 * self.rng.random()), 1.0])
+
+
+def build_with_helpers():
+    """The fixtures named `no-helpers` hold two steps of this run, without its helpers."""
+    model = build().model
+    return tm.Learner(model, Jittery(model.parameters()), data=Stream())
+
+
+def train_with_helpers(learner, folder, steps):
+    recorder = tm.Recorder(folder, learner)
+    for step in steps:
+        learner.optimizers[0].step()
+        recorder.log(step, next(learner.data))
+    return learner
 
 
 def train(learner, folder, steps):

@@ -45,6 +45,11 @@ def contents_of(checkpoint: Checkpoint) -> Contents:
     return contents
 
 
+def helper_paths(checkpoint: Checkpoint) -> list[str]:
+    saved = (pair for pair in checkpoint.parts().items() if isinstance(pair[1], SavedState))
+    return [_joined(name, key.path) for name, state in saved for key in state.helper_keys]
+
+
 def is_optimizer_state(value: Mapping[Any, Any]) -> bool:
     return "state" in value and "param_groups" in value
 

@@ -39,6 +39,13 @@ class Header:
 class SavedState(dict[Key, Any]):
     header: Header
 
+    @property
+    def helper_keys(self) -> list[Key]:
+        """Those of the objects inside optimizers and data sources, which older files lack."""
+        parts = {*self.header.parts, *(key.owner for key in self if key.carrier == "schedule")}
+        inside = (key for key in self if "." in key.owner and key.owner not in parts)
+        return [key for key in inside if key.carrier in ("optimizer", "data")]
+
 
 def write_state(
     path: Path, header: Header, entries: list[Any], tensors: Mapping[str, Tensor]

@@ -18,13 +18,12 @@ from trainmem.engines.phase import Draw, Phase, Step, overridden, steps
 from trainmem.engines.probe import Chunk, cache_sized, check_together, examine, trial_loss, unmasked
 from trainmem.engines.resetting import Resetter
 from trainmem.engines.scoring import Scorer, evaluating, scores
-from trainmem.engines.source import NEXT, endless, generator_adapters_of
+from trainmem.engines.source import NEXT, endless
 from trainmem.engines.stepping import Stepper
 from trainmem.errors import InputError, check_choice
 from trainmem.state.carriers import Key
 from trainmem.state.compare import identical
 from trainmem.state.frozen import FrozenAdapter
-from trainmem.state.objects import helper_adapters
 from trainmem.state.optimizers import OptimizerAdapter, with_modes
 from trainmem.state.rng import generator_adapters, reseed, seed_for
 from trainmem.state.snapshot import Adapter, State, capture, restore
@@ -54,10 +53,7 @@ class LoopEngine(Engine):
         self.base = self.capture(skipped=0)
 
     def new_adapters(self) -> list[Adapter]:
-        found = [*replace(self.learner.inventory, shared_once=True).adapters, self.frozen]
-        optimizers = [a for a in found if isinstance(a, OptimizerAdapter)]
-        helpers = [each for a in optimizers for each in helper_adapters(a)]
-        return [*found, *helpers, *generator_adapters_of(self.learner.data)]
+        return [*replace(self.learner.inventory, shared_once=True).adapters, self.frozen]
 
     def batch_after(self, state: State, count: int, first: int = 0) -> Any:
         """The last of `count` batches from the Learner's own source."""

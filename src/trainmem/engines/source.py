@@ -8,9 +8,8 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from trainmem.errors import InputError
-from trainmem.state.carriers import Key
 from trainmem.state.inventory import is_data_source
-from trainmem.state.rng import GENERATORS, GeneratorAdapter, preserved
+from trainmem.state.rng import GENERATORS, preserved
 
 NAME = "data"  # of the source among the Learner's extras
 NEXT = "the next batch of the Learner's data"  # stands for that batch in a phase
@@ -42,15 +41,6 @@ def endless(source: Any) -> Iterator[Any]:
             empty = 0
             yield batch
     raise InputError("The Learner's data ran out of batches; take fewer steps.")
-
-
-def generator_adapters_of(source: Any) -> list[GeneratorAdapter]:
-    """Without a `state_dict`, the generators in its attributes are part of its position."""
-    found = []
-    for name, live in ({} if hasattr(source, "state_dict") else _generators(source)).items():
-        found.append(adapter := GeneratorAdapter(live, name))
-        adapter.key = Key("data", f"{NAME}.{name}")
-    return found
 
 
 def _generators(source: Any) -> dict[str, Any]:

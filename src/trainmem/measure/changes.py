@@ -13,10 +13,11 @@ from trainmem.engines.editing import checkpoint_bytes, edited
 from trainmem.engines.learner import Learner
 from trainmem.engines.loop import LoopEngine
 from trainmem.engines.phase import Draw, Phase, scaled, window
-from trainmem.engines.source import NAME, generator_adapters_of
+from trainmem.engines.source import NAME
 from trainmem.results.excess import UNCHANGED, UNREAD
 from trainmem.runner.measurement import Branches
 from trainmem.state.carriers import Key
+from trainmem.state.inventory import helper_adapters, source_helpers
 from trainmem.state.objects import adapter_for
 from trainmem.state.optimizers import is_stock
 from trainmem.state.rng import seed_for
@@ -184,7 +185,7 @@ def _lose_position(learner: Learner) -> None:
             iter(learner.data)
         return
     new, live = (
-        [adapter_for(source, "data", NAME), *generator_adapters_of(source)]
+        [adapter_for(source, "data", NAME), *helper_adapters(source_helpers(source, NAME))]
         for source in (learner.data_factory(), learner.data)
     )
     restore(live, capture(new))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trainmem.checkpoints.contents import Contents, contents_of
+from trainmem.checkpoints.contents import Contents, contents_of, helper_paths
 from trainmem.checkpoints.names import common_prefix, match_names, plain_name
 from trainmem.checkpoints.on_demand import loaded
 from trainmem.checkpoints.rank_files import other_ranks
@@ -15,6 +15,7 @@ from trainmem.checkpoints.reader import Checkpoint, read_checkpoint
 from trainmem.errors import InputError
 from trainmem.records.result import Diff, Difference
 from trainmem.report.page import Finding
+from trainmem.report.text import first_few
 from trainmem.state.carriers import CARRIERS, ORDER
 from trainmem.state.compare import ABSENT, difference, distance
 
@@ -25,7 +26,13 @@ _MOST_NOTES = 5
 
 def compare_checkpoints(a: Path, b: Path, allow_pickle: bool, tolerance: float) -> Diff:
     first, second = (_opened(path, allow_pickle) for path in (a, b))
-    ours, theirs = (_with_other_ranks(checkpoint) for checkpoint in (first, second))
+    ours, helpers_a = _with_other_ranks(first)
+    theirs, helpers_b = _with_other_ranks(second)
+    # Earlier releases saved no helpers, which says nothing about the run.
+    unpaired = [] if helpers_a and helpers_b else helpers_a + helpers_b
+    for path in unpaired:
+        ours.pop(path, None)
+        theirs.pop(path, None)
     if first.is_distributed or second.is_distributed:  # such a save turns every key into text
         theirs = _renamed(theirs, match_names(ours, theirs, _with_keys_as_text))
     ours, theirs = _unwrapped(ours, theirs)
@@ -39,6 +46,8 @@ def compare_checkpoints(a: Path, b: Path, allow_pickle: bool, tolerance: float) 
     notes = [note for _, note in sorted(unread, key=lambda pair: pair[0] is None)]
     if more := notes[_MOST_NOTES:]:
         notes[_MOST_NOTES:] = [f"{len(more)} more files were not read as checkpoints."]
+    if unpaired:
+        notes.append(f"Only one file holds {first_few(unpaired, 3)}, so that was not compared.")
     return Diff(
         "checkpoints",
         str(a),
@@ -66,13 +75,15 @@ def _opened(path: Path, allow_pickle: bool) -> Checkpoint:
     return checkpoint
 
 
-def _with_other_ranks(checkpoint: Checkpoint) -> Contents:
-    """The path that was given to `save_state` stands for the files of all ranks."""
+def _with_other_ranks(checkpoint: Checkpoint) -> tuple[Contents, list[str]]:
+    """The contents and the helpers' paths. A path of `save_state` stands for all ranks' files."""
     contents = contents_of(checkpoint)
+    helpers = helper_paths(checkpoint)
     for rank, file in other_ranks(checkpoint).items():
-        own = contents_of(_opened(file, allow_pickle=False))
-        contents |= {f"rank {rank}: {path}": entry for path, entry in own.items()}
-    return contents
+        other = _opened(file, allow_pickle=False)
+        contents |= {f"rank {rank}: {path}": entry for path, entry in contents_of(other).items()}
+        helpers += [f"rank {rank}: {path}" for path in helper_paths(other)]
+    return contents, helpers
 
 
 def _unread(first: Checkpoint, second: Checkpoint) -> Iterator[tuple[Difference | None, str]]:

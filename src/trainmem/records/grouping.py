@@ -82,7 +82,7 @@ def _structure(inventory: Inventory) -> list[Any]:
     for optimizer in inventory.optimizers:
         for each in (optimizer, *innermost(optimizer)):
             found += map(id, (each, *held_parameters(each)))
-    return found
+    return found + [id(helper) for _, _, helper in inventory.helpers]
 
 
 def _split(attributes: list[tuple[str, Any]]) -> tuple[list[Any], str]:

@@ -21,12 +21,13 @@ class Placement:
         self._inventory, self._live = inventory, live
         weights = [value for key, value in live.items() if key.carrier == "weights"]
         self._devices = list(dict.fromkeys(weight.device for weight in weights))
+        self._helpers = {owner for _, owner, _ in inventory.helpers}
         self._meshes = Meshes(tensors(list(live.values())))
 
     def on_reading(self, key: Key, tensor: Tensor, saved_from: str, sharding: Any) -> Tensor:
         if sharding is not None:
             return self._meshes.rebuilt(tensor, sharding)
-        is_slot = key.carrier == "optimizer" and key.name
+        is_slot = key.carrier == "optimizer" and key.name and key.owner not in self._helpers
         if is_slot or key.carrier == "rng" or self._weight_of(key) is not None:
             return tensor  # it goes straight from the file to its parameter's device
         if len(devices := {each.device for each in tensors(self._live.get(key))}) == 1:

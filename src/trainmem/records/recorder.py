@@ -64,29 +64,34 @@ class Recorder:
         settings: Mapping[str, Any] | None = None,
     ) -> None:
         if isinstance(model, Learner):
-            given = model.inventory
+            inventory = model.inventory
         else:
-            given = Inventory(model, as_list(optimizer), as_list(scheduler), scaler, average)
-        has_optimizers = given.optimizers and all(map(is_optimizer, given.optimizers))
-        if not (isinstance(given.model, nn.Module) and has_optimizers):
+            inventory = Inventory(model, as_list(optimizer), as_list(scheduler), scaler, average)
+        has_optimizers = inventory.optimizers and all(map(is_optimizer, inventory.optimizers))
+        if not (isinstance(inventory.model, nn.Module) and has_optimizers):
             raise InputError("A Recorder needs a model and its optimizer, or a Learner.")
-        named = {**given.extras, **(extras or {})}
-        self._inventory = replace(given, extras=named, copy_frozen=True)
-        readable = {name: _readable(part) for name, part in named.items()}
-        self._grouping = Grouping(
-            replace(self._inventory, average=_readable(given.average), extras=readable)
-        )
         self.folder, self._settings = Path(folder), dict(settings or {})
         self._rank, self._ranks = rank_and_count()
         self._own = log.rank_folder(self.folder, self._rank)
         self._own.mkdir(parents=True, exist_ok=True)
         record = log.read_record(self._own)  # refuses a foreign one before anything is written
         self._start = 1 + max([*record.starts, *(row["start"] for row in record.rows)], default=0)
+        # A record that was begun without the helpers goes on without them. Its earlier steps
+        # would otherwise differ from those of any run that logs them throughout.
+        with_helpers = all(start.get("helpers") for start in record.starts.values())
+        named = {**inventory.extras, **(extras or {})}
+        self._inventory = replace(
+            inventory, extras=named, copy_frozen=True, with_helpers=with_helpers
+        )
+        readable = {name: _readable(part) for name, part in named.items()}
+        self._grouping = Grouping(
+            replace(self._inventory, average=_readable(inventory.average), extras=readable)
+        )
         self._last: int | None = None
         self._before: dict[str, str] = {}
         self._hooks = [
             core.register_step_pre_hook(self._before_first_step)
-            for each in given.optimizers
+            for each in inventory.optimizers
             for core in innermost(each)
             if isinstance(core, torch.optim.Optimizer)
         ]
@@ -125,6 +130,7 @@ class Recorder:
             hook.remove()
         settings = settings_of(self._inventory) | {str(n): v for n, v in self._settings.items()}
         start = {"format": log.FORMAT, "start": self._start, "before": self._before}
+        start["helpers"] = self._inventory.with_helpers
         place = {"rank": self._rank, "ranks": self._ranks}
         log.append(self._own / log.STARTS, {**start, **place, "settings": settings})
 

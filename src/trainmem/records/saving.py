@@ -12,12 +12,12 @@ from trainmem.checkpoints import rank_files
 from trainmem.checkpoints.encoding import Encoder, Unencodable
 from trainmem.checkpoints.sharding import is_sharded, sharding_of
 from trainmem.checkpoints.state_file import Header, read_state, write_state
-from trainmem.errors import InputError
+from trainmem.errors import InputError, warn
 from trainmem.records.placement import Placement
 from trainmem.records.ranks import distributing, is_bookkeeping, rank_and_count
 from trainmem.state.carriers import Key
 from trainmem.state.in_place import write_into
-from trainmem.state.inventory import Inventory, numbered
+from trainmem.state.inventory import Inventory, helper_adapters, numbered
 from trainmem.state.objects import StateDictAdapter
 from trainmem.state.rng import generator_adapters
 from trainmem.state.snapshot import Adapter, restore
@@ -59,12 +59,15 @@ def save_state(path: str | Path, learner: "Learner", *, data: Any = None, **valu
     state = {key: value for key, value in state.items() if not is_bookkeeping(key, wrappers)}
     state |= inventory.frozen | {Key("other", _VALUES, name): v for name, v in values.items()}
     encode = Encoder(inventory.parameter_names)
+    helpers = _read(helper_adapters(inventory.helpers))
     entries = []
     for key, value in state.items():
         try:
             entries.append([*key, encode(value)])
         except Unencodable as error:
-            if not callable(value) or key.owner == _VALUES:  # code stays as the script builds it
+            if key in helpers:  # a library's own object, which the user cannot change
+                warn(f"{key.path} is not saved, since a {error} needs pickle; it stays as built.")
+            elif not callable(value) or key.owner == _VALUES:  # code stays as the script builds it
                 raise InputError(
                     f"Cannot save {key.path} without pickle: it holds a {error}; keep to tensors, "
                     "arrays, numbers, text, and lists and dicts of them."
@@ -110,6 +113,8 @@ def restore_state(path: str | Path, learner: "Learner", *, data: Any = None) -> 
     wrappers = distributing(inventory.optimizers)
     kept = {k: v for k, v in live.items() if callable(v) and k not in state}
     kept |= {key: value for key, value in live.items() if is_bookkeeping(key, wrappers)}
+    # A file from an earlier release has no helpers, which then stay as they are.
+    kept |= {k: v for k, v in _read(helper_adapters(inventory.helpers)).items() if k not in state}
     restore(adapters, state | placement.beside_parameters(state) | kept)
     for key, parameter in inventory.frozen.items():
         write_into(parameter, state[key])

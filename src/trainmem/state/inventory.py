@@ -6,6 +6,8 @@ walking the script, and asks `kind_of` and `adapter_of_kind` about each.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from trainmem.state.carriers import Key
 from trainmem.state.modules import ModuleAdapter
 from trainmem.state.objects import AttributeAdapter, adapter_for
-from trainmem.state.optimizers import OptimizerAdapter, held_parameters
+from trainmem.state.optimizers import OptimizerAdapter, held_parameters, is_optimizer
 from trainmem.state.rng import GENERATORS, GeneratorAdapter, generator_adapters, global_generators
 from trainmem.state.snapshot import Adapter
 
@@ -27,6 +29,10 @@ _KINDS: dict[str, Any] = {
     "loader": DataLoader,
 }
 _CARRIERS = {"scheduler": "schedule", "scaler": "scaler"}
+# What their optimizers point at describes the process, such as its rank, and not the training.
+_FRAMEWORKS = ("torch", "accelerate", "lightning")
+
+Part = tuple[str, str, Any]  # a carrier, a name and a live object
 
 
 def kind_of(value: Any) -> str | None:
@@ -58,6 +64,41 @@ def adapter_of_kind(kind: str, live: Any, owner: str, names: Mapping[int, str]) 
     return adapter_for(live, _CARRIERS[kind], owner)
 
 
+def optimizer_helpers(optimizer: Any, owner: str) -> list[Part]:
+    """The random generators, and the objects of its own library, in an optimizer's attributes."""
+    helpers = []
+    for name, live in vars(optimizer).items():
+        if is_optimizer(live):
+            helpers += optimizer_helpers(live, f"{owner}.{name}")
+        elif kind_of(live) == "generator" or _is_helper_object(live, optimizer):
+            helpers.append(("optimizer", f"{owner}.{name}", live))
+    return helpers
+
+
+def _is_helper_object(live: Any, optimizer: Any) -> bool:
+    library = type(live).__module__.partition(".")[0]
+    if library in _FRAMEWORKS or library != type(optimizer).__module__.partition(".")[0]:
+        return type(live) is SimpleNamespace
+    return hasattr(live, "__dict__") and not isinstance(live, nn.Module | Tensor | Mapping | Enum)
+
+
+def source_helpers(source: Any, owner: str) -> list[Part]:
+    """Without a `state_dict`, the generators in its attributes are part of a source's position."""
+    if hasattr(source, "state_dict"):
+        return []
+    attributes = getattr(source, "__dict__", {}).items()
+    return [("data", f"{owner}.{name}", v) for name, v in attributes if kind_of(v) == "generator"]
+
+
+def helper_adapters(helpers: Sequence[Part]) -> list[Adapter]:
+    return [
+        GeneratorAdapter(live, owner, carrier)
+        if isinstance(live, GENERATORS)
+        else AttributeAdapter(live, carrier, owner)
+        for carrier, owner, live in helpers
+    ]
+
+
 @dataclass(frozen=True)
 class Inventory:
     """The live objects of one training run. Its properties look at them anew on each use."""
@@ -71,6 +112,7 @@ class Inventory:
     accumulation: Any = None  # counts the batches since the last update
     copy_frozen: bool = True
     shared_once: bool = False  # leave the model out of an average or extra that refers to it
+    with_helpers: bool = True
 
     @property
     def modules(self) -> dict[str, nn.Module]:
@@ -110,7 +152,7 @@ class Inventory:
         }
 
     @property
-    def parts(self) -> list[tuple[str, str, Any]]:
+    def parts(self) -> list[Part]:
         """The carrier, name and object of each part but the model, optimizers and generators."""
         parts = [("schedule", *named) for named in numbered("scheduler", self.schedulers)]
         parts += [("scaler", "scaler", self.scaler), ("average", "average", self.average)]
@@ -122,27 +164,42 @@ class Inventory:
         return [part for part in parts if part[2] is not None]
 
     @property
+    def helpers(self) -> list[Part]:
+        """What optimizers and data sources keep in objects that their own adapters pass over."""
+        if not self.with_helpers:
+            return []
+        helpers = []
+        for owner, optimizer in numbered("optimizer", self.optimizers):
+            helpers += optimizer_helpers(optimizer, owner)
+        for owner, live in self.extras.items():
+            if is_data_source(live):
+                helpers += source_helpers(live, owner)
+        return helpers
+
+    @property
     def adapters(self) -> list[Adapter]:
         """For all of the state but `frozen` and `generators`. Weights come before optimizers."""
         frozen = {id(parameter) for parameter in self.frozen.values()}
-        found: list[Adapter] = [
+        adapters: list[Adapter] = [
             ModuleAdapter(self.model, "model", keep=lambda p: id(p) not in frozen)
         ]
         if loose := self.loose_parameters:
             container: Any = nn.Module()
             container._parameters.update((str(index), p) for index, p in enumerate(loose))
-            found.append(ModuleAdapter(container, "parameters"))
+            adapters.append(ModuleAdapter(container, "parameters"))
         names = self.parameter_names
-        found += [OptimizerAdapter(o, n, names) for n, o in numbered("optimizer", self.optimizers)]
-        found += [
+        adapters += [
+            OptimizerAdapter(o, n, names) for n, o in numbered("optimizer", self.optimizers)
+        ]
+        adapters += [
             ModuleAdapter(live, owner, carrier=carrier, without=self.model)
             if self.shared_once and isinstance(live, nn.Module)
             else adapter_for(live, carrier, owner)
             for carrier, owner, live in self.parts
         ]
         if self.accumulation is not None:
-            found.append(AttributeAdapter(self.accumulation, "gradients", "accumulation"))
-        return found
+            adapters.append(AttributeAdapter(self.accumulation, "gradients", "accumulation"))
+        return adapters + helper_adapters(self.helpers)
 
     @property
     def all_adapters(self) -> list[Adapter]:

@@ -1,8 +1,6 @@
 """The state of anything else: schedulers, scalers, averages, loaders, a user's own objects."""
 
 from collections.abc import Mapping
-from enum import Enum
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,8 +9,6 @@ from torch import Tensor, nn
 from trainmem.state.carriers import Key
 from trainmem.state.in_place import Originals, write_into
 from trainmem.state.modules import ModuleAdapter
-from trainmem.state.optimizers import OptimizerAdapter, is_optimizer
-from trainmem.state.rng import GENERATORS, GeneratorAdapter
 from trainmem.state.snapshot import Adapter
 from trainmem.state.values import copied, is_data
 
@@ -27,25 +23,6 @@ def adapter_for(live: Any, carrier: str, owner: str) -> Adapter:
     if isinstance(live, dict | list | Tensor):
         return ContainerAdapter(live, carrier, owner)
     return AttributeAdapter(live, carrier, owner)
-
-
-def helper_adapters(adapter: OptimizerAdapter) -> list[Adapter]:
-    """For the random generators and helper objects in an optimizer's attributes."""
-    found = [each for inner in adapter.inner for each in helper_adapters(inner)]
-    package = type(adapter.optimizer).__module__.partition(".")[0]
-    for name, live in vars(adapter.optimizer).items():
-        owner = f"{adapter.owner}.{name}"
-        own = type(live).__module__.partition(".")[0] == package or type(live) is SimpleNamespace
-        if isinstance(live, GENERATORS):
-            found.append(generator := GeneratorAdapter(live, owner))
-            generator.key = Key("optimizer", owner)
-        elif (
-            own
-            and hasattr(live, "__dict__")
-            and not (is_optimizer(live) or isinstance(live, nn.Module | Tensor | Mapping | Enum))
-        ):
-            found.append(AttributeAdapter(live, "optimizer", owner))
-    return found
 
 
 class _ObjectAdapter:

@@ -14,7 +14,7 @@ import torch
 from trainmem.errors import InputError, warn
 from trainmem.state.carriers import Key
 from trainmem.state.compare import difference, differing, identical
-from trainmem.state.objects import helper_adapters
+from trainmem.state.inventory import helper_adapters, optimizer_helpers
 from trainmem.state.optimizer_rebuild import argument_names, no_new_hooks, rebuilt, unread_defaults
 from trainmem.state.optimizer_trial import Name, assigned_by_steps, take_steps
 from trainmem.state.optimizers import (
@@ -25,7 +25,7 @@ from trainmem.state.optimizers import (
     nested,
 )
 from trainmem.state.rng import global_generators, reseed
-from trainmem.state.snapshot import restore
+from trainmem.state.snapshot import Adapter, restore
 from trainmem.state.values import SCALARS, copied, map_leaves
 
 _FACTORY = (
@@ -59,7 +59,7 @@ class OptimizerReset:
         self, adapter: OptimizerAdapter, factory: Callable[[], Any] | None, load: Callable[[], None]
     ) -> None:
         self.adapter, self.optimizer, self.factory = adapter, adapter.optimizer, factory
-        self.adapters = [adapter, *helper_adapters(adapter)]
+        self.adapters = _with_helpers(adapter)
         self.arguments = argument_names(self.optimizer) | {"lr"}
         self.stepped: set[Name] = set()  # what steps write to, which is state
         self.guessed: set[Key] = set()  # what depends on an argument that could not be read
@@ -91,7 +91,7 @@ class OptimizerReset:
     def _read(self, optimizer: Any) -> dict[Key, Any]:
         names = {id(parameter): name for name, parameter in self.adapter.parameters.items()}
         adapter = OptimizerAdapter(optimizer, self.adapter.owner, names)
-        return {k: v for a in (adapter, *helper_adapters(adapter)) for k, v in a.read().items()}
+        return {k: v for a in _with_helpers(adapter) for k, v in a.read().items()}
 
     def _new(self, fields: Collection[str] | None = None, **guesses: Any) -> Any:
         if fields is None:
@@ -184,6 +184,10 @@ class OptimizerReset:
                 "after a reset it steps unlike a new instance, so it has state or settings that "
                 "cannot be read"
             )
+
+
+def _with_helpers(adapter: OptimizerAdapter) -> list[Adapter]:
+    return [adapter, *helper_adapters(optimizer_helpers(adapter.optimizer, adapter.owner))]
 
 
 def _is_field_or_attribute(key: Key) -> bool:

@@ -62,8 +62,9 @@ def _started(backend: Any) -> bool:
 class GeneratorAdapter:
     """Holds one generator. The modules `random` and `numpy.random` stand for their own."""
 
-    def __init__(self, generator: Any, owner: str) -> None:
-        self.generator, self.key = generator, Key("rng", owner)
+    def __init__(self, generator: Any, owner: str, carrier: str = "rng") -> None:
+        self.generator = generator
+        self.key = Key(carrier, owner)
 
     def read(self) -> dict[Key, Any]:
         if isinstance(self.generator, np.random.Generator):
