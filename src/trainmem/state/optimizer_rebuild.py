@@ -5,10 +5,14 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from trainmem.state.optimizers import held_parameters, is_optimizer, nested, wrapped
-
-_EMPTY = inspect.Parameter.empty
-_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+from trainmem.state.optimizers import (
+    argument_names,
+    constructor_of,
+    held_parameters,
+    is_optimizer,
+    nested,
+    wrapped,
+)
 
 
 def rebuilt(optimizer: Any, fields: Collection[str], guesses: Mapping[str, Any]) -> Any:
@@ -17,7 +21,7 @@ def rebuilt(optimizer: Any, fields: Collection[str], guesses: Mapping[str, Any])
     `guesses` stand in for arguments that cannot be read, which otherwise take their defaults.
     """
     kind = type(optimizer)
-    first, named, takes_more = _signature(kind)
+    first, named, takes_more = constructor_of(kind)
     known = {**guesses, **_stored(optimizer)}
     arguments = {name: known[name] for name in named if name in known}
     inner = list(wrapped(optimizer).values())
@@ -40,28 +44,14 @@ def rebuilt(optimizer: Any, fields: Collection[str], guesses: Mapping[str, Any])
     return kind(target, **{n: v for n, v in {**defaults, **arguments}.items() if n in accepted})
 
 
-def argument_names(optimizer: Any) -> set[str]:
-    """Of the constructors of the optimizer, of its base classes and of those that it wraps."""
-    kinds = {kind for each in nested(optimizer) for kind in type(each).__mro__[:-1]}
-    return {name for kind in kinds for name in _signature(kind)[1]}
-
-
 def unread_defaults(optimizer: Any) -> dict[str, Any]:
     """The default of each optional argument that is not stored under its own name."""
     return {
         name: default
         for each in nested(optimizer)
-        for name, default in _signature(type(each))[1].items()
-        if default is not _EMPTY and name not in _stored(each)
+        for name, default in constructor_of(type(each)).named.items()
+        if default is not inspect.Parameter.empty and name not in _stored(each)
     }
-
-
-def _signature(kind: Any) -> tuple[str, dict[str, Any], bool]:
-    """The first argument's name, the others with their defaults, and whether it has **kwargs."""
-    given = list(inspect.signature(kind.__init__).parameters.values())[1:]
-    named = {p.name: p.default for p in given[1:] if p.kind not in _VARIADIC}
-    first = given[0].name if given and given[0].kind not in _VARIADIC else "params"
-    return first, named, any(p.kind is p.VAR_KEYWORD for p in given)
 
 
 def _stored(optimizer: Any) -> dict[str, Any]:

@@ -15,11 +15,13 @@ from trainmem.errors import InputError, warn
 from trainmem.state.carriers import Key
 from trainmem.state.compare import difference, differing, identical
 from trainmem.state.inventory import helper_adapters, optimizer_helpers
-from trainmem.state.optimizer_rebuild import argument_names, no_new_hooks, rebuilt, unread_defaults
+from trainmem.state.optimizer_rebuild import no_new_hooks, rebuilt, unread_defaults
 from trainmem.state.optimizer_trial import Name, assigned_by_steps, take_steps
 from trainmem.state.optimizers import (
     OptimizerAdapter,
+    argument_names,
     held_parameters,
+    is_hyperparameter,
     is_optimizer,
     is_stock,
     nested,
@@ -114,7 +116,11 @@ class OptimizerReset:
                 return False
             if key not in fresh:  # such as a scheduler's initial_lr, or a group's name
                 return key.carrier == "schedule" or isinstance(live[key], str | bool)
-            return key.slot.lstrip("_") in self.arguments or key in self.guessed
+            if key in self.guessed:
+                return True
+            if key.carrier == "schedule":
+                return is_hyperparameter(self.optimizer, key.slot)
+            return key.slot.lstrip("_") in self.arguments
 
         return {key: value for key, value in live.items() if is_setting(key)}
 

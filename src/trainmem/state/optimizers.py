@@ -1,8 +1,9 @@
 """The state of an optimizer: slots by parameter name, hyperparameters, a wrapper's attributes."""
 
+import inspect
 from collections.abc import Mapping
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -49,6 +50,42 @@ def is_stock(optimizer: Any) -> bool:
 
 def held_parameters(optimizer: Any) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class Constructor(NamedTuple):
+    first: str  # the name of the first argument
+    named: dict[str, Any]  # the other arguments, with their defaults
+    takes_more: bool  # has it **kwargs?
+
+
+@lru_cache(maxsize=256)
+def constructor_of(kind: Any) -> Constructor:
+    arguments = list(inspect.signature(kind.__init__).parameters.values())[1:]
+    names = [a.name for a in arguments if a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)]
+    first = arguments[0].name if arguments and arguments[0].name in names else "params"
+    named = {a.name: a.default for a in arguments[1:] if a.name in names}
+    return Constructor(first, named, any(a.kind is a.VAR_KEYWORD for a in arguments))
+
+
+def argument_names(optimizer: Any) -> set[str]:
+    """Of the constructors of the optimizer, of its base classes and of those that it wraps."""
+    kinds = {kind for layer in nested(optimizer) for kind in type(layer).__mro__[:-1]}
+    return {name for kind in kinds for name in constructor_of(kind).named}
+
+
+def is_hyperparameter(optimizer: Any, field: str) -> bool:
+    """Is this field of a parameter group set from outside? If not, it is the optimizer's state.
+
+    Torch's own optimizers keep no state in their groups. Others do, such as a step count.
+    """
+    kind: Any = type(optimizer)
+    if kind.__module__.startswith("torch.") or field == "lr" or field.endswith("_lr"):
+        return True
+    if field.lstrip("_") in argument_names(optimizer):
+        return True
+    # What comes in through **kwargs shows only in the defaults, where some also start their count.
+    in_defaults = field in getattr(optimizer, "defaults", {})
+    return constructor_of(kind).takes_more and in_defaults and field != "step"
 
 
 class _Reference:
