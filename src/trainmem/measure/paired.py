@@ -56,6 +56,8 @@ def scorer_for(
 
 
 class Paired(Measurement):
+    may_fuse = True  # see `Watch`
+
     def __init__(self, histories: Histories, metric: OnBatch | None, points: int) -> None:
         check_count("points", points)
         check_takes_model_and_batch("metric", metric)
@@ -79,7 +81,7 @@ class Paired(Measurement):
         return [PLACEBO]
 
     def prepare(self, loop: LoopEngine) -> list[str]:
-        self.scorer = scorer_for(loop, metric=self.metric)
+        self.scorers = [scorer_for(loop, metric=self.metric)]
         return []
 
     @property
@@ -90,17 +92,30 @@ class Paired(Measurement):
         self, run: Branches, state: State, phases: Sequence[Phase], key: str = "b"
     ) -> np.ndarray:
         """Shape: (repeats, evaluated steps, the whole probe's loss and then each part's)."""
-        watch = Watch([self.scorer], self.steps, may_fuse=True)
+        watch = Watch(self.scorers, self.steps, may_fuse=self.may_fuse)
         return run.track(state, phases, key, watch)[0][:, :, 0]
 
     def reference(
         self, run: Branches, phases: Sequence[Phase], name: str
     ) -> tuple[np.ndarray, np.ndarray]:
         """The unchanged state's losses, and for each repeat a reason if its weights never moved."""
-        watch = Watch([self.scorer], self.steps, end=True, may_fuse=True)
-        table, end = run.track(run.start, phases, "b", watch)
+        table, stalled = self.scored(run, run.start, phases, self.steps, "b", name)
+        return table[:, :, 0], stalled
+
+    def scored(
+        self,
+        run: Branches,
+        state: State,
+        phases: Sequence[Phase],
+        steps: list[int],
+        key: str,
+        name: str,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The table of `Engine.track`, and for each repeat a reason if its weights never moved."""
+        watch = Watch(self.scorers, steps, end=True, may_fuse=self.may_fuse)
+        table, end = run.track(state, phases, key, watch)
         assert end is not None
-        return table[:, :, 0], run.stalled([run.start], [end], name)
+        return table, run.stalled([run.start], [end], name)
 
     def row(self, losses: np.ndarray, reference: np.ndarray) -> Row:
         whole, *parts = np.moveaxis(losses - reference, -1, 0)

@@ -6,17 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from trainmem.engines.engine import Watch
 from trainmem.engines.loop import LoopEngine
 from trainmem.engines.phase import Phase, as_phase, scaled
 from trainmem.engines.probe import materialised
 from trainmem.errors import InputError, check_count
 from trainmem.measure.changes import CHANGES, warmed_up
-from trainmem.measure.paired import scorer_for
+from trainmem.measure.paired import Paired, scorer_for
 from trainmem.results.result import checked_margin
 from trainmem.results.switch import PROBE_PARTS, SwitchResult
 from trainmem.runner.driver import Seeds, Source, measure
-from trainmem.runner.measurement import Branches, Cost, Drawn, Histories, Measurement, Row
+from trainmem.runner.measurement import Branches, Cost, Drawn, Histories, Row
 from trainmem.state.optimizers import is_stock
 from trainmem.state.snapshot import State
 from trainmem.state.values import fingerprint
@@ -96,8 +95,9 @@ def switch(
     )
 
 
-class Switch(Measurement):
+class Switch(Paired):
     name = "switch"
+    may_fuse = False  # a stored run must continue with the rounding that it began with
 
     def __init__(
         self,
@@ -110,13 +110,15 @@ class Switch(Measurement):
         points: int = 10,
     ) -> None:
         check_count("warmup", 2 if warmup is None else warmup, 2)
-        check_count("points", points)
+        super().__init__(histories, None, points)
         for rate in lr if isinstance(lr, list) else [lr]:
             check_number("lr", rate)
         if not np.all(np.asarray(lr, dtype=float) >= 0) or not np.any(lr):
             raise InputError(f"lr must be the new phase's positive learning rate, not {lr!r}.")
-        self.histories, self.lr, self.schedule = histories, lr, schedule
-        self.warmup, self.points, self.curricula = warmup, points, False
+        self.lr = lr
+        self.schedule = schedule
+        self.warmup = warmup
+        self.curricula = False
         self.old_batches = None if old_probe is None else materialised(old_probe, "The old probe")
 
     def settings(self) -> dict[str, Any]:
@@ -147,9 +149,9 @@ class Switch(Measurement):
         return list(drawn)[:1]
 
     def prepare(self, loop: LoopEngine) -> list[str]:
-        self._scorers = {"new": scorer_for(loop)}
+        super().prepare(loop)
         if self.old_batches:
-            self._scorers["old"] = scorer_for(loop, self.old_batches)
+            self.scorers.append(scorer_for(loop, self.old_batches))
         stock = all(map(is_stock, loop.learner.optimizers))  # others keep state in their groups too
         if stock and not (self.curricula or any(key.name for key in loop.base.only("optimizer"))):
             loop.remarks.append("The optimizer has no state, so keeping it is resetting it.")
@@ -162,23 +164,23 @@ class Switch(Measurement):
     def rows(self, run: Branches) -> list[Row]:
         steps = len(next(iter(run.drawn[0].values())))
         readings = np.unique(np.linspace(0, steps, self.points + 1).round().astype(int))
-        watch = Watch(list(self._scorers.values()), readings.tolist(), end=True)
+        tasks = ["new", "old"] if self.old_batches else ["new"]
         rows: list[Row] = []
         for choice in run.drawn[0]:
             change = CHANGES.get("" if self.curricula else _CHOICES[choice][0])
             if change and not change.applies(run.engine.loop):  # it would only repeat another
                 continue
             state = change.start(run).state if change else run.start
-            table, end = run.track(state, [drawn[choice] for drawn in run.drawn], "new", watch)
-            assert end is not None
+            phases = [drawn[choice] for drawn in run.drawn]
+            table, stalled = self.scored(run, state, phases, readings.tolist(), "new", choice)
             # A row for each step and task, with the tasks of one step together.
             whole, *parts = np.moveaxis(table.reshape(len(table), -1, table.shape[-1]), -1, 0)
             rows.append(
                 {
                     "choice": choice,
-                    "task": np.tile(list(self._scorers), (1, len(readings))),
-                    "step": readings.repeat(len(self._scorers))[None],
-                    **{"loss": whole, "stalled": run.stalled([run.start], [end], choice)},
+                    "task": np.tile(tasks, (1, len(readings))),
+                    "step": readings.repeat(len(tasks))[None],
+                    **{"loss": whole, "stalled": stalled},
                     **dict(zip(PROBE_PARTS, parts, strict=True)),
                 }
             )
