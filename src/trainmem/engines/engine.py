@@ -15,6 +15,7 @@ from trainmem.engines.probe import Chunk, cross_entropies, row_slices
 from trainmem.engines.scoring import Scorer
 from trainmem.state.carriers import Key
 from trainmem.state.distances import METRICS, as_response, float64_device, widened
+from trainmem.state.sketches import count_sketch
 from trainmem.state.snapshot import State
 
 Pair = tuple[State, State]
@@ -159,24 +160,20 @@ class Engine(ABC):
     def respond(self, state: State, limit: int) -> np.ndarray:
         """All of the probe's probabilities as one vector, scaled so that its norm is their RMS.
 
-        More than `limit` values are folded into `limit` with fixed random signs and places
-        (a count sketch), which keeps squared distances up to about √(2 / limit) of themselves.
+        More than `limit` values are folded into `limit`, which keeps distances nearly.
         """
         classes = self.probe[0].shape[-1]
         width = 2 if classes == 1 and self.outputs != "values" else classes
         count = width * sum(len(chunk.examples) for chunk in self.probe)
-        rng, parts = np.random.default_rng(0), []
+        pieces = self._responses(state)
+        whole = torch.cat(list(pieces), dim=1) if count <= limit else count_sketch(pieces, limit)
+        return whole.numpy() / np.sqrt(count)
+
+    def _responses(self, state: State) -> Iterator[Tensor]:
         for chunks in groups(self.probe):
             rows = self.read(state, chunks, False).rows
             for _, across in row_slices(rows[:1]):
-                flat = as_response(rows[:, across], self.outputs).flatten(1).cpu().double()
-                if count <= limit:
-                    parts.append(flat)
-                    continue
-                parts = parts or [flat.new_zeros(len(flat), limit)]
-                code = torch.from_numpy(rng.integers(2 * limit, size=flat.shape[1]))
-                parts[0].index_add_(1, code // 2, flat * (2 * (code % 2) - 1))
-        return torch.cat(parts, dim=1).numpy() / np.sqrt(count)
+                yield as_response(rows[:, across], self.outputs).flatten(1).cpu().double()
 
 
 def has_losses(probe: Sequence[Chunk]) -> bool:

@@ -23,8 +23,8 @@ from trainmem.results.order import MIMIC, OrderResult
 from trainmem.results.result import checked_margin
 from trainmem.runner.driver import Seeds, Source, measure
 from trainmem.runner.measurement import Branches, Cost, Drawn, Histories, Row
-from trainmem.state.distances import widened
 from trainmem.state.rng import seed_for
+from trainmem.state.sketches import sketch
 from trainmem.state.snapshot import State
 from trainmem.state.values import as_bytes, leaves, map_leaves
 from trainmem.stats.orders import correlation_time, markov_order
@@ -214,13 +214,6 @@ def _correlated(run: Branches, repeat: int, phase: Phase) -> float:
     trained, sketches = [p for p in loop.stepper.trained if p.requires_grad], []
     for step in steps(phase)[:TIMED_BATCHES]:
         loss = learner.loss(learner.model, loop.seeded_batch(step, draw))
-        sketches.append(_sketch(torch.autograd.grad(loss, trained, materialize_grads=True)))
+        gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
+        sketches.append(sketch(torch.cat([g.to_dense().flatten() for g in gradients]), SKETCH))
     return correlation_time(np.array(sketches))
-
-
-def _sketch(gradients: Sequence[Tensor]) -> np.ndarray:
-    """Folded with fixed random signs, which keeps inner products on average."""
-    flat = torch.cat([gradient.to_dense().flatten() for gradient in gradients])
-    folded = torch.nn.functional.pad(flat, (0, -len(flat) % SKETCH)).view(-1, SKETCH)
-    signs = torch.from_numpy(np.random.default_rng(0).choice([-1.0, 1.0], len(folded)))
-    return widened(signs.to(folded) @ folded).cpu().numpy()
