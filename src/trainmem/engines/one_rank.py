@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainmem.engines.learner import Learner
 from trainmem.errors import InputError
 from trainmem.state.optimizers import held_parameters
+from trainmem.state.ranks import rank_and_count
 from trainmem.state.values import local
 
 _CURE = "save a checkpoint, and measure it in one process with Learner.from_checkpoint"
@@ -32,7 +32,7 @@ def on_one_rank(learner: Learner, modules: Sequence[nn.Module]) -> Iterator[list
     held = [p for optimizer in learner.optimizers for p in held_parameters(optimizer)]
     if any(local(p) is not p for p in (*held, *learner.model.parameters())):
         raise InputError(f"The model is sharded, and a measurement needs all of it; {_CURE}.")
-    ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    _, ranks = rank_and_count()
     wrappers = [m for m in modules if isinstance(m, nn.parallel.DistributedDataParallel)]
     caution = (
         f"The branches trained on this rank alone, without averaging gradients over the {ranks} "

@@ -3,17 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch.distributed as dist
-
 from trainmem.state.carriers import Key
 from trainmem.state.inventory import numbered
 from trainmem.state.optimizers import wrapped
-
-
-def rank_and_count() -> tuple[int, int]:
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    return 0, 1
 
 
 def distributing(optimizers: Sequence[Any]) -> dict[str, Any]:

@@ -14,12 +14,12 @@ from trainmem.engines.learner import Learner
 from trainmem.errors import InputError
 from trainmem.records import log
 from trainmem.records.grouping import Grouping
-from trainmem.records.ranks import rank_and_count
 from trainmem.records.settings import settings_of
 from trainmem.state.carriers import WIRING
 from trainmem.state.checksums import checksums
 from trainmem.state.inventory import Inventory, as_list
 from trainmem.state.optimizers import innermost, is_optimizer
+from trainmem.state.ranks import rank_and_count
 
 _RESERVED = ("start", "state", "lr")
 # These do not move between the end of one update and the optimizer step of the next.

@@ -14,11 +14,12 @@ from trainmem.checkpoints.sharding import is_sharded, sharding_of
 from trainmem.checkpoints.state_file import Header, read_state, write_state
 from trainmem.errors import InputError, warn
 from trainmem.records.placement import Placement
-from trainmem.records.ranks import distributing, is_bookkeeping, rank_and_count
+from trainmem.records.ranks import distributing, is_bookkeeping
 from trainmem.state.carriers import Key
 from trainmem.state.in_place import write_into
 from trainmem.state.inventory import Inventory, helper_adapters, numbered
 from trainmem.state.objects import StateDictAdapter
+from trainmem.state.ranks import rank_and_count
 from trainmem.state.rng import generator_adapters
 from trainmem.state.snapshot import Adapter, restore
 from trainmem.state.values import copied
