@@ -14,6 +14,7 @@ from trainmem.checkpoints.state_dicts import as_state_dicts
 from trainmem.checkpoints.state_file import SavedState
 from trainmem.checkpoints.weights import state_dicts_in, weights_for
 from trainmem.errors import InputError, warn
+from trainmem.report.text import first_few
 from trainmem.state.in_place import laid_out_like
 from trainmem.state.inventory import as_list
 from trainmem.state.optimizers import is_optimizer
@@ -71,7 +72,7 @@ def _one_save(checkpoint: Checkpoint) -> Any:
     at_top = [name for name in trained if "/" not in name]
     if len(whole) > 1 or (trained and not at_top):
         raise InputError(
-            f"{path} holds the saves {', '.join(trained[:3])}; name one checkpoint file, or one "
+            f"{path} holds the saves {first_few(trained, 3)}; name one checkpoint file, or one "
             "checkpoint-N folder."
         )
     if whole and whole == trained:

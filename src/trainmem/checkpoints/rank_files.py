@@ -9,6 +9,7 @@ from pathlib import Path
 from trainmem.checkpoints.reader import Checkpoint
 from trainmem.checkpoints.state_file import Header, SavedState, read_header
 from trainmem.errors import InputError, warn
+from trainmem.report.text import counted
 
 _serials: dict[Path, int] = {}  # of this process's last save to, or restore from, each path
 
@@ -55,7 +56,7 @@ def file_to_restore(path: Path, rank: int, ranks: int) -> Path:
 
 def _check_other_count(path: Path, header: Header, ranks: int) -> None:
     """Without shards, each rank's file holds the whole model and optimizer."""
-    counts = f"{path} was saved on {header.ranks} rank(s), and this run has {ranks}"
+    counts = f"{path} was saved on {counted(header.ranks or 1, 'rank')}, and this run has {ranks}"
     if header.sharded:
         raise InputError(
             f"{counts}. Each file holds one shard, so resume on as many ranks, or save with "

@@ -7,6 +7,7 @@ import typer
 
 from trainmem.cli.common import Json, show, working
 from trainmem.cli.demo_audit import demo_audit
+from trainmem.report.text import counted
 
 if TYPE_CHECKING:
     from trainmem.results.result import Report
@@ -122,8 +123,8 @@ def _dry_run(plan: "Plan", workers: int | None) -> tuple[str, dict[str, Any]]:
     table, workers = estimate(plan), workers or usual_workers(plan)
     minutes, memory = table["minutes"].sum() / workers, table["memory_gb"].max()
     text = (
-        f"{table_text(table.round(2))}\n\nAbout {minutes:,.1f} minutes with {workers} "
-        f"worker{'s' * (workers > 1)}, "
+        f"{table_text(table.round(2))}\n\nAbout {minutes:,.1f} minutes with "
+        f"{counted(workers, 'worker')}, "
         f"and up to {memory:.1f} GB each. That is for the loop engine and no early stop"
         f"{', and for the pilot alone' if plan.study.precision else ''}."
     )

@@ -16,6 +16,7 @@ from trainmem.engines.learner import UNSET, Learner, OnBatch, given_options
 from trainmem.errors import InputError, warn
 from trainmem.measure.monitor import Monitor
 from trainmem.records.recorder import Recorder
+from trainmem.report.text import listed
 from trainmem.state.checksums import checksum
 
 _AUTOCAST = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
@@ -130,7 +131,7 @@ class MeasureCallback(Callback):
 
 
 def _overridden(module: Any, hooks: tuple[str, ...]) -> str:
-    return " and ".join(hook for hook in hooks if is_overridden(hook, module, LightningModule))
+    return listed(hook for hook in hooks if is_overridden(hook, module, LightningModule))
 
 
 @contextmanager

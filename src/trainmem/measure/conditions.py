@@ -6,6 +6,7 @@ import numpy as np
 
 from trainmem.engines.engine import Figures, Pair
 from trainmem.errors import InputError, check_choice
+from trainmem.report.text import listed
 from trainmem.runner.measurement import Branches
 from trainmem.state.carriers import CARRIERS, Key, check_slots, select
 from trainmem.state.snapshot import State
@@ -72,7 +73,7 @@ def check_transplant(run: Branches, pair: Pair, distances: Figures) -> None:
     differing = pair[0].differences(pair[1])
     carriers = {c: keys for c in CARRIERS if (keys := select(differing, c))}
     raise InputError(
-        f"Transplanting {' and '.join(_seen(run, *pair, carriers) or carriers)} changes the "
+        f"Transplanting {listed(_seen(run, *pair, carriers) or carriers)} changes the "
         "predictions before B starts, so it is not hidden state; make predict independent of "
         "it, or name only what is hidden in hidden=."
     )

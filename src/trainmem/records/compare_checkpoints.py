@@ -181,7 +181,7 @@ def _finding(
     if damaged := [each.path for each in differences if each.kind == "unread"]:
         return Finding(
             _QUESTION,
-            f"Cannot tell: {', '.join(damaged[:3])} could not be read.",
+            f"Cannot tell: {first_few(damaged, 3)} could not be read.",
             "What such a file holds is missing from the comparison, and may show as absent.",
         )
     if strangers:

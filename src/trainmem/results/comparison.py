@@ -14,6 +14,7 @@ from trainmem.report.base import BaseResult
 from trainmem.report.page import Finding, Section
 from trainmem.report.plots import curve_plot, dot_plot
 from trainmem.report.tables import table_text
+from trainmem.report.text import listed
 from trainmem.results.loading import load
 from trainmem.results.result import Result, number
 from trainmem.stats.intervals import t_interval, welch_interval
@@ -58,8 +59,8 @@ def compare(results: Mapping[Any, "Result | str | Path"]) -> "Comparison":
         named[str(name)] = result
     for what in ("measurement", "metric"):
         if len(kinds := {getattr(result, what): name for name, result in named.items()}) > 1:
-            listed = " and ".join(f"{name!r} has {kind}" for kind, name in kinds.items())
-            raise InputError(f"The results must share their {what}, but {listed}.")
+            clash = listed(f"{name!r} has {kind}" for kind, name in kinds.items())
+            raise InputError(f"The results must share their {what}, but {clash}.")
     return Comparison(named)
 
 
@@ -157,7 +158,7 @@ class Comparison(BaseResult):
             unknown = "Some have too few finite repeats for an interval."
             return Finding(question, "Not shown.", unknown if math.isnan(reach) else detail)
         largest = shown.iloc[np.argsort(-shown["mean"].abs().to_numpy())[:MOST_NAMED]]
-        listed = "; ".join(
+        largest = "; ".join(
             f"{row['result']}, {self._name([row[key] for key in self._keys])}: "
             f"{number(row['mean'])} ({number(row['low'])} to {number(row['high'])})"
             for row in largest.to_dict("records")
@@ -165,7 +166,7 @@ class Comparison(BaseResult):
         return Finding(
             question,
             f"Yes: {', '.join(shown['result'].unique())}.",
-            f"The largest differences in {self._label}{at}: {listed}.",
+            f"The largest differences in {self._label}{at}: {largest}.",
         )
 
     @staticmethod

@@ -15,6 +15,7 @@ from trainmem.files import write_atomically
 from trainmem.report.base import BaseResult
 from trainmem.report.page import Finding, Section, listing
 from trainmem.report.tables import csv_text, table_text
+from trainmem.report.text import counted
 from trainmem.results import folder
 from trainmem.stats.arguments import check_positive
 from trainmem.stats.excess import Excess
@@ -296,7 +297,7 @@ class Result(Report):
         seeds, models = len(self._models), len(set(self._models.values()))
         if models < seeds:
             cautions.append(
-                f"The {seeds} seeds gave only {models} distinct model{'s' * (models > 1)}, and "
+                f"The {seeds} seeds gave only {counted(models, 'distinct model')}, and "
                 "equal models count as one; make build(seed) depend on its seed."
             )
         if self.metric == "js":

@@ -8,6 +8,7 @@ import pandas as pd
 
 from trainmem.report.page import Finding, Section, listing
 from trainmem.report.plots import dot_plot
+from trainmem.report.text import listed
 from trainmem.results import published_study
 from trainmem.results.backflow import BackflowResult
 from trainmem.results.folder import DIAGNOSTICS
@@ -134,7 +135,7 @@ class StudyResult(Report):
             return "Not shown in any cell." if unsure else "No."
         if len(yes) == len(self.cells):
             return "Yes."
-        names = " and ".join(self.name(row) for row in yes.to_dict("records"))
+        names = listed(self.name(row) for row in yes.to_dict("records"))
         return (
             f"Yes, for {names}."
             if len(yes) <= 3

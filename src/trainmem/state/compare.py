@@ -249,7 +249,7 @@ def summary(value: Any) -> str:
     if isinstance(value, np.generic):
         return repr(value.item())
     if count := _tensor_count(value := unresolved(value)):
-        return f"{count} tensor{'s' * (count > 1)}"
+        return "1 tensor" if count == 1 else f"{count} tensors"
     if isinstance(value, list | dict) and len(value) > 3:
         return f"{len(value)} entries"
     return _SHORT.repr(value)

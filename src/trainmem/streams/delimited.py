@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
 from trainmem.errors import InputError
+from trainmem.report.text import first_few
 from trainmem.streams.layout import Layout, find_layout, long_cells
 from trainmem.streams.roles import Roles, Table, resolve
 from trainmem.streams.text_files import TextFile
@@ -51,7 +52,7 @@ def _check_not_a_value(layout: Layout, names: Sequence[str]) -> None:
             if name in row[: len(layout.names)]:
                 raise InputError(
                     f"{name!r} is a value in the column {layout.names[row.index(name)]!r}, and no "
-                    f"column; choose from: {', '.join(layout.names[:30])}. If each row holds one "
+                    f"column; choose from: {first_few(layout.names, 30)}. If each row holds one "
                     "metric, pivot the log to a column for each."
                 )
 
@@ -205,7 +206,7 @@ def _repeated_headers(cells: list[pa.Array], header: list[str], used: pa.Array) 
     plain = [[cell.strip('"\ufeff') for cell in row] for row in rows]
     if moved := next((r for r in plain if r != header and sorted(r) == sorted(header)), None):
         raise InputError(
-            f"The header comes again with its columns in another order ({', '.join(moved[:30])}); "
+            f"The header comes again with its columns in another order ({first_few(moved, 30)}); "
             "give all parts of the log one order."
         )
     return pc.replace_with_mask(found, found, pa.array([row == header for row in plain]))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trainmem.report.page import Finding
+from trainmem.report.text import counted, first_few
 from trainmem.stats.long_run import LEAST_DF, SLOW_SHARE
 from trainmem.streams.chain import Chain, ClosedClass
 from trainmem.streams.components import Component
@@ -19,13 +20,8 @@ SHORT_RUN = 50
 THIN_CLASS = 30  # steps; with fewer, a leak of one in ten could have gone unseen
 
 
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
-def listed(labels: Sequence[str], most: int = 6) -> str:
-    more = f", and {len(labels) - most:,} more" if len(labels) > most else ""
-    return "{" + ", ".join(labels[:most]) + more + "}"
+def as_set(labels: Sequence[str], most: int = 6) -> str:
+    return "{" + first_few(labels, most) + "}"
 
 
 def extent(log: Sequences) -> str:
@@ -159,7 +155,7 @@ def _runs(result: Statistics) -> Finding:
 
 
 def _sizes(parts: Sequence[Component]) -> str:
-    return listed([f"{len(part.groups):,}" for part in parts], 12)[1:-1]
+    return first_few([f"{len(part.groups):,}" for part in parts], 12)
 
 
 def _drift(result: Statistics) -> Finding:
@@ -205,9 +201,9 @@ def _classes(result: Statistics) -> Finding:
         answer = f"In one of {len(chain.classes):,} closed classes, for good."
     sentences = [_class_text(chain, closed) for closed in chain.classes[:3]]
     if len(chain.transient):
-        sentences.append(f"Transient: {listed(chain.names(chain.transient))}.")
+        sentences.append(f"Transient: {as_set(chain.names(chain.transient))}.")
     sentences += [
-        f"{listed(chain.names(members))} is nearly closed: a visit lasts {stay:,.0f} steps "
+        f"{as_set(chain.names(members))} is nearly closed: a visit lasts {stay:,.0f} steps "
         "on average."
         for members, stay in sorted(chain.nearly_closed, key=lambda item: -item[1])[:3]
     ]
@@ -222,7 +218,7 @@ def _classes(result: Statistics) -> Finding:
 
 
 def _class_text(chain: Chain, closed: ClosedClass) -> str:
-    names = listed(chain.names(closed.members))
+    names = as_set(chain.names(closed.members))
     if len(closed.members) == 1:
         return f"{names} is absorbing."
     distribution = ", ".join(f"{share:.3g}" for share in closed.stationary)
@@ -272,17 +268,17 @@ def cautions(result: Statistics) -> list[str]:
         if result.log.missing > len(result.log.states) / 10 and "time" not in result.settings:
             found[-1] += " If one step is spread over several rows, pass its column as --time."
     if result.log.unseen:
-        found.append(f"Never seen, and so not in the fitted chain: {listed(result.log.unseen)}.")
+        found.append(f"Never seen, and so not in the fitted chain: {as_set(result.log.unseen)}.")
     if len(chain.unresolved):
         found.append(
-            f"{listed(chain.names(chain.unresolved))} led only to the end of a run or to a missing "
+            f"{as_set(chain.names(chain.unresolved))} led only to the end of a run or to a missing "
             "value, so what follows is unknown, and the classes leave it out. Pass --done if runs "
             "truly end there."
         )
     thin = [c.members for c in chain.classes if 0 < mimic.counts[c.members].sum() < THIN_CLASS]
     if thin and result.log.transitions >= LEAST_STEPS:
         found.append(
-            f"Fewer than {THIN_CLASS} steps show that {listed(chain.names(thin[0]))} is closed. "
+            f"Fewer than {THIN_CLASS} steps show that {as_set(chain.names(thin[0]))} is closed. "
             "More data may show a way out."
         )
     if result.drift.p is not None and result.drift.p <= 0.05:

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from trainmem.errors import InputError
 from trainmem.records import log
+from trainmem.report.text import first_few
 from trainmem.streams.columns import label_text
 from trainmem.streams.roles import Roles, Table, resolve
 from trainmem.streams.text_files import TextFile
@@ -68,8 +69,8 @@ def read_json_lines(file: TextFile, asked: Roles) -> Table:
     if not torn:
         return table
     caution = (
-        f"Lines that were cut short were left out: {', '.join(map(str, islice(torn, 10)))}"
-        f"{' and more' * (len(torn) > 10)}. No transition leaves the row before each."
+        f"Lines that were cut short were left out: {first_few(torn, 10)}. "
+        "No transition leaves the row before each."
     )
     return replace(
         table,

@@ -7,6 +7,7 @@ import pandas as pd
 import pyarrow as pa
 
 from trainmem.errors import InputError, check_choice
+from trainmem.report.text import first_few
 
 MAX_ROWS = 50_000_000
 _RUN_NAMES = {"run", "sequence", "episode", "group", "seed", "trajectory", "session", "user"}
@@ -66,7 +67,7 @@ def resolve(roles: Roles, header: Sequence[str]) -> tuple[Roles, list[str]]:
         elif len(free) == 1:
             state = (_match(free[0], header),)
         else:
-            raise InputError(f"Name the column to analyse with --column: {', '.join(header[:30])}.")
+            raise InputError(f"Name the column to analyse with --column: {first_few(header, 30)}.")
     cautions = [
         f"The column {name!r} was not used. If it tells runs apart, pass it as --group; "
         "otherwise the runs are read as one."

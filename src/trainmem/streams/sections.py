@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 
 from trainmem.report.page import Section
+from trainmem.report.text import first_few
 from trainmem.streams import plots
 from trainmem.streams.chain import Chain
-from trainmem.streams.findings import listed
+from trainmem.streams.findings import as_set
 from trainmem.streams.statistics import Statistics
 
 MOST_ROWS = 60
@@ -51,7 +52,7 @@ def _class_sections(result: Statistics) -> list[Section]:
         table = pd.DataFrame({"start": chain.names(starts), **chances})
         sections.append(Section("Absorption", "The chance of ending in each class.", table=table))
     if chain.nearly_closed:
-        stays = [(listed(chain.names(m), 12), stay) for m, stay in chain.nearly_closed[:MOST_ROWS]]
+        stays = [(as_set(chain.names(m), 12), stay) for m, stay in chain.nearly_closed[:MOST_ROWS]]
         text = "Sets that are left, but rarely. The escape time is the mean length of a visit."
         table = pd.DataFrame(stays, columns=["states", "escape time"])
         sections.append(Section("Nearly closed sets", text, table=table))
@@ -60,7 +61,7 @@ def _class_sections(result: Statistics) -> list[Section]:
 
 def _distribution(chain: Chain, members: np.ndarray, distribution: np.ndarray) -> str:
     order = np.argsort(-distribution, kind="stable")[: np.count_nonzero(distribution)]
-    return listed([f"{chain.labels[members[i]]}: {distribution[i]:.3g}" for i in order], 8)[1:-1]
+    return first_few([f"{chain.labels[members[i]]}: {distribution[i]:.3g}" for i in order], 8)
 
 
 def _order_section(result: Statistics) -> Section:
@@ -95,7 +96,7 @@ def _runs_section(result: Statistics) -> Section | None:
         (
             index + 1,
             len(part.groups),
-            listed(part.groups),
+            as_set(part.groups),
             _distribution(chain, states, part.stationary),
         )
         for index, part in enumerate(result.components[:MOST_ROWS])

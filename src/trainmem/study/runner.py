@@ -18,6 +18,7 @@ import torch
 from trainmem.errors import InputError, check_count
 from trainmem.files import write_atomically
 from trainmem.progress import progress
+from trainmem.report.text import listed
 from trainmem.results import folder
 from trainmem.results.study import StudyResult
 from trainmem.runner.assembly import assemble
@@ -178,9 +179,7 @@ class _Dispatch:
             self.journal.note(f"engine{cell.id}", choice._asdict())
         kinds = {p.facts["device"].partition(":")[0] for p in (part, *earlier[:1])}
         if len(kinds) > 1:
-            raise InputError(
-                f"It would mix {' and '.join(sorted(kinds))}; set device in the study file."
-            )
+            raise InputError(f"It would mix {listed(sorted(kinds))}; set device in the study file.")
         self.journal.add(part, cell.id)
         self.advance(part.stop - part.start)
 

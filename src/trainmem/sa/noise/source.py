@@ -8,6 +8,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from trainmem.errors import InputError
+from trainmem.report.text import counted
 
 Point = Any  # a float, or a vector of floats: whichever x0 is
 
@@ -147,7 +148,8 @@ def start_shares(start: Any, shape: tuple[int, ...]) -> np.ndarray:
     if isinstance(start, int | np.integer) or (isinstance(start, tuple) and len(shape) > 1):
         index = np.atleast_1d(start)
         if len(index) != len(shape) or not ((index >= 0) & (index < shape)).all():
-            raise InputError(f"start must be {len(shape)} state(s) below {shape[0]}, not {start}.")
+            states = counted(len(shape), "state")
+            raise InputError(f"start must be {states} below {shape[0]}, not {start}.")
         distribution[tuple(index)] = 1
         return distribution.ravel()
     given = probabilities(floats(start, "start").ravel(), "start")

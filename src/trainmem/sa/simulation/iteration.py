@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from trainmem.errors import InputError, check_count, warn
+from trainmem.report.text import counted
 from trainmem.sa.noise.source import (
     Noise,
     Point,
@@ -242,8 +243,8 @@ def run(task: Problem, noise: Noise) -> Simulation:
     cautions = [*task.cautions, *fallback, *_runaway(paths, task.kept, diverged_at)]
     if noise.extent and task.runs > noise.extent[0] and not task.martingale:
         cautions.append(
-            f"The log holds {noise.extent[0]:,} run(s), so the {task.runs:,} simulated runs repeat "
-            f"them and understate the error. Pass runs={noise.extent[0]}."
+            f"The log holds {counted(noise.extent[0], 'run')}, so the {task.runs:,} simulated runs "
+            f"repeat them and understate the error. Pass runs={noise.extent[0]}."
         )
     paths = paths if np.ndim(task.x0) else paths[..., 0]
     compiled = task.compile and not fallback

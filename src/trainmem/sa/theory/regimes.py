@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from trainmem.report.text import counted
 from trainmem.sa.noise.source import FiniteModel, LimitLaws, Noise, Point
 from trainmem.sa.simulation.iteration import Problem
 from trainmem.sa.theory.frozen import Sampled, long_run_shares, reads_x, sampled
@@ -107,9 +108,9 @@ def _estimated(paths: Sampled, burn_in: bool) -> Regimes:
     counts = np.array([np.bincount(run, minlength=len(paths.values)) for run in late])
     rounding = f", with its values rounded to {len(paths.values)} cells" * paths.rounded
     cautions = [
-        f"The noise's long-run distribution was estimated from {runs:,} run(s) of {steps:,} "
-        f"steps{rounding}, so the limits are approximate, and memory longer than that counts as "
-        "permanent."
+        f"The noise's long-run distribution was estimated from {counted(runs, 'run')} of "
+        f"{steps:,} steps{rounding}, so the limits are approximate, and memory longer than that "
+        "counts as permanent."
     ]
     groups = [list(range(runs))]
     if runs > 1:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from trainmem.report.text import first_few
 from trainmem.sa.results import Figures, Result, Rows, point_text
 from trainmem.sa.simulation.result import Simulation
 from trainmem.sa.theory.ode import LimitSet
@@ -155,7 +156,7 @@ class Prediction(Result):
             for zero in zeros
             if zero.stability != "stable"
         ]
-        detail = f"Equilibria that do not attract: {', '.join(others[:6])}." if others else ""
+        detail = f"Equilibria that do not attract: {first_few(others, 6)}." if others else ""
         detail = f"{detail} {self.scope}".strip()
         if len(self.limits) == 1:
             lead = {"point": "At", "cycle": "On"}.get(self.limits[0].kind, "They diverge to")

@@ -8,8 +8,9 @@ import numpy as np
 
 from trainmem.report.base import BaseResult
 from trainmem.report.page import Finding, Section
+from trainmem.report.text import counted
 from trainmem.stats.long_run import SLOW_SHARE
-from trainmem.streams.findings import CANNOT_TELL, about_steps, counted
+from trainmem.streams.findings import CANNOT_TELL, about_steps
 from trainmem.streams.numeric.reading import NO_VALUE, Series
 from trainmem.streams.numeric.summary import Summary, tails
 from trainmem.streams.numeric.trend import LEAST_VALUES
