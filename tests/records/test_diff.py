@@ -185,3 +185,12 @@ def test_omegaconf_values_are_compared_unresolved(tmp_path):
     result = diff_of(tmp_path, saved("a"), saved("b"), allow_pickle=True)
     assert [d.path for d in result.differences] == ["cfg.out", "all", "args"]
     assert len(diff_of(tmp_path, saved("a"), {}, allow_pickle=True).differences) == 4
+
+
+def test_a_folders_name_does_not_change_why_a_file_is_unread(tmp_path):
+    for name in ("pickle-a", "pickle-b"):
+        (tmp_path / name).mkdir()
+        torch.save(checkpoint(), tmp_path / name / "last.pt")
+        (tmp_path / name / "log.txt").write_text(name)
+    (note,) = tm.diff(tmp_path / "pickle-a", tmp_path / "pickle-b").notes
+    assert note.endswith("Its format is not one that diff reads.")

@@ -27,8 +27,12 @@ class NotOpened(InputError):
     """The file may be sound, but it needs pickle or has a format that is not read here."""
 
 
-def needs_pickle(path: Path, what: str = "an object in it") -> NotOpened:
-    return NotOpened(
+class NeedsPickle(NotOpened):
+    pass
+
+
+def needs_pickle(path: Path, what: str = "an object in it") -> NeedsPickle:
+    return NeedsPickle(
         f"{path} needs pickle for {what}, which can run any code; pass --allow-pickle "
         "(allow_pickle=True) if you trust the file."
     )

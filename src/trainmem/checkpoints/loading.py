@@ -30,7 +30,7 @@ def load_training(
     if isinstance(content, SavedState):
         content = as_state_dicts(path, content, model, as_list(optimizer))
     # An unread file may be the one that seems to be missing.
-    unread = "".join(f" {why}" for why in checkpoint.unread.values() if "pickle" in why)
+    unread = "".join(f" {checkpoint.unread[name]}" for name in sorted(checkpoint.need_pickle))
     if not (saved := _found(content, is_optimizer_state)):
         raise InputError(
             f"{path} holds no optimizer state, so training cannot go on from it as it would have; "

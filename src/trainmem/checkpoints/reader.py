@@ -25,6 +25,7 @@ class Checkpoint:
     content: Any = None  # the nested value; for a folder, a dict of them by file
     unread: dict[str, str] = field(default_factory=dict)  # the reason, by file
     damaged: set[str] = field(default_factory=set)  # those of `unread` that are not sound
+    need_pickle: set[str] = field(default_factory=set)  # those that `allow_pickle` would open
 
     @property
     def is_distributed(self) -> bool:
@@ -85,6 +86,8 @@ def read_checkpoint(path: str | Path, allow_pickle: bool = False) -> Checkpoint:
             content[name] = value
         except Exception as error:  # a foreign file can make a loader raise anything
             checkpoint.unread[name] = files.reason_for(file, error)
+            if isinstance(error, files.NeedsPickle):
+                checkpoint.need_pickle.add(name)
             # Metadata stands for other files too, so its own bytes say little.
             if not isinstance(error, files.NotOpened) or name.endswith(_METADATA):
                 checkpoint.damaged.add(name)

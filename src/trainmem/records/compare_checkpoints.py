@@ -66,9 +66,7 @@ def _opened(path: Path, allow_pickle: bool) -> Checkpoint:
     if not path.is_dir() and checkpoint.unread:
         raise InputError(*checkpoint.unread.values())
     if path.is_dir() and all(name.lower().endswith(".json") for name in checkpoint.content):
-        reasons = (
-            w for n, w in checkpoint.unread.items() if n in checkpoint.damaged or "pickle" in w
-        )
+        reasons = map(checkpoint.unread.get, sorted(checkpoint.damaged | checkpoint.need_pickle))
         raise InputError(
             next(reasons, f"{path} holds no checkpoint file and no record; name one that does.")
         )
@@ -104,7 +102,8 @@ def _unread(first: Checkpoint, second: Checkpoint) -> Iterator[tuple[Difference 
         elif filecmp.cmp(files[0], files[1], shallow=False):
             yield None, f"{name} was not read as a checkpoint, but has the same bytes in both."
         else:
-            why = reason if "pickle" in reason else "Its format is not one that diff reads."
+            pickled = any(name in side.need_pickle for side in sides)
+            why = reason if pickled else "Its format is not one that diff reads."
             found = Difference("other", name, "some bytes", "other bytes")
             yield found, f"{name} has other bytes in B than in A. {why}"
 

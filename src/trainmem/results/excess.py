@@ -12,7 +12,7 @@ from scipy.special import bdtr
 from trainmem.report.page import Finding, Section
 from trainmem.report.plots import excess_plot
 from trainmem.results.result import Result, Table, number
-from trainmem.stats.effect import EFFECTS, LEAST_MARGIN
+from trainmem.stats.effect import EFFECTS, LEAST_MARGIN, Effect
 from trainmem.stats.excess import PARTS, Excess, default_margin, recovery
 
 EXCESS_PARTS = [f"excess_part_{index}" for index in range(PARTS)]
@@ -111,7 +111,7 @@ class ExcessResult(Result):
         lost = 2 * self._count(self._sound) < self._count(self.frame)
         return "most repeats were not finite" if lost else self.unsound(self._sound)
 
-    def _effect(self, curve: Curve) -> str:
+    def _effect(self, curve: Curve) -> Effect:
         if self._no_verdict or curve.note == UNREAD:
             return "unclear"
         if curve.note == UNCHANGED:
@@ -147,7 +147,7 @@ class ExcessResult(Result):
     def _decision(self) -> list[Finding]:
         """The first findings, if there is a verdict."""
 
-    def _with(self, effect: str) -> list[dict[str, Any]]:
+    def _with(self, effect: Effect) -> list[dict[str, Any]]:
         return self.verdicts[self.verdicts["effect"] == effect].to_dict("records")
 
     def brief(self) -> pd.DataFrame:

@@ -1,6 +1,7 @@
 """The result of `order_cost`: what each order of the data costs, and which one is enough."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ import pandas as pd
 
 from trainmem.report.page import Finding
 from trainmem.results.excess import MOST_NAMED, ExcessResult
-from trainmem.stats.excess import unaveraged_variance
+from trainmem.stats.effect import Effect
+from trainmem.stats.excess import Excess, unaveraged_variance
 
 MIMIC = " (Markov mimic)"
 
@@ -24,7 +26,7 @@ class OrderResult(ExcessResult):
         rows = self.frame[self.frame["order"] == name]
         return {"correlated": rows["correlated"].mean(), "mimic": bool(rows["mimic"].iloc[0])}
 
-    def _with(self, effect: str) -> list[dict[str, Any]]:
+    def _with(self, effect: Effect) -> list[dict[str, Any]]:
         return [row for row in super()._with(effect) if not row["mimic"]]
 
     def brief(self) -> pd.DataFrame:
@@ -89,14 +91,14 @@ class OrderResult(ExcessResult):
         question = "Does a Markov mimic of the labels hurt too?"
         return [Finding(question, answer, " ".join([*sentences, meaning]))] if sentences else []
 
-    def _cure(self, curve: Any) -> str:
-        cure = super()._cure(curve)
-        if np.any(curve.excess.shared) and "64 times" in cure:
+    def what_would_settle(self, excesses: Sequence[Excess], margin: float, floor: float) -> str:
+        (excess,) = excesses
+        if np.any(excess.shared) and len(excess.units) > 1 and not excess.settled_by(margin, floor):
             return (
                 "the order hardly differs between repeats, and one order's luck cannot be told "
                 "from its cost; let the stream draw its rows from rng, or pass a wider margin="
             )
-        return cure
+        return super().what_would_settle(excesses, margin, floor)
 
     def _limits(self) -> str:
         mimic = (

@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 from scipy.special import stdtr, stdtrit
 
-from trainmem.stats.effect import LEAST_MARGIN, effect_of
+from trainmem.stats.effect import LEAST_MARGIN, Effect, effect_of
 
 PARTS = 16  # disjoint parts of a probe, whose spread gives its sampling error
 CAP = 10  # margins; see `Excess.shown_harm`
@@ -89,7 +89,7 @@ class Excess:
             low = np.fmax(low, replace(self, units=capped, parts=parts).floor())
         return low
 
-    def effect(self, margin: float, noise_floor: float = 0.0) -> str:
+    def effect(self, margin: float, noise_floor: float = 0.0) -> Effect:
         """Harmless is a claim about every step, so one test for each step is enough for it."""
         low, high = self.shown_harm(margin), self.interval()[1]
         return effect_of(low - noise_floor, high + noise_floor, margin)
