@@ -46,11 +46,13 @@ class LoopEngine(Engine):
         self.adapters = self.new_adapters()
         self.optimizers = [a for a in self.adapters if isinstance(a, OptimizerAdapter)]
         self._feed = endless(learner.data)
-        self._resetter = Resetter(self)
         self.generators = list(learner.generators.values())
         self.swapping = [each for o in learner.optimizers for each in with_modes(o)]
         self._shares: bool | None = learner.loss is default_loss or None
         self.base = self.capture(skipped=0)
+        self._resetter = Resetter(
+            learner, self.optimizers, self.place, self.base, self.load_for_evaluation, self.updated
+        )
 
     def new_adapters(self) -> list[Adapter]:
         return [*replace(self.learner.inventory, shared_once=True).adapters, self.frozen]
