@@ -194,3 +194,17 @@ def test_a_folders_name_does_not_change_why_a_file_is_unread(tmp_path):
         (tmp_path / name / "log.txt").write_text(name)
     (note,) = tm.diff(tmp_path / "pickle-a", tmp_path / "pickle-b").notes
     assert note.endswith("Its format is not one that diff reads.")
+
+
+@pytest.mark.parametrize("content", [b"", bytes(100)], ids=["empty", "zeros"])
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "optimizer.bin", "random_states_0.pkl"])
+def test_a_file_that_was_written_on_neither_side_is_unread(tmp_path, name, content):
+    for side in "ab":
+        (tmp_path / side).mkdir()
+        torch.save(checkpoint(), tmp_path / side / "last.pt")
+        (tmp_path / side / name).write_bytes(content)
+        (tmp_path / side / "tokens.bin").write_bytes(bytes(100) + b"raw")
+        (tmp_path / side / "done").touch()
+    result = tm.diff(tmp_path / "a", tmp_path / "b")
+    assert [(d.path, d.kind) for d in result.differences] == [(name, "unread")]
+    assert result.finding.answer.startswith("Cannot tell")

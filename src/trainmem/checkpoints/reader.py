@@ -12,6 +12,7 @@ from trainmem.checkpoints.state_file import MARK, read_state
 from trainmem.errors import InputError
 
 _USUAL_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt")
+_SHARED_SUFFIXES = (".bin", ".pkl", ".pickle", ".npy", ".npz", ".tar")  # other files have them too
 _METADATA, _SHARD = ".metadata", ".distcp"  # of torch.distributed.checkpoint
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+$")  # of Hugging Face, whose index lists the shards
 _INDEX = ".index.json"
@@ -128,10 +129,18 @@ def _adapter(file: Path) -> Callable[[Path, bool], Any]:
         return _ADAPTERS[kind]
     if file.suffix.lower() == ".json":
         return files.read_json
+    if file.suffix.lower() in _SHARED_SUFFIXES and _is_unwritten(file):
+        raise InputError(f"{file} is empty, as after a save that was cut short; use another copy.")
     damaged = kind is None and file.suffix.lower() in _USUAL_SUFFIXES
     raise (InputError if damaged else files.NotOpened)(
         f"{file} is not a torch or safetensors checkpoint; check the path."
     )
+
+
+def _is_unwritten(file: Path) -> bool:
+    """After a power cut, a file may have its size and yet hold only zeros."""
+    with file.open("rb") as stream:
+        return not any(block.strip(b"\0") for block in iter(lambda: stream.read(2**16), b""))
 
 
 def _read_safetensors(path: Path, allow_pickle: bool) -> Any:
