@@ -208,3 +208,12 @@ def test_a_file_that_was_written_on_neither_side_is_unread(tmp_path, name, conte
     result = tm.diff(tmp_path / "a", tmp_path / "b")
     assert [(d.path, d.kind) for d in result.differences] == [(name, "unread")]
     assert result.finding.answer.startswith("Cannot tell")
+
+
+def test_the_rows_shown_include_every_carrier(tmp_path):
+    for cursor in (0, 1):
+        weights = {f"layer{index}": torch.full((2,), float(cursor)) for index in range(20)}
+        torch.save({"model": weights, "data": {"cursor": cursor}}, tmp_path / f"{cursor}.pt")
+    text = str(tm.diff(tmp_path / "0.pt", tmp_path / "1.pt"))
+    assert "data.cursor" in text and text.count("model.layer") == 7
+    assert "8 of 21 differences" in text

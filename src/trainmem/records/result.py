@@ -1,5 +1,6 @@
 """What a comparison of two checkpoints, or of two records, found."""
 
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -62,7 +63,8 @@ class Diff(BaseResult):
         tables = {"By carrier": self.carriers, "Settings that differ": self.settings}
         if self.kind == "checkpoints":
             count = len(self.differences)
-            title = "Differences" if count <= most else f"The first {most} of {count} differences"
+            shown = _some_of_each_carrier(self.differences, most)
+            title = "Differences" if len(shown) == count else f"{len(shown)} of {count} differences"
             tables[title] = [
                 {
                     "carrier": d.carrier,
@@ -71,7 +73,7 @@ class Diff(BaseResult):
                     "A": d.a,
                     "B": d.b,
                 }
-                for d in self.differences[:most]
+                for d in shown
             ]
         return [Section(title, table=pd.DataFrame(rows)) for title, rows in tables.items() if rows]
 
@@ -83,3 +85,14 @@ class Diff(BaseResult):
 
     def _page_settings(self) -> dict[str, str]:
         return {"A": self.a, "B": self.b}
+
+
+def _some_of_each_carrier(differences: list[Difference], most: int) -> list[Difference]:
+    """The cause, such as a cursor, would otherwise be lost among the weights that it changed."""
+    seen: Counter[str] = Counter()
+    turns = []
+    for index, difference in enumerate(differences):
+        turns.append((seen[difference.carrier], index))
+        seen[difference.carrier] += 1
+    chosen = sorted(index for _, index in sorted(turns)[: max(most, len(seen))])
+    return [differences[index] for index in chosen]
