@@ -46,7 +46,8 @@ def build(name, seed):
 
 def pool(label, measure):
     if not (FOLDER / label).exists():
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             measure().save(FOLDER / label)
     return tm.load(FOLDER / label).frame
 

@@ -29,7 +29,8 @@ class TrainmemWarning(UserWarning):
     Example:
         >>> import warnings
         >>> import trainmem as tm
-        >>> with warnings.catch_warnings(action="ignore", category=tm.TrainmemWarning):
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("ignore", tm.TrainmemWarning)
         ...     found = tm.sa.predict(lambda x, z: z - x, tm.sa.elephant(0.9), 0.0)
         >>> len(found.cautions)  # the result keeps it too
         1

@@ -67,3 +67,20 @@ def test_a_checksum_leaves_the_storage_resizable(size):
     weight = torch.nn.Parameter(torch.ones(size))  # FSDP frees and refills such a storage
     checksum(weight), checksum(weight[::2]), fingerprint(weight)
     assert weight.untyped_storage().resize_(0).size() == 0
+
+
+class Slotted:
+    __slots__ = ("__dict__", "__hidden", "shown", "unset")
+
+    def __init__(self):
+        self.__hidden = torch.ones(2)
+        self.shown = np.arange(3.0)
+        self.plain = torch.zeros(1)
+
+    def __getstate__(self):
+        raise AssertionError("A checksum runs none of the object's code.")
+
+
+def test_checksums_of_objects_are_the_same_on_every_python():
+    objects = [Batch(1), SimpleNamespace(a=2), Slotted(), object()]
+    assert checksum(objects) == "0928f1b1d5054c95+8d09d5a088a1454d"

@@ -5,7 +5,7 @@ import torch
 import toys
 
 import trainmem as tm
-from trainmem.state.rng import global_generators
+from trainmem.state.rng import global_generators, seed_for
 
 
 @pytest.fixture(params=["cuda", "xpu"])
@@ -57,3 +57,7 @@ def test_the_generator_of_mps_is_shared_by_the_branches_and_restored(monkeypatch
     before = generator.get_state()
     result = tm.backflow(learner, toys.histories, toys.PROBE, repeats=1)
     assert result.noise_floor["tv"] == 0 and torch.equal(generator.get_state(), before)
+
+
+def test_seeds_are_the_same_on_every_python():
+    assert seed_for(0, 1, "b", 2) == 2413625261

@@ -72,7 +72,7 @@ class SwitchResult(Result):
                     rows.reindex(columns=[f"{p}_{s}" for p in PROBE_PARTS]) for s in "xy"
                 )
                 parts = (ours - other.to_numpy()).mean().dropna().to_numpy()
-                found[*x, y[1]] = Excess(units[:, None], parts[:, None])
+                found[x[0], x[1], y[1]] = Excess(units[:, None], parts[:, None])
         # Bonferroni, over the unordered pairs.
         return {key: replace(own, level=1 - 0.05 / (len(found) / 2)) for key, own in found.items()}
 

@@ -5,6 +5,7 @@ is all that a record of format 1 holds. The second, after a "+", covers the keys
 content of objects, if the value has any.
 """
 
+import copyreg
 import ctypes
 import hashlib
 import re
@@ -198,11 +199,7 @@ def _content(item: Any, nested: bool) -> dict[str, Any]:
     plain = is_dataclass(type(item)) or type(item) is SimpleNamespace
     if not plain and (nested or isinstance(item, torch.optim.Optimizer)):
         return {}
-    state: Any = None
-    with suppress(TypeError):  # a type written in C may refuse
-        state = object.__getstate__(item)  # its `__dict__`, or that and its `__slots__`
-    own, slots = state if isinstance(state, tuple) else (state, None)
-    fields = dict(sorted({**(own or {}), **(slots or {})}.items()))
+    fields = dict(sorted(_fields(item).items()))
     if plain:
         return fields
     arrays = {
@@ -210,6 +207,17 @@ def _content(item: Any, nested: bool) -> dict[str, Any]:
         for name, value in fields.items()
     }
     return {name: found for name, found in arrays.items() if found}
+
+
+def _fields(item: Any) -> dict[str, Any]:
+    """What its `__dict__` and its `__slots__` hold, whatever its own `__getstate__` says."""
+    fields = {}
+    with suppress(AttributeError):
+        fields.update(object.__getattribute__(item, "__dict__"))
+    for name in copyreg._slotnames(type(item)):  # type: ignore[attr-defined]
+        with suppress(AttributeError):
+            fields[name] = getattr(item, name)
+    return fields
 
 
 def _stable(key: Any) -> Any:

@@ -69,7 +69,8 @@ class OptimizerReset:
         if is_stock(self.optimizer):
             return
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
                 self._examine(load)
         except (InputError, torch.OutOfMemoryError):
             raise

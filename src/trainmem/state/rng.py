@@ -124,7 +124,7 @@ def global_state_preserved() -> Iterator[None]:
 
 def seed_for(*key: object) -> int:
     """A seed that depends on the key alone, not on what was drawn before."""
-    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=4).digest())
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=4).digest(), "big")
 
 
 def reseed(generators: Iterable[Any], seed: int) -> None:

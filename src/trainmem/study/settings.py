@@ -2,7 +2,7 @@
 
 import difflib
 import math
-import tomllib
+import sys
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -25,6 +25,11 @@ from trainmem.runner.counts import as_seeds
 from trainmem.state.values import fingerprint
 from trainmem.study.code import is_own
 from trainmem.zoo.regimes import REGIMES
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 PRESETS = Path(__file__).with_name("presets")
 MAX_CELLS = 2000

@@ -61,11 +61,14 @@ def _listen() -> None:
 
 
 def hashes(paths: Iterable[Path]) -> dict[Path, str]:
-    found = {}
+    digests = {}
     for path in filter(Path.is_file, paths):
+        digest = hashlib.sha256()
         with path.open("rb") as file:
-            found[path] = hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    return found
+            while block := file.read(2**20):
+                digest.update(block)
+        digests[path] = digest.hexdigest()[:16]
+    return digests
 
 
 def trials(recipes: Iterable[Recipe]) -> dict[str, list[float]]:

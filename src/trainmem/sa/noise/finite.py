@@ -230,7 +230,7 @@ def imprinted(
     pairs = np.arange(count * size)
     successor = np.array(
         [pair // size * size + np.arange(size) for pair in pairs]
-        + [[place[*word, symbol] for symbol in range(size)] for word in openings]
+        + [[place[(*word, symbol)] for symbol in range(size)] for word in openings]
     )
     latest = np.array([word[-1] for word in openings], dtype=np.int64)
     rows, symbols = np.append(pairs, before * size + latest), np.append(pairs % size, latest)
