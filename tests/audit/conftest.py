@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import trainmem as tm
-from trainmem.audit.running import launcher, processes
+from trainmem.audit.running import processes, side_by_side
 
 HERE = Path(__file__).parent
 Server = runpy.run_path(str(HERE / "warm_start.py"))["Server"]
@@ -30,7 +30,7 @@ def audit(servers, monkeypatch, tmp_path):
         if preload not in servers:
             servers[preload] = Server(*preload)
         monkeypatch.setattr(processes, "spawn", servers[preload].spawn)
-        monkeypatch.setattr(launcher, "_MOST_AT_ONCE", 1)  # the server has one child at a time
+        monkeypatch.setattr(side_by_side, "MOST_AT_ONCE", 1)  # the server has one child at a time
         train = [sys.executable, HERE / "scripts" / script, "--out", out, *words]
         train += ["--fault", fault] if fault else []
         return tm.audit_resume(train, [*train, *resume], fork=False, **options)

@@ -1,25 +1,27 @@
 """The audit from end to end."""
 
 import os
-import shutil
 import signal as signals
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from trainmem.audit.outcome import NOISE
 from trainmem.audit.result import Audit
 from trainmem.audit.running.commands import DIR, Command
+from trainmem.audit.running.debug import keep_result, log, logging_to
+from trainmem.audit.running.starting_folder import copy_start
 from trainmem.errors import InputError, check_choice, check_count
+from trainmem.report.text import first_few
 from trainmem.script.events import FirstUpdate
+from trainmem.script.plans import Options
 from trainmem.state.carriers import CARRIERS, WIRING
 
 if os.name == "posix":  # the rest needs what only POSIX has, and `_check` says so
     from trainmem.audit import thorough as further
-    from trainmem.audit.running.alignment import Aligned, Task, align
+    from trainmem.audit.alignment import Aligned, Task, align
     from trainmem.audit.running.launcher import Launcher
     from trainmem.audit.verdict import judge
 
@@ -45,6 +47,7 @@ def audit_resume(
     impact: bool = False,
     scratch: str | Path | None = None,
     fork: bool = True,
+    debug: str | Path | None = None,
 ) -> Audit:
     """Does a script's resume restore all of its state, and if not, what is lost? Runs its code.
 
@@ -69,6 +72,7 @@ def audit_resume(
         impact: Also measure what each confirmed culprit does to the training loss.
         scratch: Make the scratch folder in here. On several machines, all must see it.
         fork: False starts every resume as a new process, and imports its libraries anew.
+        debug: A new folder, for each run's output and events and a log of every decision.
 
     Returns:
         The result, which prints as a report. `restored` is "yes", "no" or "unknown", `culprits`
@@ -80,46 +84,63 @@ def audit_resume(
         >>> tm.audit_resume(train, f"{train} --resume", steps=3).restored
         'yes'
     """
-    _check(after, steps, seed, timeout, str(cwd))
-    allowed, number = _allowed(allow), _signal_number(signal)
-    if impact and not repair:
-        raise InputError("--impact prices confirmed causes, so it cannot go with --no-repair.")
-    resuming = Command.parse("resume", resume)
-    if train is None and start_from is None:
-        raise InputError("Give the training command with --train, or a checkpoint with --from.")
-    training = resuming if start_from or train is None else Command.parse("train", train)
-    if training.takes_checkpoint and not start_from:
-        raise InputError("{checkpoint} belongs in the resume command; training writes to {dir}.")
-    if scratch is not None and not Path(scratch).is_dir():
-        raise InputError(f"The folder {scratch} does not exist; name one that does for scratch.")
-    common = {"seed": seed, "deterministic": deterministic, "impact": impact}
-    with tempfile.TemporaryDirectory(prefix="trainmem-", dir=scratch) as name:
+    debug_folder = None if debug is None else Path(debug).absolute()
+    options = Options(
+        cwd=str(cwd),
+        timeout=timeout,
+        seed=seed,
+        deterministic=deterministic,
+        repair=repair,
+        thorough=thorough,
+        impact=impact,
+        debug=str(debug_folder) if debug_folder else None,
+    )
+    _check(after, steps, options, scratch)
+    allowed = _allowed(allow)
+    signal_number = _signal_number(signal)
+    training, resuming = _commands(train, resume, start_from)
+    settings = {
+        "train": str(training),
+        "resume": str(resuming),
+        "from": start_from,
+        "cwd": options.cwd,
+        "steps": steps,
+        "seed": seed,
+        "deterministic": deterministic,
+        "impact": impact,
+        "thorough": thorough,
+        "signal": signal,
+        "repair": repair,
+    }
+    with (
+        logging_to(debug_folder),
+        tempfile.TemporaryDirectory(prefix="trainmem-", dir=scratch) as name,
+    ):
+        log.debug("Settings: %s", settings | {"after": after, "allow": allowed, "fork": fork})
         folder = Path(name).resolve()
-        start = _starting_folder(Path(start_from), folder, resuming) if start_from else None
-        first = (
-            training.given(_given(Path(start_from), start)) if start_from and start else training
-        )
-        task = Task(first, resuming, start, after, steps, number)
-        launcher = Launcher(folder, str(cwd), timeout, common, announce, resuming if fork else None)
-        with closing(launcher):
-            result = _audit(launcher, task, repair, thorough)
-    settings: dict[str, Any] = {"train": str(training), "resume": str(resuming), "from": start_from}
-    settings |= {"cwd": str(cwd), "steps": steps, **common, "thorough": thorough}
-    return replace(result, settings=settings | {"signal": signal, "repair": repair}, allow=allowed)
+        task = Task(training, resuming, None, after, steps, signal_number)
+        if start_from:
+            start, checkpoint = copy_start(Path(start_from), folder, resuming)
+            task = replace(task, train=training.with_checkpoint(checkpoint), start=start)
+        with closing(Launcher(folder, options, announce, resuming if fork else None)) as launcher:
+            result = replace(_audit(launcher, task), settings=settings, allow=allowed)
+    if debug_folder:
+        keep_result(str(result), result.to_dict(), debug_folder)
+    return result
 
 
-def _audit(launcher: "Launcher", task: "Task", repair: bool, thorough: bool) -> Audit:
+def _audit(launcher: "Launcher", task: "Task") -> Audit:
     aligned, resumed = align(launcher, task)
-    offset = _updates_before(aligned)
-    result = judge(aligned, resumed, offset, repair)
-    if thorough and result.restored == "yes":
+    offset, notes = _updates_before(aligned)
+    result = judge(aligned, resumed, offset)
+    if launcher.options.thorough and result.restored == "yes":
         result = further.saving(aligned, result, offset)
-    if thorough and result.restored == "yes" and result.when != "save":
-        result = further.second_resume(aligned, result)
-    left = launcher.litter()
-    more = f" and {len(left) - 3} more" * (len(left) > 3)
-    litter = [f"The runs left {', '.join(left[:3])}{more} outside scratch."] if left else []
-    return replace(result, runs=launcher.started, notes=[*launcher.notes, *result.notes, *litter])
+        if result.when != "save":
+            result = further.second_resume(aligned, result)
+    notes = [*launcher.notes, *notes, *result.notes]
+    if litter := launcher.litter():
+        notes.append(f"The runs left {first_few(litter, 3)} outside scratch.")
+    return replace(result, runs=launcher.started, notes=list(dict.fromkeys(notes)))
 
 
 def assert_resumes_exactly(
@@ -141,6 +162,7 @@ def assert_resumes_exactly(
     impact: bool = False,
     scratch: str | Path | None = None,
     fork: bool = True,
+    debug: str | Path | None = None,
 ) -> Audit:
     """For a test suite: `audit_resume`, failing with its report unless the result has `passed`.
 
@@ -152,7 +174,7 @@ def assert_resumes_exactly(
         allow: Carriers, and "noise", whose loss does not fail the test.
         after, steps, start_from, signal: Which save to audit, as in `audit_resume`.
         seed, deterministic, thorough, repair, impact: What to test, as there.
-        cwd, timeout, announce, scratch, fork: How to run the commands, as there.
+        cwd, timeout, announce, scratch, fork, debug: How to run the commands, as there.
 
     Returns:
         The audit's result.
@@ -184,7 +206,7 @@ def _allowed(allow: str | Iterable[str]) -> tuple[str, ...]:
 def _signal_number(signal: str | int | None) -> int | None:
     if signal is None:
         return None
-    known = {each.name.removeprefix("SIG"): each.value for each in signals.Signals}
+    known = {member.name.removeprefix("SIG"): member.value for member in signals.Signals}
     known = {name: number for name, number in known.items() if name not in ("KILL", "STOP")}
     name = str(signal).strip().upper().removeprefix("SIG")
     if name.isdigit() and int(name) in known.values():
@@ -193,69 +215,48 @@ def _signal_number(signal: str | int | None) -> int | None:
     return known[name]
 
 
-def _check(after: int, steps: int | None, seed: int | None, timeout: float, cwd: str) -> None:
+def _check(after: int, steps: int | None, options: Options, scratch: str | Path | None) -> None:
     if os.name != "posix":
         raise InputError("The audit needs Linux or macOS; on Windows, run it under WSL.")
     check_count("after", after)
     if steps is not None:
         check_count("steps", steps)
-    if seed is not None and not 0 <= seed < 2**32:
-        raise InputError(f"seed must be between 0 and 2**32 - 1, not {seed}.")
-    if not timeout > 0:
-        raise InputError(f"timeout must be a positive number of seconds, not {timeout}.")
-    if DIR not in cwd and not Path(cwd).is_dir():
-        raise InputError(f"The working folder {cwd} does not exist; name one that does, or {DIR}.")
+    if options.seed is not None and not 0 <= options.seed < 2**32:
+        raise InputError(f"seed must be between 0 and 2**32 - 1, not {options.seed}.")
+    if not options.timeout > 0:
+        raise InputError(f"timeout must be a positive number of seconds, not {options.timeout}.")
+    if DIR not in options.cwd and not Path(options.cwd).is_dir():
+        raise InputError(
+            f"The working folder {options.cwd} does not exist; name one that does, or {DIR}."
+        )
+    if options.impact and not options.repair:
+        raise InputError("--impact prices confirmed causes, so it cannot go with --no-repair.")
+    if scratch is not None and not Path(scratch).is_dir():
+        raise InputError(f"The folder {scratch} does not exist; name one that does for scratch.")
 
 
-def _starting_folder(path: Path, scratch: Path, resume: Command) -> Path:
-    start = scratch / "start"
-    if not path.exists():
-        raise InputError(f"There is no checkpoint at {path}; name a file or a folder.")
-    if path.is_file():
-        start.mkdir()
-        shutil.copy2(path, start)
-    elif scratch.is_relative_to(path.resolve()):
-        raise InputError(f"{path} holds the scratch folder itself; name the checkpoint's folder.")
-    elif resume.takes_checkpoint or (path / "trainer_state.json").exists():
-        _copy_folder(path.resolve(), start / path.resolve().name)  # Trainer finds one by its name
-    else:
-        _copy_folder(path.resolve(), start)
-    return start
+def _commands(
+    train: Words | None, resume: Words, start_from: str | Path | None
+) -> tuple[Command, Command]:
+    resuming = Command.parse("resume", resume)
+    if start_from:
+        return resuming, resuming
+    if train is None:
+        raise InputError("Give the training command with --train, or a checkpoint with --from.")
+    training = Command.parse("train", train)
+    if training.takes_checkpoint:
+        raise InputError("{checkpoint} belongs in the resume command; training writes to {dir}.")
+    return training, resuming
 
 
-def _given(path: Path, start: Path) -> str:
-    """The name under which {dir} holds the checkpoint of --from."""
-    return next((n for n in (path.name, path.resolve().name) if (start / n).exists()), ".")
-
-
-def _copy_folder(source: Path, target: Path) -> None:
-    """A link within the folder stays a link. One that leaves it is copied, so no write gets out."""
-    target.mkdir(parents=True)
-    for entry in source.iterdir():
-        _copy_entry(entry, target / entry.name, source, target)
-
-
-def _copy_entry(entry: Path, copy: Path, source: Path, target: Path) -> None:
-    real = entry.resolve()
-    if entry.is_symlink() and real.is_relative_to(source):
-        copy.symlink_to(os.path.relpath(target / real.relative_to(source), copy.parent))
-    elif entry.is_dir() and not source.is_relative_to(real):
-        copy.mkdir()
-        for inner in entry.iterdir():
-            _copy_entry(inner, copy / inner.name, source, target)
-    elif entry.is_file():
-        shutil.copy2(entry, copy)
-
-
-def _updates_before(aligned: "Aligned") -> int:
-    """The updates before the checkpoint of --from, which only an optimizer's own count tells."""
+def _updates_before(aligned: "Aligned") -> tuple[int, list[str]]:
+    """The updates before the checkpoint of --from, and a note on how they were counted."""
     if aligned.task.start is None:
-        return 0
-    count = aligned.reference.all(FirstUpdate)[0].optimizer_count
-    counted = (
-        f"The optimizer's own count puts the starting checkpoint at update {count - 1}."
-        if count and count > 1
-        else "Updates are counted from the starting checkpoint: its optimizer keeps no count."
-    )
-    aligned.launcher.notes[counted] = None
-    return count - 1 if count else 0
+        return 0, []
+    count = aligned.reference.all(FirstUpdate)[0].optimizer_count or 1
+    if count == 1:
+        return 0, [
+            "Updates are counted from the starting checkpoint: its optimizer keeps no count."
+        ]
+    before = count - 1
+    return before, [f"The optimizer's own count puts the starting checkpoint at update {before}."]

@@ -1,13 +1,21 @@
 """What an audit found, as plain data."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, TypedDict
 
-from trainmem.audit.advice import Circumstances, explanation, fix_for
-from trainmem.script.protocol import Suspect
+from trainmem.script.suspect import Stage
+from trainmem.stats.effect import Effect
 
-EXIT_STATUS = {"exact": 0, "diverged": 1, "nondeterministic": 3}
+Verdict = Literal["exact", "diverged", "nondeterministic"]
+Restored = Literal["yes", "no", "unknown"]
+When = Literal["resume", "save", "second resume"]
+EXIT_STATUS: dict[Verdict, int] = {"exact": 0, "diverged": 1, "nondeterministic": 3}
 NOISE = "noise"  # beside the carriers, what --allow takes
+
+
+class Trial(TypedDict):
+    repaired: list[str]
+    agrees: bool
 
 
 @dataclass(frozen=True)
@@ -19,37 +27,15 @@ class Culprit:
     example: str  # the one value that `reference` and `resumed` show
     reference: str
     resumed: str
-    when: str = "resume"  # or "save", or "second resume"
+    when: When = "resume"
     fix: str = ""
-    stage: str | None = None  # "not saved", "saved wrong" or "not loaded"
+    stage: Stage | None = None
     explanation: str = ""  # of the stage
     saved_at: str | None = None  # a file and a line
     loaded_at: str | None = None
     ranks: list[int] = field(default_factory=list)  # where it differs
-    effect: str | None = None  # "harmful", "harmless", "repeats data" or "unclear"
+    effect: Effect | None = None
     impact: dict[str, Any] | None = None  # the figures behind the effect
-
-    @classmethod
-    def of(
-        cls, suspect: Suspect, carrier: str, confirmed: bool, when: str = "resume", **known: Any
-    ) -> "Culprit":
-        lost, around = suspect.lost, Circumstances(**known)
-        return cls(
-            carrier,
-            suspect.path,
-            confirmed,
-            suspect.what,
-            suspect.example,
-            suspect.reference,
-            suspect.resumed,
-            when,
-            fix=fix_for(suspect, carrier, when, around),
-            stage=lost.stage if lost else None,
-            explanation=explanation(lost, around) if lost else "",
-            saved_at=around.saved_at,
-            loaded_at=(lost.loaded_at if lost else None) or around.read_at,
-            ranks=suspect.ranks,
-        )
 
 
 @dataclass(frozen=True)
@@ -78,23 +64,23 @@ class Damage:
 
 @dataclass(frozen=True, repr=False)
 class Outcome:
-    verdict: str  # "exact", "diverged" or "nondeterministic"
+    verdict: Verdict
     saved_after: int  # the update that the audited checkpoint follows
     files: list[str]  # those that the resume read
     compared: int  # updates
     skipped: int = 0  # of them, by a scaler
     first_step: int | None = None
     differs: tuple[str, ...] = ()  # what differs at that update
-    when: str = "resume"
+    when: When = "resume"
     culprits: list[Culprit] = field(default_factory=list)
     without_effect: list[Culprit] = field(default_factory=list)
     damage: Damage | None = None
-    trials: list[dict[str, Any]] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     runs: int = 0
     settings: dict[str, Any] = field(default_factory=dict)
-    restored: str = "yes"  # or "no", or "unknown"
+    restored: Restored = "yes"
     reason: str = ""  # why it is unknown, or why the bits differ though all was restored
     lost_at: int | None = None  # the first update that differs by more than rounding
     noise: dict[str, Any] | None = None  # the largest relative gaps between two resumes
@@ -110,7 +96,7 @@ class Outcome:
         noisy = self.verdict == "nondeterministic" or self.restored == "yes"
         if self.restored == "unknown" or (noisy and NOISE not in self.allow):
             return False
-        allowed = [each.confirmed and each.carrier in self.allow for each in self.culprits]
+        allowed = [c.confirmed and c.carrier in self.allow for c in self.culprits]
         return all(allowed) and (bool(allowed) or self.restored == "yes") and self.when != "save"
 
     @property

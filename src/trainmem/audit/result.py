@@ -1,6 +1,6 @@
 """The audit's result: its data, as text, as JSON and as a page."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from trainmem.audit.outcome import Outcome
@@ -21,6 +21,9 @@ class Audit(Outcome, BaseResult):
             damage = {name: getattr(self.damage, name) for name in damage} | asdict(self.damage)
         return {"format": 1, **asdict(self), "damage": damage, "passed": self.passed}
 
+    def with_note(self, note: str) -> "Audit":
+        return replace(self, notes=[*self.notes, note])
+
     def sections(self) -> list[Section]:
         return evidence.sections(self)
 
@@ -34,5 +37,5 @@ class Audit(Outcome, BaseResult):
         return f"\nThe audit ran your commands {self.runs} times, with wandb turned off."
 
     def _page_settings(self) -> dict[str, Any]:
-        given = {name: value for name, value in self.settings.items() if value is not None}
-        return given | {"runs": self.runs, "wandb": "turned off in every run"}
+        chosen = {name: value for name, value in self.settings.items() if value is not None}
+        return chosen | {"runs": self.runs, "wandb": "turned off in every run"}

@@ -63,6 +63,10 @@ def audit(
     no_fork: Annotated[
         bool, Option("--no-fork", help="Start every resume cold, importing its libraries anew.")
     ] = False,
+    debug: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Keep each run's output and a log of every decision here."),
+    ] = None,
     out: Out = None,
     as_json: Json = False,
 ) -> None:
@@ -94,6 +98,7 @@ def audit(
             impact=impact,
             scratch=scratch,
             fork=not no_fork,
+            debug=debug,
         )
         write_out(result, out, "audit")
     show("" if as_json else str(result), result.to_dict(), as_json)

@@ -5,31 +5,33 @@ from pathlib import Path
 from typing import Any
 
 from trainmem.errors import InputError
-from trainmem.records.divergence import Divergence, carrier_of, first_divergence
+from trainmem.records.divergence import Comparison, compare
 from trainmem.records.log import Record, rank_folders, read_record
 from trainmem.records.result import Diff, Difference
 from trainmem.report.page import Finding
+from trainmem.report.text import ranks_text
 from trainmem.state.carriers import CARRIERS, INPUTS
+from trainmem.state.divergence import carrier_of
 
 _QUESTION = "Do the two runs agree?"
-_MOST_RANKS = 8  # named in a sentence
+_MOST_NOTES = 9  # each rank may have its own
 
 
 def compare_records(a: Path, b: Path) -> Diff:
     ours, theirs = ({rank: read_record(f) for rank, f in rank_folders(p).items()} for p in (a, b))
     pairs = _by_rank(a, b, ours, theirs)
-    found = {rank: first_divergence(*pair) for rank, pair in pairs.items()}
+    found = {rank: compare(*pair) for rank, pair in pairs.items()}
     origin = _origin(found)
     shown = origin[0] if origin else min(pairs, key=lambda rank: len(found[rank].steps))
     first, count = found[shown], max(map(_rank_count, (*ours.values(), *theirs.values())))
     notes = list(dict.fromkeys(note for r in pairs for note in _notes(*pairs[r], found[r])))
     if unpaired := sorted(set(range(count)) - pairs.keys()):
-        notes.insert(0, f"Only some ranks have a record in both, and not {_ranks(unpaired)}.")
+        notes.insert(0, f"Only some ranks have a record in both, and not {ranks_text(unpaired)}.")
     held = set(map(carrier_of, first.logged[0] | first.logged[1]))
     if origin:
-        finding = _diverged(first, f" on {_ranks(origin)}" if count > 1 else "", len(origin))
+        finding = _diverged(first, f" on {ranks_text(origin)}" if count > 1 else "", len(origin))
     else:
-        where = f" on {_ranks(list(pairs))}" if count > 1 else ""
+        where = f" on {ranks_text(list(pairs))}" if count > 1 else ""
         but = ", but for the attributes noted below" if first.settings else ""
         finding = Finding(_QUESTION, f"Yes, in every checksum of {_span(first.steps)}{where}{but}.")
     return Diff(
@@ -42,7 +44,7 @@ def compare_records(a: Path, b: Path) -> Diff:
         first_step=first.step if origin else None,
         carrier=first.carrier,
         settings=_settings(pairs[shown], first.step),
-        notes=notes[: _MOST_RANKS + 1],
+        notes=notes[:_MOST_NOTES],
         ranks=origin,
     )
 
@@ -72,22 +74,16 @@ def _by_rank(
     return {rank: (ours[rank], theirs[rank]) for rank in common}
 
 
-def _origin(found: dict[int, Divergence]) -> list[int]:
+def _origin(found: dict[int, Comparison]) -> list[int]:
     """The ranks on which it begins. The all-reduce of the same step carries it to the others."""
 
-    def lateness(each: Divergence) -> tuple[int, int, int]:
+    def lateness(each: Comparison) -> tuple[int, int, int]:
         if each.lost or carrier_of(each.names[0]) in INPUTS:
             return each.step, 0, 0
         return each.step, 1, -len(each.names)  # the others see the effect, but not the cause
 
     late = {rank: lateness(each) for rank, each in found.items() if each.names}
     return [rank for rank, value in late.items() if value == min(late.values())]
-
-
-def _ranks(ranks: list[int]) -> str:
-    if len(ranks) > _MOST_RANKS:
-        return f"{len(ranks)} ranks, from rank {ranks[0]} on"
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
 
 
 def _span(steps: list[int]) -> str:
@@ -100,7 +96,7 @@ def _difference(name: str, records: tuple[Record, Record], step: int) -> Differe
     return Difference(carrier, owner, kind="value" if in_both else "absent")
 
 
-def _notes(a: Record, b: Record, found: Divergence) -> Iterator[str]:
+def _notes(a: Record, b: Record, found: Comparison) -> Iterator[str]:
     for record in (a, b):
         if record.torn:
             yield f"{record.folder} has {record.torn} line(s) cut short, left out."
@@ -119,7 +115,7 @@ def _notes(a: Record, b: Record, found: Divergence) -> Iterator[str]:
         )
 
 
-def _diverged(found: Divergence, ranks: str, count: int) -> Finding:
+def _diverged(found: Comparison, ranks: str, count: int) -> Finding:
     listed = ", ".join("{} ({})".format(*name.split(":", 1)) for name in found.names)
     which = " the first of them differs" if count > 1 else " they differ"
     sentences = [f"At that step{which} in {listed}."]

@@ -7,22 +7,29 @@ from typing import Any
 
 from trainmem.errors import InputError
 from trainmem.records.log import Record
-from trainmem.state.carriers import INPUTS, ORDER, WIRING
+from trainmem.state.carriers import INPUTS, WIRING
+from trainmem.state.divergence import Divergence, carrier_of, first_divergence
 
 _SETTINGS = ".settings"  # a module's floats, flags and text, which may be timers and paths
 
 
 @dataclass(frozen=True)
-class Divergence:
-    """`names` is empty if there is none, and `step` is then the last one compared."""
-
+class Comparison:
     steps: list[int]  # those that both records hold
-    step: int
-    names: list[str]  # the likeliest cause first
-    lost: bool  # did a resume at this step fail to restore the first of them?
+    divergence: Divergence | None  # its index counts in `steps`
+    lost: bool  # did a resume at that step fail to restore the first of its names?
     logged: tuple[set[str], set[str]]
     settings: list[str]  # modules whose settings differed up to that step
     weights_step: int | None  # the first step at which the weights differ
+
+    @property
+    def step(self) -> int:
+        """That of the divergence, or else the last one compared."""
+        return self.steps[self.divergence.index if self.divergence else -1]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.divergence.names if self.divergence else ()
 
     @property
     def carrier(self) -> str | None:
@@ -32,33 +39,29 @@ class Divergence:
         return carriers[0] if clear else None
 
 
-def carrier_of(name: str) -> str:
-    carrier = name.partition(":")[0]
-    return carrier if carrier in ORDER else "other"
-
-
-def first_divergence(a: Record, b: Record) -> Divergence:
+def compare(a: Record, b: Record) -> Comparison:
     if not (steps := sorted(a.steps.keys() & b.steps.keys())):
         raise InputError(
             f"{a.folder} and {b.folder} have no step in common, so there is nothing to compare."
         )
     _rename_format_1(a, b)
-    logged = _names(a.rows), _names(b.rows)
+    logged = (_names(a.rows), _names(b.rows))
     shared = (logged[0] & logged[1]) - _idle(a, b, logged[0])
+    settings = {name for name in shared if name.endswith(_SETTINGS)}
     pair = _Pair(a, b)
-    settings: set[str] = set()
-    for step in steps:
-        names = pair.differing(step, shared)
-        settings.update(name for name in names if name.endswith(_SETTINGS))
-        if names := sorted(set(names) - settings):
-            break
-    lost = [name for name in names if _lost(a, step, name) or _lost(b, step, name)]
-    rank = {carrier: index for index, carrier in enumerate(dict.fromkeys((*INPUTS, *ORDER)))}
-    names.sort(key=lambda name: (name not in lost, rank[carrier_of(name)]))
-    weights = [name for name in shared if name.startswith("weights:")] if names else []
-    weights_step = next((later for later in steps if pair.differing(later, weights)), None)
-    modules = sorted(name.partition(":")[2].removesuffix(_SETTINGS) for name in settings)
-    return Divergence(steps, step, names, bool(lost), logged, modules, weights_step)
+    first = first_divergence(pair.differing(step, shared - settings) for step in steps)
+    so_far = steps[: first.index + 1] if first else steps
+    changed = {name for step in so_far for name in pair.differing(step, settings)}
+    modules = sorted(name.partition(":")[2].removesuffix(_SETTINGS) for name in changed)
+    if first is None:
+        return Comparison(steps, None, False, logged, modules, None)
+    lost = [
+        name for name in first.names if _lost(a, so_far[-1], name) or _lost(b, so_far[-1], name)
+    ]
+    first = Divergence(first.index, tuple(dict.fromkeys([*lost, *first.names])))
+    weights = [name for name in shared if carrier_of(name) == "weights"]
+    weights_step = next((step for step in steps if pair.differing(step, weights)), None)
+    return Comparison(steps, first, bool(lost), logged, modules, weights_step)
 
 
 def _names(rows: Iterable[dict[str, Any]]) -> set[str]:

@@ -3,7 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainmem.script.protocol import Line, Message, SavePoint, Suspect
+from trainmem.observe.discovery.limits import PassedOver
+from trainmem.observe.tracking.places import Block, Line, SavePoint, Site
+from trainmem.script.protocol import Message
+from trainmem.script.suspect import Suspect
+from trainmem.state.divergence import BATCH, SKIPPED, Checksums
 
 # The process
 
@@ -48,6 +52,15 @@ class Usage(Message):
 
 @dataclass(frozen=True)
 class Note(Message):
+    """For the user to read beside the result."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Logged(Message):
+    """For the debug log."""
+
     text: str
 
 
@@ -93,16 +106,18 @@ class Update(Message):
 
     update: int
     synced: bool  # does it follow the sync point?
-    batches: str
-    rng: str
-    schedule: str
-    weights: str
-    buffers: str
-    skipped: bool
+    checksums: Checksums
     loss: float | None
     labels: str = ""  # for --impact: of a loader's batch, or of its whole numbers if it has any
-    averages: dict[str, str] = field(default_factory=dict)
-    moving: list[str] = field(default_factory=list)
+    moving: list[str] = field(default_factory=list)  # the names of the averages that move
+
+    @property
+    def batches(self) -> str:
+        return self.checksums[BATCH]
+
+    @property
+    def skipped(self) -> bool:
+        return "True" in self.checksums[SKIPPED]
 
 
 # Saves and loads
@@ -121,7 +136,7 @@ class SaveFound(Message):
     point: SavePoint
     files: list[str]
     location: str | None
-    block: list[Any] | None = None
+    block: Block | None = None
 
 
 @dataclass(frozen=True)
@@ -130,14 +145,21 @@ class Synced(Message):
     files: list[str]  # written, or read
     location: str | None  # the user's line that wrote or read the first of them
     lines: list[Line]
-    sites: list[list[str]]
-    new_site: bool = False
-    block: list[Any] | None = None  # the function and the lines that save
+    sites: list[Site]
+    new_site: bool = False  # whether the last update trained from a site that was not yet known
+    block: Block | None = None  # the lines that save
 
 
 @dataclass(frozen=True)
 class Holding(Message):
     """It waits for the audit to copy {dir}."""
+
+
+@dataclass(frozen=True)
+class Written(Message):
+    """The audit has seen a save in the background reach the disk. No process sends this."""
+
+    files: list[str]
 
 
 # State
@@ -149,6 +171,8 @@ class Kept(Message):
 
     source: str  # the loader or the variables that the batches come from
     draws: bool  # has training drawn from the generators of `random` or NumPy?
+    passed_over: list[PassedOver]
+    rebuilds_buckets: bool  # is a module wrapped in a DDP that does?
 
 
 @dataclass(frozen=True)
@@ -179,15 +203,15 @@ class Recorded(Message):
 class Replayed(Message):
     """How far one update is from the reference's, given the reference's weights before it.
 
-    Each list has an entry for each of `kinds`: one for the gradients, one for the buffers, one
+    Each list has an entry for each of `carriers`: one for the gradients, one for the buffers, one
     for each average, and one for each weight.
     """
 
-    kinds: list[str]
+    carriers: list[str]
     gaps: list[float]  # L2 distances
     sizes: list[float]  # L2 norms of the reference's values
     slack: list[float]  # gaps that a few roundings in this dtype explain
-    sketches: str  # of the differences, as float32 in base64; see `actions.replay`
+    sketches: str  # of the differences, as float32 in base64; see `actions.gaps`
 
 
 @dataclass(frozen=True)
@@ -195,3 +219,19 @@ class DamageMeasured(Message):
     curve: list[dict[str, Any]]
     ordinary: dict[str, float | None]
     metric: str
+
+
+# For the folder of --debug
+
+
+@dataclass(frozen=True)
+class Ended(Message):
+    status: int | None  # None if the audit ended the run
+    hung: bool
+    failed_rank: int | None
+
+
+@dataclass(frozen=True)
+class Heard(Message):
+    rank: int
+    event: Message

@@ -1,126 +1,184 @@
-"""Join the parts of the watcher: the trackers say what the script does, and the role acts."""
+"""The audit's listener: the observer says what the script does, and the run's role acts on it."""
 
 import resource
 import sys
 import time
+import traceback
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from torch import nn
 
+from trainmem.observe.listener import Listener
+from trainmem.observe.observer import Observer
 from trainmem.observe.tracking.lines import Tracer
+from trainmem.observe.tracking.places import Line, Load, Save
 from trainmem.observe.tracking.records import UpdateRecord
-from trainmem.script.events import StoppedEarly, Update, Usage
+from trainmem.script import events
+from trainmem.script.plans import Launch, ResumingPlan
+from trainmem.script.process.channel import Channel
 from trainmem.script.process.identity import Process
 from trainmem.script.process.imports import ImportReport
-from trainmem.script.protocol import Line
-from trainmem.script.roles import ROLES
-from trainmem.script.tracking.loads import LoadTracker
-from trainmem.script.tracking.saves import SaveTracker
-from trainmem.script.tracking.updates import UpdateTracker
+from trainmem.script.roles import role_for
+from trainmem.state.checksums import checksum, combined
+from trainmem.state.values import tensors
 
 
-class Watcher:
-    def __init__(self, process: Process, imports: ImportReport | None) -> None:
-        self.process, self.plan, self._imports = process, process.plan, imports
-        self.updates, self.tracer = UpdateTracker(process, self), Tracer(self._on_line)
-        self.checkpoints: LoadTracker | SaveTracker = (
-            LoadTracker if self.plan.resuming else SaveTracker
-        )(process, self.updates, self.tracer)
-        self.role = ROLES[self.plan.role](process, self.checkpoints)
-        self.updates.always_locate = self.role.batches.needed
+class Watcher(Listener):
+    def __init__(self, launch: Launch, channel: Channel, imports: ImportReport | None) -> None:
+        self.observer = Observer(self, launch.dir)
+        self.process = Process(launch, channel, self.observer, self._at_exit)
+        self._tracer = Tracer(self._on_line)
+        self.role = role_for(self.process, self._tracer)
+        self._sync_point = self.role.sync_point
+        self._updates = self.observer.updates
+        self._channel = channel
+        self._imports = imports
         self._compared = 0  # update records since the sync point
-        self._synced_at, self._accelerated = 0, False
-        self._clocks = (time.monotonic(), time.process_time())
-        process.on_exit = self._at_exit
+        self._clearings_at_sync: int | None = None  # until the first backward pass after it
+        self._accelerated = False
+        self._clocks = _clocks()
+        self._last_labels = ""
+        self._labels: list[str] = []  # of each backward pass in this update
 
     def _on_line(self, frame: FrameType, line: Line) -> None:
-        if self.process.is_trainer():
-            with self.process.unwatched():
+        if self.observer.thread.is_current():
+            with self.process.unobserved():
                 self.role.on_line(frame, line)
 
     def fetch(self, original: Any, iterator: Any) -> Any:
+        """Around a loader's `__next__`."""
         batch = self.role.batches.fetch(original, iterator)
-        if self.plan.impact and self.process.is_trainer():
-            self.updates.see_batch(batch)
+        if self.process.launch.options.impact and self.observer.thread.is_current():
+            # Labels tell other rows from the same rows under another augmentation.
+            labels = [tensor for tensor in tensors(batch) if not tensor.is_floating_point()]
+            self._last_labels = checksum(labels or batch)
         return batch
 
     def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
-        if self.updates.synced and self.role.replay and not self.process.nesting.in_watcher:
-            return self.role.replay.before_step(optimizer, args, kwargs)
+        replay = self.role.replay
+        if replay and self._sync_point.passed and not self.observer.thread.nesting.in_observer:
+            return replay.before_step(optimizer, args, kwargs)
         return None
 
-    # What the update tracker reports
-
-    def on_start(self) -> None:
+    def on_start(self, record: UpdateRecord) -> None:
+        self.process.join()
+        self._channel.send(events.Started(checksum(record.tensors()[0])))
         if self._imports:
             self._imports.send()
         self.role.at_start()
 
-    def on_training_pass(self, module: nn.Module | None, inputs: Any) -> Any:
-        """Returns the inputs that the pass is to run on."""
-        if self.checkpoints.is_sync_point():
+    def before_pass(self, module: nn.Module | None, inputs: Any) -> Any:
+        if self._sync_point.is_here():
             inputs = self._sync(module, inputs)
         return self.role.batches.on_pass(inputs)
 
     def _sync(self, module: nn.Module | None, inputs: Any) -> Any:
-        self.process.claim()
-        self.process.channel.send(self.checkpoints.sync())
-        self.updates.sync()
-        self._synced_at = self.updates.count
-        self._clocks = (time.monotonic(), time.process_time())
+        self.observer.thread.claim()
+        self.process.join()
+        self._channel.send(self._sync_point.event())
+        self._sync_point.passed = True
+        self._updates.record = UpdateRecord()
+        self._updates.learns_sites = False
+        self._updates.checks_sites = self.role.batches.needed
+        self._clearings_at_sync = self._updates.clearings
+        self._labels = []
+        self._clocks = _clocks()
         inputs = self.role.at_sync(module, inputs)
-        self.checkpoints.after_sync()
+        self._sync_point.after_sync()
         return inputs
 
-    def on_first_backward(self, loss: Any) -> None:
-        self.role.on_first_backward(loss)
+    def before_backward(self, loss: Any) -> None:
+        if self._clearings_at_sync is not None:
+            self.role.on_first_backward(loss)
+            cleared = self._updates.clearings > self._clearings_at_sync
+            self._channel.send(events.FirstBackward(cleared))
+            self._clearings_at_sync = None
+        if self._last_labels:
+            self._labels.append(self._last_labels)
 
-    def before_update(self) -> None:
-        if self.plan.resuming and not self.updates.synced:
-            self._sync(None, ())
-
-    def on_step(self, number: int) -> None:
-        self.checkpoints.on_step(number)
-        self.role.on_step(number)
-
-    def after_step(self) -> None:
-        self.role.after_step()
-
-    def on_update(self, record: UpdateRecord, last: bool) -> None:
-        fields, weights = record.checksums()
-        if not self.updates.synced:
-            self.process.channel.send(Update(self.updates.count, False, **fields))
+    def on_step(self, optimizer: Any, begins_update: bool) -> None:
+        if isinstance(self.process.launch.plan, ResumingPlan) and not self._sync_point.passed:
+            self._sync(None, ())  # no forward pass was seen to train
+        if not begins_update:
             return
-        self._compared += 1
+        number = self._updates.count
+        if number == 1:
+            self.process.check_alone()
+            self._channel.send(events.FirstUpdate(_step_count(optimizer)))
+        self._sync_point.on_update_begun(number)
+        self.role.on_update_begun(number)
+
+    def on_update(self, record: UpdateRecord) -> None:
+        synced = self._sync_point.passed
+        checksums = record.checksums()
         averages = self.role.averages
-        fields["averages"] = averages.checksums(weights, self.checkpoints.has_just_saved)
-        if self._compared == 1:
-            self._accelerated = any(not weight.is_cpu for weight in record.tensors()[0])
-        # The role's files come first: the audit may end this run as soon as it has the event.
-        self.role.after_update(self._compared, record)
+        if synced:
+            self._compared += 1
+            weights = set(record.tensor_checksums[0])
+            just_saved = bool(averages.access_paths and self.observer.saves.pending())
+            checksums |= averages.checksums(weights, just_saved)
+            if self._compared == 1:
+                self._accelerated = any(not weight.is_cpu for weight in record.tensors()[0])
+            # The role's files come first: the audit may end this run as soon as it has the event.
+            self.role.after_update(self._compared, record)
+        labels = combined(self._labels) if self._labels else ""
+        self._labels = []
+        number = self._updates.count
         moving = sorted(averages.moving)
-        self.process.channel.send(Update(self.updates.count, True, **fields, moving=moving))
-        plan = self.plan
-        enough = plan.steps is not None and self.updates.count >= self._synced_at + plan.steps
-        if not last and (enough or (plan.limit and self._compared >= plan.limit + plan.ends)):
+        self._channel.send(events.Update(number, synced, checksums, record.loss, labels, moving))
+        if synced and not self.process.exiting and self.role.has_enough(self._compared):
             self._finish()
-            self.process.channel.halt(StoppedEarly())
+            self._channel.halt(events.StoppedEarly())
+
+    def on_write(self, path: Path) -> None:
+        self._sync_point.on_write(path)
+        if self.observer.thread.is_current():
+            self.role.on_write(path)
+
+    def on_hand_off(self, call: str) -> None:
+        self._sync_point.on_hand_off(call)
+
+    def on_save(self, save: Save) -> None:
+        self._sync_point.on_save(save)
+
+    def on_read(self, path: Path) -> None:
+        self._sync_point.on_read(path)
+
+    def on_load(self, load: Load) -> None:
+        self._sync_point.on_load(load)
+
+    def on_error(self, error: Exception) -> None:
+        self._channel.halt(events.Broken("".join(traceback.format_exception(error))))
 
     def _finish(self) -> None:
-        self.checkpoints.finish()
-        self.process.finished = True
-        wall, busy = time.monotonic() - self._clocks[0], time.process_time() - self._clocks[1]
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        peak *= 1 if sys.platform == "darwin" else 1024
-        self.process.channel.send(
-            Usage(peak, busy / wall, self._accelerated, self.process.has_group)
-        )
+        self._sync_point.finish()
+        wall, busy = (now - then for now, then in zip(_clocks(), self._clocks, strict=True))
+        usage = events.Usage(_peak_memory(), busy / wall, self._accelerated, self.process.has_group)
+        self._channel.send(usage)
         if self._compared:
             self.role.finish(self._compared)
+        self.observer.thread.finished = True
 
     def _at_exit(self) -> None:
-        self.tracer.stop()
-        self.updates.close(last=True)
-        self.checkpoints.at_exit()
+        self._tracer.stop()
+        self._updates.close()
+        self.observer.report_checkpoints()
+        self._sync_point.at_exit()
         self._finish()
+
+
+def _clocks() -> tuple[float, float]:
+    return time.monotonic(), time.process_time()
+
+
+def _peak_memory() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+def _step_count(optimizer: Any) -> int | None:
+    states = getattr(optimizer, "state", {}).values()
+    steps = [state["step"] for state in states if isinstance(state, dict) and "step" in state]
+    return max(map(int, steps), default=None)

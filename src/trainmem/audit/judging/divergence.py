@@ -1,62 +1,67 @@
 """Where a run first differs from the reference, by the checksums of their updates."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from trainmem.audit.running.runs import Run
 from trainmem.script.events import Started, Update
+from trainmem.script.plans import RepairPlan
+from trainmem.state.divergence import (
+    BATCH,
+    RNG,
+    Divergence,
+    average_path,
+    by_cause,
+    carrier_of,
+    differing,
+    first_divergence,
+)
 
-# A difference counts once it reaches one of these. They are in the order of cause and effect.
-OBSERVED = ("batches", "weights", "buffers", "averages")
-FIELDS = ("batches", "rng", "schedule", "skipped", "weights", "buffers", "averages")
-
-
-@dataclass(frozen=True)
-class Divergence:
-    index: int  # of the first update record that differs
-    what: tuple[str, ...]  # observed fields, or "shorter" or "longer"
+# A difference counts once it reaches one of these. A generator or a rate may differ to no effect.
+OUTCOMES = ("data", "weights", "buffers", "average")
+# Ways to differ that no checksum stands for. The result shows the part after the colon.
+SHORTER = "other:shorter"
+LONGER = "other:longer"
+LENGTH = "other:length"  # either of those, between two training runs
+INITIAL_WEIGHTS = "other:initial weights"
 
 
 class Judge(Protocol):
     """Decides whether a resume agrees with the reference."""
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        """What the resume's plan needs for that."""
+    def adapted(self, plan: RepairPlan) -> RepairPlan:
+        """The plan, with what this judge needs of the run."""
 
-    def decided(self) -> Callable[[Run], bool]:
+    def early_stop(self) -> Callable[[Run], bool]:
         """A test of whether one running resume is already known to differ."""
 
     def divergence(self, run: Run) -> Divergence | None: ...
 
-    def fields(self, run: Run) -> list[str]:
-        """Every one of `FIELDS` that ever differs, the earliest first."""
+    def carriers(self, run: Run) -> list[str]:
+        """Each carrier whose checksums ever differ, the earliest first."""
 
 
 @dataclass(frozen=True)
 class BitForBit:
     reference: Run
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        return {}
+    def adapted(self, plan: RepairPlan) -> RepairPlan:
+        return plan
 
-    def decided(self) -> Callable[[Run], bool]:
+    def early_stop(self) -> Callable[[Run], bool]:
         scan = Scan(self.reference.updates, self.reference.averages)
         return lambda run: scan(run.updates) is not None
 
     def divergence(self, run: Run) -> Divergence | None:
-        found = Scan(self.reference.updates, self.reference.averages)(run.updates)
-        return found or in_length(len(self.reference.updates), len(run.updates))
+        first = Scan(self.reference.updates, self.reference.averages)(run.updates)
+        return first or in_length(len(self.reference.updates), len(run.updates))
 
-    def fields(self, run: Run) -> list[str]:
+    def carriers(self, run: Run) -> list[str]:
         pairs = zip(self.reference.updates, run.updates, strict=False)
-        found = (
-            name for pair in pairs for name in differing_fields(*pair, self.reference.averages)
-        )
-        return list(dict.fromkeys(found))
+        averages = self.reference.averages
+        return carriers_of(name for pair in pairs for name in differences(*pair, averages))
 
 
 @dataclass
@@ -68,62 +73,70 @@ class Scan:
     _agreed: int = 0
 
     def __call__(self, updates: list[Update]) -> Divergence | None:
-        for index in range(self._agreed, min(len(self.reference), len(updates))):
-            found = differing_fields(self.reference[index], updates[index], self.averages)
-            if what := tuple(name for name in found if name in OBSERVED):
-                return Divergence(index, what)
-            self._agreed = index + 1
-        return None
+        start = self._agreed
+        end = min(len(self.reference), len(updates))
+        pairs = zip(self.reference[start:end], updates[start:end], strict=True)
+        first = first_divergence((self._outcomes(*pair) for pair in pairs), start)
+        self._agreed = first.index if first else end
+        return first
+
+    def _outcomes(self, first: Update, second: Update) -> list[str]:
+        names = differences(first, second, self.averages)
+        return [name for name in names if carrier_of(name) in OUTCOMES]
 
 
-def in_length(ours: int, theirs: int) -> Divergence | None:
-    if ours == theirs:
-        return None
-    return Divergence(min(ours, theirs), ("shorter" if theirs < ours else "longer",))
-
-
-def differing_fields(ours: Update, theirs: Update, averages: list[str]) -> Iterator[str]:
-    yield from (name for name in FIELDS[:-1] if getattr(ours, name) != getattr(theirs, name))
+def differences(first: Update, second: Update, averages: Iterable[str] = ()) -> tuple[str, ...]:
+    """The names of the checksums that differ. Of the weight copies, only `averages` count."""
+    names = differing(first.checksums, second.checksums)
     # Of several access paths to an average, one may lead to a loaded checkpoint's stale copy.
-    agrees: dict[str, bool] = defaultdict(bool)
-    for access_path in ours.averages.keys() & theirs.averages.keys() & set(averages):
-        agrees[access_path.rpartition("#")[0]] |= (
-            ours.averages[access_path] == theirs.averages[access_path]
-        )
-    if not all(agrees.values()):
-        yield "averages"
+    by_path = defaultdict(list)
+    for name in first.checksums.keys() & second.checksums.keys() & set(averages):
+        by_path[average_path(name)].append(name)
+    lost = [aliases[0] for aliases in by_path.values() if set(aliases) <= set(names)]
+    return by_cause([*lost, *(name for name in names if carrier_of(name) != "average")])
 
 
-def update_of(reference: Run, divergence: Divergence) -> int:
-    updates = reference.updates
-    inside = divergence.index < len(updates)
-    return updates[divergence.index].update if inside else updates[-1].update + 1
+def draws_differ(first: Update, second: Update) -> bool:
+    return not {BATCH, RNG}.isdisjoint(differences(first, second))
+
+
+def carriers_of(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(map(carrier_of, names)))
+
+
+def in_length(expected: int, made: int) -> Divergence | None:
+    if made == expected:
+        return None
+    return Divergence(min(expected, made), (SHORTER if made < expected else LONGER,))
+
+
+def update_of(updates: list[Update], divergence: Divergence) -> int:
+    """The number of the update at which it lies, which may be the one after the last."""
+    if divergence.index < len(updates):
+        return updates[divergence.index].update
+    return updates[-1].update + 1 if updates else 1
 
 
 class Unrepeated:
-    """Finds the update at which a second training run differs from the first, and in what."""
+    """Finds where a second training run differs from the first. Its index counts in `updates`."""
 
     def __init__(self, reference: Run) -> None:
-        self._reference, self._updates = reference, reference.early + reference.updates
-        self._scan = Scan(self._updates, reference.averages)
+        self._reference = reference
+        self.updates = reference.early + reference.updates
+        self._scan = Scan(self.updates, reference.averages)
 
-    def __call__(
-        self, repeat: Run, *, finished: bool = False
-    ) -> tuple[int, tuple[str, ...]] | None:
+    def __call__(self, repeat: Run, *, finished: bool = False) -> Divergence | None:
         started = self._reference.by_rank(Started)
-        if any(
-            own[:1] != started.get(rank, own)[:1] for rank, own in repeat.by_rank(Started).items()
-        ):
-            return 1, ("initial weights",)
-        ours, theirs = self._updates, repeat.early + repeat.updates
-        if found := self._scan(theirs):
-            drawn = ours[found.index].rng != theirs[found.index].rng
-            return ours[found.index].update, found.what + ("rng",) * drawn
+        for rank, events in repeat.by_rank(Started).items():
+            if rank in started and events[0] != started[rank][0]:
+                return Divergence(0, (INITIAL_WEIGHTS,))
+        repeated = repeat.early + repeat.updates
+        if first := self._scan(repeated):
+            if RNG in differences(self.updates[first.index], repeated[first.index]):
+                return Divergence(first.index, (*first.names, RNG))
+            return first
         # A save by the clock falls elsewhere in the second run, and moves its bound with it.
-        if (
-            finished
-            and len(repeat.early) == len(self._reference.early)
-            and len(ours) != len(theirs)
-        ):
-            return ours[min(len(ours), len(theirs)) - 1].update + 1, ("length",)
+        same_save = len(repeat.early) == len(self._reference.early)
+        if finished and same_save and len(repeated) != len(self.updates):
+            return Divergence(min(len(repeated), len(self.updates)), (LENGTH,))
         return None

@@ -5,118 +5,152 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from trainmem.audit.judging.noise import WithinNoise
 from trainmem.audit.outcome import Culprit
+from trainmem.audit.proving.case import Case
 from trainmem.audit.proving.proof import Proof
 from trainmem.audit.proving.search import names_of
-from trainmem.audit.running.runs import Run
+from trainmem.audit.running.runs import BETWEEN_RANKS, Run
 from trainmem.script.events import Update
-from trainmem.stats.effect import EFFECTS, LEAST_MARGIN, effect_of
+from trainmem.script.suspect import BATCH_ORDER
+from trainmem.stats.effect import EFFECTS, LEAST_MARGIN, Effect
+from trainmem.stats.excess import Excess
 
 _REDRAWS = 3  # resumes that differ only in their random draws
-_LEAST_UPDATES, _POINTS = 10, 400
+_TIMES_CHANCE = 2  # the margin, over the largest excess that those few runs showed
 _WIDEST_MARGIN = 0.25  # of the loss; beyond it nothing can be called harmless
+_WINDOWS = 10  # into which the run is cut, if each then has a fitting number of updates
+_SHORTEST_WINDOW = 5  # for its spread to mean anything
+_LONGEST_WINDOW = 50  # so that a brief harm is not averaged away
+_LEAST_UPDATES = 2 * _SHORTEST_WINDOW
+_POINTS = 400  # of the curve that the result keeps
 
 
-def priced(proof: Proof, culprits: list[Culprit]) -> list[Culprit]:
+def priced(case: Case, proof: Proof) -> list[Culprit]:
     """The culprits with their effects, the harmful ones first."""
-    aligned, everything = proof.aligned, [*names_of(proof.units.values()), *proof.always]
-    reference, launcher = aligned.reference, aligned.launcher
+    aligned = case.aligned
+    everything = [*names_of(proof.repairs.values()), *case.always]
     orders = [
         aligned.resume(
             f"resuming with only {path} lost, for its loss",
-            repair=[name for name in everything if name not in unit],
+            aligned.repair_plan(name for name in everything if name not in unit),
         )
-        for path, unit in proof.units.items()
+        for path, unit in proof.repairs.items()
     ]
-    alone = dict(zip(proof.units, launcher.run_all(orders), strict=True))
-    purpose = "resuming with all put back and other random draws, for the margin"
-    orders = [aligned.resume(purpose, repair=everything, redraw=1000 * n) for n in range(_REDRAWS)]
-    # Where the generators choose the batches, those runs have no pairs.
-    chance = [run for run in launcher.run_all(orders) if _same_rows(reference, run)]
-    if not chance and isinstance(proof.judge, WithinNoise):
-        order = aligned.resume("resuming with all put back, for the margin", repair=everything)
-        chance = launcher.run_all([order, order])
-    found = [
-        _with_effect(each, reference, alone[each.path], chance) if each.path in alone else each
-        for each in culprits
+    alone = dict(zip(proof.repairs, aligned.launcher.run_all(orders), strict=True))
+    chance = _chance_runs(case, everything)
+    culprits = [
+        _with_effect(culprit, aligned.reference, alone[culprit.path], chance)
+        if culprit.path in alone
+        else culprit
+        for culprit in proof.culprits
     ]
-    return sorted(found, key=lambda each: EFFECTS.index(each.effect or "unclear"))
+    return sorted(culprits, key=lambda culprit: EFFECTS.index(culprit.effect or "unclear"))
 
 
-def _rows(updates: list[Update]) -> list[str]:
+def _chance_runs(case: Case, everything: list[str]) -> list[Run]:
+    """Complete resumes on the reference's rows, with other random draws."""
+    aligned = case.aligned
+
+    def redrawn(repairs: list[str], seeds: range) -> list[Run]:
+        purpose = "resuming with all put back and other random draws, for the margin"
+        plans = [replace(aligned.repair_plan(repairs), redraw=1000 * seed) for seed in seeds]
+        runs = aligned.launcher.run_all([aligned.resume(purpose, plan) for plan in plans])
+        return [run for run in runs if not run.failed and _same_rows(aligned.reference, run)]
+
+    if first := redrawn(everything, range(1)):
+        return first + redrawn(everything, range(1, _REDRAWS))
+    # The generators choose the batches too, so those have to be fed.
+    return redrawn([*everything, BATCH_ORDER], range(_REDRAWS))
+
+
+def _rows(updates: list[Update], labelled: bool) -> list[str]:
     """One checksum for each update and rank."""
-    labelled = all(update.labels.strip("|") for update in updates)
-    return [part for u in updates for part in (u.labels if labelled else u.batches).split("|")]
+    checksums = (update.labels if labelled else update.batches for update in updates)
+    return [part for checksum in checksums for part in checksum.split(BETWEEN_RANKS)]
+
+
+def _is_labelled(run: Run) -> bool:
+    return all(update.labels.strip(BETWEEN_RANKS) for update in run.updates)
 
 
 def _same_rows(reference: Run, run: Run) -> bool:
-    return all(a == b for a, b in zip(_rows(reference.updates), _rows(run.updates), strict=False))
+    def agree(labelled: bool) -> bool:
+        pairs = zip(_rows(reference.updates, labelled), _rows(run.updates, labelled), strict=False)
+        return all(right == drawn for right, drawn in pairs)
+
+    return agree(labelled=False) or (_is_labelled(reference) and agree(labelled=True))
 
 
-def _losses(run: Run, count: int) -> np.ndarray:
-    return np.array([math.nan if u.loss is None else u.loss for u in run.updates[:count]])
+def _losses(run: Run) -> np.ndarray:
+    return np.array([math.nan if update.loss is None else update.loss for update in run.updates])
 
 
 def _with_effect(culprit: Culprit, reference: Run, run: Run, chance: list[Run]) -> Culprit:
     if culprit.carrier in ("data", "rng") and not _same_rows(reference, run):
-        before, ours, theirs = (
-            set(_rows(reference.early)),
-            _rows(reference.updates),
-            _rows(run.updates),
-        )
-        counts = {
-            "batches": len(theirs),
-            "repeated": sum(b in before and a != b for a, b in zip(ours, theirs, strict=False)),
-            "skipped": len(set(ours[: len(theirs)]) - set(theirs)),
-        }
-        return replace(culprit, effect="repeats data", impact=counts)
-    effect, impact = _by_loss(reference, run, [other for other in chance if not other.failed])
+        return replace(culprit, effect="repeats data", impact=_repeated_rows(reference, run))
+    effect, impact = effect_on_loss(reference, run, chance)
     if effect == "harmless" and culprit.carrier in ("average", "buffers"):
         effect = "unclear"
         impact["reason"] = "But it is evaluation that reads this state, so check your own metric."
     return replace(culprit, effect=effect, impact=impact)
 
 
-def _by_loss(reference: Run, run: Run, chance: list[Run]) -> tuple[str, dict[str, Any]]:
-    count = min(len(each.updates) for each in (reference, run, *chance))
-    ours, theirs = _losses(reference, count), _losses(run, count)
-    known = np.isfinite(ours)
-    if run.failed or not np.isfinite(theirs[known]).all():
-        return "harmful", {
-            "reason": "With this alone lost, the run fails or its loss is not finite."
-        }
-    if known.sum() < _LEAST_UPDATES:
-        reason = (
-            f"It takes the loss of {_LEAST_UPDATES} updates to tell; compare more with --steps."
-        )
+def _repeated_rows(reference: Run, run: Run) -> dict[str, Any]:
+    labelled = _is_labelled(reference)
+    before = set(_rows(reference.early, labelled))
+    right = _rows(reference.updates, labelled)
+    drawn = _rows(run.updates, labelled)
+    return {
+        "batches": len(drawn),
+        "repeated": sum(b in before and a != b for a, b in zip(right, drawn, strict=False)),
+        "skipped": len(set(right[: len(drawn)]) - set(drawn)),
+    }
+
+
+def effect_on_loss(reference: Run, run: Run, chance: list[Run]) -> tuple[Effect, dict[str, Any]]:
+    count = min(len(other.updates) for other in (reference, run, *chance))
+    known = np.flatnonzero(np.isfinite(_losses(reference)[:count]))
+    right = _losses(reference)[known]
+    excess = _losses(run)[known] - right
+    if run.failed or not np.isfinite(excess).all():
+        reason = "With this alone lost, the run fails or its loss is not finite."
+        return "harmful", {"reason": reason}
+    if len(known) < _LEAST_UPDATES:
+        reason = f"It takes the loss of {_LEAST_UPDATES} updates to tell; raise --steps."
         return "unclear", {"reason": reason}
-    window = int(np.clip(known.sum() // 10, 5, 50))
-
-    def windows(losses: np.ndarray) -> np.ndarray:
-        return np.lib.stride_tricks.sliding_window_view((losses - ours)[known], window)
-
-    scale = float(np.abs(ours[known]).mean())
-    scatter = [np.abs(windows(_losses(other, count)).mean(1)).max() for other in chance]
-    margin = max(LEAST_MARGIN * scale, 2 * float(np.nanmax([0.0, *scatter])))
-    excess, error = windows(theirs).mean(1), windows(theirs).std(1, ddof=1) / math.sqrt(window)
-    # Runs with other draws show the scatter. Without any, each window's own has to do.
-    effect = effect_of(excess - 2 * error, excess + 2 * error * (not chance), margin)
+    window = int(np.clip(len(known) // _WINDOWS, _SHORTEST_WINDOW, _LONGEST_WINDOW))
+    scale = float(np.abs(right).mean())
+    by_chance = [np.abs(_smoothed(_losses(other)[known] - right, window)).max() for other in chance]
+    margin = max(LEAST_MARGIN * scale, _TIMES_CHANCE * float(np.nanmax([0.0, *by_chance])))
+    effect = _in_windows(excess, window).effect(margin)
     if effect == "harmless" and margin > _WIDEST_MARGIN * scale:
         effect = "unclear"
-    updates = np.array([each.update for each in reference.updates[:count]])[known][window - 1 :]
-    every, worst = math.ceil(len(excess) / _POINTS), int(excess.argmax())
-    impact = {
-        "peak": float(excess[worst]),
-        "peak_at": int(updates[worst]),
-        "final": float(excess[-1]),
-    }
-    impact |= {"margin": margin, "window": window}
-    shown: dict[str, Any] = {
-        "update": updates[::every].tolist(),
-        "excess": excess[::every].tolist(),
-    }
+    updates = [reference.updates[index].update for index in known[window - 1 :]]
+    impact = _figures(updates, _smoothed(excess, window)) | {"margin": margin, "window": window}
     if effect == "unclear":
-        shown["reason"] = "The loss scatters too much to tell; compare more updates with --steps."
-    return effect, impact | shown
+        impact["reason"] = "The loss scatters too much to tell; compare more updates with --steps."
+    return effect, impact
+
+
+def _smoothed(values: np.ndarray, window: int) -> np.ndarray:
+    return sliding_window_view(values, window).mean(axis=1)
+
+
+def _in_windows(excess: np.ndarray, window: int) -> Excess:
+    """Each window is a step, and its updates are the units whose spread gives its error."""
+    starts = [*range(0, len(excess) - window, window), len(excess) - window]
+    table = sliding_window_view(excess, window)[starts].T
+    return Excess(units=table, parts=np.empty((0, len(starts))))
+
+
+def _figures(updates: list[int], curve: np.ndarray) -> dict[str, Any]:
+    every = math.ceil(len(curve) / _POINTS)
+    return {
+        "peak": float(curve.max()),
+        "peak_at": updates[curve.argmax()],
+        "final": float(curve[-1]),
+        "update": updates[::every],
+        "excess": curve[::every].tolist(),
+    }

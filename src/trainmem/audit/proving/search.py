@@ -37,8 +37,8 @@ class Search:
         if new and self.trials >= MOST_TRIALS:
             raise OutOfTrials
         self.trials += len(new)
-        for names, found in zip(new, self.attempt(new), strict=True):
-            self.tried[frozenset(names)] = self.tried[found.changed] = found  # the very same run
+        for names, outcome in zip(new, self.attempt(new), strict=True):
+            self.tried[frozenset(names)] = self.tried[outcome.changed] = outcome  # the same run
 
     def _agrees(self, units: Sequence[Unit]) -> bool:
         """If so, `units` without those that changed nothing becomes the best set."""
@@ -77,12 +77,13 @@ class Search:
             by_parent[self.parent_of(name) or name].append(name)
         units: dict[str, Unit] = {name: (name,) for name in names_of(self._best)}
         for names in by_parent.values():
-            units |= dict.fromkeys(names if len(names) > _SMALL else (), tuple(names))
+            if len(names) > _SMALL:
+                units |= dict.fromkeys(names, tuple(names))
         return list(dict.fromkeys(units.values()))
 
     def _try_alone(self, fresh: list[Unit]) -> None:
         """Most faults come alone."""
-        if len(self._best) == 2 <= self.width:
+        if len(self._best) == 2 and self.width > 1:
             self._try_all([unit] for unit in fresh)
         while fresh and len(self._best) > 1 and not self._is_late():
             tried = fresh[: 1 if len(fresh) <= 3 or fresh == self._best else len(fresh) // 2]
@@ -91,7 +92,8 @@ class Search:
     def _leave_out(self) -> None:
         size = max(1, len(self._best) // 2)
         while True:
-            best, late = self._best, self._is_late()
+            best = self._best
+            late = self._is_late()
             size = 1 if late else size
             rests = [best[: max(0, end - size)] + best[end:] for end in range(len(best), 0, -size)]
             rests = rests[::-1] if late else rests  # then the likeliest are tested first
@@ -113,7 +115,8 @@ class Search:
         """Halve each group while one half is enough. A large one that needs both stays a group."""
         whole: set[Unit] = set()
         while group := next((u for u in self._best if len(u) > 1 and u not in whole), None):
-            rest, middle = [unit for unit in self._best if unit != group], len(group) // 2
+            rest = [unit for unit in self._best if unit != group]
+            middle = len(group) // 2
             if any(self._agrees([*rest, half]) for half in (group[:middle], group[middle:])):
                 continue
             if len(group) > 2 * _SMALL:

@@ -1,17 +1,24 @@
 """What differs between the reference and the resume, in the order in which to try it."""
 
+import logging
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from typing import get_args
 
-from trainmem.audit.running.runs import Run
+from trainmem.audit.running.runs import BETWEEN_RANKS, Run
+from trainmem.report.text import first_few
 from trainmem.script.events import Compared, FirstBackward, Kept
-from trainmem.script.protocol import BATCH_ORDER, Suspect
+from trainmem.script.suspect import BATCH_ORDER, Form, Suspect
+from trainmem.state.divergence import average_path
 
-_FORMS = ("count", "array", "number", "collection", "text")
+log = logging.getLogger(__name__)
 _LIKELIEST_FIRST = (
     *("wiring", "weights", "optimizer", "schedule", "scaler", "gradients", "buffers", "rng"),
     *("average", "other", "data"),
 )
+# Each trial is a run, so these bound the time of a search that finds nothing.
+_FIRST_VARIABLES = 8  # a cause among so few is singled out in about three more runs
+_TRIED_ALONE = 4
 
 
 @dataclass(frozen=True)
@@ -24,25 +31,45 @@ class Suspects:
     order: list[str]  # the order of batches, if it differs
 
     def candidates(self, wrong_from_first_batch: bool) -> Iterator[list[str]]:
-        """Ever larger sets, then small ones again: putting back a wrong variable can do harm."""
-        typed, moving, order = self.typed, self.moving, self.order
+        """The sets to put back, until one makes the runs agree."""
+        # Of all typed state, only a generator can choose a batch.
         if self.generators or not wrong_from_first_batch:
-            yield typed
-        used = [name for name in moving if self.by_name[name].used]
-        own = [name for name in self.remote if self.by_name[name].own]
-        yield typed + used[:8] + self.batch
-        # Fed batches repair all that lies upstream of them, so variables get their chance first.
-        yield typed + moving + [name for name in own if self.by_name[name].used] + self.batch
-        if order:
-            yield typed + order
-        yield typed + moving + self.batch + order
-        if order:
-            yield typed + [name for name in moving if self.by_name[name].form == "count"] + order
-        yield from ([*typed, name] for name in moving[:4])
-        yield from ([name] for name in typed[:4])
-        yield typed + moving + own + self.batch
-        yield typed + moving + self.remote + self.batch + order
-        yield from ([*typed, name] for name in own[:4])
+            yield self.typed
+        yield from self._with_variables()
+        yield from self._with_fed_batches()
+        yield from self._one_at_a_time()
+        yield from self._with_remote_values()
+
+    def _with_variables(self) -> Iterator[list[str]]:
+        """Those that the script computes with are the usual cause, so they come first."""
+        used = [name for name in self.moving if self.by_name[name].used]
+        yield self.typed + used[:_FIRST_VARIABLES] + self.batch
+        settings = [name for name in self._users_constants if self.by_name[name].used]
+        yield self.typed + self.moving + settings + self.batch
+
+    def _with_fed_batches(self) -> Iterator[list[str]]:
+        """Feeding repairs all that lies upstream of the batches, so it would hide a variable."""
+        if self.order:
+            yield self.typed + self.order
+            yield self.typed + self.moving + self.batch + self.order
+            counters = [name for name in self.moving if self.by_name[name].form == "count"]
+            yield self.typed + counters + self.order
+
+    def _one_at_a_time(self) -> Iterator[list[str]]:
+        """Putting back a value that rightly differs, such as `start_step`, spoils a large set."""
+        yield self.typed + self.moving + self.batch + self.order
+        yield from ([*self.typed, name] for name in self.moving[:_TRIED_ALONE])
+        yield from ([name] for name in self.typed[:_TRIED_ALONE])
+
+    def _with_remote_values(self) -> Iterator[list[str]]:
+        """These most often differ on purpose, as a flag that says to resume does."""
+        yield self.typed + self.moving + self._users_constants + self.batch
+        yield self.typed + self.moving + self.remote + self.batch + self.order
+        yield from ([*self.typed, name] for name in self._users_constants[:_TRIED_ALONE])
+
+    @property
+    def _users_constants(self) -> list[str]:
+        return [name for name in self.remote if self.by_name[name].users]
 
     @property
     def generators(self) -> list[str]:
@@ -51,61 +78,85 @@ class Suspects:
     @property
     def restarted(self) -> list[str]:
         """Plain values that the script computes with, and that are back at their start."""
-        found = (self.by_name[name] for name in self.moving)
-        return [each.name for each in found if each.used and each.reset and each.form != "text"]
+        moving = (self.by_name[name] for name in self.moving)
+        return [s.name for s in moving if s.used and s.reset and s.form != "text"]
 
     @property
-    def lost(self) -> list[str]:
+    def likely(self) -> list[str]:
         """The likely causes, where none is proved."""
         counts = [name for name in self.restarted if self.by_name[name].form == "count"]
         return self.typed + counts + (self.batch or self.order)
+
+    def paths(self, names: Collection[str]) -> list[str]:
+        return [self.by_name[name].path for name in names]
+
+    def listed(self, names: Collection[str]) -> str:
+        return first_few(self.paths(names), 4)
 
 
 def gather(
     reference: Run, resumed: Run, *, idle: Collection[str], averages: list[str], order: bool
 ) -> Suspects:
-    """`idle` names what differs between any two runs to no effect, such as a timer."""
-    cleared = [all(each.cleared for each in run.all(FirstBackward)) for run in (reference, resumed)]
-    by_name = {}
-    for each in resumed.suspects(Compared).values():
-        # Left over from the last update, and dropped before the next.
-        stale = (
-            each.carrier == "gradients" and cleared[0] and (cleared[1] or each.resumed == "absent")
-        )
-        if not stale and each.name not in idle:
-            by_name[each.name] = each
-    groups: dict[str, list[str]] = {"typed": [], "moving": [], "remote": [], "batch": []}
-    for each in sorted(by_name.values(), key=_rank):
-        # A copy of the weights that is no average, such as the best so far, is a plain value.
-        if each.carrier == "average" and not _is_average(each, averages):
-            each = by_name[each.name] = replace(each, carrier=None)
-        if each.carrier == "data":
-            group = "batch"
-        elif each.constant or not (each.own or each.carrier):
-            group = "remote"
+    """`idle` names what differs between any two runs to no effect, such as a timer.
+
+    `order` says that the resume got other batches.
+    """
+    kept = []
+    for suspect in resumed.suspects(Compared).values():
+        if suspect.name in idle:
+            log.debug("%s differs between any two runs, so it is no suspect.", suspect.path)
+        elif _is_stale_gradient(suspect, reference, resumed):
+            log.debug("%s is cleared before it is read, so it is no suspect.", suspect.path)
         else:
-            group = "typed" if each.carrier else "moving"
-        groups[group].append(each.name)
+            kept.append(suspect)
+    by_name = {}
+    groups: dict[str, list[str]] = {"typed": [], "moving": [], "remote": [], "batch": []}
+    for suspect in sorted(kept, key=_likeliest_first):
+        # A copy of the weights that is no average, such as the best so far, is a plain value.
+        if suspect.carrier == "average" and not _is_average(suspect, averages):
+            suspect = replace(suspect, carrier=None)
+        by_name[suspect.name] = suspect
+        groups[_group_of(suspect)].append(suspect.name)
+        log.debug("Suspect (%s): %s", _group_of(suspect), suspect)
     by_name[BATCH_ORDER] = _order(reference, resumed)
-    return Suspects(by_name, **groups, order=[BATCH_ORDER] * order)
+    return Suspects(by_name, **groups, order=[BATCH_ORDER] if order else [])
+
+
+def _is_stale_gradient(suspect: Suspect, reference: Run, resumed: Run) -> bool:
+    """Is it left over from the last update, and dropped before the next?"""
+
+    def clears(run: Run) -> bool:
+        return all(event.cleared for event in run.all(FirstBackward))
+
+    if suspect.carrier != "gradients":
+        return False
+    return clears(reference) and (clears(resumed) or suspect.absent)
 
 
 def _is_average(suspect: Suspect, averages: list[str]) -> bool:
-    owner = suspect.name.partition(":")[2]
-    return any(access_path.startswith((f"{owner}.", f"{owner}#")) for access_path in averages)
+    return any(f"{average_path(name)}.".startswith(f"{suspect.owner}.") for name in averages)
 
 
-def _rank(suspect: Suspect) -> tuple[int, ...]:
+def _group_of(suspect: Suspect) -> str:
+    if suspect.carrier == "data":
+        return "batch"
+    if suspect.constant or not (suspect.users or suspect.carrier):
+        return "remote"
+    return "typed" if suspect.carrier else "moving"
+
+
+def _likeliest_first(suspect: Suspect) -> tuple[int, ...]:
     if suspect.carrier:
         return (0, _LIKELIEST_FIRST.index(suspect.carrier))
-    return (1, not suspect.own, not suspect.used, _FORMS.index(suspect.form), not suspect.reset)
+    form = get_args(Form).index(suspect.form)
+    return (1, not suspect.users, not suspect.used, form, not suspect.reset)
 
 
 def _order(reference: Run, resumed: Run) -> Suspect:
     """Its ranks are those whose batches differ first."""
     pairs = zip(reference.updates, resumed.updates, strict=False)
     first = next(((a.batches, b.batches) for a, b in pairs if a.batches != b.batches), ("", ""))
-    by_rank = zip(*(checksums.split("|") for checksums in first), strict=True)
+    by_rank = zip(*(checksums.split(BETWEEN_RANKS) for checksums in first), strict=True)
     kept = reference.first(Kept)
     return Suspect(
         BATCH_ORDER,
@@ -115,5 +166,5 @@ def _order(reference: Run, resumed: Run) -> Suspect:
         "",
         "goes on where it was",
         "gets other batches",
-        ranks=[rank for rank, (ours, theirs) in enumerate(by_rank) if ours != theirs],
+        ranks=[rank for rank, (right, drawn) in enumerate(by_rank) if right != drawn],
     )

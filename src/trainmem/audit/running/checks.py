@@ -8,6 +8,7 @@ from trainmem.audit.running.commands import Command
 from trainmem.audit.running.launcher import Launcher
 from trainmem.audit.running.runs import Run
 from trainmem.errors import InputError
+from trainmem.report.text import first_few
 from trainmem.script.events import Broken, FirstUpdate, Saved, Synced
 
 
@@ -38,7 +39,7 @@ def finished(launcher: Launcher, command: Command, run: Run) -> None:
     if run.hung:
         behind = "" if rank is None else f" Rank {rank} had got least far."
         fail(
-            f"The {command.role} command made no update for {launcher.timeout:g} s and was "
+            f"The {command.role} command made no update for {launcher.options.timeout:g} s and was "
             f"stopped; raise --timeout if it is only slow.{behind}",
             run,
         )
@@ -47,7 +48,7 @@ def finished(launcher: Launcher, command: Command, run: Run) -> None:
         fail(f"The {command.role} command failed with exit status {run.status}.{first}", run)
 
 
-def reference(train: Command, after: int, run: Run) -> None:
+def reference(train: Command, after: int, run: Run, files: list[str]) -> None:
     command = f"The {train.role} command"
     if not run.first(FirstUpdate):
         fail(
@@ -63,7 +64,7 @@ def reference(train: Command, after: int, run: Run) -> None:
             "folder.",
             run,
         )
-    if run.updates and not run.files:
+    if run.updates and not files:
         fail(
             f"{command} did not save at the same update twice; make it save after a fixed number "
             "of updates, not by the clock.",
@@ -96,14 +97,16 @@ def reference(train: Command, after: int, run: Run) -> None:
     )
 
 
-def read_audited_save(reference: Run, resumed: Run) -> bool:
+def read_audited_save(reference: Run, files: list[str], resumed: Run) -> bool:
     read = set(resumed.files)
     known = {name for save in reference.all(Saved) for name in save.files}
     # A name that training never wrote is a copy or a link that a wrapper made.
-    return bool(read & set(reference.files) or (read and not read & known))
+    return bool(read & set(files) or (read and not read & known))
 
 
-def resume(launcher: Launcher, command: Command, reference: Run, run: Run) -> None:
+def resume(
+    launcher: Launcher, command: Command, reference: Run, files: list[str], run: Run
+) -> None:
     if run.first(Synced) and run.world_size != reference.world_size:
         raise InputError(
             f"Training ran on {reference.world_size} rank(s) and the resume on {run.world_size}. "
@@ -112,7 +115,7 @@ def resume(launcher: Launcher, command: Command, reference: Run, run: Run) -> No
             "diff."
         )
     finished(launcher, command, run)
-    saved = ", ".join(reference.files[:4])
+    saved = first_few(files, 4)
     if not run.on_all_ranks(Synced):
         fail(f"The resume command made no update after it was given {saved}.", run)
     if not run.files:
@@ -121,9 +124,9 @@ def resume(launcher: Launcher, command: Command, reference: Run, run: Run) -> No
             f"{saved}; point it there, or choose a later save with --after.",
             run,
         )
-    if not read_audited_save(reference, run):
+    if not read_audited_save(reference, files, run):
         fail(
-            f"The resume command read {', '.join(run.files[:4])}, not {saved}, which was "
+            f"The resume command read {first_few(run.files, 4)}, not {saved}, which was "
             f"saved after update {reference.sync.point.update}; choose its save with --after.",
             run,
         )

@@ -6,23 +6,30 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from trainmem.errors import InputError
 
-DIR, CHECKPOINT = "{dir}", "{checkpoint}"
+Role = Literal["train", "resume"]
+DIR = "{dir}"
+CHECKPOINT = "{checkpoint}"
 _SETTING = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _SHELL_WORDS = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>&1", "2>"}
 
 
 @dataclass(frozen=True)
 class Command:
-    role: str  # "train" or "resume"
+    role: Role
     words: tuple[str, ...]
 
     @classmethod
-    def parse(cls, role: str, given: str | Sequence[str | os.PathLike[str]]) -> "Command":
+    def parse(cls, role: Role, command: str | Sequence[str | os.PathLike[str]]) -> "Command":
         try:
-            words = shlex.split(given) if isinstance(given, str) else [os.fspath(w) for w in given]
+            words = (
+                shlex.split(command)
+                if isinstance(command, str)
+                else [os.fspath(w) for w in command]
+            )
         except (ValueError, TypeError) as error:
             raise InputError(f"The {role} command cannot be split into words: {error}.") from None
         if all(map(_SETTING.fullmatch, words)):
@@ -35,12 +42,7 @@ class Command:
         return cls(role, tuple(words))
 
     def __str__(self) -> str:
-        return " ".join(
-            w
-            if shlex.quote(w.replace(DIR, "d").replace(CHECKPOINT, "c"))[0] != "'"
-            else shlex.quote(w)
-            for w in self.words
-        )
+        return " ".join(map(_quoted, self.words))
 
     @property
     def mentions_dir(self) -> bool:
@@ -50,7 +52,7 @@ class Command:
     def takes_checkpoint(self) -> bool:
         return any(CHECKPOINT in word for word in self.words)
 
-    def given(self, checkpoint: str) -> "Command":
+    def with_checkpoint(self, checkpoint: str) -> "Command":
         """With this path, relative to {dir}, in place of {checkpoint}."""
         path = str(Path(DIR, checkpoint))
         return Command(self.role, tuple(word.replace(CHECKPOINT, path) for word in self.words))
@@ -67,3 +69,9 @@ class Command:
             if moved and program and Path(word).is_file():
                 words[index] = str(Path(word).absolute())
         return words, settings
+
+
+def _quoted(word: str) -> str:
+    """As a shell would need it, but for the braces of our own placeholders."""
+    plain = word.replace(DIR, "d").replace(CHECKPOINT, "c")
+    return word if shlex.quote(plain) == plain else shlex.quote(word)

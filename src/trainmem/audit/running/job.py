@@ -23,12 +23,15 @@ from trainmem.script.events import (
     StoppedEarly,
     Synced,
     Update,
+    Written,
 )
+from trainmem.script.plans import InterruptedPlan, Launch, TrainingPlan
 from trainmem.script.protocol import (
     COPIED,
     EVENTS,
+    OUTPUT,
+    PLAN,
     SAVE_BEGAN,
-    Plan,
     decoded,
     rank_output,
     rank_terminated,
@@ -41,11 +44,12 @@ _LEAST_FREE = 2**16  # bytes
 
 
 class Job:
-    def __init__(
-        self, plan: Plan, process: Any, timeout: float, enough: Callable[[Run], bool]
-    ) -> None:
-        self.plan, self.process, self.run = plan, process, Run(plan.out)
-        self._timeout, self._enough = timeout, enough
+    def __init__(self, launch: Launch, process: Any, enough: Callable[[Run], bool]) -> None:
+        self.launch = launch
+        self.process = process
+        self.run = Run(launch.out)
+        self._enough = enough
+        self._signalled = isinstance(launch.plan, InterruptedPlan)
         self._read: dict[Path, int] = {}  # bytes of each process's events
         self._ranks: dict[Path, int] = {}
         self._heard = time.monotonic()
@@ -53,24 +57,26 @@ class Job:
         self._listing: tuple[Any, float] = (None, 0.0)
 
     def is_over(self) -> bool:
-        run, status = self.run, self.process.poll()
+        run = self.run
+        status = self.process.poll()
         news = self._read_events()
-        if shutil.disk_usage(self.plan.scratch).free < _LEAST_FREE:
+        if shutil.disk_usage(self.launch.scratch).free < _LEAST_FREE:
             raise InputError(
-                f"The disk that holds {self.plan.scratch} is full; name a folder with more room "
+                f"The disk that holds {self.launch.scratch} is full; name a folder with more room "
                 "with --scratch."
             )
         self._copy_checkpoint()
         if run.first(Refused) or run.first(Broken) or self._has_stopped_early():
             return True
-        run.status, run.hung = status, time.monotonic() - self._heard > self._timeout
+        run.status = status
+        run.hung = time.monotonic() - self._heard > self.launch.options.timeout
         if self._a_rank_has_failed() and status is None:
             run.status = 1
         return run.status is not None or run.hung or (news and self._enough(run))
 
     def _read_events(self) -> bool:
         news = False
-        for path in sorted(self.plan.file(EVENTS).iterdir()):
+        for path in sorted(self.launch.file(EVENTS).iterdir()):
             with path.open("rb") as file:
                 file.seek(self._read.get(path, 0))
                 *lines, _ = file.read().split(b"\n")
@@ -79,7 +85,8 @@ class Job:
                 if isinstance(event, Joined):
                     self._ranks[path] = event.rank
                 self.run.add(self._ranks.get(path, 0), event)
-                news, self._heard = True, time.monotonic()
+                news = True
+                self._heard = time.monotonic()
         return news
 
     def _has_stopped_early(self) -> bool:
@@ -88,36 +95,42 @@ class Job:
         if not (stopped := set(run.by_rank(StoppedEarly))):
             return False
         if not run.first(Synced):
-            return not self.plan.signal or self._is_written(since=0)
+            return not self._signalled or self._is_written(since=0)
         return len(stopped | set(run.by_rank(Exiting))) >= run.world_size
 
     def _copy_checkpoint(self) -> None:
-        run, plan = self.run, self.plan
-        if not run.first(Holding) or plan.file(COPIED).exists():
+        run = self.run
+        launch = self.launch
+        if not run.first(Holding) or launch.file(COPIED).exists():
             return
-        if plan.save_point and plan.save_point.trigger:
-            began = plan.file(SAVE_BEGAN).stat().st_mtime_ns
+        point = launch.plan.save.point if isinstance(launch.plan, TrainingPlan) else None
+        if point and point.trigger:
+            began = launch.file(SAVE_BEGAN).stat().st_mtime_ns
             if not self._is_written(began):
                 return
-            run.files = sorted(self._checkpoints(began))
+            run.add(0, Written(sorted(self._checkpoints(began))))
         elif not run.on_all_ranks(Holding):
             return
-        shutil.copytree(plan.dir, run.checkpoint, symlinks=True)
-        plan.file(COPIED).touch()
+        shutil.copytree(launch.dir, run.checkpoint, symlinks=True)
+        launch.file(COPIED).touch()
         self._heard = time.monotonic()
 
     def _checkpoints(self, since: int) -> dict[str, tuple[int, int]]:
-        found = {}
-        for path in Path(self.plan.dir).rglob("*"):
+        files = {}
+        for path in Path(self.launch.dir).rglob("*"):
             with suppress(FileNotFoundError):  # a writer may rename it just now
                 status = path.stat()
                 if status.st_mtime_ns >= since and not path.is_symlink() and is_checkpoint(path):
-                    found[str(path.relative_to(self.plan.dir))] = status.st_size, status.st_mtime_ns
-        return found
+                    files[str(path.relative_to(self.launch.dir))] = (
+                        status.st_size,
+                        status.st_mtime_ns,
+                    )
+        return files
 
     def _is_written(self, since: int) -> bool:
         """Are there new checkpoint files, which have stopped changing and are open nowhere?"""
-        listing, now = self._checkpoints(since), time.monotonic()
+        listing = self._checkpoints(since)
+        now = time.monotonic()
         if listing != self._listing[0]:
             self._listing = listing, now
         if not listing and now - self._listing[1] > _NO_WRITER:
@@ -127,8 +140,8 @@ class Job:
             )
         if not listing or now - self._listing[1] < _QUIET:
             return False
-        files = {str(Path(self.plan.dir, name)) for name in listing}
-        for process in processes.family(self.process, self.plan.file("plan.json")):
+        files = {str(Path(self.launch.dir, name)) for name in listing}
+        for process in processes.family(self.process, self.launch.file(PLAN)):
             with suppress(psutil.Error):
                 if any(
                     f.path in files and getattr(f, "mode", "w") != "r" for f in process.open_files()
@@ -138,13 +151,14 @@ class Job:
 
     def _a_rank_has_failed(self) -> bool:
         """The others would wait for it in a collective, and not every launcher ends them."""
-        run, now = self.run, time.monotonic()
-        if run.world_size == 1 or self.plan.signal:
+        run = self.run
+        now = time.monotonic()
+        if run.world_size == 1 or self._signalled:
             return False
         exits = run.by_rank(Exiting)
         for rank, (*_, joined) in run.by_rank(Joined).items():
-            crashed = any(each.crashed for each in exits.get(rank, ()))
-            local = joined.host == self.plan.host
+            crashed = any(event.crashed for event in exits.get(rank, ()))
+            local = joined.host == self.launch.host
             if crashed or (local and rank not in exits and not processes.is_alive(joined.pid)):
                 self._failures.setdefault(rank, now)
         # A rank may also leave by `os._exit` when all is done, and then the others stay busy.
@@ -153,27 +167,32 @@ class Job:
         )
 
     def end(self) -> None:
-        processes.end(self.process, self.plan.file("plan.json"))
+        processes.end(self.process, self.launch.file(PLAN))
         run = self.run
-        run.output = processes.tail(self.plan.file("output.txt"))
+        run.output = processes.tail(self.launch.file(OUTPUT))
         if run.world_size > 1:
             run.failed_rank = self._first_to_fail() if run.failed else None
-            own = processes.tail(rank_output(self.plan.out, run.failed_rank or 0))
+            of_rank = processes.tail(rank_output(self.launch.out, run.failed_rank or 0))
             # `mp.spawn` prints a rank's traceback in the parent.
-            run.output = own if "Traceback" in own else "\n".join(filter(None, (own, run.output)))
+            parts = [of_rank] if "Traceback" in of_rank else [of_rank, run.output]
+            run.output = "\n".join(filter(None, parts))
 
     def _first_to_fail(self) -> int:
-        run, exits = self.run, self.run.by_rank(Exiting)
-        ranks = range(run.world_size)
-        if run.hung:  # the one that has got least far
-            updates = run.by_rank(Update)
+        exits = self.run.by_rank(Exiting)
+        ranks = range(self.run.world_size)
+        if self.run.hung:  # the one that has got least far
+            updates = self.run.by_rank(Update)
             return min(ranks, key=lambda rank: (len(updates.get(rank, ())), rank not in exits))
         # The others crash in their next collective, or their launcher kills them without a word.
-        own = [
-            (e.time, r) for r, each in exits.items() for e in each if e.crashed and not e.by_peer
+        ended = [(event, rank) for rank, events in exits.items() for event in events]
+        crashed = [
+            (event.time, rank) for event, rank in ended if event.crashed and not event.by_peer
         ]
-        told = [r for r in ranks if processes.tail(rank_terminated(self.plan.out, r))]
-        silent = [rank for rank in ranks if rank not in exits]
-        vanished = [(self._failures.get(r, math.inf), r) for r in silent if r not in told]
-        ended = [(e.time, r) for r, each in exits.items() for e in each]
-        return min(own or vanished or ended or [(0, 0)])[1]
+        vanished = [
+            (self._failures.get(rank, math.inf), rank)
+            for rank in ranks
+            if rank not in exits and not processes.tail(rank_terminated(self.launch.out, rank))
+        ]
+        return min(
+            crashed or vanished or [(event.time, rank) for event, rank in ended] or [(0, 0)]
+        )[1]

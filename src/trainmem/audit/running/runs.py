@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trainmem.script.events import Joined, StoppedEarly, Synced, Update
-from trainmem.script.protocol import CHECKPOINT, Suspect
+from trainmem.script.events import Joined, StoppedEarly, Synced, Update, Written
+from trainmem.script.protocol import CHECKPOINT
+from trainmem.script.suspect import Suspect
 
 Event = TypeVar("Event")
-_CHECKSUMS = ("batches", "rng", "schedule", "weights", "buffers", "labels")
+BETWEEN_RANKS = "|"  # in a checksum that stands for all ranks
 
 
 @dataclass
@@ -18,25 +19,24 @@ class Run:
     status: int | None = None  # None if the audit ended it
     hung: bool = False
     failed_rank: int | None = None  # the one on which a failure or a hang began
-    output: str = ""
+    output: str = ""  # its end
     world_size: int = 1
-    files: list[str] = field(default_factory=list)  # written by the audited save, or read
     # The ranks' records joined into one for each update: before the sync point, and after it.
     early: list[Update] = field(default_factory=list)
     updates: list[Update] = field(default_factory=list)
+    heard: list[tuple[int, Any]] = field(default_factory=list)  # every event, with its rank
     _events: dict[type, dict[int, list[Any]]] = field(default_factory=lambda: defaultdict(dict))
 
     def add(self, rank: int, event: Any) -> None:
-        ranks = self._events[type(event)]
-        ranks.setdefault(rank, []).append(event)
+        self.heard.append((rank, event))
+        by_rank = self._events[type(event)]
+        by_rank.setdefault(rank, []).append(event)
         if isinstance(event, Joined):
             self.world_size = max(self.world_size, event.world_size)
-        elif isinstance(event, Synced):
-            self.files = sorted({*self.files, *event.files})
-        elif isinstance(event, Update) and len(ranks) == self.world_size:
+        elif isinstance(event, Update) and len(by_rank) == self.world_size:
             index = len(self.early) + len(self.updates)
-            if all(len(own) > index for own in ranks.values()):
-                joined = _joined([ranks[each][index] for each in sorted(ranks)])
+            if all(len(events) > index for events in by_rank.values()):
+                joined = _joined([events[index] for _, events in sorted(by_rank.items())])
                 (self.updates if joined.synced else self.early).append(joined)
 
     def by_rank(self, kind: type[Event]) -> dict[int, list[Event]]:
@@ -53,18 +53,27 @@ class Run:
 
     def suspects(self, kind: type) -> dict[str, Suspect]:
         """Those in the events of this kind, as first described, with the ranks that have each."""
-        found: dict[str, Suspect] = {}
+        merged: dict[str, Suspect] = {}
         for rank, events in sorted(self._events[kind].items()):
-            for suspect in (each for event in events for each in event.suspects):
-                known = found.get(suspect.name) or replace(suspect, checksum="")
+            for suspect in (suspect for event in events for suspect in event.suspects):
+                known = merged.get(suspect.name) or replace(suspect, checksum="")
                 if rank not in known.ranks:
-                    checksum, ranks = known.checksum + suspect.checksum, [*known.ranks, rank]
-                    found[suspect.name] = replace(known, ranks=ranks, checksum=checksum)
-        return found
+                    merged[suspect.name] = replace(
+                        known,
+                        ranks=[*known.ranks, rank],
+                        checksum=known.checksum + suspect.checksum,
+                    )
+        return merged
 
     @property
     def sync(self) -> Synced:
         return self.all(Synced)[0]
+
+    @property
+    def files(self) -> list[str]:
+        """Those that the audited save wrote, or that the resume read."""
+        events: list[Any] = self.all(Written) or [*self.all(Synced)]
+        return sorted({name for event in events for name in event.files})
 
     @property
     def checkpoint(self) -> Path:
@@ -81,23 +90,22 @@ class Run:
 
     @property
     def averages(self) -> list[str]:
-        """The access paths of the weight copies that move like an average."""
+        """The checksum names of the weight copies that move like an average."""
         return self.updates[-1].moving if self.updates else []
 
 
 def _joined(ranks: list[Update]) -> Update:
     if len(ranks) == 1:
         return ranks[0]
-    losses = [each.loss for each in ranks if each.loss is not None]
-    checksums: Any = {name: "|".join(getattr(each, name) for each in ranks) for name in _CHECKSUMS}
-    averages = {name for each in ranks for name in each.averages}
+    losses = [update.loss for update in ranks if update.loss is not None]
+    names = dict.fromkeys(name for update in ranks for name in update.checksums)
     return replace(
         ranks[0],
-        **checksums,
-        skipped=any(each.skipped for each in ranks),
-        loss=sum(losses) / len(losses) if losses else None,
-        averages={
-            name: "|".join(each.averages.get(name, "") for each in ranks) for name in averages
+        checksums={
+            name: BETWEEN_RANKS.join(update.checksums.get(name, "") for update in ranks)
+            for name in names
         },
-        moving=sorted({name for each in ranks for name in each.moving}),
+        loss=sum(losses) / len(losses) if losses else None,
+        labels=BETWEEN_RANKS.join(update.labels for update in ranks),
+        moving=sorted({name for update in ranks for name in update.moving}),
     )

@@ -3,18 +3,19 @@
 import math
 from typing import Any
 
-from trainmem.audit.outcome import Damage, Outcome
+from trainmem.audit.outcome import Damage, Outcome, Trial
 from trainmem.report.page import Section
+from trainmem.report.text import first_few
 
 
 def sections(audit: Outcome) -> list[Section]:
     import pandas as pd  # slow to import, and only a page needs it
 
-    found = []
+    parts = []
     if figures := [*_loss_figures(audit), *_impact_figures(audit)]:
-        found.append(Section("The loss", figures=figures))
+        parts.append(Section("The loss", figures=figures))
     if audit.damage and (figures := _damage_figures(audit.damage, audit.saved_after)):
-        found.append(Section("The distance between the runs", figures=figures))
+        parts.append(Section("The distance between the runs", figures=figures))
     if audit.noise:
         kinds = [kind for kind in audit.noise if kind != "updates"]
         text = (
@@ -23,24 +24,20 @@ def sections(audit: Outcome) -> list[Section]:
             "its gradients."
         )
         table = pd.DataFrame({"tensors": kinds, "noise": [audit.noise[kind] for kind in kinds]})
-        found.append(Section("The rounding noise", text, table=table))
+        parts.append(Section("The rounding noise", text, table=table))
     if audit.trials:
         rows = [
-            (_shortened(trial["repaired"]), "agree" if trial["agrees"] else "differ")
-            for trial in [{"repaired": ["nothing"], "agrees": False}, *audit.trials]
+            (first_few(trial["repaired"], 12), "agree" if trial["agrees"] else "differ")
+            for trial in [Trial(repaired=["nothing"], agrees=False), *audit.trials]
         ]
         text = (
             "Each row is a fresh resume, with this state put back from the uninterrupted run. A "
             "cause is confirmed if the runs agree with it put back, and differ with it left out."
         )
-        found.append(
+        parts.append(
             Section("The proof", text, table=pd.DataFrame(rows, columns=["Put back", "The runs"]))
         )
-    return found
-
-
-def _shortened(paths: list[str]) -> str:
-    return ", ".join(paths[:12]) + f" and {len(paths) - 12} more" * (len(paths) > 12)
+    return parts
 
 
 def _loss_figures(audit: Outcome) -> list[tuple[Any, str]]:
@@ -67,9 +64,7 @@ def _loss_figures(audit: Outcome) -> list[tuple[Any, str]]:
 def _impact_figures(audit: Outcome) -> list[tuple[Any, str]]:
     from trainmem.report.style import FAINT, panel
 
-    priced = [
-        (each, each.impact) for each in audit.culprits if each.impact and "excess" in each.impact
-    ]
+    priced = [(c, c.impact) for c in audit.culprits if c.impact and "excess" in c.impact]
     if not priced:
         return []
     with panel() as (figure, axes):

@@ -1,15 +1,17 @@
 """An audit in words."""
 
 import math
-from itertools import groupby
+from collections.abc import Iterable
 
 from trainmem.audit.outcome import NOISE, Culprit, Damage, Outcome
 from trainmem.report.page import Finding
+from trainmem.report.text import counted, listed, ranks_text, sentences
 
 _ENDINGS = {
-    "shorter": "The resumed run also ends earlier than the uninterrupted one.",
-    "longer": "The resumed run also goes on after the uninterrupted one has ended.",
+    "shorter": "ends earlier than the uninterrupted one.",
+    "longer": "goes on after the uninterrupted one has ended.",
 }
+_DIFFERS = {"data": "batches", "average": "averages"}  # as `Outcome.differs` has them
 _NAMES = {"rng": "torch's random generator", "length": "number of updates"}
 _IN_WORDS = {
     "optimizer": "the optimizer's state",
@@ -21,39 +23,26 @@ _IN_WORDS = {
     "wiring": "a link between objects",
     "other": "a value of the script's own",
 }
-_MOST_IDLE, _MOST_IN_FULL, _MOST_IN_SHORT = 6, 3, 20
+_MOST_IDLE = 6  # cautions on state without effect
+_MOST_IN_FULL = 3  # unconfirmed suspects; more get one line each
+_MOST_IN_SHORT = 20
 
 
-def _listed(names: list[str]) -> str:
-    return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
-
-
-def _updates(count: int) -> str:
-    return f"{count} update{'s' * (count != 1)}"
-
-
-def ranks_text(ranks: list[int], world_size: int) -> str:
-    """As short for 64 ranks as for two."""
-    if len(ranks) == world_size:
-        return f"all {world_size} ranks"
-    spans = [
-        [rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda p: p[1] - p[0])
-    ]
-    parts = [
-        f"{span[0]} to {span[-1]}" if len(span) > 2 else ", ".join(map(str, span)) for span in spans
-    ]
-    shown = ", ".join(parts[:3]) + f" and others ({len(ranks)} in all)" * (len(parts) > 3)
-    return f"rank{'s' * (len(ranks) > 1)} {shown}"
+def in_words(names: Iterable[str]) -> tuple[str, ...]:
+    """The names of a `Divergence`, for `Outcome.differs`."""
+    pairs = (name.split(":", 1) for name in names)
+    words = (
+        what if carrier == "other" else _DIFFERS.get(carrier, carrier) for carrier, what in pairs
+    )
+    return tuple(dict.fromkeys(words))
 
 
 def _source(audit: Outcome) -> str:
-    files = (
-        audit.files
-        if len(audit.files) <= 3
-        else [*audit.files[:2], f"{len(audit.files) - 2} more files"]
-    )
-    ranks = f" on {audit.world_size} ranks" * (audit.world_size > 1)
-    return f"Resumed{ranks} from {_listed(files)}, saved after update {audit.saved_after}"
+    files = audit.files
+    if len(files) > 3:
+        files = [*files[:2], f"{len(files) - 2} more files"]
+    ranks = f" on {audit.world_size} ranks" if audit.world_size > 1 else ""
+    return f"Resumed{ranks} from {listed(files)}, saved after update {audit.saved_after}"
 
 
 def _restored(audit: Outcome) -> Finding:
@@ -61,38 +50,39 @@ def _restored(audit: Outcome) -> Finding:
     if audit.restored == "unknown":
         return Finding(question, "Cannot tell.", audit.reason)
     if audit.restored == "no":
-        lost = list(dict.fromkeys(each.carrier for each in audit.culprits if each.confirmed))
-        names = _listed([_IN_WORDS.get(name, name) for name in lost])
-        answer = f"No. Not restored: {names}." if lost else "No."
-        if audit.when == "second resume":
-            answer = answer.replace("No.", "At the first resume, but not at the second.")
-        beyond = " by more than rounding" * bool(audit.noise)
-        detail = (
-            f"{_source(audit)}, it differs from the uninterrupted run{beyond} from update "
-            f"{audit.lost_at}."
-        )
-        return Finding(question, answer, detail)
-    idle = len(audit.without_effect)
-    answer = "Yes, all that mattered in these updates." if idle else "Yes."
-    if not audit.noise:
-        skipped = f" A scaler skipped {audit.skipped} of them in both runs." * bool(audit.skipped)
-        detail = (
-            f"{_source(audit)}, it matched the uninterrupted run bit for bit in batches, weights, "
-            f"buffers and averages for {_updates(audit.compared)}.{skipped}"
-        )
-        return Finding(question, answer, " ".join([detail, *audit.checked]))
-    level = audit.noise["gradients"]
-    measured = f" Two resumes differ by up to {level:.1g} of the gradients' norm." * bool(level)
-    detail = (
-        f"{_source(audit)}, it matched the uninterrupted run up to rounding in each of "
-        f"{_updates(audit.compared)}.{measured}"
-    )
-    return Finding(question, answer, " ".join([detail, *audit.checked]))
+        return Finding(question, *_not_restored(audit))
+    answer = "Yes, all that mattered in these updates." if audit.without_effect else "Yes."
+    return Finding(question, answer, sentences(*_agreement(audit), *audit.checked))
+
+
+def _not_restored(audit: Outcome) -> tuple[str, str]:
+    answer = "No."
+    if audit.when == "second resume":
+        answer = "At the first resume, but not at the second."
+    if lost := dict.fromkeys(culprit.carrier for culprit in audit.culprits if culprit.confirmed):
+        answer += f" Not restored: {listed(_IN_WORDS.get(name, name) for name in lost)}."
+    beyond = " by more than rounding" if audit.noise else ""
+    differs = f"it differs from the uninterrupted run{beyond} from update {audit.lost_at}"
+    return answer, f"{_source(audit)}, {differs}."
+
+
+def _agreement(audit: Outcome) -> list[str]:
+    matched = f"{_source(audit)}, it matched the uninterrupted run"
+    updates = counted(audit.compared, "update")
+    if audit.noise:
+        lines = [f"{matched} up to rounding in each of {updates}."]
+        if level := audit.noise["gradients"]:
+            lines.append(f"Two resumes differ by up to {level:.1g} of the gradients' norm.")
+        return lines
+    lines = [f"{matched} bit for bit in batches, weights, buffers and averages for {updates}."]
+    if audit.skipped:
+        lines.append(f"A scaler skipped {audit.skipped} of them in both runs.")
+    return lines
 
 
 def _verdict(audit: Outcome) -> Finding:
     question = "Does the script resume exactly?"
-    what = _listed([_NAMES.get(name, name) for name in audit.differs if name not in _ENDINGS])
+    what = listed(_NAMES.get(name, name) for name in audit.differs if name not in _ENDINGS)
     if audit.verdict == "exact":
         return Finding(question, "Yes: exact.")
     if audit.verdict == "nondeterministic":
@@ -109,17 +99,20 @@ def _verdict(audit: Outcome) -> Finding:
             f"With the effects of the save after update {audit.saved_after} undone, {what} differ "
             f"from update {audit.first_step}. So the result depends on when checkpoints are taken.",
         )
+    answer = "No: diverged."
+    if audit.when == "second resume":
+        answer = "Only once: the second resume diverged."
+    reason = audit.reason if audit.restored == "yes" else ""
+    return Finding(question, answer, sentences(*_first_difference(audit, what), reason))
+
+
+def _first_difference(audit: Outcome, what: str) -> list[str]:
     endings = [text for name, text in _ENDINGS.items() if name in audit.differs]
-    how = f"The runs first differ at update {audit.first_step}, in {what}."
-    if not what:
-        how = f"The runs agree up to update {(audit.first_step or 1) - 1}."
-        endings = [text.replace("The resumed run also", "But the resumed run") for text in endings]
-    again = audit.when == "second resume"
-    return Finding(
-        question,
-        "Only once: the second resume diverged." if again else "No: diverged.",
-        " ".join([how, *endings, *[audit.reason] * (audit.restored == "yes")]).strip(),
-    )
+    if what:
+        first = f"The runs first differ at update {audit.first_step}, in {what}."
+        return [first, *(f"The resumed run also {ending}" for ending in endings)]
+    agree = f"The runs agree up to update {(audit.first_step or 1) - 1}."
+    return [agree, *(f"But the resumed run {ending}" for ending in endings)]
 
 
 def _values(culprit: Culprit) -> str:
@@ -158,20 +151,22 @@ def _culprit(culprit: Culprit, world_size: int) -> Finding:
     lines = ""
     if not culprit.stage and culprit.confirmed and culprit.saved_at and culprit.loaded_at:
         lines = f"The checkpoint is written at {culprit.saved_at} and read at {culprit.loaded_at}."
-    sentences = (culprit.explanation, lines, _values(culprit), _effect(culprit), fix)
+    parts = (culprit.explanation, lines, _values(culprit), _effect(culprit), fix)
     return Finding(
         "Cause, confirmed by repair:" if culprit.confirmed else "Suspect, unconfirmed:",
         f"{culprit.carrier}, in {culprit.path} ({culprit.what}){ranks}{stage}.",
-        "\n".join(filter(None, sentences)),
+        "\n".join(filter(None, parts)),
     )
 
 
 def _in_short(suspects: list[Culprit]) -> list[Finding]:
     lines = [
-        f"{each.path} ({each.what}): {each.reference} uninterrupted, {each.resumed} resumed."
-        for each in suspects[:_MOST_IN_SHORT]
+        f"{suspect.path} ({suspect.what}): {suspect.reference} uninterrupted, "
+        f"{suspect.resumed} resumed."
+        for suspect in suspects[:_MOST_IN_SHORT]
     ]
-    lines += ["The JSON lists the rest."] * (len(suspects) > _MOST_IN_SHORT)
+    if len(suspects) > _MOST_IN_SHORT:
+        lines.append("The JSON lists the rest.")
     answer = f"{len(suspects)} values differ after the load."
     return [Finding("Suspects, unconfirmed:", answer, "\n".join(lines))] if suspects else []
 
@@ -181,19 +176,15 @@ def _loss(audit: Outcome) -> list[Finding]:
     pairs = [row for row in rows if None not in row]
     if audit.verdict == "exact" or audit.when == "save" or not pairs:
         return []
-    _, ours, theirs = (sum(column) / len(pairs) for column in zip(*pairs, strict=True))
-    worst, a, b = max(pairs, key=lambda pair: abs(pair[2] - pair[1]))
-    priced = any(each.effect for each in audit.culprits) or not any(
-        c.confirmed for c in audit.culprits
+    _, uninterrupted, resumed = (sum(column) / len(pairs) for column in zip(*pairs, strict=True))
+    worst = max(pairs, key=lambda pair: abs(pair[2] - pair[1]))
+    detail = (
+        f"They are furthest apart at update {worst[0]}: {worst[2]:.4g}, against {worst[1]:.4g}."
     )
-    return [
-        Finding(
-            "What is the training loss after the resume?",
-            f"{theirs:.4g} on average, against {ours:.4g} uninterrupted.",
-            f"They are furthest apart at update {worst}: {b:.4g}, against {a:.4g}."
-            + " To learn whether each cause matters, pass --impact." * (not priced),
-        )
-    ]
+    if any(culprit.confirmed and not culprit.effect for culprit in audit.culprits):
+        detail += " To learn whether each cause matters, pass --impact."
+    answer = f"{resumed:.4g} on average, against {uninterrupted:.4g} uninterrupted."
+    return [Finding("What is the training loss after the resume?", answer, detail)]
 
 
 def _damage(damage: Damage) -> Finding:
@@ -208,7 +199,7 @@ def _damage(damage: Damage) -> Finding:
         answer = f"{damage.weights:.3g} in weights."
     else:
         answer = f"As far as {float(f'{damage.in_updates:.3g}'):,g} ordinary updates."
-    sentences = []
+    sizes = []
     for name, label, size in (
         ("weights", "Weights (L2)", damage.weights),
         ("predictions", f"Predictions on one batch ({damage.metric})", damage.predictions),
@@ -216,14 +207,14 @@ def _damage(damage: Damage) -> Finding:
         one = damage.ordinary.get(name)
         beside = f", against {one:.3g} for one update" if one else ""
         if size is not None:
-            sentences.append(f"{label}: {size:.3g}{beside}.")
+            sizes.append(f"{label}: {size:.3g}{beside}.")
     if damage.predictions is None:
-        sentences.append("Predictions were not measured: no one call on one rank gives them.")
-    return Finding(question, answer, " ".join(sentences))
+        sizes.append("Predictions were not measured: no one call on one rank gives them.")
+    return Finding(question, answer, sentences(*sizes))
 
 
 def _search(audit: Outcome) -> list[Finding]:
-    unproved = [each for each in audit.culprits if not each.confirmed]
+    unproved = [culprit for culprit in audit.culprits if not culprit.confirmed]
     if audit.restored != "no" or (audit.culprits and not unproved) or audit.when == "save":
         return []
     if any(trial["agrees"] for trial in audit.trials):
@@ -247,20 +238,23 @@ def _gate(audit: Outcome) -> list[Finding]:
     if not audit.allow or audit.verdict == "exact":
         return []
     question = f"Does it pass with --allow {','.join(audit.allow)}?"
-    noisy = audit.verdict == "nondeterministic" or audit.restored == "yes"
-    found = [NOISE] * noisy + [each.carrier for each in audit.culprits if each.confirmed]
-    lacking = [name for name in dict.fromkeys(found) if name not in audit.allow]
+    if audit.passed:
+        return [Finding(question, "Yes.")]
+    needed = [culprit.carrier for culprit in audit.culprits if culprit.confirmed]
+    if audit.verdict == "nondeterministic" or audit.restored == "yes":
+        needed.insert(0, NOISE)
     why = "Only a loss that a repair has confirmed can be allowed."
-    if lacking:
-        why = f"That would also take {_listed(lacking)} in --allow."
-        why += " Noise stands for runs that do not agree bit for bit." * (NOISE in lacking)
-    return [Finding(question, "Yes.") if audit.passed else Finding(question, "No.", why)]
+    if lacking := [name for name in dict.fromkeys(needed) if name not in audit.allow]:
+        why = f"That would also take {listed(lacking)} in --allow."
+    if NOISE in lacking:
+        why += " Noise stands for runs that do not agree bit for bit."
+    return [Finding(question, "No.", why)]
 
 
 def findings(audit: Outcome) -> list[Finding]:
-    unproved = [each for each in audit.culprits if not each.confirmed]
+    unproved = [culprit for culprit in audit.culprits if not culprit.confirmed]
     in_short = unproved if len(unproved) > _MOST_IN_FULL else []
-    causes = [_culprit(each, audit.world_size) for each in audit.culprits if each not in in_short]
+    causes = [_culprit(c, audit.world_size) for c in audit.culprits if c not in in_short]
     causes += _in_short(in_short)
     lead = [_restored(audit), *causes, *_search(audit), _verdict(audit)]
     if audit.when == "save":
@@ -270,14 +264,11 @@ def findings(audit: Outcome) -> list[Finding]:
 
 
 def cautions(audit: Outcome) -> list[str]:
-    idle = [
-        f"{each.path} ({each.what}) is not restored. That changed nothing in "
-        f"{_updates(audit.compared)}, but it may later."
-        for each in audit.without_effect[:_MOST_IDLE]
+    lines = [
+        f"{value.path} ({value.what}) is not restored. That changed nothing in "
+        f"{counted(audit.compared, 'update')}, but it may later."
+        for value in audit.without_effect[:_MOST_IDLE]
     ]
-    more = len(audit.without_effect) - _MOST_IDLE
-    return [
-        *idle,
-        *[f"The same holds for {more} more, which the JSON lists."] * (more > 0),
-        *audit.notes,
-    ]
+    if more := audit.without_effect[_MOST_IDLE:]:
+        lines.append(f"The same holds for {len(more)} more, which the JSON lists.")
+    return [*lines, *audit.notes]

@@ -3,90 +3,37 @@
 An access path is a root, which names a running function or a module, and then steps.
 """
 
-import ctypes
-import functools
-import inspect
 import sys
-import sysconfig
 from collections.abc import Iterator
-from pathlib import Path
 from types import FrameType, FunctionType, GeneratorType
-from typing import Any
+from typing import Any, Literal
 
-Step = tuple[str, Any]  # ("name" | "attribute" | "item", key)
+from trainmem.observe.compat.python import set_local
+from trainmem.observe.discovery.frames import function_of, is_installed, is_main, module_of, stack
+from trainmem.observe.frameworks import CALL_MACHINERY, is_library, package
+
+Step = tuple[Literal["name", "attribute", "item"], Any]
 AccessPath = tuple[Any, ...]
 
 MISSING: Any = object()
-FRAMEWORKS = frozenset(
-    {
-        *("torch", "torchdata", "lightning", "pytorch_lightning", "lightning_fabric", "trainmem"),
-        *("transformers", "accelerate", "ignite", "hydra", "click", "typer", "fire", "absl"),
-    }
-)
-_HERE = tuple(str(Path(__file__).parents[2] / name) for name in ("observe", "script"))
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-
-
-def stack() -> list[FrameType]:
-    """The running frames, innermost first, without the watcher's."""
-    frames = []
-    frame = inspect.currentframe()
-    while frame is not None:
-        if not frame.f_code.co_filename.startswith(_HERE):
-            frames.append(frame)
-        frame = frame.f_back
-    return frames
-
-
-def module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
-
-
-def function_of(frame: FrameType) -> str:
-    return f"{module_of(frame)}:{frame.f_code.co_qualname}"
-
-
-def package(module: str) -> str:
-    return module.partition(".")[0]
-
-
-def is_library(module: str) -> bool:
-    return package(module) in FRAMEWORKS or package(module) in sys.stdlib_module_names
-
-
-@functools.cache
-def is_installed(module: str) -> bool:
-    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-    return not isinstance(file, str) or file.startswith(_INSTALLED) or "site-packages" in file
-
-
-def users_line() -> str | None:
-    """The innermost running line of the user's own code, such as "train.py:88"."""
-    frames = [frame for frame in stack() if not is_library(module_of(frame))]
-    own = [f for f in frames if module_of(f).endswith("main__") or not is_installed(module_of(f))]
-    for frame in (own or frames)[:1]:
-        file = Path(frame.f_code.co_filename)
-        shown = file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file.name
-        return f"{shown}:{frame.f_lineno}"
-    return None
 
 
 class Scope:
     """The roots at one moment: frames from the outermost in, each after its module's globals."""
 
     def __init__(self) -> None:
-        frames = [f for f in stack()[::-1] if module_of(f) != "torch.nn.modules.module"]
+        frames = [f for f in stack()[::-1] if module_of(f) != CALL_MACHINERY]
         self._running = {package(module_of(frame)) for frame in frames}
         self.roots: dict[str, Any] = {}
         for frame in frames:
-            if self.is_own(module_of(frame)):
+            if self.is_users(module_of(frame)):
                 self.roots[module_of(frame)] = frame.f_globals
             if frame.f_code.co_name != "<module>":
                 self.roots[function_of(frame)] = frame
 
-    def is_own(self, module: str) -> bool:
+    def is_users(self, module: str) -> bool:
         """Is this the user's code: not installed, or installed and running without a framework?"""
-        if module in ("__main__", "__mp_main__"):
+        if is_main(module):
             return True
         return not is_library(module) and (
             package(module) in self._running or not is_installed(module)
@@ -106,9 +53,7 @@ class Scope:
         if isinstance(parent, GeneratorType):
             parent = parent.gi_frame
         if isinstance(parent, FrameType):
-            parent.f_locals[key] = value
-            if sys.version_info < (3, 13):  # until then f_locals is a copy
-                ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(parent), ctypes.c_int(0))
+            set_local(parent, key, value)
         elif isinstance(parent, FunctionType) and kind == "name":
             _cells(parent)[key].cell_contents = value
         elif kind == "attribute" and key in attributes(parent).get("_modules", ()):
@@ -126,8 +71,8 @@ def follow(value: Any, steps: AccessPath) -> Any:
         if kind == "name":
             value = variables(value).get(key, MISSING)
         elif kind == "attribute":
-            own = attributes(value)
-            value = own.get(key, own.get("_modules", {}).get(key, MISSING))
+            stored = attributes(value)
+            value = stored.get(key, stored.get("_modules", {}).get(key, MISSING))
         elif isinstance(value, dict):
             value = dict.get(value, key, MISSING)
         else:
@@ -178,5 +123,6 @@ def attributes(value: Any) -> Any:
 def label(access_path: AccessPath) -> str:
     """The access path as the script would write it."""
     steps = (f"[{key!r}]" if kind == "item" else f".{key}" for kind, key in access_path[1:])
-    imported = ":" not in access_path[0] and access_path[0] != "__main__"
-    return (access_path[0] * imported + "".join(steps)).lstrip(".")
+    root = access_path[0]
+    is_imported_module = ":" not in root and root != "__main__"
+    return ((root if is_imported_module else "") + "".join(steps)).lstrip(".")

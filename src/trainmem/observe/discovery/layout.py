@@ -1,4 +1,4 @@
-"""The layout of the reference's state: what there is, where, and what kind of thing each is."""
+"""The layout of a script's state: what there is, where, and what kind of thing each is."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,28 +7,32 @@ import numpy as np
 from torch import Tensor, nn
 
 from trainmem.observe.discovery.access_paths import Scope
+from trainmem.observe.discovery.kinds import Kind
+from trainmem.observe.discovery.limits import MOST_BYTES, PassedOver
 from trainmem.observe.discovery.links import Link, find_links
-from trainmem.observe.discovery.walk import Found, walk
+from trainmem.observe.discovery.walk import Entry, Walk
 from trainmem.observe.discovery.weight_copies import copied_modules, is_weight_copy
 from trainmem.state.in_place import address
 from trainmem.state.optimizers import held_parameters
 from trainmem.state.values import leaves, local, tensors
 
-_LARGEST_VARIABLE = 256 * 2**20  # bytes; anything larger is taken for a data set
+_MOST_IN_A_BATCH = 16  # tensors; a variable with more holds many batches, or a model's weights
 
 
 @dataclass
 class Layout:
-    found: list[Found]
-    held: dict[str, list[str | None]]  # each optimizer's parameters, by name if a module has them
-    copied_modules: list[tuple[str, str]]
+    entries: list[Entry]
+    # Each optimizer's parameters, by name if a module has them.
+    held: dict[str, list[str | None]] = field(default_factory=dict)
+    copied_modules: list[tuple[str, str]] = field(default_factory=list)  # owner and prefix
     weight_copies: set[str] = field(default_factory=set)  # the paths of variables
-    batch: set[str] = field(default_factory=set)
+    batch: set[str] = field(default_factory=set)  # and of those that hold the batch in hand
     links: list[Link] = field(default_factory=list)
     loose: dict[str, str] = field(default_factory=dict)  # "optimizer.params[0]": its variable
+    passed_over: list[PassedOver] = field(default_factory=list)
 
-    def of_kind(self, kind: str) -> list[Found]:
-        return [entry for entry in self.found if entry.kind == kind]
+    def of_kind(self, kind: Kind) -> list[Entry]:
+        return [entry for entry in self.entries if entry.kind == kind]
 
 
 def named_parameters(modules: dict[str, nn.Module]) -> dict[str, Tensor]:
@@ -41,26 +45,27 @@ def named_parameters(modules: dict[str, nn.Module]) -> dict[str, Tensor]:
 
 def survey(scope: Scope, inputs: Any = ()) -> Layout:
     """`inputs` are the arguments of the forward pass that is about to run."""
-    found = walk(scope)
-    live = {entry.path: scope.get(entry.access_paths[0]) for entry in found}
-    modules = {entry.path: live[entry.path] for entry in found if entry.kind == "module"}
+    walk = Walk(scope)
+    entries = walk.entries
+    live = {entry.path: scope.get(entry.access_paths[0]) for entry in entries}
+    modules = {entry.path: live[entry.path] for entry in entries if entry.kind == "module"}
     inner = {id(part) for module in modules.values() for part in list(module.modules())[1:]}
     modules = {path: module for path, module in modules.items() if id(module) not in inner}
-    optimizers = {entry.path: live[entry.path] for entry in found if entry.kind == "optimizer"}
+    optimizers = {entry.path: live[entry.path] for entry in entries if entry.kind == "optimizer"}
     held = {id(p): p for optimizer in optimizers.values() for p in held_parameters(optimizer)}
     names = {id(parameter): name for name, parameter in named_parameters(modules).items()}
     layout = Layout(
-        [entry for entry in found if entry.kind != "module" or entry.path in modules],
+        [entry for entry in entries if entry.kind != "module" or entry.path in modules],
         {path: [names.get(id(p)) for p in held_parameters(o)] for path, o in optimizers.items()},
         list(copied_modules(modules, set(held))),
+        links=find_links(entries, live),
+        loose=_loose(entries, live, optimizers, names),
+        passed_over=walk.passed_over,
     )
     owned = [t for module in modules.values() for t in (*module.parameters(), *module.buffers())]
     owned += held.values()
     shapes = {tensor.shape for tensor in owned}
-    owned += [tensor.grad for tensor in owned if tensor.is_leaf and tensor.grad is not None]
-    for optimizer in optimizers.values():
-        owned += tensors([list(vars(optimizer).values()), getattr(optimizer, "state", None)])
-    covered = set(map(address, owned))
+    covered = _addresses(owned, optimizers)
     dropped = set()
     for entry in layout.of_kind("variable"):
         value = live[entry.path]
@@ -69,22 +74,30 @@ def survey(scope: Scope, inputs: Any = ()) -> Layout:
             dropped.add(entry.path)  # only another view of what a module or optimizer holds
         elif is_weight_copy(value, list(held.values()), shapes):
             layout.weight_copies.add(entry.path)
-        elif _size(value) > _LARGEST_VARIABLE:
+        elif _size(value) > MOST_BYTES:
             dropped.add(entry.path)
-    layout.found = [entry for entry in layout.found if entry.path not in dropped]
-    layout.links, layout.loose = find_links(found, live), _loose(found, live, optimizers, names)
+            too_large = PassedOver(entry.path, "too large", entry.type_name, entry.users)
+            layout.passed_over.append(too_large)
+    layout.entries = [entry for entry in layout.entries if entry.path not in dropped]
     layout.batch = _batch(layout, live, inputs)
     return layout
 
 
+def _addresses(owned: list[Tensor], optimizers: dict[str, Any]) -> set[int]:
+    """Of these tensors, of their gradients and of the optimizers' state."""
+    gradients = [tensor.grad for tensor in owned if tensor.is_leaf and tensor.grad is not None]
+    states = [[*vars(o).values(), getattr(o, "state", None)] for o in optimizers.values()]
+    return set(map(address, [*owned, *gradients, *tensors(states)]))
+
+
 def _loose(
-    found: list[Found], live: dict[str, Any], optimizers: dict[str, Any], names: dict[int, str]
+    entries: list[Entry], live: dict[str, Any], optimizers: dict[str, Any], names: dict[int, str]
 ) -> dict[str, str]:
     """The script's own names for trained tensors that no module has, such as master weights."""
     variables = {
         id(tensor): entry.path
-        for entry in reversed(found)
-        if entry.kind == "variable" and entry.own
+        for entry in reversed(entries)
+        if entry.kind == "variable" and entry.users
         for tensor in tensors(live[entry.path])
     }
     return {
@@ -104,14 +117,13 @@ def _size(value: Any) -> int:
 
 def _batch(layout: Layout, live: dict[str, Any], inputs: Any) -> set[str]:
     """The variables that hold the inputs, and their neighbours of that length: the labels."""
-    given = [tensor for tensor in tensors(inputs) if tensor.ndim and not tensor.requires_grad]
-    if not given:
+    data = [tensor for tensor in tensors(inputs) if tensor.ndim and not tensor.requires_grad]
+    if not data:
         return set()
-    sized = [
-        entry
+    return {
+        entry.path
         for entry in layout.of_kind("variable")
         if entry.path not in layout.weight_copies
-        and 0 < len(inside := tensors(live[entry.path])) <= 16
-        and all(t.shape[:1] == given[0].shape[:1] and not t.requires_grad for t in inside)
-    ]
-    return {entry.path for entry in sized}
+        and 0 < len(inside := tensors(live[entry.path])) <= _MOST_IN_A_BATCH
+        and all(t.shape[:1] == data[0].shape[:1] and not t.requires_grad for t in inside)
+    }

@@ -1,4 +1,4 @@
-"""Objects that the reference reaches in several ways, such as the model that a loss also holds.
+"""Objects that a script reaches in several ways, such as the model that a loss also holds.
 
 A resume that builds a new one may leave the old one behind in some of those places.
 """
@@ -10,12 +10,13 @@ from typing import Any
 from torch import nn
 
 from trainmem.observe.discovery.access_paths import AccessPath, Scope, attributes, label
-from trainmem.observe.discovery.walk import Found
+from trainmem.observe.discovery.walk import Entry
 from trainmem.state.carriers import WIRING, Key
 from trainmem.state.checksums import checksum
 from trainmem.state.optimizers import held_parameters
 
 SAME_OBJECT = "same object"
+_OWNER = "references to "  # what a link's owner starts with, and no access path does
 
 
 @dataclass
@@ -27,20 +28,28 @@ class Link:
 
     @property
     def owner(self) -> str:
-        return f"references to {self.path}"
+        return _OWNER + self.path
 
 
-def find_links(found: list[Found], live: Mapping[str, Any]) -> list[Link]:
-    entries = [each for each in found if each.kind in ("module", "optimizer", "generator")]
-    access_paths = {id(live[each.path]): list(each.access_paths) for each in entries}
-    for each in found:
-        for steps, inner in _held(each.kind, live[each.path]):
+def is_link(owner: str) -> bool:
+    return owner.startswith(_OWNER)
+
+
+def linked_path(owner: str) -> str:
+    return owner.removeprefix(_OWNER)
+
+
+def find_links(entries: list[Entry], live: Mapping[str, Any]) -> list[Link]:
+    linkable = [entry for entry in entries if entry.kind in ("module", "optimizer", "generator")]
+    access_paths = {id(live[entry.path]): list(entry.access_paths) for entry in linkable}
+    for entry in entries:
+        for steps, inner in _held(entry.kind, live[entry.path]):
             if id(inner) in access_paths:
-                access_paths[id(inner)].append((*each.access_paths[0], *steps))
+                access_paths[id(inner)].append((*entry.access_paths[0], *steps))
     return [
-        Link(each.path, each.type_name, known, _weights(live[each.path]))
-        for each in entries
-        if len(known := access_paths[id(live[each.path])]) > 1
+        Link(entry.path, entry.type_name, ways, _weights(live[entry.path]))
+        for entry in linkable
+        if len(ways := access_paths[id(live[entry.path])]) > 1
     ]
 
 
@@ -60,17 +69,20 @@ class LinkAdapter:
     """Its value lists the places that hold another object than the rest."""
 
     def __init__(self, link: Link, scope: Scope, optimizers: list[Any]) -> None:
-        self._link, self._scope, self._optimizers = link, scope, optimizers
+        self._link = link
+        self._scope = scope
+        self._optimizers = optimizers
 
     def _stale(self) -> tuple[Any, list[tuple[AccessPath, Any]]]:
-        reached = (
-            (access_path, self._scope.get(access_path)) for access_path in self._link.access_paths
-        )
-        found = [each for each in reached if type(each[1]).__name__ == self._link.type_name]
-        if len({id(value) for _, value in found}) < 2:
+        """The object that all should hold, and the places that hold another."""
+        link = self._link
+        reached = [(path, self._scope.get(path)) for path in link.access_paths]
+        reached = [(path, held) for path, held in reached if type(held).__name__ == link.type_name]
+        objects = [held for _, held in reached]
+        if len(set(map(id, objects))) < 2:
             return None, []
-        right = next((v for _, v in found if _weights(v) == self._link.weights), found[0][1])
-        return right, [each for each in found if each[1] is not right]
+        right = next((held for held in objects if _weights(held) == link.weights), objects[0])
+        return right, [(path, held) for path, held in reached if held is not right]
 
     def read(self) -> dict[Key, Any]:
         stale = sorted({label(access_path) for access_path, _ in self._stale()[1]})

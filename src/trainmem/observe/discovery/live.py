@@ -1,8 +1,7 @@
-"""The state of this process, read and written along the reference's layout."""
+"""The state of this process, read and written along a layout, which may be another run's."""
 
 import copy
 import functools
-import inspect
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
@@ -10,16 +9,17 @@ from typing import Any
 from torch import Tensor
 
 from trainmem.observe.discovery.access_paths import MISSING, AccessPath, Scope, attributes
-from trainmem.observe.discovery.layout import Layout, named_parameters
+from trainmem.observe.discovery.kinds import Kind, is_plain, kind_of
+from trainmem.observe.discovery.layout import Layout, named_parameters, survey
 from trainmem.observe.discovery.links import LinkAdapter
-from trainmem.observe.discovery.walk import Found, is_plain, kind_of, walk
+from trainmem.observe.discovery.walk import Entry, Walk
 from trainmem.observe.discovery.weight_copies import is_under
 from trainmem.state.carriers import WIRING, Key
 from trainmem.state.compare import identical
 from trainmem.state.in_place import laid_out_like
 from trainmem.state.inventory import adapter_of_kind
 from trainmem.state.modules import ModuleAdapter
-from trainmem.state.optimizers import OptimizerAdapter, held_parameters
+from trainmem.state.optimizers import OptimizerAdapter, held_parameters, is_hyperparameter
 from trainmem.state.rng import GeneratorAdapter, global_generators
 from trainmem.state.snapshot import Adapter
 from trainmem.state.values import copied, local, map_leaves, tensors
@@ -38,34 +38,35 @@ def global_adapters() -> dict[str, GeneratorAdapter]:
 
 class Live:
     def __init__(self, layout: Layout, scope: Scope) -> None:
-        self.layout, self.scope = layout, scope
+        self.layout = layout
+        self.scope = scope
         self.replaced: dict[int, Tensor] = {}  # the tensors that a write took out of variables
-        self._own_walk: list[Found] | None = None
         self.variables = {entry.path: entry for entry in layout.of_kind("variable")}
         self._connect()
 
-    def _find(self, entry: Found) -> Any:
+    @functools.cached_property
+    def _walked(self) -> list[Entry]:
+        return Walk(self.scope).entries
+
+    def _find(self, entry: Entry) -> Any:
         for access_path in entry.access_paths:
             if kind_of(value := self.scope.get(access_path)) == entry.kind:
                 return value
         if entry.kind in ("generator", "loader"):
             return MISSING
         # A resume may go through other functions. Then the only one of a type is the same thing.
-        self._own_walk = walk(self.scope) if self._own_walk is None else self._own_walk
-        ours, theirs = (
-            [other for other in found if other.type_name == entry.type_name]
-            for found in (self._own_walk, self.layout.found)
-        )
-        return self.scope.get(ours[0].access_paths[0]) if len(ours) == len(theirs) == 1 else MISSING
+        here = [other for other in self._walked if other.type_name == entry.type_name]
+        there = [other for other in self.layout.entries if other.type_name == entry.type_name]
+        return self.scope.get(here[0].access_paths[0]) if len(here) == len(there) == 1 else MISSING
 
-    def of_kind(self, kind: str) -> dict[str, Any]:
+    def of_kind(self, kind: Kind) -> dict[str, Any]:
         paths = (entry.path for entry in self.layout.of_kind(kind))
         return {path: self.objects[path] for path in paths if path in self.objects}
 
     def _connect(self) -> None:
         self.objects = {
             entry.path: value
-            for entry in self.layout.found
+            for entry in self.layout.entries
             if entry.kind != "variable" and (value := self._find(entry)) is not MISSING
         }
         self.parameters = named_parameters(self.of_kind("module"))
@@ -75,12 +76,12 @@ class Live:
         for link in self.layout.links:
             self.adapters[link.owner] = [LinkAdapter(link, self.scope, optimizers)]
         shared = set(map(id, global_generators().values()))
-        for entry in self.layout.found:
+        for entry in self.layout.entries:
             live = self.objects.get(entry.path)
             if live is not None and entry.kind != "loader" and id(live) not in shared:
                 self.adapters[entry.path] = self._adapters(entry.kind, live, entry.path)
 
-    def _adapters(self, kind: str, live: Any, path: str) -> list[Adapter]:
+    def _adapters(self, kind: Kind, live: Any, path: str) -> list[Adapter]:
         if kind != "optimizer":
             wiring = [ModuleWiring(live, path)] if kind == "module" else []
             return [adapter_of_kind(kind, live, path, {}), *wiring]
@@ -109,8 +110,8 @@ class Live:
 
     def aliases(self, path: str) -> list[Any]:
         """What each access path of a variable leads to here. In the reference it is one object."""
-        found = (self.scope.get(access_path) for access_path in self.variables[path].access_paths)
-        return [value for value in found if value is not MISSING and is_plain(value)]
+        values = map(self.scope.get, self.variables[path].access_paths)
+        return [value for value in values if value is not MISSING and is_plain(value)]
 
     def has(self, owner: str) -> bool:
         """Does this process have a counterpart? A variable not yet bound is never read."""
@@ -122,7 +123,8 @@ class Live:
 
     def _is_gap(self, access_path: AccessPath) -> bool:
         """Is this an attribute or an entry that its object lacks?"""
-        kind, parent = access_path[-1][0], self.scope.get(access_path[:-1])
+        kind = access_path[-1][0]
+        parent = self.scope.get(access_path[:-1])
         if kind == "name" or self.scope.get(access_path) is not MISSING:
             return False
         return isinstance(parent, dict) if kind == "item" else bool(attributes(parent))
@@ -143,9 +145,8 @@ class Live:
         if key.owner not in self.objects:  # an inner optimizer, read through its wrapper
             return key
         if key.carrier == "schedule" and key.name.startswith("param_groups["):
-            kind: Any = type(self.objects[key.owner])
-            own = not _is_hyperparameter(kind, key.slot)
-            return key._replace(carrier="optimizer") if own else key
+            is_setting = is_hyperparameter(self.objects[key.owner], key.slot)
+            return key if is_setting else key._replace(carrier="optimizer")
         copies = self.layout.copied_modules
         is_copy = any(key.owner == owner and is_under(key.name, prefix) for owner, prefix in copies)
         stored = key.carrier in ("weights", "buffers")
@@ -192,7 +193,7 @@ class Live:
 
     def _write_adapter(self, adapter: Adapter, keys: list[Key], source: Mapping[Key, Any]) -> None:
         values = adapter.read()
-        own = {self._relabelled(key): key for key in values}
+        adapters_keys = {self._relabelled(key): key for key in values}
         carriers = {
             ModuleAdapter: ("weights", "buffers", "gradients", "average"),
             ModuleWiring: (WIRING, "other"),
@@ -202,13 +203,14 @@ class Live:
         keys = [key for key in keys if carriers is None or key.carrier in carriers]
         for key in keys:
             in_group = key.carrier == "optimizer" and key.name.startswith("param_groups[")
-            target = own.get(key, key._replace(carrier="schedule") if in_group else key)
+            target = adapters_keys.get(key, key._replace(carrier="schedule") if in_group else key)
             if key in source:
                 values[target] = self._with_parameters(source[key], values.get(target))
             else:
                 values.pop(target, None)
         if keys and isinstance(adapter, OptimizerAdapter):
-            values |= adapter.placed({k: values[k] for k in keys if k in values and k not in own})
+            new = [key for key in keys if key in values and key not in adapters_keys]
+            values |= adapter.placed({key: values[key] for key in new})
         if keys:
             adapter.write(self._placed_gradients(values, keys))
 
@@ -236,18 +238,16 @@ class Live:
         return not aliases or not all(identical(alias, value) for alias in aliases)
 
 
-@functools.cache
-def _is_hyperparameter(optimizer: type, field: str) -> bool:
-    """A field of a group that no constructor takes, such as a step count, is the optimizer's."""
-    if optimizer.__module__.startswith("torch.") or field == "lr" or field.endswith("_lr"):
-        return True
-    taken = inspect.signature(optimizer).parameters.values()
-    return any(each.name == field or each.kind is each.VAR_KEYWORD for each in taken)
+def surveyed(inputs: Any = ()) -> Live:
+    """All the state that the running script reaches. `inputs` are as for `survey`."""
+    scope = Scope()
+    return Live(survey(scope, inputs), scope)
 
 
 def _like(value: Any, present: list[Any]) -> Any:
     """`value`, with each shard in it made a DTensor like the one that it replaces."""
-    old, new = tensors(present[:1]), tensors(value)
+    old = tensors(present[:1])
+    new = tensors(value)
     if len(old) != len(new):
         return value
     sharded = {id(n): o for n, o in zip(new, old, strict=True) if local(o) is not o}

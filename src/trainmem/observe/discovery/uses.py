@@ -9,16 +9,17 @@ import linecache
 import sys
 from collections.abc import Iterator
 
-from trainmem.observe.discovery.access_paths import Scope, module_of, stack
+from trainmem.observe.discovery.access_paths import Scope
+from trainmem.observe.discovery.frames import module_of, stack
 
 _OUTPUT_CALLS = ("print", "info", "debug", "warning", "log", "write", "add_scalar", "append")
 
 
 def names_in_use(scope: Scope) -> set[str]:
     """The variables, attributes and string keys that the user's source files read."""
-    files = {frame.f_code.co_filename for frame in stack() if scope.is_own(module_of(frame))}
-    own = (module for name, module in list(sys.modules.items()) if scope.is_own(name))
-    files.update(str(vars(module).get("__file__")) for module in own)
+    files = {frame.f_code.co_filename for frame in stack() if scope.is_users(module_of(frame))}
+    modules = (module for name, module in list(sys.modules.items()) if scope.is_users(name))
+    files.update(str(vars(module).get("__file__")) for module in modules)
     return {name for file in files for name in _read_in(file)}
 
 

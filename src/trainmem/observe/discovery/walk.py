@@ -1,4 +1,4 @@
-"""Find the live state that the script's frames and globals reach. Kinds go by type, never name."""
+"""Find the live state that the script's frames and globals reach."""
 
 import enum
 import functools
@@ -13,152 +13,122 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from trainmem.observe.discovery import access_paths
-from trainmem.observe.discovery.access_paths import AccessPath, Scope, Step
-from trainmem.state import inventory
+from trainmem.observe.compat.pytorch import LoaderIterator
+from trainmem.observe.discovery import limits
+from trainmem.observe.discovery.access_paths import (
+    AccessPath,
+    Scope,
+    Step,
+    attributes,
+    label,
+    variables,
+)
+from trainmem.observe.discovery.frames import module_of
+from trainmem.observe.discovery.kinds import Kind, is_plain, is_scalar, kind_of
+from trainmem.observe.frameworks import package
 from trainmem.state.in_place import address
-from trainmem.state.optimizers import is_optimizer
-from trainmem.state.values import SCALARS
 
-_DEPTH, _OBJECTS = 10, 50_000
-_ENTRIES = 256  # of a container of objects
-_LEAVES = 200_000  # of one plain value; anything longer is taken for a data set
-_MODULE_OWN = frozenset(vars(nn.Module()))
-_CONTAINERS = (list, tuple, deque, set, frozenset)
-_HOLDS_SETTINGS = ("argparse", "types", "collections", "functools", "queue")
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_OF_THEIR_HOLDER = ("builtins", "argparse", "types", "collections", "functools", "queue")
+_READ_WHOLE = ("variable", "generator", "scaler", "scheduler")
+_OPAQUE = (ModuleType, MethodType, Tensor, np.ndarray, enum.Enum, LoaderIterator)
 
 
 @dataclass
-class Found:
-    kind: str  # module, optimizer, scheduler, scaler, generator, loader or variable
+class Entry:
+    kind: Kind
     type_name: str
     access_paths: list[AccessPath]  # all lead to the same object
-    own: bool  # held by the user's code, not inside a library
-    path: str = ""
+    users: bool  # held by the user's code, and not inside a library
+    path: str = ""  # as the script would write it; no other entry has the same
 
 
-def walk(scope: Scope) -> list[Found]:
-    found: dict[Any, Found] = {}
-    seen: dict[int, Any] = {}  # keeps the objects alive, so that ids stay unique
-    # multiprocessing lists the script a second time, as __mp_main__.
+class Walk:
+    """Breadth first from each root, the user's own before those of libraries."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._entries: dict[Any, Entry] = {}
+        self._seen: dict[int, Any] = {}  # keeps the objects alive, so that ids stay unique
+        self.passed_over: list[limits.PassedOver] = []
+        for root in _roots(scope):
+            self._walk(root)
+        self.entries = _named(list(self._entries.values()))
+
+    def _walk(self, root: str) -> None:
+        users = self._scope.is_users(root.partition(":")[0])
+        start = _variable_steps(self._scope.root(root))
+        queue: deque[tuple[AccessPath, Any, bool]] = deque(
+            ((root, step), value, users) for step, value in start
+        )
+        while queue:
+            access_path, value, users = queue.popleft()
+            if len(self._seen) >= limits.MOST_OBJECTS:
+                self._pass_over(access_path, value, "too many objects", users)
+                return
+            if kind := kind_of(value):
+                identity = _identity(value, access_path) if kind == "variable" else id(value)
+                entry = Entry(kind, type(value).__name__, [], users)
+                self._entries.setdefault(identity, entry).access_paths.append(access_path)
+            if id(value) not in self._seen and kind not in _READ_WHOLE:
+                self._seen[id(value)] = value
+                queue.extend(self._enter(access_path, value, kind, users))
+
+    def _enter(
+        self, access_path: AccessPath, value: Any, kind: Kind | None, users: bool
+    ) -> list[tuple[AccessPath, Any, bool]]:
+        children = list(_children(value, kind, self._scope))
+        if children and len(access_path) > limits.MOST_STEPS:
+            self._pass_over(access_path, value, "too deep", users)
+            return []
+        if issubclass(type(value), dict | list | tuple):
+            if len(value) > limits.MOST_ENTRIES:
+                self._pass_over(access_path, value, "too long", users)
+        elif not (children or callable(value) or type(value) is ModuleType):
+            self._pass_over(access_path, value, "opaque", users)
+        holds_users = _holds_users(value, self._scope, users)
+        return [((*access_path, *steps), child, holds_users) for steps, child in children]
+
+    def _pass_over(self, path: AccessPath, value: Any, reason: limits.Reason, users: bool) -> None:
+        self.passed_over.append(limits.PassedOver(label(path), reason, type(value).__name__, users))
+
+
+def _roots(scope: Scope) -> list[str]:
     twin = "__mp_main__" if sys.modules.get("__mp_main__") is sys.modules["__main__"] else ""
     imported = (name for name in list(sys.modules) if name not in (*scope.roots, twin))
-    roots = [*scope.roots, *filter(scope.is_own, imported)]
-    for root in sorted(roots, key=lambda name: not scope.is_own(name.partition(":")[0])):
-        own = scope.is_own(root.partition(":")[0])
-        if own or access_paths.package(root.partition(":")[0]) not in sys.stdlib_module_names:
-            _walk_root(scope, root, own, found, seen)
-    return _named(list(found.values()))
-
-
-def _walk_root(
-    scope: Scope, root: str, own: bool, found: dict[Any, Found], seen: dict[int, Any]
-) -> None:
-    queue: deque[tuple[AccessPath, Any, bool]] = deque(
-        ((root, step), value, own) for step, value in _named_steps("name", scope.root(root))
-    )
-    while queue and len(seen) < _OBJECTS:
-        access_path, value, own = queue.popleft()
-        if kind := kind_of(value):
-            identity = _identity(value, access_path) if kind == "variable" else id(value)
-            entry = found.setdefault(identity, Found(kind, type(value).__name__, [], own))
-            entry.access_paths.append(access_path)
-        if id(value) in seen or kind in ("variable", "generator", "scaler", "scheduler"):
-            continue
-        seen[id(value)] = value
-        if len(access_path) <= _DEPTH:
-            queue.extend(
-                ((*access_path, *steps), child, _holds_own(value, scope, own))
-                for steps, child in _children(value, kind, scope)
-            )
-
-
-def kind_of(value: Any) -> str | None:
-    if known := inventory.kind_of(value):
-        return known
-    kind = type(value)  # `isinstance` would ask a proxy for its class, and so run its code
-    if hasattr(kind, "step") and _is_optimizer(value):
-        return "optimizer"
-    return "variable" if is_plain(value) and not _is_record(value) else None
-
-
-def _is_optimizer(value: Any) -> bool:
-    # A framework's wrapper only passes calls on: the walk finds the optimizer inside it.
-    if access_paths.package(type(value).__module__) in access_paths.FRAMEWORKS - {
-        "torch",
-        "transformers",
-    }:
-        return False
-    try:
-        return is_optimizer(value)
-    except Exception:
-        return False
-
-
-def is_plain(value: Any) -> bool:
-    """Is this data alone, of a size worth comparing, in containers that another run can load?"""
-    pending, budget = [value], _LEAVES
-    while pending:
-        item = pending.pop()
-        kind = type(item)
-        if issubclass(kind, dict) and kind.__module__ in ("builtins", "collections"):
-            budget -= len(item)
-            pending += [*islice(item, _LEAVES), *islice(item.values(), _LEAVES)]
-        elif kind in _CONTAINERS or (issubclass(kind, tuple) and kind.__module__ == "__main__"):
-            budget -= len(item)
-            pending += islice(item, _LEAVES)
-        elif not (_is_array(kind) or _is_scalar(kind)):
-            return False
-        if budget < 0:
-            return False
-    return True
-
-
-def _is_array(kind: type) -> bool:
-    """A subclass counts too, unless no other run could import it."""
-    return kind is np.ndarray or (issubclass(kind, Tensor) and "<locals>" not in kind.__qualname__)
-
-
-def _is_scalar(kind: type) -> bool:
-    return kind in SCALARS or issubclass(kind, np.generic)
-
-
-def _is_record(value: Any) -> bool:
-    """A dict of named entries, such as {"step": 3, "best": 0.1}, is taken entry by entry."""
-    if not isinstance(value, dict) or not 0 < len(value) <= _ENTRIES:
-        return False
-    named = all(isinstance(key, str) for key in value)
-    return named and not all(isinstance(item, Tensor) for item in value.values())
+    modules = {root: root.partition(":")[0] for root in scope.roots}
+    modules.update((name, name) for name in imported if scope.is_users(name))
+    users = [root for root, module in modules.items() if scope.is_users(module)]
+    others = [root for root in modules if root not in users]
+    return users + [r for r in others if package(modules[r]) not in sys.stdlib_module_names]
 
 
 def _identity(value: Any, access_path: AccessPath) -> Any:
-    if _is_scalar(type(value)) or (isinstance(value, tuple) and not value):
-        return access_path
+    if is_scalar(type(value)) or (isinstance(value, tuple) and not value):
+        return access_path  # Python shares such objects between variables
     items = list(value.values()) if isinstance(value, dict) else value
     if isinstance(items, list) and len(items) > 1 and all(type(i) is Tensor for i in items):
         return tuple(map(address, items))  # a dict and its `state_dict()` are one thing
     return id(value)
 
 
-def _holds_own(value: Any, scope: Scope, inherited: bool) -> bool:
+def _holds_users(value: Any, scope: Scope, held_by_user: bool) -> bool:
     kind = type(value)
-    if issubclass(kind, (nn.Module, DataLoader, Dataset, Sampler)):
+    if issubclass(kind, (nn.Module, DataLoader, Dataset, Sampler, type)):
         return True
-    if issubclass(kind, type) or scope.is_own(str(kind.__module__)):
-        return True
-    return inherited and kind.__module__ in ("builtins", *_HOLDS_SETTINGS)
+    module = str(kind.__module__)
+    return scope.is_users(module) or (held_by_user and module in _OF_THEIR_HOLDER)
 
 
-def _children(value: Any, kind: str | None, scope: Scope) -> Iterator[tuple[AccessPath, Any]]:
+def _children(value: Any, kind: Kind | None, scope: Scope) -> Iterator[tuple[AccessPath, Any]]:
     if kind == "module":
         for name, module in value.named_modules():
             prefix = tuple(("attribute", part) for part in name.split(".") if part)
-            for step, child in _named_steps("attribute", module):
+            for step, child in _attribute_steps(module):
                 # The sizes and options of torch's own layers are many, and never move.
                 stock = type(module).__module__.startswith("torch.") and type(child) is not float
-                if step[1] not in _MODULE_OWN and not (stock and is_plain(child)):
+                if step[1] not in _OF_EVERY_MODULE and not (stock and is_plain(child)):
                     yield (*prefix, step), child
         return
     for step, child in _steps(value, scope):
@@ -170,50 +140,49 @@ def _children(value: Any, kind: str | None, scope: Scope) -> Iterator[tuple[Acce
 def _steps(value: Any, scope: Scope) -> list[tuple[Step, Any]]:
     kind = type(value)
     if issubclass(kind, dict):
-        entries = islice(dict.items(value), _ENTRIES)
+        entries = islice(dict.items(value), limits.MOST_ENTRIES)
         return [(("item", key), item) for key, item in entries if type(key) in (str, int)]
     if issubclass(kind, list | tuple):
-        return [(("item", index), item) for index, item in enumerate(value[:_ENTRIES])]
+        return [(("item", at), item) for at, item in enumerate(value[: limits.MOST_ENTRIES])]
     if kind is GeneratorType or kind is FunctionType:
-        return _named_steps("name", value) if _is_own_code(value, scope) else []
+        return _variable_steps(value) if _is_users_code(value, scope) else []
     if issubclass(kind, type):
-        return _named_steps("attribute", value) if scope.is_own(str(value.__module__)) else []
-    opaque = (ModuleType, MethodType, Tensor, np.ndarray, enum.Enum, _BaseDataLoaderIter)
-    standard = access_paths.package(str(kind.__module__)) in sys.stdlib_module_names
-    namespace = (
-        issubclass(kind, SimpleNamespace | functools.partial) or kind.__module__ == "argparse"
-    )
-    if issubclass(kind, opaque) or (standard and not namespace):
+        return _attribute_steps(value) if scope.is_users(str(value.__module__)) else []
+    standard = package(str(kind.__module__)) in sys.stdlib_module_names
+    namespace = issubclass(kind, SimpleNamespace | functools.partial)
+    if issubclass(kind, _OPAQUE) or (standard and not namespace and kind.__module__ != "argparse"):
         return []
-    return _named_steps("attribute", value)
+    return _attribute_steps(value)
 
 
-def _is_own_code(value: Any, scope: Scope) -> bool:
+def _is_users_code(value: Any, scope: Scope) -> bool:
     if isinstance(value, FunctionType):
-        return scope.is_own(str(value.__module__))
-    return value.gi_frame is not None and scope.is_own(access_paths.module_of(value.gi_frame))
+        return scope.is_users(str(value.__module__))
+    return value.gi_frame is not None and scope.is_users(module_of(value.gi_frame))
 
 
-def _named_steps(kind: str, value: Any) -> list[tuple[Step, Any]]:
-    entries = access_paths.variables(value) if kind == "name" else access_paths.attributes(value)
-    return [
-        ((kind, name), child)
-        for name, child in list(entries.items())
-        if isinstance(name, str) and not name.startswith(("__", "."))
-    ]
+def _variable_steps(value: Any) -> list[tuple[Step, Any]]:
+    return [(("name", name), child) for name, child in _public(variables(value))]
 
 
-def _named(found: list[Found]) -> list[Found]:
+def _attribute_steps(value: Any) -> list[tuple[Step, Any]]:
+    return [(("attribute", name), child) for name, child in _public(attributes(value))]
+
+
+def _public(entries: Any) -> list[tuple[str, Any]]:
+    named = [(name, child) for name, child in list(entries.items()) if isinstance(name, str)]
+    return [(name, child) for name, child in named if not name.startswith(("__", "."))]
+
+
+def _named(entries: list[Entry]) -> list[Entry]:
     """Give each a path that no other has. Where two functions use one name, say which."""
     taken = {"random", "numpy.random"}
-    for entry in found:
-        access_path = min(
-            entry.access_paths, key=lambda access_path: "._" in access_paths.label(access_path)
-        )
-        entry.path = access_paths.label(access_path)
+    for entry in entries:
+        access_path = min(entry.access_paths, key=lambda candidate: "._" in label(candidate))
+        entry.path = label(access_path)
         if entry.path in taken:
             entry.path += f" (in {access_path[0].rpartition(':')[2]})"
         while entry.path in taken:
             entry.path += "'"
         taken.add(entry.path)
-    return found
+    return entries

@@ -20,15 +20,15 @@ def copied_modules(modules: dict[str, nn.Module], held: set[int]) -> Iterator[tu
         for prefix, part in module.named_modules()
         if prefix.count(".") < 2
     ]
-    trained = {_shapes(found) for *_, found in parts if any(id(p) in held for p in found)}
+    trained = {_shapes(weights) for *_, weights in parts if any(id(p) in held for p in weights)}
     total = sum(p.numel() for m in modules.values() for p in m.parameters() if id(p) in held)
     taken: list[tuple[str, str]] = []
-    for owner, prefix, found in parts:
-        untrained = bool(found) and not any(id(p) in held for p in found)
+    for owner, prefix, weights in parts:
+        untrained = bool(weights) and not any(id(p) in held for p in weights)
         # A frozen block beside trained ones of its kind is no copy.
-        whole = not prefix or ("." not in prefix and sum(p.numel() for p in found) >= total)
+        whole = not prefix or ("." not in prefix and sum(p.numel() for p in weights) >= total)
         inside = any(owner == o and is_under(prefix, p) for o, p in taken)
-        if untrained and whole and not inside and _shapes(found) in trained:
+        if untrained and whole and not inside and _shapes(weights) in trained:
             taken.append((owner, prefix))
             yield owner, prefix
 
@@ -37,21 +37,21 @@ def is_under(name: str, prefix: str) -> bool:
     return not prefix or f"{name}.".startswith(f"{prefix}.")
 
 
-def _shapes(found: Iterable[Tensor]) -> tuple[torch.Size, ...]:
-    return tuple(tensor.shape for tensor in found)
+def _shapes(weights: Iterable[Tensor]) -> tuple[torch.Size, ...]:
+    return tuple(tensor.shape for tensor in weights)
 
 
 def is_weight_copy(value: Any, weights: list[Tensor], shapes: set[torch.Size]) -> bool:
     """`shapes` are those of all parameters and buffers, and `weights` the trained parameters."""
-    found = [tensor for tensor in tensors(value) if tensor.is_floating_point()]
-    if not found or not weights or any(tensor.grad_fn for tensor in found):
+    floats = [tensor for tensor in tensors(value) if tensor.is_floating_point()]
+    if not floats or not weights or any(tensor.grad_fn for tensor in floats):
         return False
-    if len(found) == 1 and found[0].shape == (sum(weight.numel() for weight in weights),):
-        return _alike(found[0], torch.cat([_flat(weight) for weight in weights]))
-    if len(found) < min(2, len(weights)) or not set(_shapes(found)) <= shapes:
+    if len(floats) == 1 and floats[0].shape == (sum(weight.numel() for weight in weights),):
+        return _alike(floats[0], torch.cat([_flat(weight) for weight in weights]))
+    if len(floats) < min(2, len(weights)) or not set(_shapes(floats)) <= shapes:
         return False
     trained = set(_shapes(weights))
-    largest = max(found, key=lambda tensor: tensor.numel() * (tensor.shape in trained))
+    largest = max(floats, key=lambda tensor: tensor.numel() * (tensor.shape in trained))
     return any(weight.shape == largest.shape and _alike(largest, weight) for weight in weights)
 
 
@@ -62,6 +62,6 @@ def _flat(tensor: Tensor) -> Tensor:
 def _alike(first: Tensor, second: Tensor) -> bool:
     if first.is_meta or second.is_meta:
         return False
-    ours, theirs = _flat(first), _flat(second)
-    cosine = torch.cosine_similarity(ours, theirs, dim=0) if len(ours) == len(theirs) else 0
-    return float(cosine) > _LEAST_COSINE
+    if local(first).numel() != local(second).numel():
+        return False
+    return float(torch.cosine_similarity(_flat(first), _flat(second), dim=0)) > _LEAST_COSINE

@@ -1,6 +1,6 @@
 """Follow the averages of the weights, such as an EMA, from update to update."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from trainmem.observe.discovery.access_paths import MISSING, AccessPath, Scope, follow
 from trainmem.observe.discovery.layout import Layout
 from trainmem.state.checksums import combined, tensor_checksums
+from trainmem.state.divergence import Checksums, average_name
 from trainmem.state.in_place import address
 from trainmem.state.values import tensors
 
@@ -20,56 +21,57 @@ class Averages:
 
     def __init__(self, access_paths: dict[str, list[AccessPath]] | None = None) -> None:
         self.access_paths = access_paths or {}
-        self.moving: set[str] = set()
-        self.tensors: dict[str, list[Tensor]] = {}  # as of the last update
+        self.moving: set[str] = set()  # the names of their checksums
+        self.tensors: dict[str, list[Tensor]] = {}  # by name, as of the last update
         self._roots: dict[str, Any] = {}  # kept, for the update that is closed at exit
-        self._last: dict[str, tuple[list[int], list[int]]] = {}
-        self._weights: set[int] = set()
+        self._last: dict[str, tuple[list[int], list[int]]] = {}  # addresses and checksums
+        self._weights: set[int] = set()  # their checksums at the last update
 
     def add(self, layout: Layout) -> None:
-        found = {entry.path: entry.access_paths for entry in layout.found}
-        new = {path: found[path] for path in layout.weight_copies}
+        known = {entry.path: entry.access_paths for entry in layout.entries}
+        new = {path: known[path] for path in layout.weight_copies}
         for owner, prefix in layout.copied_modules:
             steps = tuple(("attribute", part) for part in prefix.split(".") if part)
-            new[f"{owner}.{prefix}".strip(".")] = [
-                (*access_path, *steps) for access_path in found[owner]
-            ]
+            new[f"{owner}.{prefix}".strip(".")] = [(*start, *steps) for start in known[owner]]
         self.access_paths = {**new, **self.access_paths}
 
-    def checksums(self, weights: set[int], just_saved: Callable[[], bool]) -> dict[str, str]:
+    def checksums(self, weights: set[int], just_saved: bool) -> Checksums:
         """One for each access path, since a variable that is rebound leaves its aliases."""
-        if not self.access_paths:
-            return {}
-        scope, checksums, saved = Scope(), {}, just_saved()
+        checksums = {}
         self.tensors = {}
-        sums: dict[int, list[int]] = {}
+        by_object: dict[int, list[int]] = {}
+        for name, value in self._values():
+            self.tensors[name] = _contents(value)
+            if id(value) not in by_object:
+                by_object[id(value)] = tensor_checksums(self.tensors[name])
+            checksums[name] = combined(sorted(by_object[id(value)]))
+            self._see(name, by_object[id(value)], weights | self._weights, just_saved)
+        self._weights = weights
+        return checksums
+
+    def _values(self) -> Iterator[tuple[str, Any]]:
+        scope = Scope()
         for path, access_paths in self.access_paths.items():
             for index, (root, *steps) in enumerate(access_paths):
                 if (running := scope.root(root)) is not MISSING:
                     self._roots[root] = running
-                if root not in self._roots:
-                    continue
-                value, name = follow(self._roots[root], tuple(steps)), f"{path}#{index}"
-                found = self.tensors[name] = _contents(value)
-                if id(value) not in sums:
-                    sums[id(value)] = tensor_checksums(found)
-                checksums[name] = combined(sorted(sums[id(value)]))
-                self._judge(name, found, sums[id(value)], weights | self._weights, saved)
-        self._weights = weights
-        return checksums
+                if root in self._roots:
+                    yield average_name(path, index), follow(self._roots[root], tuple(steps))
 
-    def _judge(
-        self, path: str, found: list[Tensor], sums: list[int], weights: set[int], saved: bool
-    ) -> None:
-        addresses = list(map(address, found))
-        before, self._last[path] = self._last.get(path), (addresses, sums)
-        if before is None or not found:
+    def _see(self, name: str, sums: list[int], weights: set[int], just_saved: bool) -> None:
+        """An average takes on values that neither it nor the weights have had."""
+        contents = self.tensors[name]
+        addresses = list(map(address, contents))
+        before = self._last.get(name)
+        self._last[name] = (addresses, sums)
+        if before is None or not contents:
             return
         # Buffers are left out, since only the weights' checksums are at hand.
-        largest = max(range(len(found)), key=lambda index: found[index].numel())
+        largest = max(range(len(contents)), key=lambda index: contents[index].numel())
         blended = sums[largest] not in weights and sums[largest] not in before[1]
-        if blended and (addresses == before[0] or not saved):
-            self.moving.add(path)
+        # A save may build a new dict, with the weights cast to another dtype.
+        if blended and (addresses == before[0] or not just_saved):
+            self.moving.add(name)
 
 
 def _contents(value: Any) -> list[Tensor]:

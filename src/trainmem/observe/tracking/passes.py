@@ -5,11 +5,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainmem.observe.discovery.access_paths import function_of, stack
+from trainmem.observe.discovery.frames import function_of, module_of, stack
+from trainmem.observe.frameworks import CALL_MACHINERY
+from trainmem.observe.tracking.places import Site
 from trainmem.state.checksums import checksum
 from trainmem.state.values import tensors
 
-_CALL_MACHINERY = "torch.nn.modules.module:"
+_LEAST_DEPTH = 2  # of a site: the module, and the line that calls it
 
 
 @dataclass
@@ -18,19 +20,23 @@ class Pass:
 
     module: nn.Module
     batch: str | None  # a checksum of its inputs that are data
-    site: list[str]  # the module's type and mode, then the calling lines from the innermost out
-    frames: list[int]
+    site: Site
+    frames: list[int]  # the id of each frame of the site
     reached: bool = False  # by a backward pass
     carried: bool = False  # over a step, as a GAN's generator is over its critic's
     depth: int = 0  # how much of the site lies inside the training step
 
+    @property
+    def site_in_step(self) -> Site:
+        return self.site[: self.depth or _LEAST_DEPTH]
+
     def await_gradient(self, output: Any) -> bool:
         """False if no gradient can come."""
-        found = tensors(output)
-        if not found:  # a distribution or a dataclass: assume that it trains if it can
+        outputs = tensors(output)
+        if not outputs:  # a distribution or a dataclass: assume that it trains if it can
             self.reached = any(parameter.requires_grad for parameter in self.module.parameters())
             return self.reached
-        nodes = [tensor.grad_fn for tensor in found if tensor.grad_fn is not None]
+        nodes = [tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None]
         for node in nodes:
             node.register_prehook(self._reach)
         return bool(nodes)
@@ -45,24 +51,22 @@ def data_in(inputs: Any) -> list[Tensor]:
 
 def begin(module: nn.Module, inputs: Any, *, locate: bool) -> Pass:
     data = data_in(inputs)
-    site, frames = [f"{type(module).__name__}, training={module.training}"], []
-    for frame in stack() if locate else ():
-        if not (function := function_of(frame)).startswith(_CALL_MACHINERY):
-            site.append(f"{function}:{frame.f_lineno}")
-            frames.append(id(frame))
-    return Pass(module, checksum(data) if data else None, site, frames)
+    frames = [frame for frame in stack() if module_of(frame) != CALL_MACHINERY] if locate else []
+    site = [f"{type(module).__name__}, training={module.training}"]
+    site += [f"{function_of(frame)}:{frame.f_lineno}" for frame in frames]
+    return Pass(module, checksum(data) if data else None, site, list(map(id, frames)))
 
 
 def mark_depths(passes: list[Pass]) -> None:
     """At a backward pass: the step lies within the innermost frame that led to both."""
     running = {id(frame) for frame in stack()}
-    for each in passes:
-        if each.reached and not each.depth:
-            shared = (index for index, frame in enumerate(each.frames) if frame in running)
-            each.depth = next(shared, 0) + 2
+    for begun in passes:
+        if begun.reached and not begun.depth:
+            shared = (index for index, frame in enumerate(begun.frames) if frame in running)
+            begun.depth = next(shared, 0) + _LEAST_DEPTH
 
 
-def is_known(site: list[str], known: list[list[str]]) -> bool:
+def is_known(site: Site, known: list[Site]) -> bool:
     if any(site[: len(other)] == other for other in known):
         return True
     # A resume with a loop of its own has no line in common: then type and mode must do.

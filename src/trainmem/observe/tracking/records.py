@@ -1,14 +1,20 @@
 """The update record: what took part in one update, and its checksums."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from trainmem.observe.compat.pytorch import direct_tensors
 from trainmem.observe.tracking.passes import Pass
 from trainmem.state.checksums import checksum, combined, tensor_checksum, tensor_checksums
+from trainmem.state.divergence import BATCH, BUFFERS, RNG, SCHEDULE, SKIPPED, WEIGHTS, Checksums
 from trainmem.state.optimizers import held_parameters
+
+_NO_HYPERPARAMETERS = {"params", "param_names", "initial_lr"}
 
 
 @dataclass
@@ -16,12 +22,11 @@ class UpdateRecord:
     """Forward passes, and then the steps of one or more optimizers."""
 
     passes: list[Pass] = field(default_factory=list)
-    modules: dict[int, nn.Module] = field(default_factory=dict)
+    modules: dict[int, nn.Module] = field(default_factory=dict)  # called in training mode
     optimizers: list[Any] = field(default_factory=list)
-    schedule: list[str] = field(default_factory=list)
+    schedule: list[str] = field(default_factory=list)  # a checksum for each group at each step
     losses: list[Tensor] = field(default_factory=list)
-    labels: list[str] = field(default_factory=list)
-    rng: int | None = None
+    rng: int | None = None  # a checksum, at the first pass
     skipped: bool = False
 
     def add_pass(self, begun: Pass) -> None:
@@ -33,43 +38,48 @@ class UpdateRecord:
     def add_step(self, optimizer: Any) -> None:
         self.optimizers.append(optimizer)
         for group in optimizer.param_groups:
-            fields = sorted(group.keys() - {"params", "param_names", "initial_lr"})
+            fields = sorted(group.keys() - _NO_HYPERPARAMETERS)
             self.schedule.append(checksum([group[name] for name in fields]))
 
     def following(self) -> "UpdateRecord":
         """The next record, with the passes whose gradient may still come."""
-        waiting = [each for each in self.passes if not (each.reached or each.carried)]
-        for each in waiting:
-            each.carried = True
+        waiting = [begun for begun in self.passes if not (begun.reached or begun.carried)]
+        for begun in waiting:
+            begun.carried = True
         return UpdateRecord(waiting)
 
     def trained(self) -> list[nn.Module]:
-        reached = {id(each.module): each.module for each in self.passes if each.reached}
+        reached = {id(begun.module): begun.module for begun in self.passes if begun.reached}
         return list({**self.modules, **reached}.values())
 
     def tensors(self) -> tuple[list[Tensor], list[Tensor]]:
         """The weights and the buffers that took part."""
         parts = [part for module in self.trained() for part in module.modules()]
-        weights: list[Any] = [p for part in parts for p in part._parameters.values()]
-        weights += [p for optimizer in self.optimizers for p in held_parameters(optimizer)]
-        buffers = [b for part in parts for b in part._buffers.values()]
-        return _distinct(weights), _distinct(buffers)
+        parameters, buffers = direct_tensors(parts)
+        stepped = (p for optimizer in self.optimizers for p in held_parameters(optimizer))
+        return _distinct([*parameters, *stepped]), _distinct(buffers)
 
-    def checksums(self) -> tuple[dict[str, Any], set[int]]:
-        """The fields of the `Update` event, and the checksum of each weight."""
-        weights, buffers = (tensor_checksums(found) for found in self.tensors())
-        fields = {
-            "batches": combined(each.batch for each in self.passes if each.reached and each.batch),
-            "rng": str(self.rng),
-            "schedule": combined(self.schedule),
-            "weights": combined(weights),
-            "buffers": combined(buffers),
-            "skipped": self.skipped,
-            "loss": sum(map(float, self.losses)) if self.losses else None,
-            "labels": "".join(self.labels),
+    @property
+    def loss(self) -> float | None:
+        return sum(map(float, self.losses)) if self.losses else None
+
+    @cached_property
+    def tensor_checksums(self) -> tuple[list[int], list[int]]:
+        """Of each weight and each buffer. Ask only once the update is whole."""
+        weights, buffers = self.tensors()
+        return tensor_checksums(weights), tensor_checksums(buffers)
+
+    def checksums(self) -> Checksums:
+        weights, buffers = self.tensor_checksums
+        return {
+            BATCH: combined(begun.batch for begun in self.passes if begun.reached and begun.batch),
+            RNG: str(self.rng),
+            SCHEDULE: combined(self.schedule),
+            SKIPPED: str(self.skipped),
+            WEIGHTS: combined(weights),
+            BUFFERS: combined(buffers),
         }
-        return fields, set(weights)
 
 
-def _distinct(found: list[Any]) -> list[Tensor]:
-    return list({id(tensor): tensor for tensor in found if tensor is not None}.values())
+def _distinct(tensors: Iterable[Tensor | None]) -> list[Tensor]:
+    return list({id(tensor): tensor for tensor in tensors if tensor is not None}.values())

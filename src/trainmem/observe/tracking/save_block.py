@@ -4,13 +4,14 @@ import ast
 import linecache
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
-from trainmem.observe.discovery.access_paths import function_of, is_library, module_of, stack
+from trainmem.observe.discovery.frames import function_of, module_of, stack
+from trainmem.observe.frameworks import is_library, is_there_to_save
+from trainmem.observe.tracking.places import Block
 
 
 class SaveBlock:
-    """In the reference: remembers from where files were written, to name the lines that save."""
+    """Remembers from where files were written, to name the lines that save."""
 
     def __init__(self) -> None:
         self._writes: dict[Path, list[tuple[FrameType, int]]] = {}
@@ -18,9 +19,9 @@ class SaveBlock:
     def see_write(self, path: Path) -> None:
         self._writes.setdefault(path, [(frame, frame.f_lineno) for frame in stack()])
 
-    def locate(self, files: set[Path]) -> list[Any] | None:
-        """Function, first line and last line, in the innermost frame that is still running."""
-        writes, self._writes = self._writes, {}
+    def locate(self, files: list[Path]) -> Block | None:
+        """The lines in the innermost frame that is still running."""
+        writes = self._writes
         calls = next((calls for path, calls in writes.items() if path in files), None)
         calls = calls or next(reversed(writes.values()), [])
         running = set(stack())
@@ -29,13 +30,14 @@ class SaveBlock:
             return None
         frame, line = calls[index]
         if not is_library(module_of(frame)):
-            return [function_of(frame), *_block_around(frame.f_code.co_filename, line)]
+            return Block(function_of(frame), *_block_around(frame.f_code.co_filename, line))
         # In a framework's loop, take its call of the outermost function that is there to save.
-        savers = [i for i in range(index) if calls[i][0].f_code.co_name.endswith("save_checkpoint")]
+        savers = [i for i in range(index) if is_there_to_save(calls[i][0].f_code.co_name)]
         if not savers:
             return None
         frame, line = calls[savers[-1] + 1]
-        return [function_of(frame), *_block_around(frame.f_code.co_filename, line, widen=False)]
+        lines = _block_around(frame.f_code.co_filename, line, widen=False)
+        return Block(function_of(frame), *lines)
 
 
 def _block_around(filename: str, line: int, *, widen: bool = True) -> tuple[int, int]:

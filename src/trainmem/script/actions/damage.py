@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainmem.observe.discovery.walk import is_plain
+from trainmem.observe.discovery.kinds import is_plain
 from trainmem.observe.tracking.records import UpdateRecord
-from trainmem.script.actions.snapshots import Store
 from trainmem.script.events import DamageMeasured
 from trainmem.script.process.identity import Process
+from trainmem.script.process.store import Store
 from trainmem.state import distances
 from trainmem.state.compare import distance
 from trainmem.state.in_place import write_into
@@ -21,6 +21,7 @@ from trainmem.state.values import copied, local, tensors
 
 _ORDINARY = 5  # the size of an ordinary update is the median over the reference's first updates
 _LARGE = 2**28  # bytes of weights, beyond which fewer snapshots are kept
+_LAST_OPERATIONS = 30  # of the loss, among which to look for a softmax
 
 
 class WeightSnapshots:
@@ -41,7 +42,7 @@ class WeightSnapshots:
     def see_loss(self, loss: Any) -> None:
         """Outputs are logits if a softmax or a likelihood is among the loss's last operations."""
         nodes = deque(tensor.grad_fn for tensor in tensors(loss))
-        for _ in range(30):
+        for _ in range(_LAST_OPERATIONS):
             if nodes and (node := nodes.popleft()) is not None:
                 self.classifies |= node.name().startswith(("NllLoss", "LogSoftmax"))
                 nodes.extend(parent for parent, _ in node.next_functions if parent is not None)
@@ -53,8 +54,8 @@ class WeightSnapshots:
             # pieces has no one call that gives the predictions.
             if models != [self._model] or self.process.world_size > 1:
                 self._model = None
-            own = [p for model in models for p in model.parameters()]
-            self._weights = list({id(p): p for p in own}.values()) or record.tensors()[0]
+            trained = [p for model in models for p in model.parameters()]
+            self._weights = list({id(p): p for p in trained}.values()) or record.tensors()[0]
             self._buffers = [(m, n) for m in models for n, _ in m.named_buffers()]
         large = sum(local(weight).nbytes for weight in self._weights) > _LARGE
         usual = number <= _ORDINARY or number.bit_count() == 1
@@ -64,33 +65,29 @@ class WeightSnapshots:
     def _tensors(self) -> list[Tensor]:
         return [*self._weights, *(module.get_buffer(name) for module, name in self._buffers)]
 
-    @property
-    def _store(self) -> Store:
-        return Store(self.process.plan.out, self.process.rank)
-
     def keep(self, number: int) -> None:
-        self._store.put(f"weights-{number}.pt", self._tensors())
+        self.process.output.put(f"weights-{number}.pt", self._tensors())
 
     def keep_inputs(self) -> None:
-        self._store.put("inputs.pt", self._inputs)
+        self.process.output.put("inputs.pt", self._inputs)
 
     def damage(self, reference: Store) -> DamageMeasured:
         """Overwrites the model, so it is the last thing that the process does."""
-        theirs, ours = _numbers(reference), _numbers(self._store)
+        resumed = self.process.output
+        numbers = _numbers(reference)
         inputs = reference.get("inputs.pt")
         curve = [
-            {"index": n - 1, **self._distance((reference, n), (self._store, n), inputs)}
-            for n in theirs
-            if n in ours
+            {"index": number - 1, **self._distance((reference, number), (resumed, number), inputs)}
+            for number in sorted(set(numbers) & set(_numbers(resumed)))
         ]
         early = [
             self._distance((reference, before), (reference, after), inputs)
-            for before, after in pairwise(theirs)
+            for before, after in pairwise(numbers)
             if after == before + 1 and after <= _ORDINARY
         ]
         ordinary = {}
         for measure in ("weights", "predictions"):
-            sizes = [size for each in early if (size := each[measure])]  # a skipped one has none
+            sizes = [size for step in early if (size := step[measure])]  # a skipped one has none
             ordinary[measure] = statistics.median(sizes) if sizes else None
         metric = "total variation" if self.classifies else "root mean square"
         return DamageMeasured(curve, ordinary, metric)
@@ -107,11 +104,11 @@ class WeightSnapshots:
             (distance(a, b) or 0.0) ** 2 / self._copies(live)
             for live, a, b in zip(self._weights, *pair, strict=False)
         )
-        ours, theirs = (self._predict(snapshot, inputs) for snapshot in pair)
+        outputs = [self._predict(snapshot, inputs) for snapshot in pair]
         gap = None
-        if ours is not None and theirs is not None:
+        if all(output is not None for output in outputs):
             kind, metric = ("logits", "tv") if self.classifies else ("values", "rms")
-            responses = (distances.as_response(each, kind) for each in (ours, theirs))
+            responses = (distances.as_response(output, kind) for output in outputs)
             gap = float(distances.METRICS[metric](*responses).mean())
         return {"weights": math.sqrt(squares), "predictions": gap}
 
@@ -122,7 +119,7 @@ class WeightSnapshots:
             shards *= 1 if placement.is_replicate() else weight.device_mesh.size(axis)
         return self.process.world_size / shards
 
-    def _predict(self, snapshot: list[Tensor], inputs: Any) -> Tensor | None:
+    def _predict(self, snapshot: list[Tensor], inputs: Any) -> Any:
         if self._model is None or inputs is None:
             return None
         for live, value in zip(self._tensors(), snapshot, strict=True):
@@ -133,13 +130,14 @@ class WeightSnapshots:
         try:
             with torch.no_grad():
                 output = self._model.eval()(*args, **kwargs)
-        except Exception:  # a model need not work outside its loop
+        except Exception as error:  # a model need not work outside its loop
+            self.process.channel.log(f"The model gave no predictions: {error!r}")
             return None
-        found = [t for t in tensors(output) if t.is_floating_point() and t.ndim]
+        floats = [t for t in tensors(output) if t.is_floating_point() and t.ndim]
         # Beyond (batch, position, class) the classes' axis is anyone's guess.
-        if not found or (self.classifies and found[0].ndim not in (2, 3)):
+        if not floats or (self.classifies and floats[0].ndim not in (2, 3)):
             return None
-        return distances.widened(found[0].reshape(-1, 1) if found[0].ndim == 1 else found[0])
+        return distances.widened(floats[0].reshape(-1, 1) if floats[0].ndim == 1 else floats[0])
 
 
 def _numbers(store: Store) -> list[int]:

@@ -8,66 +8,87 @@ import numpy as np
 from torch import Tensor
 
 from trainmem.observe.discovery.access_paths import label
-from trainmem.observe.discovery.links import SAME_OBJECT
+from trainmem.observe.discovery.links import SAME_OBJECT, linked_path
 from trainmem.observe.discovery.live import Live
-from trainmem.script.actions.snapshots import Snapshot
-from trainmem.script.protocol import Suspect
+from trainmem.report.text import counted, first_few
+from trainmem.script.process.store import Snapshot
+from trainmem.script.suspect import BATCH_IN_HAND, BrokenLink, Form, Suspect
 from trainmem.state.carriers import WIRING, Key
 from trainmem.state.checksums import checksum
-from trainmem.state.compare import ABSENT, difference, identical
+from trainmem.state.compare import ABSENT, Difference, difference, identical
 from trainmem.state.values import tensors
 
-BATCH = "data:batch"
 _SLOT_NAMES = {"exp_avg": "moments", "momentum_buffer": "momentum"}
+_LINKS: dict[str, BrokenLink] = {
+    "shared_with": "groups",
+    "params": "tensors",
+    "requires_grad": "requires_grad",
+}
 
 
-def resumed_value(key: Key, live: Live, theirs: Any, ours: Mapping[Key, Any]) -> Any:
-    """Of the values that a variable's access paths lead to, one that differs."""
+def resumed_value(key: Key, live: Live, right: Any, values: Mapping[Key, Any]) -> Any:
+    """Of the values that a variable's access paths lead to, one that differs from `right`."""
     if key.owner not in live.variables:
-        return ours.get(key, ABSENT)
+        return values.get(key, ABSENT)
     aliases = map(live.without_parameters, live.aliases(key.owner))
-    return next((alias for alias in aliases if not identical(alias, theirs)), ABSENT)
+    return next((alias for alias in aliases if not identical(alias, right)), ABSENT)
 
 
 def described(
-    name: str, keys: list[Key], live: Live, snapshot: Snapshot, ours: Mapping[Key, Any]
+    name: str, keys: list[Key], live: Live, snapshot: Snapshot, values: Mapping[Key, Any]
 ) -> Suspect:
+    """`keys` are those that differ, and `values` what `live` holds now."""
     key = next((key for key in keys if key.slot != "step"), keys[0])
-    theirs = snapshot.values.get(key, ABSENT)
-    mine = resumed_value(key, live, theirs, ours)
+    right = snapshot.values.get(key, ABSENT)
+    resumed = resumed_value(key, live, right, values)
     if key.slot == SAME_OBJECT:
-        return _broken_link(name, key, mine)
-    variable, start = live.variables.get(key.owner), snapshot.at_start.get(key.owner)
-    found = difference(theirs, mine)
-    element, a, b = (found.element, found.a, found.b) if found else ("", "", "")
-    if key.carrier == "rng":
-        element, a, b = "", *(f"state {checksum(value)[:8]}" for value in (theirs, mine))
-    plain = variable is not None and key.carrier == "other" and name != BATCH
-    loose = dict.fromkeys(live.layout.loose.get(each.path) for each in keys)
-    path = _common_path(keys) if None in loose else ", ".join(map(str, list(loose)[:3]))
+        return _stale_reference(name, key, resumed)
+    variable = live.variables.get(key.owner)
+    at_start = snapshot.at_start.get(key) if variable or key.carrier == "rng" else None
+    example = _example(key, right, resumed)
+    is_plain = variable is not None and key.carrier == "other" and name != BATCH_IN_HAND
+    access_path = variable.access_paths[0] if variable else ()
+    if name == BATCH_IN_HAND:
+        path = ", ".join(key.owner for key in keys)
+        what = "the batch in hand"
+    else:
+        path = _path_of_all(keys, live)
+        what = _what(keys, live, {**values, **snapshot.values})
     return Suspect(
         name,
-        None if plain else name.partition(":")[0],
-        ", ".join(each.owner for each in keys) if name == BATCH else path,
-        "the batch in hand" if name == BATCH else _what(keys, live, snapshot.values, ours),
-        _path(key) + element,
-        a,
-        b,
-        checksum=checksum(mine),
-        parent=label(variable.access_paths[0][:-1])
-        if variable and len(variable.access_paths[0]) > 2
-        else "",
-        form=_form(theirs),
-        own=variable.own if variable else True,
-        constant=start is not None and start == checksum(theirs),
-        reset=start is not None and start == checksum(mine),
+        None if is_plain else name.partition(":")[0],
+        path,
+        what,
+        _path(key) + example.element,
+        example.a,
+        example.b,
+        checksum=checksum(resumed),
+        parent=label(access_path[:-1]) if len(access_path) > 2 else "",
+        form=_form(right),
+        link=_broken_link(keys) if key.carrier == WIRING else None,
+        users=variable.users if variable else True,
+        constant=at_start is not None and at_start == checksum(right),
+        reset=at_start is not None and at_start == checksum(resumed),
+        absent=resumed is ABSENT,
     )
 
 
-def _broken_link(name: str, key: Key, stale: list[str]) -> Suspect:
-    right = key.owner.removeprefix("references to ")
+def _example(key: Key, right: Any, resumed: Any) -> Difference:
+    if key.carrier == "rng":
+        return Difference("value", f"state {checksum(right)[:8]}", f"state {checksum(resumed)[:8]}")
+    return difference(right, resumed) or Difference("value", "", "")
+
+
+def _stale_reference(name: str, key: Key, stale: list[str]) -> Suspect:
     what = f"another object than the other {key.owner}"
-    return Suspect(name, WIRING, ", ".join(stale), what, "", f"one {right}", "two of them")
+    right = f"one {linked_path(key.owner)}"
+    path = ", ".join(stale)
+    return Suspect(name, WIRING, path, what, "", right, "two of them", link="another object")
+
+
+def _broken_link(keys: list[Key]) -> BrokenLink:
+    slots = {key.slot for key in keys}
+    return next((link for slot, link in _LINKS.items() if slot in slots), "tie")
 
 
 def _is_slot(key: Key) -> bool:
@@ -75,12 +96,13 @@ def _is_slot(key: Key) -> bool:
 
 
 def _path(key: Key) -> str:
-    if _is_slot(key):
-        return f"{key.owner}.state[{key.name}].{key.slot}"
-    return key.path
+    return f"{key.owner}.state[{key.name}].{key.slot}" if _is_slot(key) else key.path
 
 
-def _common_path(keys: list[Key]) -> str:
+def _path_of_all(keys: list[Key], live: Live) -> str:
+    variables = dict.fromkeys(live.layout.loose.get(key.path) for key in keys)
+    if None not in variables:
+        return first_few(variables, 3)
     owner = keys[0].owner
     if len(keys) == 1:
         return _path(keys[0])
@@ -91,13 +113,12 @@ def _common_path(keys: list[Key]) -> str:
     return Key("", owner, ".".join(shared), slots.pop() if len(slots) == 1 else "").path
 
 
-def _what(keys: list[Key], live: Live, theirs: Mapping[Key, Any], ours: Mapping[Key, Any]) -> str:
+def _what(keys: list[Key], live: Live, values: Mapping[Key, Any]) -> str:
     carrier, owner = keys[0][:2]
-    count = sum(len(tensors(theirs.get(key, ours.get(key)))) for key in keys)
-    counted = f", {count} tensor{'s' * (count > 1)}" if count else ""
+    count = sum(len(tensors(values.get(key))) for key in keys)
+    size = f", {counted(count, 'tensor')}" if count else ""
     if owner in live.variables:
-        copy = carrier == "average"
-        return f"a copy of the weights{counted}" if copy else "a variable"
+        return f"a copy of the weights{size}" if carrier == "average" else "a variable"
     if carrier == "rng":
         return "a random generator"
     kind = type(live.objects[owner]).__name__
@@ -109,16 +130,15 @@ def _what(keys: list[Key], live: Live, theirs: Mapping[Key, Any], ours: Mapping[
     if "training" in fields and carrier == "other":
         return f"{kind}'s train or eval mode"
     if carrier in ("weights", "gradients", "average"):
-        return f"{kind}'s {'gradients' if carrier == 'gradients' else 'weights'}{counted}"
-    known = [text for slot, text in _SLOT_NAMES.items() if slot in fields]
-    if known:
-        moments = sum(key.slot != "step" for key in keys)
+        return f"{kind}'s {'gradients' if carrier == 'gradients' else 'weights'}{size}"
+    if known := [text for slot, text in _SLOT_NAMES.items() if slot in fields]:
+        moments = counted(sum(key.slot != "step" for key in keys), "tensor")
         steps = ", and its step counts" if "step" in fields else ""
-        return f"{kind}'s {known[0]}, {moments} tensor{'s' * (moments > 1)}{steps}"
-    return f"{kind}'s {', '.join(fields[:4])}{' and more' * (len(fields) > 4)}{counted}"
+        return f"{kind}'s {known[0]}, {moments}{steps}"
+    return f"{kind}'s {first_few(fields, 4)}{size}"
 
 
-def _form(value: Any) -> str:
+def _form(value: Any) -> Form:
     if isinstance(value, int | np.integer):
         return "count"
     if isinstance(value, Tensor | np.ndarray):

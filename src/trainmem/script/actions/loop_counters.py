@@ -1,27 +1,37 @@
 """Repair the variable of `for step in range(...)`, whose iterator no frame exposes."""
 
-import dis
-import functools
-from itertools import pairwise
-from types import CodeType, FrameType
+from collections.abc import Collection
+from types import FrameType
 from typing import Any
 
-from trainmem.observe.discovery.access_paths import function_of, module_of
+from trainmem.observe.compat.python import loop_variables
+from trainmem.observe.discovery.frames import function_of, module_of
+from trainmem.script.actions.repair import suspect_of
+from trainmem.script.process.store import Snapshot
 
 
 class LoopCounters:
-    def __init__(self, wanted: dict[tuple[str, str], tuple[str, int]]) -> None:
-        self.wanted = wanted  # (root, variable): (suspect, the value to start at)
+    def __init__(self, reference: Snapshot, suspects: Collection[str]) -> None:
         self.repaired: list[str] = []
         self._patched: dict[str, Any] | None = None
+        # By root and variable: the suspect, and the value to start at.
+        self._wanted: dict[tuple[str, str], tuple[str, int]] = {}
+        paths = {
+            entry.path: entry.access_paths[0] for entry in reference.layout.of_kind("variable")
+        }
+        for key, value in reference.values.items():
+            suspect = suspect_of(key, reference.layout)
+            if type(value) is int and suspect in suspects and len(paths.get(key.owner, ())) == 2:
+                root, (_, variable) = paths[key.owner]
+                self._wanted[root, variable] = (suspect, value)
 
     def on_line(self, frame: FrameType) -> None:
         self._unpatch()
         root = module_of(frame) if frame.f_code.co_name == "<module>" else function_of(frame)
-        variable = (root, _loop_variables(frame.f_code).get(frame.f_lineno, ""))
-        if variable not in self.wanted or "range" in frame.f_globals:
+        variable = (root, loop_variables(frame.f_code).get(frame.f_lineno, ""))
+        if variable not in self._wanted or "range" in frame.f_globals:
             return
-        suspect, start = self.wanted.pop(variable)
+        suspect, start = self._wanted.pop(variable)
 
         def range_from_start(*bounds: int) -> range:
             self._unpatch()
@@ -36,15 +46,3 @@ class LoopCounters:
         if self._patched is not None:
             del self._patched["range"]
             self._patched = None
-
-
-@functools.cache
-def _loop_variables(code: CodeType) -> dict[int, str]:
-    """By line, the variable of each `for` statement."""
-    instructions = (i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG")
-    return {
-        store.positions.lineno: store.argval
-        for loop, store in pairwise(instructions)
-        if loop.opname == "FOR_ITER" and isinstance(store.argval, str)
-        if store.positions and store.positions.lineno
-    }

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 
-def _load(spec: importlib.machinery.ModuleSpec | None) -> None:
+def _load(spec: "importlib.machinery.ModuleSpec | None") -> None:
     if spec and spec.loader:
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
@@ -24,6 +24,12 @@ def _start() -> None:
     _load(importlib.machinery.PathFinder.find_spec("sitecustomize", others))
 
 
+if sys.version_info < (3, 10):  # noqa: UP036
+    _version = ".".join(map(str, sys.version_info[:2]))
+    sys.stderr.write(
+        "trainmem needs Python 3.10 or later, but " + sys.executable + " is " + _version + ".\n"
+    )
+    os._exit(70)
 try:
     _start()
 except Exception as error:

@@ -9,8 +9,9 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
-from trainmem.script.events import Note, Refused
-from trainmem.script.protocol import EVENTS, LIFELINE, Message, Plan
+from trainmem.script.events import Logged, Note, Refused
+from trainmem.script.plans import Launch
+from trainmem.script.protocol import EVENTS, LIFELINE, Message
 
 HOST = os.uname().nodename
 
@@ -18,17 +19,18 @@ HOST = os.uname().nodename
 class Channel:
     """Each process appends to a file of its own: appends from two machines may interleave."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
         self._files: dict[int, int] = {}  # by process, since a fork inherits this object
         self._noted: set[str] = set()
-        _thread.start_new_thread(_die_with_the_audit, (plan,))
+        _thread.start_new_thread(_die_with_the_audit, (launch,))
 
     def send(self, event: Message) -> None:
-        line, pid = event.encoded(), os.getpid()
+        line = event.encoded()
+        pid = os.getpid()
         try:
             if pid not in self._files:
-                path = self._plan.file(EVENTS) / f"{HOST}-{pid}.jsonl"
+                path = self._launch.file(EVENTS) / f"{HOST}-{pid}.jsonl"
                 self._files[pid] = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
             while line:
                 line = line[os.write(self._files[pid], line) :]
@@ -43,6 +45,10 @@ class Channel:
             self._noted.add(text)
             self.send(Note(text))
 
+    def log(self, text: str) -> None:
+        if self._launch.options.debug:
+            self.send(Logged(text))
+
     def halt(self, event: Message) -> NoReturn:
         """Wait to be killed. An exit would let a shell wrapper go on to its next command."""
         for stream in (sys.stdout, sys.stderr):
@@ -56,9 +62,9 @@ class Channel:
         self.halt(Refused(reason))
 
 
-def _die_with_the_audit(plan: Plan) -> None:
-    lifeline = plan.file(LIFELINE)
-    if plan.host == HOST:
+def _die_with_the_audit(launch: Launch) -> None:
+    lifeline = launch.file(LIFELINE)
+    if launch.host == HOST:
         with suppress(OSError):  # the lock comes free however the audit ends, `kill -9` included
             fcntl.flock(os.open(lifeline, os.O_RDONLY), fcntl.LOCK_SH)
             os.killpg(0, signal.SIGKILL)

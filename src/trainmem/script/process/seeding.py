@@ -14,8 +14,8 @@ def _without_entropy(seeder: Callable[..., Any], seed: int) -> Callable[..., Any
     series = itertools.count(seed + 1)
 
     def seeded(seed: Any = None, *rest: Any, **named: Any) -> Any:
-        given = named.pop("a", seed)  # random.seed's name for it
-        return seeder(next(series) % 2**32 if given is None else given, *rest, **named)
+        chosen = named.pop("a", seed)  # random.seed's name for it
+        return seeder(next(series) % 2**32 if chosen is None else chosen, *rest, **named)
 
     return seeded
 

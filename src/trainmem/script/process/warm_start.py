@@ -50,15 +50,15 @@ def serve(descriptor: int) -> None:
 def _preload(names: Any) -> bool:
     """True if that drew random numbers, which the script's own imports would then not draw."""
     numpy: Any = importlib.import_module("numpy.random")
-    before = random.getstate(), repr(numpy.get_state())
+    before = (random.getstate(), repr(numpy.get_state()))
     gc.disable()
     for name in names:
         with suppress(Exception):  # the script will meet the same error, if it matters
             importlib.import_module(name)
-    for each in gc.get_objects():
+    for value in gc.get_objects():
         # All children share what an import made, such as the temporary folder of an older torch.
-        if type(each) is weakref.finalize:
-            each.atexit = False
+        if type(value) is weakref.finalize:
+            value.atexit = False
     gc.freeze()  # a collection in a child would copy every page
     gc.enable()
     return before != (random.getstate(), repr(numpy.get_state()))

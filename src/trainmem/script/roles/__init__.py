@@ -1,14 +1,24 @@
 """What each kind of run does. The watcher tells its role of every moment that matters."""
 
+from typing import Any
+
+from trainmem.observe.tracking.lines import Tracer
+from trainmem.script import plans
+from trainmem.script.process.identity import Process
 from trainmem.script.roles.base import Role
 from trainmem.script.roles.resuming import Repair, Resume
 from trainmem.script.roles.training import Interrupted, Reference, Repeat, UndoneSave
 
-ROLES: dict[str, type[Role]] = {
-    "reference": Reference,
-    "repeat": Repeat,
-    "interrupted": Interrupted,
-    "undone save": UndoneSave,
-    "resume": Resume,
-    "repair": Repair,
+_ROLES: dict[type, Any] = {
+    plans.ReferencePlan: Reference,
+    plans.RepeatPlan: Repeat,
+    plans.InterruptedPlan: Interrupted,
+    plans.UndoneSavePlan: UndoneSave,
+    plans.ResumePlan: Resume,
+    plans.RepairPlan: Repair,
 }
+
+
+def role_for(process: Process, tracer: Tracer) -> Role:
+    plan = process.launch.plan
+    return _ROLES[type(plan)](process, tracer, plan)

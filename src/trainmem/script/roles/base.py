@@ -1,60 +1,73 @@
 """The moments at which a role may act. By default it does nothing."""
 
 from functools import cached_property
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from torch import nn
 
 from trainmem.observe.discovery.access_paths import Scope
-from trainmem.observe.discovery.live import Live, global_adapters
+from trainmem.observe.discovery.live import Live
 from trainmem.observe.tracking.averages import Averages
+from trainmem.observe.tracking.places import Line
 from trainmem.observe.tracking.records import UpdateRecord
 from trainmem.script.actions.batches import Batches
 from trainmem.script.actions.replay import Replay
-from trainmem.script.actions.snapshots import Snapshot, Store
+from trainmem.script.plans import Baseline, MergeLines
 from trainmem.script.process.identity import Process
-from trainmem.script.protocol import Line
-from trainmem.state.compare import identical
+from trainmem.script.process.store import Snapshot, Store
+from trainmem.script.sync.base import SyncPoint
 
 
 class Role:
-    def __init__(self, process: Process, checkpoints: Any) -> None:
-        self.process, self.plan, self.checkpoints = process, process.plan, checkpoints
+    def __init__(
+        self, process: Process, sync_point: SyncPoint, baseline: Baseline | None = None
+    ) -> None:
+        self.process = process
+        self.sync_point = sync_point
         self.send = process.channel.send
-        self.batches, self.averages = Batches(process), Averages()
+        self.batches = Batches(process)
+        self.averages = Averages()
         self.replay: Replay | None = None
-        self.prepare()
+        self._baseline = baseline
 
-    def store(self, folder: str | None) -> Store:
-        return Store(folder, self.process.rank)
+    @property
+    def reference_store(self) -> Store:
+        assert self._baseline
+        return self.process.store(self._baseline.folder)
 
     @cached_property
     def reference(self) -> Snapshot:
         # Not loaded at start-up: it may name the script's own classes.
-        return self.store(self.plan.reference).get("state.pt")
+        return self.reference_store.get("state.pt")
 
     def live(self) -> Live:
         """This process's state, along the reference's layout."""
         return Live(self.reference.layout, Scope())
 
     def follow_averages(self) -> None:
-        self.averages = Averages(self.store(self.plan.reference).get("averages.pt"))
+        self.averages = Averages(self.reference_store.get("averages.pt"))
 
-    def is_merge_line(self, line: Line) -> bool:
-        return line == self.plan.merge_lines.get(str(self.process.rank))
+    def is_merge_line(self, line: Line, merge_lines: MergeLines) -> bool:
+        return bool(merge_lines) and line == merge_lines[self.process.rank]
 
-    def prepare(self) -> None:
-        """As torch is imported."""
+    def has_enough(self, compared: int) -> bool:
+        """If the reference ended by itself, one more update shows that this run does not."""
+        baseline = self._baseline
+        return baseline is not None and compared >= baseline.updates + baseline.ends
 
     def at_start(self) -> None:
         """At the first backward pass."""
 
-    def on_step(self, number: int) -> None:
+    def on_update_begun(self, number: int) -> None:
         """After the first optimizer step of this update."""
 
     def after_step(self) -> None:
-        """After each step, and outside the watcher's own work."""
+        """After each step. Unlike the other moments, what the script does here is observed."""
+
+    def on_write(self, path: Path) -> None:
+        """Before the thread that trains writes under {dir}."""
 
     def on_line(self, frame: FrameType, line: Line) -> None:
         """Before each line between the save or the load and the sync point."""
@@ -73,11 +86,3 @@ class Role:
 
     def finish(self, updates: int) -> None:
         """Nothing of the script's will be watched after this."""
-
-
-def agreeing_generators(snapshot: Snapshot) -> set[str]:
-    return {
-        name
-        for name, adapter in global_adapters().items()
-        if identical(adapter.read()[adapter.key], snapshot.values.get(adapter.key))
-    }

@@ -1,32 +1,39 @@
 """The roles of runs that resume from the checkpoint."""
 
-from functools import partial
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
 
-from trainmem.observe.discovery.live import TORCH_GENERATOR, Live
+from trainmem.observe.discovery.live import TORCH_GENERATOR, Live, global_adapters
+from trainmem.observe.tracking.lines import Tracer
+from trainmem.observe.tracking.places import Line
 from trainmem.observe.tracking.records import UpdateRecord
-from trainmem.script.actions.batches import swapped
+from trainmem.script.actions.batches import Batches, swapped
 from trainmem.script.actions.damage import WeightSnapshots
 from trainmem.script.actions.loop_counters import LoopCounters
-from trainmem.script.actions.repair import compare, repair, suspect_of
+from trainmem.script.actions.repair import compare, repair
 from trainmem.script.actions.replay import Replayer
-from trainmem.script.actions.snapshots import Snapshot
-from trainmem.script.actions.stage import explain
+from trainmem.script.actions.stage import StageFinder
 from trainmem.script.events import Compared, Repaired
-from trainmem.script.protocol import Line, Suspect
-from trainmem.script.roles.base import Role, agreeing_generators
+from trainmem.script.plans import RepairPlan, ResumePlan
+from trainmem.script.process.identity import Process
+from trainmem.script.process.store import Snapshot
+from trainmem.script.roles.base import Role
+from trainmem.script.suspect import BATCH_ORDER, Suspect
+from trainmem.script.sync.after_load import AfterLoad
+from trainmem.state.compare import identical
 from trainmem.state.rng import global_generators, reseed
 
 
 class Resume(Role):
     """The resume as it is: compared with the reference, and not changed."""
 
-    def prepare(self) -> None:
-        self._weights = WeightSnapshots(self.process)
+    def __init__(self, process: Process, tracer: Tracer, plan: ResumePlan) -> None:
+        super().__init__(process, AfterLoad(process, tracer, plan), plan.baseline)
+        self._plan = plan
+        self._weights = WeightSnapshots(process)
 
     def at_sync(self, module: nn.Module | None, inputs: Any) -> Any:
         self.follow_averages()
@@ -38,59 +45,60 @@ class Resume(Role):
         self._weights.see_loss(loss)
 
     def after_update(self, number: int, record: UpdateRecord) -> None:
-        self._weights.see_update(number, record, self.plan.limit)
+        self._weights.see_update(number, record, self._plan.baseline.updates)
 
     def finish(self, updates: int) -> None:
         self._weights.keep(updates)
-        self.send(self._weights.damage(self.store(self.plan.reference)))
+        self.send(self._weights.damage(self.reference_store))
 
 
 class Repair(Role):
     """A resume with some suspects put back. Under noise it also replays the gradients."""
 
-    def prepare(self) -> None:
-        self.replay = Replayer(self.process) if self.plan.replay else None
+    def __init__(self, process: Process, tracer: Tracer, plan: RepairPlan) -> None:
+        self._after_load = AfterLoad(process, tracer, plan)
+        super().__init__(process, self._after_load, plan.baseline)
+        self._plan = plan
+        if plan.replay:
+            self.replay = Replayer(process, plan)
+        if BATCH_ORDER in plan.repair:
+            self.batches = Batches(process, feed_from=plan.details)
         self._counters: LoopCounters | None = None
-        self._in_step: set[str] | None = None
+        self._agreed_at_merge: set[str] | None = None  # generators; None until the merge line
+
+    def _details(self, name: str) -> Any:
+        return self.process.store(self._plan.details).get(name)
 
     def _repair(self, live: Live, snapshot: Snapshot) -> list[Suspect]:
-        look_up = (
-            partial(explain, self.checkpoints, self._in_step is not None)
-            if self.plan.checkpoint
-            else None
-        )
-        return repair(live, snapshot, self.plan.repair, look_up)
+        past_merge = self._agreed_at_merge is not None
+        finder = StageFinder(self._after_load, self._plan.look_in, past_merge)
+        repaired = repair(live, snapshot, self._plan.repair, finder)
+        for suspect in repaired:
+            if suspect.error:
+                self.process.channel.note(
+                    f"The audit failed to put back {suspect.path}, so it could not be tested: "
+                    f"{suspect.error}"
+                )
+        return repaired
 
     def on_line(self, frame: FrameType, line: Line) -> None:
-        if not self.plan.repair:
+        if not self._plan.repair:
             return
-        if self.is_merge_line(line) and (snapshot := self.store(self.plan.details).get("merge.pt")):
+        at_merge = self.is_merge_line(line, self._plan.merge_lines)
+        if at_merge and (snapshot := self._details("merge.pt")):
             self.send(Repaired(self._repair(self.live(), snapshot)))
-            self._in_step = agreeing_generators(snapshot)
+            self._agreed_at_merge = _agreeing_generators(snapshot)
             self.batches.on_fresh_loader = self._before_shuffle
-        self._counters = self._counters or LoopCounters(self._loop_counters())
+        self._counters = self._counters or LoopCounters(self.reference, self._plan.repair)
         self._counters.on_line(frame)
-
-    def _loop_counters(self) -> dict[tuple[str, str], tuple[str, int]]:
-        layout = self.reference.layout
-        access_paths = {entry.path: entry.access_paths[0] for entry in layout.of_kind("variable")}
-        return {
-            (access_path[0], access_path[1][1]): (suspect, value)
-            for key, value in self.reference.values.items()
-            if type(value) is int and (suspect := suspect_of(key, layout)) in self.plan.repair
-            if len(access_path := access_paths.get(key.owner, ())) == 2
-        }
 
     def _before_shuffle(self) -> None:
         """A sampler draws its order at the first fetch. A framework may have built the loader's
         iterator, and so drawn its seed, before the merge line in one run and after it in the other.
         """
-        name, state = f"rng:{TORCH_GENERATOR}", self.store(self.plan.details).get("shuffle.pt")
-        if (
-            name in self.plan.repair
-            and state is not None
-            and not state.equal(torch.get_rng_state())
-        ):
+        name = f"rng:{TORCH_GENERATOR}"
+        state = self._details("shuffle.pt") if name in self._plan.repair else None
+        if state is not None and not state.equal(torch.get_rng_state()):
             torch.set_rng_state(state)
             self.send(Repaired([], [name]))
 
@@ -98,16 +106,25 @@ class Repair(Role):
         self.batches.on_fresh_loader = None
         live = self.live()
         self.follow_averages()
-        if self.plan.repair:
+        if self._plan.repair:
             counters = self._counters.repaired if self._counters else []
             self.send(Repaired(self._repair(live, self.reference), counters))
         else:
             self.send(Compared(compare(live, self.reference)))
         if self.batches.needed:
-            in_step = (
-                agreeing_generators(self.reference) if self._in_step is None else self._in_step
-            )
-            self.batches.begin(live.layout, in_step)
-        if self.plan.redraw is not None:
-            reseed(global_generators().values(), self.plan.redraw + self.process.rank)
+            agreed = self._agreed_at_merge
+            if agreed is None:
+                agreed = _agreeing_generators(self.reference)
+            self.batches.begin(live.layout, agreed if self._plan.redraw is None else set())
+        if self._plan.redraw is not None:
+            generators = [*global_generators().values(), *live.of_kind("generator").values()]
+            reseed(generators, self._plan.redraw + self.process.rank)
         return swapped(inputs, live.replaced) if live.replaced else inputs
+
+
+def _agreeing_generators(snapshot: Snapshot) -> set[str]:
+    return {
+        name
+        for name, adapter in global_adapters().items()
+        if identical(adapter.read()[adapter.key], snapshot.values.get(adapter.key))
+    }

@@ -8,18 +8,26 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainmem.observe.discovery.access_paths import Scope, users_line
+from trainmem.observe.discovery.access_paths import Scope
+from trainmem.observe.discovery.frames import users_line
 from trainmem.observe.discovery.layout import survey
-from trainmem.observe.discovery.live import Live
+from trainmem.observe.discovery.live import Live, surveyed
+from trainmem.observe.fingerprint import Fingerprint, fingerprint
+from trainmem.observe.frameworks import rebuilds_buckets
+from trainmem.observe.tracking.lines import Tracer
+from trainmem.observe.tracking.places import Line, SavePoint
 from trainmem.observe.tracking.records import UpdateRecord
+from trainmem.script import plans
+from trainmem.script.actions.batches import Batches
 from trainmem.script.actions.damage import WeightSnapshots
 from trainmem.script.actions.repair import compare, repair, suspect_of
 from trainmem.script.actions.replay import ReplayRecorder
-from trainmem.script.actions.snapshots import Snapshot, starting_checksums
 from trainmem.script.actions.undo_save import SaveUndoer
 from trainmem.script.events import Compared, Kept, SaveFound
-from trainmem.script.protocol import Line, SavePoint
+from trainmem.script.process.identity import Process
+from trainmem.script.process.store import Snapshot
 from trainmem.script.roles.base import Role
+from trainmem.script.sync.after_save import AfterSave
 from trainmem.state.checksums import checksum
 
 # What rounding noise reaches, and what does not move between a save and the next forward pass.
@@ -27,45 +35,67 @@ _GRAFTED = ("weights", "buffers", "optimizer", "average", "scaler")
 
 
 class _Training(Role):
-    _at_start: dict[str, str]
+    def __init__(
+        self,
+        process: Process,
+        tracer: Tracer,
+        plan: plans.TrainingPlan,
+        baseline: plans.Baseline | None = None,
+    ) -> None:
+        super().__init__(process, AfterSave(process, tracer, plan), baseline)
+        self._graft_from = plan.save.graft
+        self._at_start: Fingerprint = {}
 
     def at_start(self) -> None:
-        scope = Scope()
-        self._at_start = starting_checksums(Live(survey(scope), scope))
+        self._at_start = fingerprint(surveyed())
 
     def graft(self) -> None:
         """Go on from an interrupted run's state, which noise has made differ from this run's."""
-        if snapshot := self.store(self.plan.graft).get("state.pt"):
+        if self._graft_from and (snapshot := self.process.store(self._graft_from).get("state.pt")):
             keys = [key for key in snapshot.values if key.carrier in _GRAFTED]
             names = {suspect_of(key, snapshot.layout) for key in keys}
             repair(Live(snapshot.layout, Scope()), snapshot, names)
 
+    def snapshot(self, live: Live) -> Snapshot:
+        return Snapshot(live.layout, live.read(), self._at_start)
+
     def keep(self, live: Live) -> None:
-        snapshot = Snapshot(live.layout, live.read(), self._at_start)
-        self.store(self.plan.out).put("state.pt", snapshot)
-        self.store(self.plan.out).put("averages.pt", self.averages.access_paths)
+        snapshot = self.snapshot(live)
+        self.process.output.put("state.pt", snapshot)
+        self.process.output.put("averages.pt", self.averages.access_paths)
         loaders = live.of_kind("loader").items()
-        names = [path for path, loader in loaders if loader.dataset is self.batches.last_dataset]
+        feeding = [path for path, loader in loaders if loader.dataset is self.batches.last_dataset]
+        source = ", ".join(feeding[:1] or sorted(live.layout.batch)[:3])
         draws = any(
-            key.owner in ("random", "numpy.random") and checksum(value) != self._at_start[key.owner]
+            key.owner in ("random", "numpy.random") and checksum(value) != self._at_start[key]
             for key, value in snapshot.values.items()
         )
-        self.send(Kept(", ".join(names[:1] or sorted(live.layout.batch)[:3]), draws))
+        rebuilds = rebuilds_buckets(live.of_kind("module").values())
+        self.send(Kept(source, draws, live.layout.passed_over, rebuilds))
+        for entry in live.layout.entries:
+            self.process.channel.log(f"Found {entry.path}: {entry.kind}, {entry.type_name}.")
 
 
 class Reference(_Training):
     """The uninterrupted run. It keeps its state at the sync point, and its weights after it."""
 
-    def prepare(self) -> None:
-        self._weights = WeightSnapshots(self.process)
+    def __init__(self, process: Process, tracer: Tracer, plan: plans.ReferencePlan) -> None:
+        super().__init__(process, tracer, plan)
+        self._steps = plan.steps
+        self._synced_at = 0
+        self._weights = WeightSnapshots(process)
+
+    def has_enough(self, compared: int) -> bool:
+        made = self.process.observer.updates.count - self._synced_at
+        return self._steps is not None and made >= self._steps
 
     def at_sync(self, module: nn.Module | None, inputs: Any) -> Any:
+        self._synced_at = self.process.observer.updates.count
         self.graft()
-        scope = Scope()
-        live = Live(survey(scope, inputs), scope)
+        live = surveyed(inputs)
         self.averages.add(live.layout)
         self.keep(live)
-        self.averages.checksums(set(), lambda: False)
+        self.averages.checksums(set(), just_saved=False)
         self._weights.begin(module, inputs)
         self._weights.keep_inputs()
         return inputs
@@ -75,7 +105,7 @@ class Reference(_Training):
         # An average may be created late, so look again, ever more rarely.
         if number > 1 and number.bit_count() == 1 and not self.process.exiting:
             self.averages.add(survey(Scope()))
-            self.store(self.plan.out).put("averages.pt", self.averages.access_paths)
+            self.process.output.put("averages.pt", self.averages.access_paths)
 
     def finish(self, updates: int) -> None:
         self._weights.keep(updates)
@@ -87,20 +117,21 @@ class Repeat(_Training):
     If it does not repeat, this run becomes the reference: only a run's own resume shares its past.
     """
 
-    def prepare(self) -> None:
-        self.replay = ReplayRecorder(self.process) if self.plan.keep_details else None
+    def __init__(self, process: Process, tracer: Tracer, plan: plans.RepeatPlan) -> None:
+        super().__init__(process, tracer, plan, plan.baseline)
+        self._plan = plan
+        self.batches = Batches(process, keep=plan.keep_batches)
+        if plan.keep_details:
+            self.replay = ReplayRecorder(process)
 
     def on_line(self, frame: FrameType, line: Line) -> None:
-        if self.is_merge_line(line):
+        if self.is_merge_line(line, self._plan.merge_lines):
             self.graft()
-            live = self.live()
-            self.store(self.plan.out).put(
-                "merge.pt", Snapshot(live.layout, live.read(), self._at_start)
-            )
+            self.process.output.put("merge.pt", self.snapshot(self.live()))
             self.batches.on_fresh_loader = self._before_shuffle
 
     def _before_shuffle(self) -> None:
-        self.store(self.plan.out).put("shuffle.pt", torch.get_rng_state())
+        self.process.output.put("shuffle.pt", torch.get_rng_state())
 
     def at_sync(self, module: nn.Module | None, inputs: Any) -> Any:
         self.batches.on_fresh_loader = None
@@ -108,7 +139,7 @@ class Repeat(_Training):
         live = self.live()
         self.follow_averages()
         self.send(Compared(compare(live, self.reference)))
-        if self.plan.keep_details:
+        if self._plan.keep_details:
             self.keep(live)
         if self.batches.needed:
             self.batches.begin(live.layout, set())
@@ -118,42 +149,42 @@ class Repeat(_Training):
 class Interrupted(_Training):
     """Gets a signal after an update, and reports each place from which it then writes."""
 
-    def prepare(self) -> None:
-        self._due = self._sent = False
+    def __init__(self, process: Process, tracer: Tracer, plan: plans.InterruptedPlan) -> None:
+        super().__init__(process, tracer, plan)
+        self._plan = plan
+        self._signalled = False
         self._kept_at: SavePoint | None = None
-        self.checkpoints.on_own_write = self._on_write
-
-    def on_step(self, number: int) -> None:
-        self._due = number == self.plan.after
 
     def after_step(self) -> None:
-        if self._due and not self._sent and self.plan.signal:
-            self._sent = True
-            self._keep()  # for a rank that writes nothing
-            os.kill(os.getpid(), self.plan.signal)
+        if self.process.observer.updates.count >= self._plan.save.after and not self._signalled:
+            self._signalled = True
+            with self.process.unobserved():
+                self.keep(surveyed())  # for a rank that writes nothing
+            os.kill(os.getpid(), self._plan.signal)
 
-    def _keep(self) -> None:
-        with self.process.unwatched():
-            scope = Scope()
-            self.keep(Live(survey(scope), scope))
-
-    def _on_write(self, point: SavePoint, path: Path) -> None:
-        if self._sent:
+    def on_write(self, path: Path) -> None:
+        if self._signalled:
+            point = self.process.observer.saves.here
             if point != self._kept_at:
                 self._kept_at = point
-                self._keep()
-            self.send(SaveFound(point, [self.checkpoints.name(path)], users_line()))
+                self.keep(surveyed())
+            self.send(SaveFound(point, self.process.launch.names([path]), users_line()))
 
 
 class UndoneSave(Role):
     """Puts back what the lines that save did to the live state."""
 
-    def prepare(self) -> None:
-        self._undoer = SaveUndoer(self.process)
-        self.checkpoints.on_own_write = lambda *_: setattr(self._undoer, "wrote", True)
+    def __init__(self, process: Process, tracer: Tracer, plan: plans.UndoneSavePlan) -> None:
+        super().__init__(process, AfterSave(process, tracer, plan), plan.baseline)
+        self._update = plan.update
+        self._undoer = SaveUndoer(process, plan.block, plan.only)
 
-    def on_step(self, number: int) -> None:
-        self._undoer.on_update(number)
+    def on_update_begun(self, number: int) -> None:
+        if number == self._update:
+            self._undoer.start()
+
+    def on_write(self, path: Path) -> None:
+        self._undoer.wrote = True
 
     def at_sync(self, module: nn.Module | None, inputs: Any) -> Any:
         self.follow_averages()

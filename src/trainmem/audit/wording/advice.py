@@ -2,18 +2,20 @@
 
 from dataclasses import dataclass
 
-from trainmem.script.protocol import Lost, Suspect
+from trainmem.audit.outcome import Culprit, When
+from trainmem.script.suspect import BrokenLink, Cause, Lost, Suspect
 
 
 @dataclass(frozen=True)
 class Circumstances:
+    when: When = "resume"
     saved_at: str | None = None  # the line that writes the checkpoint
     read_at: str | None = None  # and the one that reads it
     in_background: bool = False
     world_size: int = 1
 
 
-_EXPLANATIONS = {
+_EXPLANATIONS: dict[Cause, str] = {
     "absent": "It is not in the checkpoint, which is written{save} and read{read}.",
     "cast by the save": "The save{save} stored it as {saved}, so the load{load} brings it back "
     "rounded.",
@@ -55,23 +57,43 @@ _AFTER_A_LOAD = {
     "rng": "Restore it last, just before the loop. Now something draws from it or seeds it after "
     "that line, such as iter(loader), building a module or an evaluation.",
 }
-_WIRING = {
+_WIRING: dict[BrokenLink, str] = {
     "another object": "Load into the existing object, or build everything that holds it after it "
     "is replaced.",
-    "the groups": "After loading the inner optimizer, set the wrapper's param_groups to the inner "
+    "groups": "After loading the inner optimizer, set the wrapper's param_groups to the inner "
     "one's again: load_state_dict replaces that list.",
-    "the tensors": "Load into the existing parameters (no assign=True), or build the optimizer "
+    "tensors": "Load into the existing parameters (no assign=True), or build the optimizer "
     "after loading.",
     "requires_grad": "Freeze the same parameters on resume as training had frozen.",
-    "": "Load without assign=True, or tie the parameters again before the optimizer is built.",
+    "tie": "Load without assign=True, or tie the parameters again before the optimizer is built.",
 }
+
+
+def culprit_of(suspect: Suspect, carrier: str, confirmed: bool, around: Circumstances) -> Culprit:
+    lost = suspect.lost
+    return Culprit(
+        carrier,
+        suspect.path,
+        confirmed,
+        suspect.what,
+        suspect.example,
+        suspect.reference,
+        suspect.resumed,
+        around.when,
+        fix=_fix(suspect, carrier, around),
+        stage=lost.stage if lost else None,
+        explanation=_explanation(lost, around) if lost else "",
+        saved_at=around.saved_at,
+        loaded_at=(lost.loaded_at if lost else None) or around.read_at,
+        ranks=suspect.ranks,
+    )
 
 
 def _at(line: str | None) -> str:
     return f" at {line}" if line else ""
 
 
-def explanation(lost: Lost, around: Circumstances) -> str:
+def _explanation(lost: Lost, around: Circumstances) -> str:
     return _EXPLANATIONS[lost.cause].format(
         save=_at(around.saved_at),
         read=_at(around.read_at),
@@ -81,11 +103,11 @@ def explanation(lost: Lost, around: Circumstances) -> str:
     )
 
 
-def fix_for(suspect: Suspect, carrier: str, when: str, around: Circumstances) -> str:
-    if when == "save":
+def _fix(suspect: Suspect, carrier: str, around: Circumstances) -> str:
+    if around.when == "save":
         return "Save from a copy, and draw any random name from a generator of its own."
-    if carrier == "wiring":
-        return next(fix for start, fix in _WIRING.items() if suspect.what.startswith(start))
+    if suspect.link:
+        return _WIRING[suspect.link]
     if suspect.constant and (suspect.lost is None or suspect.lost.cause == "absent"):
         return (
             "It never changes in training, but each process builds it differently, for instance "

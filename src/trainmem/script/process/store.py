@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from trainmem.observe.discovery.layout import Layout
-from trainmem.observe.discovery.live import Live
+from trainmem.observe.fingerprint import Fingerprint
 from trainmem.state.carriers import Key
-from trainmem.state.checksums import checksum
 from trainmem.state.values import HOME, local, map_leaves
 
 
@@ -18,18 +17,17 @@ from trainmem.state.values import HOME, local, map_leaves
 class Snapshot:
     layout: Layout
     values: dict[Key, Any]
-    at_start: dict[str, str]  # checksums of variables and generators at the first update
+    at_start: Fingerprint  # at the first update
 
 
 class Store:
     """One rank's files in one run's folder. They hold shards, and are read onto the CPU."""
 
-    def __init__(self, folder: str | None, rank: int) -> None:
-        self._folder = Path(folder, f"rank-{rank}") if folder else None
+    def __init__(self, folder: str, rank: int) -> None:
+        self._folder = Path(folder, f"rank-{rank}")
 
     def put(self, name: str, value: Any) -> int:
         """Returns the bytes written."""
-        assert self._folder is not None
         self._folder.mkdir(exist_ok=True)
         if isinstance(value, Snapshot):
             value = Snapshot(value.layout, map_leaves(_portable, value.values), value.at_start)
@@ -38,23 +36,24 @@ class Store:
             return file.tell()
 
     def has(self, name: str) -> bool:
-        return self._folder is not None and (self._folder / name).exists()
+        return (self._folder / name).exists()
 
     def get(self, name: str) -> Any:
         """Read what an earlier run's watcher wrote. No file of the script's is read this way."""
-        if self._folder is None or not self.has(name):
+        if not self.has(name):
             return None
         return torch.load(self._folder / name, map_location="cpu", mmap=True, weights_only=False)
 
     def names(self, pattern: str) -> list[str]:
-        return [path.name for path in self._folder.glob(pattern)] if self._folder else []
+        return [path.name for path in self._folder.glob(pattern)]
 
 
 def _portable(leaf: Any) -> Any:
     """A tensor's own shard. It notes its device, to which a copy of it goes back."""
     if not isinstance(leaf, Tensor):
         return leaf
-    home, shard = getattr(leaf, HOME, leaf.device), local(leaf).detach()
+    home = getattr(leaf, HOME, leaf.device)
+    shard = local(leaf).detach()
     if shard.is_meta:
         return shard
     plain = type(shard) is Tensor and shard.layout is torch.strided
@@ -63,11 +62,3 @@ def _portable(leaf: Any) -> Any:
     if home.type != "cpu":
         setattr(shard, HOME, home)
     return shard
-
-
-def starting_checksums(live: Live) -> dict[str, str]:
-    return {
-        key.owner: checksum(value)
-        for key, value in live.read().items()
-        if key.carrier == "rng" or key.owner in live.variables
-    }

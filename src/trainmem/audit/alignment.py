@@ -1,0 +1,230 @@
+"""Get a reference and a resume that start from the same save."""
+
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from trainmem.audit.judging.divergence import INITIAL_WEIGHTS, Unrepeated, draws_differ
+from trainmem.audit.running import checks
+from trainmem.audit.running.commands import Command
+from trainmem.audit.running.launcher import Launcher, Order, to_the_end
+from trainmem.audit.running.runs import Run
+from trainmem.checkpoints.formats import is_checkpoint
+from trainmem.errors import InputError
+from trainmem.observe.tracking.places import Line, Site
+from trainmem.script import plans
+from trainmem.script.events import Saved, SaveFound, Synced
+
+log = logging.getLogger(__name__)
+_ATTEMPTS = 3  # at finding the save that the resume reads; a script seldom has more kinds
+
+
+@dataclass(frozen=True)
+class Task:
+    train: Command
+    resume: Command
+    start: Path | None  # what {dir} holds when training starts
+    after: int
+    steps: int | None
+    signal: int | None = None
+
+
+@dataclass(frozen=True)
+class Aligned:
+    """A reference, and all that it takes to make further runs that compare with it."""
+
+    launcher: Launcher
+    task: Task
+    reference: Run
+    save: plans.WhichSave
+    files: list[str]  # that the audited save wrote
+    saved_at: str | None  # the user's line that wrote them
+    interrupted: Run | None = None  # the run that wrote them on a signal
+    second_choice: bool = False  # whether {checkpoint} stands for the less likely path
+    details: str = ""  # the folder of the run that kept what repairs need
+    merge_lines: plans.MergeLines = field(default_factory=list)  # in a resume
+
+    @property
+    def checkpoint(self) -> Path:
+        """The copy of {dir} at the audited save."""
+        return (self.interrupted or self.reference).checkpoint
+
+    @property
+    def resume_command(self) -> Command:
+        """With the save's largest file, or its folder, in place of {checkpoint}."""
+        if not self.task.resume.takes_checkpoint:
+            return self.task.resume
+        sizes = {name: (self.checkpoint / name).stat().st_size for name in self.files}
+        largest = max(reversed(self.files), key=sizes.__getitem__)
+        folder = os.path.commonpath([str(Path(name).parent) for name in self.files]) or "."
+        has_parts = len(set(sizes.values())) > 1 and folder != "."
+        folder_first = has_parts or self.files[0].endswith(".metadata")
+        return self.task.resume.with_checkpoint(
+            folder if folder_first != self.second_choice else largest
+        )
+
+    @property
+    def baseline(self) -> plans.Baseline:
+        reference = self.reference
+        return plans.Baseline(reference.folder, len(reference.updates), reference.ended)
+
+    def _resuming(self) -> tuple[plans.Baseline, list[str], list[Site]]:
+        syncs = self.reference.all(Synced)
+        # A save within an update holds the state from before it, so a resume does it again.
+        updates = self.baseline.updates + self.reference.sync.point.within_update
+        functions = sorted({line.function for sync in syncs for line in sync.lines})
+        sites = [site for sync in syncs for site in sync.sites]
+        return replace(self.baseline, updates=updates), functions, sites
+
+    def resume_plan(self) -> plans.ResumePlan:
+        return plans.ResumePlan(*self._resuming())
+
+    def repair_plan(self, suspects: Iterable[str] = ()) -> plans.RepairPlan:
+        return plans.RepairPlan(*self._resuming(), self.details, self.merge_lines, list(suspects))
+
+    def resume(
+        self, purpose: str, plan: plans.ResumingPlan, enough: Callable[[Run], bool] = to_the_end
+    ) -> Order:
+        return Order(purpose, self.resume_command, self.checkpoint, plan, enough)
+
+    def train(self, purpose: str, plan: plans.TrainingPlan, enough: Callable[[Run], bool]) -> Run:
+        run = self.launcher.run(Order(purpose, self.task.train, self.task.start, plan, enough))
+        checks.finished(self.launcher, self.task.train, run)
+        return run
+
+    def with_reference(self, run: Run) -> "Aligned":
+        files = self.files if self.interrupted else run.files or self.files
+        return replace(self, reference=run, files=files)
+
+
+def merge_lines(reference: Run, resumed: Run) -> tuple[plans.MergeLines, plans.MergeLines]:
+    """In each run and rank, the line from which both go the same way to their next update."""
+    syncs = zip(reference.all(Synced), resumed.all(Synced), strict=True)
+    pairs = [_merge_line(first.lines, second.lines) for first, second in syncs]
+    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+
+
+def _merge_line(in_training: list[Line], in_resume: list[Line]) -> tuple[Line | None, Line | None]:
+    earliest: tuple[Line | None, Line | None] = (None, None)
+    for first, second in zip(reversed(in_training), reversed(in_resume), strict=False):
+        if (first.function, first.number) != (second.function, second.number):
+            break
+        earliest = (first, second)
+    return earliest
+
+
+def align(launcher: Launcher, task: Task) -> tuple[Aligned, Run]:
+    """If the resume does not read the first save, move on to one that it can read."""
+    after = task.after
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        aligned = _interrupt(launcher, task) if task.signal else _train(launcher, task, after)
+        aligned, resumed = _resume(aligned)
+        log.debug("The save wrote %s, and the resume read %s.", aligned.files, resumed.files)
+        better = None if task.signal else _better_save(aligned, resumed)
+        if better is None or not attempts_left:
+            break
+        log.debug("So the save after update %d is audited in its place.", better)
+        after = better
+    checks.resume(launcher, task.resume, aligned.reference, aligned.files, resumed)
+    return aligned, resumed
+
+
+def _resume(aligned: Aligned) -> tuple[Aligned, Run]:
+    def has_read_nothing(run: Run) -> bool:
+        return run.on_all_ranks(Synced) and not run.files
+
+    def attempt(choice: Aligned) -> Run:
+        return choice.launcher.run(
+            choice.resume("resuming", choice.resume_plan(), has_read_nothing)
+        )
+
+    resumed = attempt(aligned)
+    if aligned.task.resume.takes_checkpoint and not resumed.updates:
+        other = replace(aligned, second_choice=True)
+        if (second := attempt(other)).updates:
+            return other, second
+    return aligned, resumed
+
+
+def _reference(launcher: Launcher, task: Task, purpose: str, save: plans.WhichSave) -> Run:
+    plan = plans.ReferencePlan(save, keep_checkpoint=not task.signal, steps=task.steps)
+    run = launcher.run(Order(purpose, task.train, task.start, plan))
+    checks.finished(launcher, task.train, run)
+    return run
+
+
+def _train(launcher: Launcher, task: Task, after: int) -> Aligned:
+    save = plans.WhichSave(after)
+    run = _reference(launcher, task, "training", save)
+    if found_late := run.first(SaveFound):
+        save = plans.WhichSave(found_late.point.update, found_late.point)
+        run = _reference(launcher, task, "training again, now that the save is known", save)
+    checks.reference(task.train, task.after, run, run.files)
+    if run.sync.point.within_update and run.sync.new_site:
+        # After the save it trained from another line, or in another mode, than ever before.
+        save = replace(save, sites=run.sync.sites)
+        run = _reference(launcher, task, "training again, now that its loop is known", save)
+        checks.reference(task.train, task.after, run, run.files)
+    return Aligned(launcher, task, run, save, run.files, (found_late or run.sync).location)
+
+
+def _interrupt(launcher: Launcher, task: Task) -> Aligned:
+    """The run that saves on a signal ends there, so another one has to go on in its place."""
+    assert task.signal
+    plan = plans.InterruptedPlan(plans.WhichSave(task.after), False, task.signal)
+    cut = launcher.run(Order("training, until the signal", task.train, task.start, plan))
+    checks.finished(launcher, task.train, replace(cut, status=None))
+    shutil.copytree(launcher.dir, cut.checkpoint, symlinks=True)
+    writes = [write for write in cut.all(SaveFound) if _files(cut.checkpoint, write)]
+    if not writes:
+        checks.fail(
+            "The train command wrote no checkpoint under {dir} after the signal, which was due "
+            f"at update {task.after}; check that it gets that far, and that it handles the signal.",
+            cut,
+        )
+    first = min(writes, key=lambda write: (write.point.update, write.point.passes))
+    files = sorted({name for write in writes for name in _files(cut.checkpoint, write)})
+    save = plans.WhichSave(first.point.update, replace(first.point, trigger=None))
+    run = _reference(launcher, task, "training, uninterrupted", save)
+    if unrepeated := Unrepeated(cut)(run):
+        if unrepeated.names == (INITIAL_WEIGHTS,) or any(map(draws_differ, cut.early, run.early)):
+            raise InputError(
+                "With --signal the audit needs two training runs that draw the same random "
+                "numbers, and these do not; seed the script, or pass --seed."
+            )
+        save = replace(save, graft=cut.folder)
+        purpose = "training, uninterrupted, from the interrupted run's weights"
+        run = _reference(launcher, task, purpose, save)
+    checks.reference(task.train, task.after, run, files)
+    return Aligned(launcher, task, run, save, files, first.location, interrupted=cut)
+
+
+def _files(folder: Path, save: SaveFound) -> list[str]:
+    written = [folder / name for name in save.files]
+    paths = [*written, *(file for path in written if path != folder for file in path.rglob("*"))]
+    return [str(p.relative_to(folder)) for p in paths if is_checkpoint(p) and not p.is_symlink()]
+
+
+def _better_save(aligned: Aligned, resumed: Run) -> int | None:
+    """The update of a save that writes what the resume looks for."""
+    reference = aligned.reference
+    if checks.read_audited_save(reference, aligned.files, resumed):
+        return None
+    audited = reference.sync.point.update
+    saves = sorted((save for save in reference.all(Saved) if save.update), key=lambda s: s.update)
+    later = [save for save in saves if save.update > audited]
+    if read := set(resumed.files):
+        earlier = [save for save in reversed(saves) if save.update < audited]
+        fitting = [save for save in later + earlier if read & set(save.files)]
+    else:
+        fitting = [save for save in later if _kinds(save.files) - _kinds(aligned.files)]
+    if reference.ended:
+        fitting = [save for save in fitting if save.update < reference.updates[-1].update]
+    return fitting[0].update if fitting else None
+
+
+def _kinds(files: list[str]) -> set[str]:
+    return {"".join(c for c in name if not c.isdigit()) for name in files}

@@ -1,0 +1,65 @@
+"""A resume as it stands before any repair, and how its suspects are presented to the user."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from trainmem.audit.alignment import Aligned
+from trainmem.audit.judging.divergence import OUTCOMES, Judge
+from trainmem.audit.outcome import Culprit
+from trainmem.audit.proving.suspects import Suspects, gather
+from trainmem.audit.running.runs import Run
+from trainmem.audit.wording.advice import Circumstances, culprit_of
+from trainmem.script.suspect import Suspect
+
+
+@dataclass(frozen=True)
+class Case:
+    aligned: Aligned
+    judge: Judge
+    resumed: Run  # with nothing put back
+    suspects: Suspects
+    always: tuple[str, ...] = ()  # put back in every trial, and never blamed
+
+    def culprit(self, suspect: Suspect, carrier: str, *, confirmed: bool) -> Culprit:
+        circumstances = Circumstances(
+            saved_at=self.aligned.saved_at,
+            read_at=self.resumed.sync.location,
+            in_background=bool(self.aligned.reference.sync.point.trigger),
+            world_size=self.resumed.world_size,
+        )
+        return culprit_of(suspect, carrier, confirmed, circumstances)
+
+    def carrier_changed(self, without: Run, repaired: Run | None = None) -> str:
+        """A plain value has no carrier of its own, so it takes the first one that it changes.
+
+        `without` is a run that lacks only this value, and `repaired` one that lacks nothing.
+        """
+        differs_anyway = self.judge.carriers(repaired) if repaired else ["rng"]
+        for carrier in self.judge.carriers(without):
+            if carrier in OUTCOMES or carrier not in differs_anyway:
+                # Everything changes the weights in the end, so that says nothing of the value.
+                return "other" if carrier == "weights" else carrier
+        return "other"
+
+    def unconfirmed(self) -> list[Culprit]:
+        """The likely causes, for when no repair has proved one."""
+        likely = [self.suspects.by_name[name] for name in self.suspects.likely]
+        # Which counter does what is unknown, unless there is nothing else to blame.
+        alone = sum(not suspect.carrier for suspect in likely) == 1 and not self.suspects.typed
+        plain = self.carrier_changed(self.resumed) if alone else "other"
+        return [self.culprit(s, s.carrier or plain, confirmed=False) for s in likely]
+
+    def without_effect(self) -> list[Culprit]:
+        """What was not restored, in a resume that agrees with the reference all the same."""
+        names = (*self.suspects.typed, *self.suspects.restarted)
+        suspects = (self.suspects.by_name[name] for name in names)
+        return [self.culprit(s, s.carrier or "other", confirmed=False) for s in suspects]
+
+
+def open_case(
+    aligned: Aligned, judge: Judge, resumed: Run, idle: Collection[str], averages: list[str]
+) -> Case:
+    """`idle` names what differs between any two runs, and `averages` the copies that move."""
+    order = "data" in judge.carriers(resumed)
+    suspects = gather(aligned.reference, resumed, idle=idle, averages=averages, order=order)
+    return Case(aligned, judge, resumed, suspects)

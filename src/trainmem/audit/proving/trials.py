@@ -1,0 +1,69 @@
+"""A trial is a resume with some suspects put back. This runs them, and keeps what they showed."""
+
+import logging
+from dataclasses import replace
+
+from trainmem.audit.judging.divergence import LONGER
+from trainmem.audit.outcome import Trial
+from trainmem.audit.proving.case import Case
+from trainmem.audit.proving.search import Outcome, Unit
+from trainmem.audit.running import checks
+from trainmem.audit.running.launcher import Order
+from trainmem.audit.running.runs import Run
+from trainmem.script.events import Repaired
+from trainmem.script.suspect import BATCH_ORDER, Suspect
+
+log = logging.getLogger(__name__)
+
+
+class Trials:
+    def __init__(self, case: Case) -> None:
+        self._case = case
+        self.table: list[Trial] = []  # as the result shows them
+        self.runs: dict[frozenset[str], Run] = {}  # by the suspects that were put back
+        self.as_repaired: dict[str, Suspect] = {}  # each as it was when it was first put back
+
+    def attempt(self, sets: list[Unit]) -> list[Outcome]:
+        runs = self._case.aligned.launcher.run_all([self._order(names) for names in sets])
+        return [self._outcome(names, run) for names, run in zip(sets, runs, strict=True)]
+
+    def _order(self, names: Unit) -> Order:
+        case = self._case
+        plan = case.judge.adapted(case.aligned.repair_plan([*names, *case.always]))
+        # Searching the checkpoint takes time, so it is done once for each suspect.
+        if set(names) - self.as_repaired.keys() - {BATCH_ORDER}:
+            plan = replace(plan, look_in=self._checkpoint_files())
+        purpose = f"resuming with {case.suspects.listed(names)} put back"
+        return case.aligned.resume(purpose, plan, case.judge.early_stop())
+
+    def _checkpoint_files(self) -> list[str]:
+        """The audited save's files, with the small ones in which scripts keep their counters."""
+        aligned = self._case.aligned
+        files = {aligned.checkpoint / name for name in (*aligned.files, *self._case.resumed.files)}
+        for folder in {file.parent for file in files}:
+            # At the top of the output folder, text files are logs and settings.
+            suffixes = ("json",) if folder == aligned.checkpoint else ("json", "txt", "yaml", "yml")
+            files.update(file for suffix in suffixes for file in folder.glob(f"*.{suffix}"))
+        return sorted(str(file) for file in files if file.suffix != ".distcp")
+
+    def _outcome(self, names: Unit, run: Run) -> Outcome:
+        checks.unbroken(self._case.aligned.task.resume, run)
+        divergence = self._case.judge.divergence(run)
+        # Fed batches cannot end a loop of the script's own where the reference's ended.
+        if divergence and divergence.names == (LONGER,) and BATCH_ORDER in names:
+            divergence = None
+        agrees = divergence is None and not run.failed
+        repaired = run.suspects(Repaired)
+        uncompared = [name for event in run.all(Repaired) for name in event.others]
+        changed = frozenset({BATCH_ORDER, *repaired, *uncompared} & set(names))
+        self.as_repaired = repaired | self.as_repaired
+        self.runs[frozenset(names)] = run
+        if changed:
+            self.runs[changed] = run
+        self.table.append(Trial(repaired=self._case.suspects.paths(names), agrees=agrees))
+        log.debug("With %s put back, the runs %s.", sorted(changed), _word(agrees, divergence))
+        return Outcome(agrees, changed)
+
+
+def _word(agrees: bool, divergence: object) -> str:
+    return "agree" if agrees else f"differ: {divergence or 'the resume fails'}"

@@ -1,0 +1,51 @@
+"""Notes beside a result, on what the audit assumed or had to leave out."""
+
+from trainmem.audit.running.runs import Run
+from trainmem.observe.discovery.limits import Reason
+from trainmem.report.text import first_few
+from trainmem.script.events import Kept
+from trainmem.state.divergence import WEIGHTS
+
+# An opaque object, such as an open file or a lock, is in every script, so only the log has those.
+_LIMITS: dict[Reason, str] = {
+    "too deep": "nested too deeply",
+    "too many objects": "too many objects, so the search stopped there",
+    "too long": "too many entries",
+    "too large": "too large",
+}
+
+
+def on_reference(reference: Run) -> list[str]:
+    return [*_in_background(reference), *_passed_over(reference), *_unmoved(reference)]
+
+
+def _in_background(reference: Run) -> list[str]:
+    if not (point := reference.sync.point).trigger:
+        return []
+    return [
+        "The checkpoint is written in the background. It was taken to hold the state after "
+        f"update {point.update}, and a writing thread was held back for one update, as a slow "
+        "disk would hold it."
+    ]
+
+
+def _passed_over(reference: Run) -> list[str]:
+    values = {
+        f"{value.path} ({_LIMITS[value.reason]})": None
+        for kept in reference.all(Kept)
+        for value in kept.passed_over
+        if value.reason in _LIMITS and (value.users or value.reason == "too many objects")
+    }
+    if not values:
+        return []
+    return [
+        f"These were not compared in full after the load: {first_few(values, 4)}. A loss there "
+        "shows only by its effect. --debug lists every value that was passed over."
+    ]
+
+
+def _unmoved(reference: Run) -> list[str]:
+    updates = reference.early[-1:] + reference.updates
+    if len(updates) > 1 and len({update.checksums[WEIGHTS] for update in updates}) == 1:
+        return ["The reference's weights never moved after the save, so agreement shows little."]
+    return []

@@ -1,0 +1,52 @@
+"""What differs between Python 3.10 and 3.14. This imports no torch."""
+
+import ctypes
+import dis
+import functools
+import inspect
+import linecache
+import sys
+from collections.abc import Iterator
+from itertools import pairwise
+from types import CodeType, FrameType
+from typing import Any
+
+
+def qualified_name(code: CodeType) -> str:
+    """Such as "Trainer.fit"."""
+    if sys.version_info >= (3, 11):
+        return code.co_qualname
+    return _names_in(code.co_filename).get((code.co_name, code.co_firstlineno), code.co_name)
+
+
+@functools.cache
+def _names_in(file: str) -> dict[tuple[str, int], str]:
+    def names(parent: CodeType, prefix: str) -> Iterator[tuple[tuple[str, int], str]]:
+        for code in filter(inspect.iscode, parent.co_consts):
+            yield (code.co_name, code.co_firstlineno), prefix + code.co_name
+            is_function = code.co_flags & inspect.CO_NEWLOCALS
+            yield from names(code, prefix + code.co_name + (".<locals>." if is_function else "."))
+
+    try:
+        return dict(names(compile("".join(linecache.getlines(file)), file, "exec"), ""))
+    except SyntaxError:  # the file has changed since it was imported
+        return {}
+
+
+def set_local(frame: FrameType, name: str, value: Any) -> None:
+    frame.f_locals[name] = value
+    if sys.version_info < (3, 13):  # until then f_locals is a copy
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+
+
+@functools.cache
+def loop_variables(code: CodeType) -> dict[int, str]:
+    """By line, the variable of each `for` statement."""
+    lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
+    instructions = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    return {
+        line: store.argval
+        for loop, store in pairwise(instructions)
+        if loop.opname == "FOR_ITER" and isinstance(store.argval, str)
+        if (line := lines.get(store.offset))
+    }

@@ -1,0 +1,61 @@
+"""The private names of torch that the observer depends on."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from trainmem.state.values import local
+
+LoaderIterator = _BaseDataLoaderIter
+# A global forward hook would not see keyword arguments, which is all that some models get.
+MODULE_CALL = (nn.Module, "_call_impl")
+_native: Any = torch._C
+# These open the file that is their first argument in C++, out of sight of Python's audit events.
+NATIVE_WRITERS = (
+    (_native.PyTorchFileWriter, "__init__"),  # torch.save, torch.export and torch.package
+    (_native.ScriptModule, "save"),
+    (_native.ScriptModule, "_save_for_mobile"),
+    (_native.ScriptFunction, "save"),
+)
+
+
+def is_traced() -> bool:
+    """Under `jit.trace`, `export` or `vmap` a tensor is a stand-in without data of its own."""
+    return (
+        bool(_native._get_tracing_state())
+        or _native._are_functorch_transforms_active()
+        or torch.compiler.is_compiling()
+    )
+
+
+def found_overflow(scaler: Any, optimizer: Any) -> bool:
+    """Between the scaler's `step` and its `update`: did it skip this optimizer's step?"""
+    state = getattr(scaler, "_per_optimizer_states", {}).get(id(optimizer), {})
+    return any(local(flag).item() for flag in state.get("found_inf_per_device", {}).values())
+
+
+def direct_tensors(modules: list[nn.Module]) -> tuple[Iterator[Any], Iterator[Any]]:
+    """The parameters and the buffers of these very modules, far faster than `parameters()`."""
+    parameters = (tensor for module in modules for tensor in module._parameters.values())
+    return parameters, (tensor for module in modules for tensor in module._buffers.values())
+
+
+def has_yielded(iterator: Any) -> bool:
+    return bool(iterator._num_yielded)
+
+
+def dataset_of(iterator: Any) -> Any:
+    return iterator._dataset
+
+
+def shard_of(whole: Tensor, like: Any) -> Tensor:
+    """The part of a whole tensor that this rank holds of the DTensor `like`."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    sizes, starts = compute_local_shape_and_global_offset(
+        like.shape, like.device_mesh, like.placements
+    )
+    return whole[tuple(slice(at, at + size) for at, size in zip(starts, sizes, strict=True))]

@@ -1,0 +1,101 @@
+"""Hooks on other people's functions, each of which has a name and can be undone."""
+
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._undo: list[tuple[str, Callable[[], object]]] = []
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, _ in self._undo]
+
+    def add(self, name: str, undo: Callable[[], object]) -> None:
+        self._undo.append((name, undo))
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()[1]()
+
+    def around(self, owner: Any, name: str, hook: Callable[..., Any]) -> None:
+        """Call `hook(original, *args, **kwargs)` in place of this function."""
+        original = getattr(owner, name)
+        active = True
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return hook(original, *args, **kwargs) if active else original(*args, **kwargs)
+
+        def deactivate() -> None:
+            nonlocal active
+            active = False  # for those who have imported the wrapper, or wrapped it again
+
+        self.replace(owner, name, wrapper, then=deactivate)
+
+    def replace(
+        self, owner: Any, name: str, value: Any, then: Callable[[], None] = lambda: None
+    ) -> None:
+        """`then` is called when this is undone."""
+        stored = vars(owner).get(name)  # None if it is inherited
+
+        def undo() -> None:
+            then()
+            if vars(owner).get(name) is not value:
+                return
+            if stored is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, stored)
+
+        setattr(owner, name, value)
+        self.add(f"{owner.__name__}.{name}", undo)
+
+    def before(self, owner: Any, name: str, action: Callable[..., None]) -> None:
+        def hook(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            action(*args, **kwargs)
+            return original(*args, **kwargs)
+
+        self.around(owner, name, hook)
+
+    def after_import(self, name: str, action: Callable[[Any], None]) -> None:
+        """Call `action(module)` once the script has imported it, which may be now."""
+        if name in sys.modules:
+            action(sys.modules[name])
+        else:
+            sys.meta_path.insert(0, finder := _AfterImport(name, action))
+            self.add(f"import {name}", finder.remove)
+
+
+class _AfterImport:
+    def __init__(self, name: str, action: Callable[[Any], None]) -> None:
+        self._name = name
+        self._action = action
+        self._searching = False
+
+    def remove(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def execute_then_act(module: Any) -> None:
+                execute(module)
+                self.remove()
+                self._action(module)
+
+            spec.loader.exec_module = execute_then_act
+        return spec

@@ -1,0 +1,150 @@
+"""Tell subscribers what the process is about to do to a file. This imports no torch.
+
+Python raises an audit event before each such call. Libraries that open files natively are hooked.
+"""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+from trainmem.observe.patches import Patches
+
+# "write" comes for every path that gets content, after whatever that does to an old file.
+Operation = Literal[
+    "read",
+    "write",
+    "append to",
+    "overwrite",
+    "truncate",
+    "rename",
+    "delete",
+    "change the mode of",
+    "change the owner of",
+    "make a hard link to",
+]
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
+_subscribers: list[Callable[[Operation, Path], None]] = []
+
+
+def subscribe(patches: Patches, subscriber: Callable[[Operation, Path], None]) -> None:
+    """Those who subscribe first are told first."""
+    _add_audit_hook()
+    _subscribers.append(subscriber)
+    patches.add("file operations", lambda: _subscribers.remove(subscriber))
+
+
+@functools.cache  # an audit hook cannot be removed, so there is one for the life of the process
+def _add_audit_hook() -> None:
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in _HANDLERS and _subscribers:
+            _HANDLERS[event](*arguments)
+
+    sys.addaudithook(hook)
+
+
+def hook_safetensors(patches: Patches) -> None:
+    def hook(library: Any) -> None:
+        patches.before(library, "serialize_file", lambda _, filename, *__, **___: write(filename))
+        patches.before(library, "safe_open", lambda filename, *_, **__: _read(filename))
+
+    patches.after_import("safetensors", hook)
+
+
+def target_of(name: Any) -> Path | None:
+    """The file that opening `name` reaches. A descriptor was seen when it was opened."""
+    if not isinstance(name, str | bytes | os.PathLike):
+        return None
+    return Path(os.path.realpath(os.fsdecode(name)))
+
+
+def write(name: Any) -> None:
+    if path := target_of(name):
+        # An empty lock file holds nothing to lose.
+        if os.path.isfile(path) and (path.suffix != ".lock" or path.stat().st_size):  # noqa: PTH113
+            _tell("overwrite", path)
+        _tell("write", path)
+
+
+def _tell(operation: Operation, path: Path | None) -> None:
+    if path is not None:
+        for subscriber in list(_subscribers):
+            subscriber(operation, path)
+
+
+def _read(name: Any) -> None:
+    _tell("read", target_of(name))
+
+
+def _open(name: Any, mode: Any, flags: int) -> None:
+    if not flags & _WRITING:
+        if not str(name).endswith((".py", ".pyc")):
+            _read(name)
+    elif flags & os.O_APPEND and not flags & os.O_TRUNC:
+        _tell("append to", target_of(name))
+        _tell("write", target_of(name))
+    elif flags & os.O_EXCL:  # fails by itself if the file exists
+        _tell("write", target_of(name))
+    else:
+        write(name)
+        if not flags & os.O_TRUNC:
+            _read(name)
+
+
+def _change(operation: Operation, name: Any, folder: int | None = None) -> None:
+    entry = _open_file(name) if isinstance(name, int) else _entry(name, folder)
+    if (path := Path(os.path.realpath(entry))).is_file() or path.is_dir():
+        _tell(operation, path)
+
+
+def _rename(source: Any, target: Any, source_folder: int, target_folder: int) -> None:
+    _tell("rename", _entry(source, source_folder))
+    _tell("overwrite", _entry(target, target_folder))
+    _tell("write", _entry(target, target_folder))
+
+
+def _mkdir(name: Any, mode: int, folder: int) -> None:
+    if not (path := _entry(name, folder)).exists():
+        _tell("write", path)
+
+
+def _remove(name: Any, folder: int | None = None) -> None:
+    _tell("delete", _entry(name, folder))
+
+
+def _link(source: Any, target: Any, source_folder: int, target_folder: int) -> None:
+    _tell("make a hard link to", _entry(source, source_folder))
+    _tell("write", _entry(target, target_folder))
+
+
+def _entry(name: Any, folder: int | None) -> Path:
+    """The directory entry itself, which may be a link, relative to an open folder if given."""
+    path = Path(os.fsdecode(name))
+    if folder is not None and folder >= 0:
+        path = _open_file(folder) / path
+    return Path(os.path.normpath(Path(os.path.realpath(path.parent), path.name)))
+
+
+def _open_file(descriptor: int) -> Path:
+    if sys.platform == "darwin":
+        import fcntl
+
+        return Path(os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024))).strip("\0"))
+    return Path(f"/proc/self/fd/{descriptor}")
+
+
+_HANDLERS: dict[str, Callable[..., None]] = {
+    "open": _open,
+    "os.rename": _rename,
+    "os.remove": _remove,
+    "shutil.rmtree": _remove,
+    "os.rmdir": _remove,
+    "os.truncate": lambda name, length: _change("truncate", name),
+    "os.chmod": lambda name, mode, folder: _change("change the mode of", name, folder),
+    "os.chown": lambda name, *ids: _change("change the owner of", name, ids[-1]),
+    "os.mkdir": _mkdir,
+    "os.symlink": lambda source, path, folder: _tell("write", _entry(path, folder)),
+    "os.link": _link,
+}

@@ -1,0 +1,76 @@
+"""Which of the files that the training thread writes are a checkpoint, and which lines save it."""
+
+from pathlib import Path
+
+from trainmem.checkpoints.formats import is_checkpoint
+from trainmem.observe.discovery.frames import users_line
+from trainmem.observe.listener import Listener
+from trainmem.observe.tracking.background import BackgroundSaves
+from trainmem.observe.tracking.places import Save, SavePoint
+from trainmem.observe.tracking.save_block import SaveBlock
+from trainmem.observe.tracking.thread import TrainingThread
+from trainmem.observe.tracking.updates import UpdateTracker
+
+
+class SaveTracker:
+    def __init__(self, thread: TrainingThread, updates: UpdateTracker, listener: Listener) -> None:
+        self._thread = thread
+        self._updates = updates
+        self._listener = listener
+        self.background = BackgroundSaves(thread)
+        self.locating = True  # whether to find the lines that save, which takes time
+        self._forget()
+
+    def _forget(self) -> None:
+        # The paths written since the last training pass, each with the user's line that wrote it.
+        self._touched: dict[Path, str | None] = {}
+        self._written_after: dict[Path, int] = {}  # the update
+        self._block = SaveBlock()
+
+    @property
+    def here(self) -> SavePoint:
+        count = self._updates.count
+        earlier = [path for path, update in self._written_after.items() if update < count]
+        return SavePoint(count, self._updates.passes, bool(self._checkpoints(earlier)))
+
+    def on_write(self, path: Path) -> None:
+        if self._thread.is_current():
+            self._written_after.setdefault(path, self._updates.count)
+            if path not in self._touched:
+                self._touched[path] = users_line() if self.locating else None
+            if self.locating:
+                self._block.see_write(path)
+        elif self._thread.in_this_process:
+            self.background.paths.add(path)
+        self._listener.on_write(path)
+
+    def on_call(self, call: str) -> None:
+        thread = self._thread
+        if thread.identity and thread.is_current() and not thread.nesting.inside:
+            with thread.unobserved():
+                if self.locating:
+                    self.background.on_call(call, self.here)
+                self._listener.on_hand_off(call)
+
+    def pending(self) -> list[Path]:
+        """The checkpoint files that were written since the last training pass."""
+        return self._checkpoints(list(self._touched))
+
+    def _checkpoints(self, paths: list[Path]) -> list[Path]:
+        # A folder that was made, or renamed into place, stands for the files in it.
+        folders = [path for path in paths if path.is_dir() and not path.is_symlink()]
+        files = {*paths, *(path for folder in folders for path in folder.rglob("*"))}
+        files -= self.background.paths
+        return sorted(path for path in files if is_checkpoint(path) and not path.is_symlink())
+
+    def report(self) -> None:
+        if not self._touched:
+            return
+        save = None
+        if files := self.pending():
+            lines = [line for path, line in self._touched.items() if path in files]
+            location = next(filter(None, [*lines, *self._touched.values()]), None)
+            save = Save(self.here, files, location, self._block.locate(files))
+        self._forget()
+        if save:
+            self._listener.on_save(save)

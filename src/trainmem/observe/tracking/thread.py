@@ -1,0 +1,57 @@
+"""Which thread trains, and whether it is now in the script's own code or in the observer's."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+
+class _Nesting(threading.local):
+    inside = False  # a module call, a backward pass or the observer's own work
+    in_observer = False
+
+
+class TrainingThread:
+    def __init__(self, on_error: Callable[[Exception], None]) -> None:
+        self.on_error = on_error
+        self.nesting = _Nesting()
+        self.identity: tuple[int, int] | None = None  # process and thread, once one has trained
+        self.finished = False  # nothing more is to be observed
+
+    def unobserved(self) -> "_Unobserved":
+        """A block for our own work. An error ends the block, and never reaches the script."""
+        return _Unobserved(self)
+
+    @property
+    def in_this_process(self) -> bool:
+        """False in a process that was forked from the one that trains."""
+        return self.identity is not None and self.identity[0] == os.getpid()
+
+    def is_current(self) -> bool:
+        """Until one has trained, any thread may be it, except that of a data worker."""
+        if self.identity is None:
+            return get_worker_info() is None and not self.finished
+        return self.identity == (os.getpid(), threading.get_ident()) and not self.finished
+
+    def claim(self) -> None:
+        """Take the running thread for the one that trains."""
+        if not self.in_this_process:
+            self.identity = (os.getpid(), threading.get_ident())
+
+
+class _Unobserved:
+    def __init__(self, thread: TrainingThread) -> None:
+        self._thread = thread
+
+    def __enter__(self) -> None:
+        nesting = self._thread.nesting
+        self._before = (nesting.inside, nesting.in_observer)
+        nesting.inside = nesting.in_observer = True
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: Any) -> bool:
+        if isinstance(error, Exception):
+            self._thread.on_error(error)
+        self._thread.nesting.inside, self._thread.nesting.in_observer = self._before
+        return isinstance(error, Exception)

@@ -1,0 +1,167 @@
+"""Turn forward passes, backward passes and optimizer steps into one record for each update."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainmem.observe.compat import pytorch
+from trainmem.observe.frameworks import only_creates_slots
+from trainmem.observe.listener import Listener
+from trainmem.observe.tracking import passes
+from trainmem.observe.tracking.places import Site
+from trainmem.observe.tracking.records import UpdateRecord
+from trainmem.observe.tracking.thread import TrainingThread
+from trainmem.state.optimizers import held_parameters
+from trainmem.state.values import local
+
+
+class UpdateTracker:
+    """`going_on` is called whenever training goes on, before the listener hears of it."""
+
+    def __init__(
+        self, thread: TrainingThread, listener: Listener, going_on: Callable[[], None]
+    ) -> None:
+        self._thread = thread
+        self._listener = listener
+        self._going_on = going_on
+        self.count = 0  # of updates
+        self.passes = 0  # that trained, since the last update
+        self.module_calls = 0  # from outside any module, with or without gradients
+        self.clearings = 0  # calls of zero_grad that came before their update's step
+        # A pass trains if it comes from a site from which an earlier one got a gradient.
+        self.sites: list[Site] = []
+        self.sites_at_step = 0  # how many were known at the last update's step
+        self.learns_sites = True
+        self.checks_sites = True  # it takes time; without it, any pass with gradients counts
+        self.record = UpdateRecord()
+        self._stepped: set[int] = set()  # the first parameter of each optimizer in this update
+        self._scaled: tuple[Any, Any] = (None, None)  # the last loss, with its scale and without
+        self._started = False
+
+    def call(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        nesting = self._thread.nesting
+        if nesting.inside:
+            return original(module, *args, **kwargs)
+        begun = None
+        if torch.is_grad_enabled() and self._thread.is_current() and not pytorch.is_traced():
+            with self._thread.unobserved():
+                begun, (args, kwargs) = self._begin_pass(module, (args, kwargs))
+        nesting.inside = True
+        try:
+            output = original(module, *args, **kwargs)
+        finally:
+            nesting.inside = False
+        self.module_calls += 1
+        if begun:
+            with self._thread.unobserved():
+                if begun.await_gradient(output):
+                    self.record.passes.append(begun)
+        return output
+
+    def _begin_pass(self, module: nn.Module, inputs: Any) -> tuple[passes.Pass, Any]:
+        self.close()
+        locate = self.checks_sites
+        begun = passes.begin(module, inputs, locate=locate)
+        if not locate or passes.is_known(begun.site, self.sites):
+            replaced = self._on_training_pass(module, inputs)
+            if replaced is not inputs:
+                inputs = replaced
+                begun = passes.begin(module, inputs, locate=locate)
+        self.record.add_pass(begun)
+        return begun, inputs
+
+    def _on_training_pass(self, module: nn.Module | None, inputs: Any) -> Any:
+        self._going_on()
+        inputs = self._listener.before_pass(module, inputs)
+        self.passes += 1
+        return inputs
+
+    def scale(self, original: Any, scaler: Any, outputs: Any) -> Any:
+        self._scaled = (original(scaler, outputs), outputs)
+        return self._scaled[0]
+
+    def backward(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        thread = self._thread
+        if thread.nesting.inside or not thread.is_current():
+            return original(*args, **kwargs)
+        with thread.unobserved():
+            self._before_backward(args[0] if args else kwargs.get("tensors"))
+        thread.nesting.inside = True  # activation checkpointing calls modules again
+        try:
+            return original(*args, **kwargs)
+        finally:
+            thread.nesting.inside = False
+            if self.learns_sites:
+                with thread.unobserved():
+                    passes.mark_depths(self.record.passes)
+
+    def _before_backward(self, loss: Any) -> None:
+        self.close()
+        if not self.sites and (self.count or not self.record.passes):
+            self._on_training_pass(None, ())  # a script that calls no module
+        self._start()
+        self._listener.before_backward(loss)
+        scaled, unscaled = self._scaled
+        self._scaled = (None, None)
+        loss = unscaled if loss is scaled else loss
+        if isinstance(loss, Tensor) and loss.numel() == 1:
+            self.record.losses.append(local(loss).detach())
+
+    def on_zero_grad(self, *_: Any, **__: Any) -> None:
+        record = self.record
+        if not self._thread.nesting.inside and not record.optimizers and self._thread.is_current():
+            self.clearings += 1
+            # A pass that has had its backward pass has just lost its gradient.
+            record.passes = [begun for begun in record.passes if not begun.depth]
+
+    def scaler_step(
+        self, original: Any, scaler: Any, optimizer: Any, *rest: Any, **named: Any
+    ) -> Any:
+        result = original(scaler, optimizer, *rest, **named)
+        skipped = False
+        with self._thread.unobserved():
+            skipped = pytorch.found_overflow(scaler, optimizer)
+        if skipped:
+            self.stepped(optimizer)
+            self.record.skipped = True
+        return result
+
+    def stepped(self, optimizer: Any) -> None:
+        if self._thread.nesting.in_observer:
+            return
+        with self._thread.unobserved():
+            if not self.record.losses and only_creates_slots(optimizer):
+                return
+            self._start()
+            # An update lasts until some parameters are stepped again, so that a wrapper and its
+            # inner optimizer, or the two optimizers of a GAN, make one.
+            first = {id(parameter) for parameter in held_parameters(optimizer)[:1]}
+            again = not self._stepped or first <= self._stepped
+            if begins_update := again and not self.record.optimizers:
+                self.sites_at_step = len(self.sites)
+                self.count += 1
+                self.passes = 0
+                self._stepped = set()
+            self._stepped |= first
+            self._listener.on_step(optimizer, begins_update)
+            self.record.add_step(optimizer)
+
+    def _start(self) -> None:
+        if not (self._started and self._thread.in_this_process):
+            self._started = True
+            self._thread.claim()
+            self._going_on()
+            self._listener.on_start(self.record)
+
+    def close(self) -> None:
+        """End the record. Not at the step itself: wrappers and averages do their part after it."""
+        record = self.record
+        if not record.optimizers:
+            return
+        self.record = record.following()
+        for begun in record.passes if self.learns_sites else ():
+            if begun.reached and begun.site_in_step not in self.sites:
+                self.sites.append(begun.site_in_step)
+        self._listener.on_update(record)

@@ -1,0 +1,121 @@
+"""What the audit asks of one run. Each kind of run has a plan of its own."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trainmem.observe.tracking.places import Block, Line, SavePoint, Site
+from trainmem.script.protocol import Message
+
+MergeLines = list[Line | None]  # by rank
+
+
+@dataclass(frozen=True)
+class Options(Message):
+    """The user's choices, which hold for every run. `audit_resume` explains them."""
+
+    cwd: str = "."
+    timeout: float = 600
+    seed: int | None = None
+    deterministic: bool = False
+    repair: bool = True
+    thorough: bool = False
+    impact: bool = False
+    debug: str | None = None
+
+
+@dataclass(frozen=True)
+class WhichSave(Message):
+    """How a training run gets to the audited save."""
+
+    after: int = 1  # the least update that it may follow
+    point: SavePoint | None = None  # if an earlier run has found it
+    sites: list[Site] = field(default_factory=list)  # where training is known to call a module
+    graft: str | None = None  # the folder of a run whose weights and moments to go on from
+
+
+@dataclass(frozen=True)
+class Baseline(Message):
+    """The reference that a run is compared with."""
+
+    folder: str  # has its snapshot at the sync point
+    updates: int  # to compare after that
+    ends: bool  # whether the reference ended there by itself
+
+
+@dataclass(frozen=True)
+class TrainingPlan(Message):
+    save: WhichSave
+    keep_checkpoint: bool
+
+
+@dataclass(frozen=True)
+class ReferencePlan(TrainingPlan):
+    steps: int | None  # stop this many updates after the save
+
+
+@dataclass(frozen=True)
+class RepeatPlan(TrainingPlan):
+    baseline: Baseline
+    merge_lines: MergeLines
+    keep_details: bool  # the snapshot at the merge line, and the gradients
+    keep_batches: bool
+
+
+@dataclass(frozen=True)
+class InterruptedPlan(TrainingPlan):
+    signal: int  # to send after update `save.after`
+
+
+@dataclass(frozen=True)
+class UndoneSavePlan(TrainingPlan):
+    baseline: Baseline
+    block: Block
+    update: int  # after which the block runs
+    only: str | None  # the one suspect to undo, if not all
+
+
+@dataclass(frozen=True)
+class ResumingPlan(Message):
+    baseline: Baseline
+    functions: list[str]  # those that hold the training loop
+    sites: list[Site]
+
+
+@dataclass(frozen=True)
+class ResumePlan(ResumingPlan):
+    """The resume as it is."""
+
+
+@dataclass(frozen=True)
+class RepairPlan(ResumingPlan):
+    details: str  # the folder of the run that kept them
+    merge_lines: MergeLines
+    repair: list[str] = field(default_factory=list)  # the suspects to put back
+    look_in: list[str] = field(default_factory=list)  # the files in which to look for their values
+    replay: int = 0  # updates for which to take the reference's gradients
+    averages: list[str] = field(default_factory=list)  # the paths of those that move
+    redraw: int | None = None  # a seed for the global generators at the sync point
+
+
+Plan = TrainingPlan | ResumingPlan
+
+
+@dataclass(frozen=True)
+class Launch(Message):
+    """All that a watched process is told."""
+
+    plan: Plan
+    options: Options
+    seed: int | None  # a resume gets another one than training
+    scratch: str  # everything under it may be written
+    dir: str  # what {dir} stands for
+    out: str  # this run's own folder
+    host: str  # the machine that the audit runs on
+    knows_dir: bool  # whether the command or its working folder mention {dir}
+
+    def file(self, name: str) -> Path:
+        return Path(self.out, name)
+
+    def names(self, paths: list[Path]) -> list[str]:
+        """As the user knows them: relative to {dir}."""
+        return [str(path.relative_to(self.dir)) for path in paths]

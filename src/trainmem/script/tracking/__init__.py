@@ -1,1 +1,0 @@
-"""Follow the script's updates, saves and loads."""

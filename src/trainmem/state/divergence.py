@@ -1,0 +1,56 @@
+"""Checksums by update, as a record and an audit both keep them, and where two series first differ.
+
+A checksum's name is "carrier:owner", such as "weights:model". This imports no torch.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+from trainmem.state.carriers import INPUTS, ORDER
+
+Checksums = dict[str, str]
+BATCH = "data:batch"
+RNG = "rng:torch"
+SCHEDULE = "schedule:optimizer"
+WEIGHTS = "weights:model"
+BUFFERS = "buffers:model"
+SKIPPED = "scaler:skipped"  # "True" if a scaler skipped the update
+_CAUSES_FIRST = (*INPUTS, "scaler", *ORDER)
+
+
+@dataclass(frozen=True)
+class Divergence:
+    index: int  # of the first compared update that differs
+    names: tuple[str, ...]  # of what differs there, the likeliest cause first
+
+
+def carrier_of(name: str) -> str:
+    carrier = name.partition(":")[0]
+    return carrier if carrier in ORDER else "other"
+
+
+def average_name(path: str, access_path: int) -> str:
+    """An average has a checksum for each way in which the script reaches it."""
+    return f"average:{path}#{access_path}"
+
+
+def average_path(name: str) -> str:
+    return name.partition(":")[2].rpartition("#")[0]
+
+
+def differing(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]:
+    """The names that both have, with other checksums."""
+    return [name for name, value in first.items() if second.get(name, value) != value]
+
+
+def by_cause(names: Iterable[str]) -> tuple[str, ...]:
+    """What an update reads comes before what it computes."""
+    return tuple(sorted(set(names), key=lambda name: (_CAUSES_FIRST.index(carrier_of(name)), name)))
+
+
+def first_divergence(differences: Iterable[Collection[str]], start: int = 0) -> Divergence | None:
+    """From the names that differ at each update. The first of those updates has index `start`."""
+    for index, names in enumerate(differences, start):
+        if names:
+            return Divergence(index, by_cause(names))
+    return None
