@@ -14,7 +14,7 @@ from trainmem.engines.loop import LoopEngine
 from trainmem.state.carriers import WIRING
 from trainmem.state.optimizers import held_parameters
 from trainmem.state.rng import reseed
-from trainmem.state.snapshot import State
+from trainmem.state.snapshot import State, read_all
 from trainmem.state.values import tensors
 
 _TABLES = ("_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
@@ -49,7 +49,7 @@ def edited(loop: LoopEngine, function: Callable[[Learner], Any], seed: int) -> E
                 f"it alters the Learner's {changed[0]}, which all branches share; {_IN_PLACE}"
             )
         # New adapters, for it may have built a new optimizer or scheduler of the same class.
-        live = {key: v for a in loop.new_adapters() for key, v in a.read().items()}
+        live = read_all(loop.new_adapters())
         unfrozen = {k: v for k, v in live.items() if k in base or k.carrier != "weights"}
         saved = checkpoint_bytes(base) - checkpoint_bytes(unfrozen)
         values = {key: _like(base.get(key), value) for key, value in live.items()}

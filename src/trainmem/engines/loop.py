@@ -26,7 +26,7 @@ from trainmem.state.compare import identical
 from trainmem.state.frozen import FrozenAdapter
 from trainmem.state.optimizers import OptimizerAdapter, with_modes
 from trainmem.state.rng import generator_adapters, reseed, seed_for
-from trainmem.state.snapshot import Adapter, State, capture, restore
+from trainmem.state.snapshot import Adapter, State, capture, read_all, restore
 from trainmem.state.storage import Place
 from trainmem.state.values import tensors
 from trainmem.stats.excess import PARTS
@@ -183,8 +183,7 @@ class LoopEngine(Engine):
         """Does scoring change the state, as a loss that fills a queue does?"""
         self.load(self.base)
         self._scores([scorer])
-        live = {key: value for adapter in self.adapters for key, value in adapter.read().items()}
-        return bool(self.base.differences(State({**live, SKIPPED: 0})))
+        return bool(self.base.differences(State({**read_all(self.adapters), SKIPPED: 0})))
 
     def seeded_batch(self, step: Step, draw: Draw) -> Any:
         """Keyed by step, so that batches of other shapes do not shift later dropout masks."""

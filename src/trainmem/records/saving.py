@@ -21,7 +21,7 @@ from trainmem.state.inventory import Inventory, helper_adapters, numbered
 from trainmem.state.objects import StateDictAdapter
 from trainmem.state.ranks import rank_and_count
 from trainmem.state.rng import generator_adapters
-from trainmem.state.snapshot import Adapter, restore
+from trainmem.state.snapshot import Adapter, read_all, restore
 from trainmem.state.values import copied
 
 if TYPE_CHECKING:
@@ -56,11 +56,11 @@ def save_state(path: str | Path, learner: "Learner", *, data: Any = None, **valu
     """
     path, inventory = Path(path), _inventory(learner)
     wrappers = distributing(inventory.optimizers)
-    state = _read([*_adapters(inventory, data), *generator_adapters(inventory.generators)])
+    state = read_all([*_adapters(inventory, data), *generator_adapters(inventory.generators)])
     state = {key: value for key, value in state.items() if not is_bookkeeping(key, wrappers)}
     state |= inventory.frozen | {Key("other", _VALUES, name): v for name, v in values.items()}
     encode = Encoder(inventory.parameter_names)
-    helpers = _read(helper_adapters(inventory.helpers))
+    helpers = read_all(helper_adapters(inventory.helpers))
     entries = []
     for key, value in state.items():
         try:
@@ -104,7 +104,7 @@ def restore_state(path: str | Path, learner: "Learner", *, data: Any = None) -> 
     file = rank_files.file_to_restore(Path(path), *rank_and_count())
     inventory = _inventory(learner)
     adapters = _adapters(inventory, data)
-    live = _read(inventory.adapters) | inventory.frozen
+    live = read_all(inventory.adapters) | inventory.frozen
     parameters, placement = dict(inventory.model.named_parameters()), Placement(inventory, live)
     saved = read_state(file, lambda name: parameters.get(name, name), placement.on_reading)
     _check_parts(file, saved.header.parts, _parts(learner, data))
@@ -115,7 +115,9 @@ def restore_state(path: str | Path, learner: "Learner", *, data: Any = None) -> 
     kept = {k: v for k, v in live.items() if callable(v) and k not in state}
     kept |= {key: value for key, value in live.items() if is_bookkeeping(key, wrappers)}
     # A file from an earlier release has no helpers, which then stay as they are.
-    kept |= {k: v for k, v in _read(helper_adapters(inventory.helpers)).items() if k not in state}
+    kept |= {
+        k: v for k, v in read_all(helper_adapters(inventory.helpers)).items() if k not in state
+    }
     restore(adapters, state | placement.beside_parameters(state) | kept)
     for key, parameter in inventory.frozen.items():
         write_into(parameter, state[key])
@@ -153,10 +155,6 @@ def _inventory(learner: "Learner") -> Inventory:
             "without a backward pass; call reshard() on it first, on every rank."
         )
     return inventory
-
-
-def _read(adapters: list[Adapter]) -> dict[Key, Any]:
-    return {key: value for adapter in adapters for key, value in adapter.read().items()}
 
 
 def _adapters(inventory: Inventory, data: Any) -> list[Adapter]:

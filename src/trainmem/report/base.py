@@ -17,8 +17,10 @@ if TYPE_CHECKING:
 class BaseResult(ABC):
     """A subclass gives its findings, its evidence and its JSON. The text and the page follow."""
 
-    @abstractmethod
-    def _title(self) -> str: ...
+    title: str
+
+    def _title(self) -> str:
+        return self.title
 
     @abstractmethod
     def _findings_and_cautions(self) -> tuple[Sequence[Finding], Sequence[str]]: ...

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 
 
-def counted(count: int, noun: str, plural: str = "") -> str:
+def counted(count: int, noun: str) -> str:
     """Such as "1 update" or "3,000 updates"."""
-    return f"1 {noun}" if count == 1 else f"{count:,} {plural or noun + 's'}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def listed(names: Iterable[str]) -> str:

@@ -39,8 +39,6 @@ class Table(NamedTuple):
 class Report(BaseResult):
     """Prints, saves and plots. `frame` has the raw measurements, `summary` their intervals."""
 
-    title: str
-
     def __init__(self, frame: pd.DataFrame, manifest: dict[str, Any]) -> None:
         self.frame, self.manifest = frame, manifest
 
@@ -60,9 +58,6 @@ class Report(BaseResult):
     @abstractmethod
     def brief(self) -> pd.DataFrame:
         """The part of the summary that is printed."""
-
-    def _title(self) -> str:
-        return self.title
 
     def _findings_and_cautions(self) -> tuple[list[Finding], list[str]]:
         return self.findings(), self.cautions()
@@ -202,7 +197,7 @@ class Result(Report):
             table["noise_floor"] = table["metric"].map(self.noise_floor)
         return table
 
-    def phrase(self, row: Any, metric: str | None = None, signed: bool = True) -> str:
+    def phrase(self, row: Any, signed: bool = True) -> str:
         """A figure with its interval and, if there is one, the noise floor."""
         text = number(row["mean"], signed)
         notes = []
@@ -210,9 +205,9 @@ class Result(Report):
             notes.append(f"in every {self.unit}")
         elif not math.isnan(row["low"]):
             low = row["low"] if signed else max(row["low"], 0)  # no distance is negative
-            kind = "rough interval" if (metric or self.metric) == "js" else "95% interval"
+            kind = "rough interval" if self.metric == "js" else "95% interval"
             notes.append(f"{kind} {number(low, signed)} to {number(row['high'], signed)}")
-        if floor := self.noise_floor.get(metric or self.metric):
+        if floor := self.noise_floor.get(self.metric):
             notes.append(f"noise floor {number(floor, False)}")
         return f"{text} ({'; '.join(notes)})" if notes else text
 
@@ -244,9 +239,9 @@ class Result(Report):
     def _count(rows: pd.DataFrame) -> int:
         return len(np.unique(_repeat_numbers(rows)))
 
-    def unsound(self, rows: pd.DataFrame, column: str | None = None) -> str:
+    def unsound(self, rows: pd.DataFrame) -> str:
         """Why these rows support no verdict, or ""."""
-        if 2 * rows[column or self.value].isna().sum() > len(rows):
+        if 2 * rows[self.value].isna().sum() > len(rows):
             return "most repeats were not finite"
         if "stalled" in rows and 2 * (rows["stalled"] != "").sum() >= len(rows):
             return f"{self.phase} left the weights unchanged: {rows['stalled'].max()}"

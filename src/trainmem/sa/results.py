@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -27,7 +27,6 @@ def point_text(point: Any) -> str:
 class Result(BaseResult):
     """A finding in plain words, then a table; as text, as JSON or as a page."""
 
-    title: ClassVar[str]
     cautions: list[str]
 
     @abstractmethod
@@ -52,9 +51,6 @@ class Result(BaseResult):
         import pandas as pd
 
         return pd.DataFrame(self._rows())
-
-    def _title(self) -> str:
-        return self.title
 
     def _findings_and_cautions(self) -> tuple[Sequence[Finding], Sequence[str]]:
         return self.findings, self.cautions

@@ -27,7 +27,7 @@ from trainmem.state.optimizers import (
     nested,
 )
 from trainmem.state.rng import global_generators, reseed
-from trainmem.state.snapshot import Adapter, restore
+from trainmem.state.snapshot import Adapter, read_all, restore
 from trainmem.state.values import SCALARS, copied, map_leaves
 
 _FACTORY = (
@@ -93,8 +93,7 @@ class OptimizerReset:
 
     def _read(self, optimizer: Any) -> dict[Key, Any]:
         names = {id(parameter): name for name, parameter in self.adapter.parameters.items()}
-        adapter = OptimizerAdapter(optimizer, self.adapter.owner, names)
-        return {k: v for a in _with_helpers(adapter) for k, v in a.read().items()}
+        return read_all(_with_helpers(OptimizerAdapter(optimizer, self.adapter.owner, names)))
 
     def _new(self, fields: Collection[str] | None = None, **guesses: Any) -> Any:
         if fields is None:

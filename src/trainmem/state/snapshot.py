@@ -61,10 +61,15 @@ class State(Mapping[Key, Any]):
         return differing(self._values, other._values)
 
 
+def read_all(adapters: Iterable[Adapter]) -> dict[Key, Any]:
+    """The current values, without a copy."""
+    return {key: value for adapter in adapters for key, value in adapter.read().items()}
+
+
 def capture(adapters: Iterable[Adapter], copy: Callable[[Any], Any] = copied) -> State:
     # Under inference mode a copy would be an inference tensor, and crash the next step.
     with torch.inference_mode(False):
-        return State(copy({key: value for a in adapters for key, value in a.read().items()}))
+        return State(copy(read_all(adapters)))
 
 
 def restore(adapters: Iterable[Adapter], state: Mapping[Key, Any]) -> None:

@@ -23,6 +23,8 @@ FORMAT = 1
 class StreamResult(Statistics, BaseResult):
     """Print it for the findings. `to_dict()` holds every number, under the user's labels."""
 
+    title = "Memory in a stream"
+
     @property
     def findings(self) -> list[Finding]:
         return findings.findings(self)
@@ -30,9 +32,6 @@ class StreamResult(Statistics, BaseResult):
     @property
     def cautions(self) -> list[str]:
         return findings.cautions(self)
-
-    def _title(self) -> str:
-        return "Memory in a stream"
 
     def _findings_and_cautions(self) -> tuple[Sequence[Finding], Sequence[str]]:
         return self.findings, self.cautions

@@ -23,6 +23,7 @@ _PARTS = {1.0: "the whole log", 0.5: "the last half", 0.25: "the last quarter"}
 class SeriesResult(Summary, BaseResult):
     """Print it for the findings. Times are counted in logged values."""
 
+    title = "Memory in a numeric log"
     series: Series
     settings: dict[str, Any]
 
@@ -119,9 +120,6 @@ class SeriesResult(Summary, BaseResult):
                 "seeds may settle elsewhere."
             )
         return Finding(question, f"{mean}, with 95% interval {low} to {high}.", detail)
-
-    def _title(self) -> str:
-        return "Memory in a numeric log"
 
     def _findings_and_cautions(self) -> tuple[Sequence[Finding], Sequence[str]]:
         return self.findings, self.cautions
