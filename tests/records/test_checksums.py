@@ -81,6 +81,8 @@ class Slotted:
         raise AssertionError("A checksum runs none of the object's code.")
 
 
-def test_checksums_of_objects_are_the_same_on_every_python():
+def test_checksums_of_objects_are_the_same_on_every_python(monkeypatch):
+    for kind in (Batch, Slotted):  # a checksum covers this name, which pytest chooses
+        monkeypatch.setattr(kind, "__module__", "train")
     objects = [Batch(1), SimpleNamespace(a=2), Slotted(), object()]
-    assert checksum(objects) == "0928f1b1d5054c95+8d09d5a088a1454d"
+    assert checksum(objects) == "e1b5ed926c39f5f3+8d09d5a088a1454d"

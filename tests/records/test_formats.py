@@ -34,7 +34,7 @@ def test_a_stored_state_and_its_record_continue_like_an_unbroken_run(tmp_path, v
     ("fault", "carrier"),
     [
         (lambda learner: learner.extras["sampler"].load_state_dict({"at": 7}), "data"),
-        (lambda learner: learner.extras["noise"].gauss(), "rng"),
+        (lambda learner: learner.extras["noise"].gauss(0, 1), "rng"),
         (lambda learner: learner.model.seen.fill_(7), "buffers"),
     ],
 )

@@ -20,7 +20,7 @@ def rebuilt(optimizer: Any, fields: Collection[str], guesses: Mapping[str, Any])
 
     `guesses` stand in for arguments that cannot be read, which otherwise take their defaults.
     """
-    kind = type(optimizer)
+    kind: Any = type(optimizer)
     first, named, takes_more = constructor_of(kind)
     known = {**guesses, **_stored(optimizer)}
     arguments = {name: known[name] for name in named if name in known}
@@ -46,12 +46,13 @@ def rebuilt(optimizer: Any, fields: Collection[str], guesses: Mapping[str, Any])
 
 def unread_defaults(optimizer: Any) -> dict[str, Any]:
     """The default of each optional argument that is not stored under its own name."""
-    return {
-        name: default
-        for each in nested(optimizer)
-        for name, default in constructor_of(type(each)).named.items()
-        if default is not inspect.Parameter.empty and name not in _stored(each)
-    }
+    unread = {}
+    for layer in nested(optimizer):
+        kind: Any = type(layer)
+        for name, default in constructor_of(kind).named.items():
+            if default is not inspect.Parameter.empty and name not in _stored(layer):
+                unread[name] = default
+    return unread
 
 
 def _stored(optimizer: Any) -> dict[str, Any]:

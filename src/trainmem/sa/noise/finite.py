@@ -228,9 +228,10 @@ def imprinted(
     place = {word: int(kernel) * size + word[-1] for word, kernel in chosen.items()}
     place |= {word: count * size + index for index, word in enumerate(openings)}
     pairs = np.arange(count * size)
+    extended = [[(*word, symbol) for symbol in range(size)] for word in openings]
     successor = np.array(
         [pair // size * size + np.arange(size) for pair in pairs]
-        + [[place[(*word, symbol)] for symbol in range(size)] for word in openings]
+        + [[place[word] for word in words] for words in extended]
     )
     latest = np.array([word[-1] for word in openings], dtype=np.int64)
     rows, symbols = np.append(pairs, before * size + latest), np.append(pairs % size, latest)
