@@ -5,9 +5,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
 
-from trainmem.engines.learner import Learner
+from trainmem.engines.learner import Learner, all_modules
 from trainmem.engines.live import attributes_restored, measuring
 from trainmem.engines.loop import LoopEngine
 from trainmem.engines.one_rank import on_one_rank
@@ -32,9 +31,9 @@ def borrowed(
         stack.enter_context(torch.enable_grad())
         stack.enter_context(_outside_autocast(learner.device.type))
         stack.enter_context(preserved(learner.generators))
-        stack.enter_context(attributes_restored(_all_modules(learner)))
+        stack.enter_context(attributes_restored(all_modules(learner)))
         stack.enter_context(measuring())
-        remarks = stack.enter_context(on_one_rank(learner, _all_modules(learner)))
+        remarks = stack.enter_context(on_one_rank(learner, all_modules(learner)))
         stack.enter_context(loader_preserved(learner.data))
         engine = LoopEngine(learner, sample)
         stack.callback(engine.restore_base)
@@ -47,10 +46,6 @@ def borrowed(
         engine.probe, engine.first_reading = engine.examine(probe)
         yield engine
         engine.frozen.check()
-
-
-def _all_modules(learner: Learner) -> list[nn.Module]:
-    return [child for module in learner.modules.values() for child in module.modules()]
 
 
 @contextmanager

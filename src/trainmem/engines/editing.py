@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trainmem.engines.learner import Learner
+from trainmem.engines.learner import Learner, all_modules
 from trainmem.engines.live import attributes_restored
 from trainmem.engines.loop import LoopEngine
 from trainmem.state.carriers import WIRING
 from trainmem.state.optimizers import held_parameters
 from trainmem.state.rng import reseed
 from trainmem.state.snapshot import State, read_all
-from trainmem.state.values import tensors
+from trainmem.state.values import byte_count
 
 _TABLES = ("_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
 _IN_PLACE = "change the weights, the optimizer's state or its groups in place"
@@ -66,7 +66,7 @@ def edited(loop: LoopEngine, function: Callable[[Learner], Any], seed: int) -> E
 
 def checkpoint_bytes(state: Any) -> int:
     kept = [value for key, value in state.items() if key.carrier not in ("gradients", WIRING)]
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors(kept))
+    return byte_count(kept)
 
 
 def _like(before: Any, value: Any) -> Any:
@@ -77,7 +77,7 @@ def _like(before: Any, value: Any) -> Any:
 def _make_up(learner: Learner) -> dict[str, Any]:
     """All that a state does not hold, and so no branch can have of its own."""
     rebuilt = ("optimizers", "schedulers", "scaler")
-    modules = [module for root in learner.modules.values() for module in root.modules()]
+    modules = all_modules(learner)
     return {
         **{name: id(value) for name, value in vars(learner).items() if name not in rebuilt},
         "layers, parameters or hooks": [
@@ -95,7 +95,7 @@ def _make_up(learner: Learner) -> dict[str, Any]:
 
 @contextmanager
 def _structure_restored(learner: Learner) -> Iterator[None]:
-    modules = [module for root in learner.modules.values() for module in root.modules()]
+    modules = all_modules(learner)
     tables = [SimpleNamespace(**{n: vars(m)[n] for n in (*_TABLES, "_buffers")}) for m in modules]
     owners = [(o, dict(vars(o)), list(o.param_groups)) for o in learner.optimizers]
     try:

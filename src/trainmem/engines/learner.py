@@ -210,6 +210,10 @@ class Learner:
     holders = adapters  # the name that the first release's manual gives
 
 
+def all_modules(learner: Learner) -> list[nn.Module]:
+    return [module for root in learner.modules.values() for module in root.modules()]
+
+
 def given_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The Learner's keywords among a function's `locals()`, without those that were not given."""
     keywords = Learner.__init__.__kwdefaults__ or {}

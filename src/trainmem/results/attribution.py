@@ -58,7 +58,7 @@ class AttributionResult(Result):
         return "unreliable" if rows["unreliable"].any() else ""
 
     def brief(self) -> pd.DataFrame:
-        table = self.summary[self.summary["metric"] == self.metric]
+        table = self._in_metric(self.summary)
         unused = [
             name
             for name in ("part", "sampling_error", "noise_floor", "note")
@@ -94,7 +94,7 @@ class AttributionResult(Result):
                 "Nowhere that this probe shows.",
                 "After B the branches' predictions agree, up to rounding and the noise floor.",
             )
-        table = self.summary[self.summary["metric"] == self.metric]
+        table = self._in_metric(self.summary)
         ranked = table[table["mean"] != 0].sort_values("mean", ascending=False).to_dict("records")
         shares = "; ".join(f"{_name(r['carrier'], r['part'])} {self.phrase(r)}" for r in ranked[:4])
         detail = (

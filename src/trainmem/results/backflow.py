@@ -271,30 +271,26 @@ class BackflowResult(Result):
         return {**super().to_dict(), "hidden_memory": self.hidden_memory, "contrasts": contrasts}
 
     def compared(self) -> Table:
-        rows = self.frame[self.frame["metric"] == self.metric]
+        rows = self._in_metric(self.frame)
         return Table(rows, ["condition"], "delta", f"Δ in {self.metric}")
 
     def _figure(self) -> "Figure":
         """Δ under each condition, with a dot for each unit."""
-        return self._dots(self._rows, self.metric, "Back-flow by condition", "{}")
+        return self._dots(self._rows, "Back-flow by condition", "{}")
 
-    def _dots(
-        self, groups: dict[tuple[str, str], pd.DataFrame], metric: str, title: str, name: str
-    ) -> "Figure":
+    def _dots(self, groups: dict[tuple[str, str], pd.DataFrame], title: str, name: str) -> "Figure":
         lines = {
             name.format(condition): (self.units(rows, "delta"), self.estimate(rows, "delta"))
-            for (condition, own), rows in groups.items()
-            if own == metric
+            for (condition, metric), rows in groups.items()
+            if metric == self.metric
         }
-        return dot_plot(lines, title, f"Δ in {metric}", self.noise_floor[metric])
+        return dot_plot(lines, title, f"Δ in {self.metric}", self.noise_floor[self.metric])
 
     def sections(self) -> list[Section]:
         legend = f"Each dot is one {self.unit}; the diamond is the mean, with its 95% interval."
         figures = [(self._figure(), f"Right of zero, B drove the branches apart. {legend}")]
         if self._paired:
-            figure = self._dots(
-                self._paired, self.metric, "What each break takes away", "carry − {}"
-            )
+            figure = self._dots(self._paired, "What each break takes away", "carry − {}")
             caption = (
                 "carry − equalize is hidden state's part. carry − reset also holds the change in "
                 "step size that a reset causes."

@@ -70,6 +70,7 @@ class Comparison(BaseResult):
         self._tables = {name: result.compared() for name, result in results.items()}
         self._first = next(iter(results))
         _, self._keys, self._column, self._label, self._along = self._tables[self._first]
+        self.title = f"{self.results[self._first].title}: {len(results)} results compared"
 
     @staticmethod
     def _stacked(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
@@ -126,9 +127,6 @@ class Comparison(BaseResult):
             rows.append({**row, "n": len(gaps if paired else ours)})
         columns = ["result", "against", *self._keys, "mean", "low", "high", "paired", "n"]
         return pd.DataFrame(rows, columns=columns)
-
-    def _title(self) -> str:
-        return f"{self.results[self._first].title}: {len(self.results)} results compared"
 
     def findings(self) -> list[Finding]:
         own = [(name, result.findings()[0]) for name, result in self.results.items()]

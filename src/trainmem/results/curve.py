@@ -91,11 +91,11 @@ class CurveResult(Result):
         return pd.concat([table, pd.DataFrame(lives)], ignore_index=True)
 
     def brief(self) -> pd.DataFrame:
-        table = self.summary[self.summary["metric"] == self.metric]
+        table = self._in_metric(self.summary)
         return table if table["noise_floor"].any() else table.drop(columns="noise_floor")
 
     def compared(self) -> Table:
-        rows = self._whole[self._whole["metric"] == self.metric]
+        rows = self._in_metric(self._whole)
         return Table(rows, ["condition"], "distance", f"{self.metric} distance", "step")
 
     def findings(self) -> list[Finding]:
@@ -112,7 +112,7 @@ class CurveResult(Result):
     def _duration(self) -> tuple[str, str]:
         if reason := self.unsound(self._whole):
             return "No verdict.", f"That is because {reason}."
-        own = self.influence[self.influence["metric"] == self.metric]
+        own = self._in_metric(self.influence)
         if not own["mean"].max() / 2 > self.resolution(self.metric):
             return (
                 "It has no influence to measure.",
@@ -153,9 +153,7 @@ class CurveResult(Result):
         carry = table[table["condition"] == "carry"].set_index("statistic")
         if not len(carry) or self.unsound(self._whole):
             return []
-        curve = self.curves[
-            (self.curves["condition"] == "carry") & (self.curves["metric"] == self.metric)
-        ]
+        curve = self._in_metric(self.curves[self.curves["condition"] == "carry"])
         top, last = curve.iloc[int(curve["mean"].fillna(0).argmax())], curve.iloc[-1]
         detail = (
             f"It is {self.phrase(top, signed=False)} there, and {self.phrase(last, signed=False)} "
@@ -167,7 +165,7 @@ class CurveResult(Result):
 
     def sections(self) -> list[Section]:
         floor, band = self.noise_floor[self.metric], f"Bands are 95% intervals over {self.unit}s."
-        curves, lags = (t[t["metric"] == self.metric] for t in (self.curves, self.influence))
+        curves, lags = (self._in_metric(t) for t in (self.curves, self.influence))
         distance = curve_plot(
             curves, "step", "condition", ("Distance along B", "steps of B", self.metric), floor
         )

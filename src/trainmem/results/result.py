@@ -156,6 +156,10 @@ class Result(Report):
             return given.get(metric, MARGINS.get(metric))
         return MARGINS.get(metric) if given is None else float(given)
 
+    def _in_metric(self, table: pd.DataFrame) -> pd.DataFrame:
+        """The rows of the first metric, which makes the headline."""
+        return table[table["metric"] == self.metric]
+
     def unit_of(self, rows: pd.DataFrame) -> np.ndarray:
         """A number for each row's unit. Seeds that gave one model are one unit."""
         if self.unit == "repeat":

@@ -31,7 +31,7 @@ class SensitivityResult(Result):
         return table[table["subset"] == 0].drop(columns="subset").reset_index(drop=True)
 
     def brief(self) -> pd.DataFrame:
-        return self.summary[self.summary["metric"] == self.metric].drop(columns="noise_floor")
+        return self._in_metric(self.summary).drop(columns="noise_floor")
 
     def compared(self) -> Table:
         rows = self.frame[(self.frame["metric"] == self.metric) & (self.frame["subset"] == 0)]
@@ -76,7 +76,7 @@ class SensitivityResult(Result):
 
     def sections(self) -> list[Section]:
         own = self.frame[(self.frame["metric"] == self.metric) & (self.frame["subset"] == 0)]
-        means = self._subsets[self._subsets["metric"] == self.metric]
+        means = self._in_metric(self._subsets)
         lines = {
             f"{size} examples": (
                 np.array(means.loc[means["size"] == size, "mean"]),

@@ -80,7 +80,7 @@ class TomographyResult(Result):
         last = Finding("What this does not show.", "", limits)
         if reason := self.unsound(self.frame):
             return [Finding(_QUESTION, "No verdict.", f"That is because {reason}."), last]
-        orders = self.order_effects[self.order_effects["metric"] == self.metric]
+        orders = self._in_metric(self.order_effects)
         top = orders.loc[orders["mean"].idxmax()]
         margin = max(self.margin(self.metric) or 0, self.resolution(self.metric))
         answer = (

@@ -20,7 +20,7 @@ from trainmem.runner.measurement import Cost
 from trainmem.state.compare import identical
 from trainmem.state.rng import generator_adapters
 from trainmem.state.snapshot import State
-from trainmem.state.values import tensors
+from trainmem.state.values import byte_count
 
 ENGINES = ("auto", "loop", "batched")
 LOOP_BLOCK = 8  # repeats between two writes to the journal
@@ -123,10 +123,6 @@ def largest_floor(controls: Mapping[str, Any]) -> float:
     return float(max(*controls["probe"].values(), *controls["placebo"].values()))
 
 
-def state_bytes(state: State) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors(state))
-
-
 def _width(trial: Trial, least: int) -> int:
     """As many replicas as fit the memory budget, as a power of two."""
     loop, cost = trial.loop, trial.cost
@@ -134,7 +130,7 @@ def _width(trial: Trial, least: int) -> int:
     if loop.device.type == "cuda":
         budget, widest = torch.cuda.mem_get_info(loop.device)[0] // 3, GPU_WIDTH
     outputs = 4 * sum(chunk.values for chunk in next(groups(loop.probe)))
-    each = cost.states * (state_bytes(trial.trained) + outputs) + cost.responses * 4 * outputs
+    each = cost.states * (byte_count(trial.trained) + outputs) + cost.responses * 4 * outputs
     if least == 1 or each * least <= budget:
         each += _activation_bytes(loop, trial.phase)
     if least > 1 and each * least > budget:

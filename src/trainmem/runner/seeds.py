@@ -19,9 +19,9 @@ from trainmem.errors import InputError
 from trainmem.runner import controls
 from trainmem.runner.cautions import setup_cautions
 from trainmem.runner.description import describe, model_fingerprint
-from trainmem.runner.engine_choice import Choice, Trial, choose, largest_floor, refusal, state_bytes
+from trainmem.runner.engine_choice import Choice, Trial, choose, largest_floor, refusal
 from trainmem.runner.measurement import Branches, Drawn, Measurement
-from trainmem.state.values import fingerprint
+from trainmem.state.values import byte_count, fingerprint
 
 Facts = dict[str, Any]  # about one model and its controls; plain JSON
 
@@ -94,7 +94,7 @@ class SeedRun:
             "device": str(loop.device),
             "snapshots": loop.place.name,
             "probe_rows": sum(len(chunk.examples) for chunk in loop.probe),
-            "state_bytes": state_bytes(self._trained),
+            "state_bytes": byte_count(self._trained),
             "cost": measurement.cost(drawn, self._trained)._asdict(),
             "cautions": self._cautions,
             "remarks": loop.remarks,  # cautions that are printed, but not raised as warnings

@@ -51,6 +51,11 @@ def tensors(value: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
+def byte_count(value: Any) -> int:
+    """The size of the tensors in `value`."""
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors(value))
+
+
 def is_data(value: Any) -> bool:
     """Is this made of numbers, text, arrays and tensors alone?"""
     return all(isinstance(leaf, (Tensor, np.ndarray, *SCALARS)) for leaf in leaves(value))

@@ -9,10 +9,11 @@ import pandas as pd
 from trainmem.engines.borrowing import borrowed
 from trainmem.engines.loop import LoopEngine
 from trainmem.engines.phase import Draw, Phase, steps
-from trainmem.runner.engine_choice import saved_sizes, state_bytes
+from trainmem.runner.engine_choice import saved_sizes
 from trainmem.runner.seeds import threads
 from trainmem.state.rng import global_state_preserved
 from trainmem.state.snapshot import State
+from trainmem.state.values import byte_count
 from trainmem.study.building import Recipe, counts
 from trainmem.study.plan import Plan
 
@@ -59,7 +60,7 @@ def estimate(plan: Plan) -> pd.DataFrame:
                 bases.add(base)
                 seconds += cell.stage * len(recipe.data.x_train) * pilot.step_seconds
             largest = max(study.batch_size, study.base.batch_size if cell.stage else 0)
-            memory: float = PROCESS_BYTES + (cost.states + 2) * state_bytes(pilot.trained)
+            memory: float = PROCESS_BYTES + (cost.states + 2) * byte_count(pilot.trained)
             memory += 1.5 * largest * pilot.activation_bytes + 2 * recipe.data.x_train.nbytes
             task = "diagnostics" if cell.diagnostics else study.measurement
             sizes = {"seeds": len(wanted.seeds), "repeats": wanted.repeats}

@@ -72,14 +72,18 @@ def _structure(links: bytes, size: int) -> tuple[list[np.ndarray], np.ndarray]:
     return classes, np.setdiff1d(np.arange(size), np.concatenate(classes))
 
 
-def reachable_classes(model: FiniteModel, x: Point) -> list[tuple[np.ndarray, float]]:
-    """The stationary distribution and the probability of each class that the noise can end in."""
+def closed_classes(model: FiniteModel, x: Point) -> list[tuple[np.ndarray, float]]:
+    """The stationary distribution of each class, and the probability of ending in it."""
     chain, found = Chain(model.matrix(x), ()), []
     for closed, chance in zip(chain.classes, model.initial @ chain.absorption, strict=True):
         distribution = np.zeros(len(model.initial))
         distribution[closed.members] = closed.stationary
-        found += [(distribution, float(chance))] if chance > 0 else []
+        found.append((distribution, float(chance)))
     return found
+
+
+def reachable_classes(model: FiniteModel, x: Point) -> list[tuple[np.ndarray, float]]:
+    return [(shares, chance) for shares, chance in closed_classes(model, x) if chance > 0]
 
 
 def word_shares(

@@ -9,7 +9,7 @@ import numpy as np
 from trainmem.report.text import counted
 from trainmem.sa.noise.source import FiniteModel, LimitLaws, Noise, Point
 from trainmem.sa.simulation.iteration import Problem
-from trainmem.sa.theory.frozen import Sampled, long_run_shares, reads_x, sampled
+from trainmem.sa.theory.frozen import Sampled, closed_classes, long_run_shares, reads_x, sampled
 from trainmem.streams.analysis import stream
 from trainmem.streams.chain import Chain, normalised
 from trainmem.streams.result import StreamResult
@@ -91,14 +91,12 @@ def _shown_at(model: FiniteModel, hidden: np.ndarray, x: Point) -> np.ndarray:
 
 
 def _exact(model: FiniteModel, moves: bool, x0: Point) -> Regimes:
-    chain, each = Chain(model.matrix(x0), ()), []
-    for closed, chance in zip(chain.classes, model.initial @ chain.absorption, strict=True):
-        hidden = np.zeros(len(model.initial))
-        hidden[closed.members] = closed.stationary
+    each = []
+    for hidden, chance in closed_classes(model, x0):
         if moves:  # a class out of reach at x0 may come within reach
-            each.append(Regime(float(chance), partial(_shown_at, model, hidden), hidden))
+            each.append(Regime(chance, partial(_shown_at, model, hidden), hidden))
         elif chance > 0:
-            each.append(Regime.constant(float(chance), _shown(model, hidden), hidden))
+            each.append(Regime.constant(chance, _shown(model, hidden), hidden))
     return Regimes(model, model.values, each)
 
 
