@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -8,6 +9,18 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    # The libraries are imported by now. Each full collection would walk their objects again.
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Pages get blank images, for tests that write many as a by-product. Drawing is slow."""
+    monkeypatch.setattr("trainmem.report.style.data_url", lambda figure: "data:,")
 
 
 @pytest.fixture(scope="session")

@@ -75,7 +75,9 @@ def test_scripts_in_other_styles(audit, script, fault, first_step, expected):
     result = audit(script, fault)
     assert result.verdict == ("diverged" if first_step else "exact")
     assert (result.first_step, causes(result)) == (first_step, expected)
-    assert result.runs <= (11 if "data" in expected.values() else 8 if expected else 3)
+    assert result.restored == ("no" if first_step else "yes")
+    clean_runs = 4 if script == "stepwise.py" else 3  # it numbers its saves
+    assert result.runs <= (11 if "data" in expected.values() else 8 if expected else clean_runs)
 
 
 def test_a_change_after_the_load_is_not_blamed_on_the_save(audit):

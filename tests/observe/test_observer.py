@@ -61,7 +61,7 @@ def test_it_sees_updates_saves_and_loads(tmp_path):
     assert [update["loss"] for update in diary.updates] == losses
     saves = [(save.point.update, save.files) for save in diary.saves]
     assert saves == [(3, [tmp_path / "last.pt"]), (6, [tmp_path / "last.pt"])]
-    assert diary.saves[0].location.split(":")[0].endswith("test_observer.py")
+    assert diary.saves[0].location.line.split(":")[0].endswith("test_observer.py")
 
     with Observer(diary := Diary(), tmp_path):
         train(tmp_path, resume=True)

@@ -47,10 +47,11 @@ def test_a_round_trip(tmp_path, name, seeds, repeats):
     assert str(loaded) == str(result) and "nan" not in str(result)
     assert json.loads(to_json(result.to_dict()))["measurement"] == name
     assert {"unit", "n", "mean", "low", "high"} <= set(pd.read_csv(tmp_path / "summary.csv"))
-    assert result.plot()._repr_png_().startswith(b"\x89PNG")
+    figure = result.plot()
+    assert figure._repr_png_().startswith(b"\x89PNG")
     mine, other = Figure().subplots(2)
     assert result.plot(ax=mine) is mine.figure and not (mine.figure.legends or other.has_data())
-    assert mine.get_title("left") == result.plot().axes[0].get_title("left") and mine.has_data()
+    assert mine.get_title("left") == figure.axes[0].get_title("left") and mine.has_data()
     page = (tmp_path / "report.html").read_text()
     assert (
         page.index("What this does not show")

@@ -35,7 +35,7 @@ LINES = ("models = 'gated.py:net'", "optimizers = 'adamw'", "seeds = 4")
 
 
 @pytest.fixture
-def whole(tmp_path):
+def whole(tmp_path, undrawn):
     (tmp_path / "gated.py").write_text(MODEL.format(folder=str(tmp_path)))
     studies.succeeded(studies.run(tmp_path, *LINES, out="whole"))
     (tmp_path / "armed").touch()

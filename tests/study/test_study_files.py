@@ -125,6 +125,7 @@ def test_the_published_protocol_in_small(tmp_path):
     assert sections["Dose–response"].table["mean"].tolist() == pytest.approx([*slopes, contrast])
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_early_stopping_looks_from_64_repeats_on(tmp_path):
     succeeded(
         run(
@@ -161,6 +162,7 @@ def test_every_measurement_can_be_a_cell(tmp_path, measurement, options):
     assert tm.load(tmp_path / "out").cells["adamw"].manifest["measurement"] == measurement
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_study_takes_the_users_own_change_and_metric(tmp_path):
     code = "def halved(learner): learner.model[1].weight.data /= {}\n"
     code += "def size(model, batch): return model[1].weight.norm()"
@@ -209,6 +211,7 @@ def test_own_parts_a_failing_cell_and_changed_code(tmp_path):
     assert "code.own_sizes.py was" in refused(run(tmp_path, *lines))
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_extending_changing_and_the_cache_of_bases(tmp_path, monkeypatch):
     trained, train = [], Recipe.train_base
     monkeypatch.setattr(
@@ -229,6 +232,7 @@ def test_extending_changing_and_the_cache_of_bases(tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_changed_data_is_refused_and_moved_data_is_not(tmp_path):
     def save(path, scale):
         x = np.random.default_rng(0).normal(size=(200, 4)) * scale
@@ -244,6 +248,7 @@ def test_changed_data_is_refused_and_moved_data_is_not(tmp_path):
     assert "data.table was" in refused(run(tmp_path, options=("--data", path)))
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_precision_target(tmp_path):
     succeeded(
         run(tmp_path, "optimizers = 'momentum'", "seeds = 3", "repeats = 16", "precision = 0.0005")
@@ -311,6 +316,7 @@ def test_keys_and_data_names_may_be_in_any_letter_case(tmp_path):
     assert own.label == "mine" and own.model_extra == {"T_max": 3}
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_gpu_that_torch_cannot_use_is_not_given_to_workers(tmp_path, monkeypatch):
     started = []
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
@@ -355,6 +361,7 @@ def indirect(tmp_path, request):
     )
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_change_outside_the_named_file_is_refused(tmp_path, indirect, monkeypatch):
     succeeded(indirect("seeds = 1"))
     for pattern in ("study/*_beside.py", "library/*_elsewhere.py", "study/late.json"):
@@ -368,6 +375,7 @@ def test_a_change_outside_the_named_file_is_refused(tmp_path, indirect, monkeypa
     assert succeeded(result := indirect()) and "would go unnoticed" in result.stderr
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_cell_that_fails_later_stays_in_the_earlier_result(tmp_path, indirect, monkeypatch):
     succeeded(indirect("seeds = 1"))
     monkeypatch.setenv("BROKEN", "1")
@@ -375,6 +383,7 @@ def test_a_cell_that_fails_later_stays_in_the_earlier_result(tmp_path, indirect,
     assert len(tm.load(tmp_path / "study" / "out").cells) == 2
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_no_result_or_file_of_the_users_is_overwritten(tmp_path):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine" / "diagnostics.parquet").write_text("mine")

@@ -12,9 +12,10 @@ from trainmem.audit.running import checks
 from trainmem.audit.running.commands import Command
 from trainmem.audit.running.launcher import Launcher, Order, to_the_end
 from trainmem.audit.running.runs import Run
+from trainmem.audit.wrong_save import ReadsAnOlderSave, WrongSave, kind_of, passed_over, series
 from trainmem.checkpoints.formats import is_checkpoint
 from trainmem.errors import InputError
-from trainmem.observe.tracking.places import Line, Site
+from trainmem.observe.places import Line, Location, Site
 from trainmem.script import plans
 from trainmem.script.events import Saved, SaveFound, Synced
 
@@ -41,8 +42,10 @@ class Aligned:
     reference: Run
     save: plans.WhichSave
     files: list[str]  # that the audited save wrote
-    saved_at: str | None  # the user's line that wrote them
+    saved_at: Location | None  # the user's line that wrote them
     interrupted: Run | None = None  # the run that wrote them on a signal
+    read: list[str] = field(default_factory=list)  # the files that the resume reads
+    wrong_save: WrongSave | None = None  # what a resume picks once there are later saves
     second_choice: bool = False  # whether {checkpoint} stands for the less likely path
     details: str = ""  # the folder of the run that kept what repairs need
     merge_lines: plans.MergeLines = field(default_factory=list)  # in a resume
@@ -71,19 +74,30 @@ class Aligned:
         reference = self.reference
         return plans.Baseline(reference.folder, len(reference.updates), reference.ended)
 
-    def _resuming(self) -> tuple[plans.Baseline, list[str], list[Site]]:
+    def resuming_fields(self) -> tuple[plans.Baseline, list[str], list[Site], list[str]]:
         syncs = self.reference.all(Synced)
         # A save within an update holds the state from before it, so a resume does it again.
         updates = self.baseline.updates + self.reference.sync.point.within_update
         functions = sorted({line.function for sync in syncs for line in sync.lines})
         sites = [site for sync in syncs for site in sync.sites]
-        return replace(self.baseline, updates=updates), functions, sites
+        return replace(self.baseline, updates=updates), functions, sites, self._files_to_search()
+
+    def _files_to_search(self) -> list[str]:
+        """The audited save's files, with the small ones in which scripts keep their counters."""
+        files = {self.checkpoint / name for name in (*self.files, *self.read)}
+        for folder in {file.parent for file in files}:
+            # At the top of the output folder, text files are logs and settings.
+            suffixes = ("json",) if folder == self.checkpoint else ("json", "txt", "yaml", "yml")
+            files.update(file for suffix in suffixes for file in folder.glob(f"*.{suffix}"))
+        return sorted(str(file) for file in files if file.suffix != ".distcp")
 
     def resume_plan(self) -> plans.ResumePlan:
-        return plans.ResumePlan(*self._resuming())
+        return plans.ResumePlan(*self.resuming_fields())
 
     def repair_plan(self, suspects: Iterable[str] = ()) -> plans.RepairPlan:
-        return plans.RepairPlan(*self._resuming(), self.details, self.merge_lines, list(suspects))
+        return plans.RepairPlan(
+            *self.resuming_fields(), self.details, self.merge_lines, list(suspects)
+        )
 
     def resume(
         self, purpose: str, plan: plans.ResumingPlan, enough: Callable[[Run], bool] = to_the_end
@@ -121,7 +135,9 @@ def align(launcher: Launcher, task: Task) -> tuple[Aligned, Run]:
     after = task.after
     for attempts_left in reversed(range(_ATTEMPTS)):
         aligned = _interrupt(launcher, task) if task.signal else _train(launcher, task, after)
+        aligned = replace(aligned, wrong_save=_choice_among_later_saves(aligned))
         aligned, resumed = _resume(aligned)
+        _check_choice(aligned, resumed)
         log.debug("The save wrote %s, and the resume read %s.", aligned.files, resumed.files)
         better = None if task.signal else _better_save(aligned, resumed)
         if better is None or not attempts_left:
@@ -129,12 +145,39 @@ def align(launcher: Launcher, task: Task) -> tuple[Aligned, Run]:
         log.debug("So the save after update %d is audited in its place.", better)
         after = better
     checks.resume(launcher, task.resume, aligned.reference, aligned.files, resumed)
-    return aligned, resumed
+    return replace(aligned, read=resumed.files), resumed
+
+
+def _check_choice(aligned: Aligned, resumed: Run) -> None:
+    files = (path for path in aligned.checkpoint.rglob("*") if not path.is_symlink())
+    older = {str(path.relative_to(aligned.checkpoint)) for path in files} - set(aligned.files)
+    audited = Saved(aligned.reference.sync.point.update, aligned.files)
+    if wrong := passed_over(audited, older, aligned.task.resume, resumed):
+        raise ReadsAnOlderSave(wrong, aligned.reference.world_size)
+
+
+def _choice_among_later_saves(aligned: Aligned) -> WrongSave | None:
+    """Resume from the folder that the reference has just left, if that has several saves."""
+    launcher = aligned.launcher
+    if aligned.task.signal or aligned.task.resume.takes_checkpoint:
+        return None
+    *earlier, newest = series(aligned.reference, aligned.files, launcher.dir) or [Saved(0, [])]
+    older = {name for save in earlier for name in save.files} - set(newest.files)
+    if not older or newest.update == aligned.reference.sync.point.update:
+        return None
+    plan = plans.ChoicePlan(*aligned.resuming_fields())
+    purpose = "resuming among several saves, to see which it picks"
+    run = launcher.run(Order(purpose, aligned.task.resume, launcher.dir, plan, _has_loaded))
+    return passed_over(newest, older, aligned.task.resume, run)
+
+
+def _has_loaded(run: Run) -> bool:
+    return run.on_all_ranks(Synced)
 
 
 def _resume(aligned: Aligned) -> tuple[Aligned, Run]:
     def has_read_nothing(run: Run) -> bool:
-        return run.on_all_ranks(Synced) and not run.files
+        return _has_loaded(run) and not run.files
 
     def attempt(choice: Aligned) -> Run:
         return choice.launcher.run(
@@ -162,12 +205,12 @@ def _train(launcher: Launcher, task: Task, after: int) -> Aligned:
     if found_late := run.first(SaveFound):
         save = plans.WhichSave(found_late.point.update, found_late.point)
         run = _reference(launcher, task, "training again, now that the save is known", save)
-    checks.reference(task.train, task.after, run, run.files)
+    checks.reference(launcher, task.train, task.after, run, run.files)
     if run.sync.point.within_update and run.sync.new_site:
         # After the save it trained from another line, or in another mode, than ever before.
         save = replace(save, sites=run.sync.sites)
         run = _reference(launcher, task, "training again, now that its loop is known", save)
-        checks.reference(task.train, task.after, run, run.files)
+        checks.reference(launcher, task.train, task.after, run, run.files)
     return Aligned(launcher, task, run, save, run.files, (found_late or run.sync).location)
 
 
@@ -198,7 +241,7 @@ def _interrupt(launcher: Launcher, task: Task) -> Aligned:
         save = replace(save, graft=cut.folder)
         purpose = "training, uninterrupted, from the interrupted run's weights"
         run = _reference(launcher, task, purpose, save)
-    checks.reference(task.train, task.after, run, files)
+    checks.reference(launcher, task.train, task.after, run, files)
     return Aligned(launcher, task, run, save, files, first.location, interrupted=cut)
 
 
@@ -220,11 +263,8 @@ def _better_save(aligned: Aligned, resumed: Run) -> int | None:
         earlier = [save for save in reversed(saves) if save.update < audited]
         fitting = [save for save in later + earlier if read & set(save.files)]
     else:
-        fitting = [save for save in later if _kinds(save.files) - _kinds(aligned.files)]
+        kinds = set(map(kind_of, aligned.files))
+        fitting = [save for save in later if set(map(kind_of, save.files)) - kinds]
     if reference.ended:
         fitting = [save for save in fitting if save.update < reference.updates[-1].update]
     return fitting[0].update if fitting else None
-
-
-def _kinds(files: list[str]) -> set[str]:
-    return {"".join(c for c in name if not c.isdigit()) for name in files}

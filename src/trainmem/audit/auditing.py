@@ -15,15 +15,14 @@ from trainmem.audit.running.debug import keep_result, log, logging_to
 from trainmem.audit.running.starting_folder import copy_start
 from trainmem.errors import InputError, check_choice, check_count
 from trainmem.report.text import first_few
-from trainmem.script.events import FirstUpdate
 from trainmem.script.plans import Options
 from trainmem.state.carriers import CARRIERS, WIRING
 
 if os.name == "posix":  # the rest needs what only POSIX has, and `_check` says so
     from trainmem.audit import thorough as further
-    from trainmem.audit.alignment import Aligned, Task, align
+    from trainmem.audit.alignment import Task
+    from trainmem.audit.one_save import audit_save
     from trainmem.audit.running.launcher import Launcher
-    from trainmem.audit.verdict import judge
 
 Words = str | Sequence[str | os.PathLike[str]]
 
@@ -130,14 +129,12 @@ def audit_resume(
 
 
 def _audit(launcher: "Launcher", task: "Task") -> Audit:
-    aligned, resumed = align(launcher, task)
-    offset, notes = _updates_before(aligned)
-    result = judge(aligned, resumed, offset)
-    if launcher.options.thorough and result.restored == "yes":
+    result, aligned, offset = audit_save(launcher, task)
+    if launcher.options.thorough and aligned and result.restored == "yes":
         result = further.saving(aligned, result, offset)
         if result.when != "save":
             result = further.second_resume(aligned, result)
-    notes = [*launcher.notes, *notes, *result.notes]
+    notes = [*launcher.notes, *result.notes]
     if litter := launcher.litter():
         notes.append(f"The runs left {first_few(litter, 3)} outside scratch.")
     return replace(result, runs=launcher.started, notes=list(dict.fromkeys(notes)))
@@ -247,16 +244,3 @@ def _commands(
     if training.takes_checkpoint:
         raise InputError("{checkpoint} belongs in the resume command; training writes to {dir}.")
     return training, resuming
-
-
-def _updates_before(aligned: "Aligned") -> tuple[int, list[str]]:
-    """The updates before the checkpoint of --from, and a note on how they were counted."""
-    if aligned.task.start is None:
-        return 0, []
-    count = aligned.reference.all(FirstUpdate)[0].optimizer_count or 1
-    if count == 1:
-        return 0, [
-            "Updates are counted from the starting checkpoint: its optimizer keeps no count."
-        ]
-    before = count - 1
-    return before, [f"The optimizer's own count puts the starting checkpoint at update {before}."]

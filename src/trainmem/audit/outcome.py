@@ -9,7 +9,6 @@ from trainmem.stats.effect import Effect
 Verdict = Literal["exact", "diverged", "nondeterministic"]
 Restored = Literal["yes", "no", "unknown"]
 When = Literal["resume", "save", "second resume"]
-EXIT_STATUS: dict[Verdict, int] = {"exact": 0, "diverged": 1, "nondeterministic": 3}
 NOISE = "noise"  # beside the carriers, what --allow takes
 
 
@@ -36,6 +35,11 @@ class Culprit:
     ranks: list[int] = field(default_factory=list)  # where it differs
     effect: Effect | None = None
     impact: dict[str, Any] | None = None  # the figures behind the effect
+    latent: bool = False  # it has not acted in the compared updates, so no repair can confirm it
+    outlook: str = ""  # where it would act
+    wrong_checkpoint: bool = False  # `path` is a file that the resume picks over a newer one
+    saved_in: str | None = None  # the library's own line, where `saved_at` only calls it
+    loaded_in: str | None = None
 
 
 @dataclass(frozen=True)
@@ -89,16 +93,23 @@ class Outcome:
     allow: tuple[str, ...] = ()
 
     @property
+    def is_noisy(self) -> bool:
+        """Do the bits differ for another reason than lost state?"""
+        rounds_otherwise = self.verdict == "diverged" and self.lost_at is None
+        return self.verdict == "nondeterministic" or rounds_otherwise
+
+    @property
     def passed(self) -> bool:
-        """Is the resume exact, or is all that it lacks allowed?"""
-        if self.verdict == "exact":
-            return True
-        noisy = self.verdict == "nondeterministic" or self.restored == "yes"
-        if self.restored == "unknown" or (noisy and NOISE not in self.allow):
+        """Was everything restored, or is all that was not allowed?"""
+        if self.restored == "unknown" or self.when == "save":
             return False
-        allowed = [c.confirmed and c.carrier in self.allow for c in self.culprits]
-        return all(allowed) and (bool(allowed) or self.restored == "yes") and self.when != "save"
+        if self.is_noisy and NOISE not in self.allow:
+            return False
+        allowed = [(c.confirmed or c.latent) and c.carrier in self.allow for c in self.culprits]
+        return self.restored == "yes" or (bool(allowed) and all(allowed))
 
     @property
     def exit_status(self) -> int:
-        return 0 if self.passed else EXIT_STATUS[self.verdict]
+        if self.passed:
+            return 0
+        return 3 if self.verdict == "nondeterministic" else 1

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from trainmem.audit.alignment import Aligned, align
+from trainmem.audit.alignment import Aligned
 from trainmem.audit.judging.divergence import BitForBit, update_of
+from trainmem.audit.one_save import audit_save
 from trainmem.audit.outcome import Damage
 from trainmem.audit.result import Audit
 from trainmem.audit.running.checks import NoSave
 from trainmem.audit.running.runs import Run
-from trainmem.audit.verdict import judge
 from trainmem.audit.wording.advice import Circumstances, culprit_of
 from trainmem.audit.wording.findings import in_words
 from trainmem.script.events import Synced, Undone
@@ -62,7 +62,7 @@ def second_resume(aligned: Aligned, result: Audit) -> Audit:
         aligned.task, train=aligned.resume_command, start=aligned.checkpoint, after=after
     )
     try:
-        second = judge(*align(aligned.launcher, task), result.saved_after)
+        second, *_ = audit_save(aligned.launcher, task, result.saved_after)
     except NoSave:
         note = "The resumed run does not save again, so no second resume was tested."
         return result.with_note(note)

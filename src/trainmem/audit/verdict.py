@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainmem.audit.alignment import Aligned, merge_lines
+from trainmem.audit.beyond import SAVES_WITHIN_AN_UPDATE, with_doubts, with_latent
 from trainmem.audit.judging import curves
 from trainmem.audit.judging.divergence import BitForBit, Unrepeated, in_length, update_of
 from trainmem.audit.judging.noise import WithinNoise, window_of
@@ -14,26 +15,25 @@ from trainmem.audit.proving.investigation import (
     diagnose_deterministic,
     diagnose_nondeterministic,
 )
+from trainmem.audit.proving.latent import Schedules
+from trainmem.audit.proving.proof import Proof
 from trainmem.audit.result import Audit
 from trainmem.audit.running.runs import Run
 from trainmem.audit.wording import notes
 from trainmem.audit.wording.findings import in_words
-from trainmem.script.events import Compared, Recorded
+from trainmem.script.events import Compared
 from trainmem.script.plans import MergeLines, RepeatPlan
 from trainmem.state.divergence import Divergence
 
 log = logging.getLogger(__name__)
-_SAVES_WITHIN_AN_UPDATE = (
-    "The script saves between a forward pass and its optimizer step, so the two runs' states "
-    "cannot be laid side by side. Save after the step, and audit again."
-)
 
 
 def judge(aligned: Aligned, resumed: Run, offset: int) -> Audit:
     """`offset` is the number of updates before the first of the training run."""
     result = _compared(aligned, resumed, offset)
     if not aligned.launcher.options.repair:
-        return _from_two_runs(result, aligned, resumed)
+        result = _from_two_runs(result, aligned, resumed)
+        return with_doubts(result, aligned.reference, resumed, None)
     return _with_repeat(result, aligned, resumed, offset)
 
 
@@ -87,12 +87,14 @@ def _with_repeat(result: Audit, aligned: Aligned, resumed: Run, offset: int) -> 
             differs=in_words(unrepeated.names),
             damage=None,
         )
+    schedules = Schedules(reference, resumed)
     if result.restored == "yes":
         idle = {} if unrepeated else repeat.suspects(Compared)
         case = open_case(aligned, BitForBit(reference), resumed, idle, reference.averages)
-        return replace(result, without_effect=case.without_effect())
+        result = with_latent(result, case, Proof(), schedules)
+        return with_doubts(result, reference, resumed, repeat)
     if within_update:
-        return _without_proof(result, _SAVES_WITHIN_AN_UPDATE)
+        return _without_proof(result, SAVES_WITHIN_AN_UPDATE)
     if not window_of(repeat):
         reason = "The second training run made no update after a save; save at a fixed update."
         return _without_proof(result, reason)
@@ -105,7 +107,8 @@ def _with_repeat(result: Audit, aligned: Aligned, resumed: Run, offset: int) -> 
         )
     else:
         answer = diagnose_deterministic(aligned, resumed, repeat)
-    return _with_answer(result, answer, offset)
+    result = with_latent(_with_answer(result, answer, offset), answer.case, answer.proof, schedules)
+    return with_doubts(result, reference, resumed, repeat)
 
 
 def _with_answer(result: Audit, answer: Answer, offset: int) -> Audit:
@@ -125,7 +128,6 @@ def _with_answer(result: Audit, answer: Answer, offset: int) -> Audit:
         lost_at=None if answer.lost_at is None else offset + answer.lost_at,
         culprits=culprits,
         trials=answer.proof.trials,
-        without_effect=case.without_effect() if answer.restored == "yes" else [],
     )
 
 
@@ -143,9 +145,7 @@ def _repeat(
     impact = aligned.launcher.options.impact
 
     def enough(run: Run) -> bool:
-        recorded = [events[-1] for events in run.by_rank(Recorded).values()]
-        has_details = any(last.full and len(run.updates) >= last.updates for last in recorded)
-        return (not keep_details or (has_details and not impact)) and unrepeated(run) is not None
+        return not keep_details and unrepeated(run) is not None
 
     other_batches = "data" in BitForBit(aligned.reference).carriers(resumed)
     plan = RepeatPlan(
@@ -168,9 +168,9 @@ def _from_two_runs(result: Audit, aligned: Aligned, resumed: Run) -> Audit:
         "With --no-repair there was no second training run, so the script may not repeat at all."
     )
     if result.verdict == "exact":
-        return replace(result, without_effect=case.without_effect())
+        return with_latent(result, case, Proof(), Schedules(reference, resumed))
     if reference.sync.point.within_update:
-        return _unknown(result, _SAVES_WITHIN_AN_UPDATE)
+        return _unknown(result, SAVES_WITHIN_AN_UPDATE)
     result = replace(result, culprits=case.unconfirmed())
     if any(culprit.carrier in ("weights", "optimizer") for culprit in result.culprits):
         return result

@@ -1,5 +1,6 @@
 """All that the observer knows of particular libraries. This imports none of them."""
 
+import re
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -21,6 +22,11 @@ def package(module: str) -> str:
 def is_library(module: str) -> bool:
     """Is this never the user's own code, even while it runs the training loop?"""
     return package(module) in _LIBRARIES
+
+
+def is_plumbing(module: str) -> bool:
+    """Does it only move bytes, so that a fault in a save never lies there?"""
+    return package(module) in ("torch", "safetensors", "numpy", "fsspec", *sys.stdlib_module_names)
 
 
 def wraps_optimizers(module: str) -> bool:
@@ -53,3 +59,43 @@ def blames_a_peer(error: BaseException | None) -> bool:
     """Does this error only say that a collective failed?"""
     in_backend = any(backend in str(error).lower() for backend in ("gloo", "nccl"))
     return in_backend or type(error).__module__ == "torch.distributed"
+
+
+# What the hooks of Lightning and `Trainer` mean.
+RETURN_THE_LOSS = ("training_step", "compute_loss")
+RETURN_THE_STATE = ("state_dict", "state", "on_save_checkpoint")
+PLAIN_ARGUMENTS = ("checkpoint", "logs", "metrics", "outputs")  # to change these changes no step
+_BEFORE_TRAINING = re.compile(
+    r"__\w+|setup|prepare_data|configure_\w+|create_\w+|\w+_dataloader|load_state_dict|from_state|"
+    r"on_(fit|train)_(start|begin)|on_init_end|on_load_checkpoint|forward|train|fit"
+)
+_LOOPS = ("lightning", "pytorch_lightning", "transformers", "ignite")
+_CONTAINERS = ("builtins", "argparse", "types", "collections", "functools")
+
+
+def runs_a_loop(module: str) -> bool:
+    return package(module) in _LOOPS
+
+
+def has_hooks(value: Any) -> bool:
+    return any(runs_a_loop(kind.__module__) for kind in type(value).__mro__)
+
+
+def is_called_in_training(value: Any, name: str) -> bool:
+    bases = [kind for kind in type(value).__mro__ if runs_a_loop(kind.__module__)]
+    return any(name in vars(kind) for kind in bases) and not _BEFORE_TRAINING.fullmatch(name)
+
+
+def declares_state(value: Any) -> bool:
+    """A callback of `Trainer` that says that it has state, which a resume ignores by default."""
+    return all(hasattr(type(value), name) for name in ("state", "from_state", "on_step_end"))
+
+
+def is_bookkeeping(holders: list[Any]) -> bool:
+    """Is a value in these objects, each inside the one before, a framework's own affair?"""
+    for holder in reversed(holders):
+        module = type(holder).__module__
+        if package(module) not in _CONTAINERS:
+            holds_settings = module.startswith(("torch.nn.", "torch.optim."))
+            return is_library(module) and not (holds_settings or declares_state(holder))
+    return False

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 if TYPE_CHECKING:
-    from trainmem.observe.tracking.places import Load, Save
+    from trainmem.observe.places import Load, Save
     from trainmem.observe.tracking.records import UpdateRecord
 
 

@@ -14,7 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from trainmem.observe.compat import pytorch
 from trainmem.observe.listener import Listener
@@ -112,7 +115,9 @@ class Observer:
         self.patches.around(torch.amp.GradScaler, "scale", updates.scale)
         self.patches.around(torch.amp.GradScaler, "step", updates.scaler_step)
         handle = register_optimizer_step_post_hook(lambda optimizer, *_: updates.stepped(optimizer))
-        self.patches.add("Optimizer.step", handle.remove)
+        self.patches.add("after Optimizer.step", handle.remove)
+        handle = register_optimizer_step_pre_hook(updates.before_step)
+        self.patches.add("before Optimizer.step", handle.remove)
 
     def _hook_saves(self) -> None:
         background = self.saves.background

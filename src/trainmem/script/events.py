@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainmem.observe.discovery.limits import PassedOver
-from trainmem.observe.tracking.places import Block, Line, SavePoint, Site
+from trainmem.observe.places import Block, Line, Location, SavePoint, Site
 from trainmem.script.protocol import Message
 from trainmem.script.suspect import Suspect
 from trainmem.state.divergence import BATCH, SKIPPED, Checksums
@@ -25,6 +25,11 @@ class Imported(Message):
     """The installed modules that it imported before it changed its environment."""
 
     modules: list[str]
+
+
+@dataclass(frozen=True)
+class Watching(Message):
+    """It has imported torch."""
 
 
 @dataclass(frozen=True)
@@ -135,7 +140,7 @@ class SaveFound(Message):
 
     point: SavePoint
     files: list[str]
-    location: str | None
+    location: Location | None
     block: Block | None = None
 
 
@@ -143,7 +148,7 @@ class SaveFound(Message):
 class Synced(Message):
     point: SavePoint
     files: list[str]  # written, or read
-    location: str | None  # the user's line that wrote or read the first of them
+    location: Location | None  # the user's line that wrote or read the first of them
     lines: list[Line]
     sites: list[Site]
     new_site: bool = False  # whether the last update trained from a site that was not yet known
@@ -177,13 +182,60 @@ class Kept(Message):
 
 @dataclass(frozen=True)
 class Compared(Message):
+    """What differs at the sync point, after any repairs."""
+
     suspects: list[Suspect]
+
+
+@dataclass(frozen=True)
+class Untested(Message):
+    """What has not moved by the save, will later, and is passed to no save."""
+
+    suspects: list[Suspect]
+
+
+@dataclass(frozen=True)
+class Drew(Message):
+    """The generators that the first update after the sync point drew from."""
+
+    generators: list[str]
+
+
+@dataclass(frozen=True)
+class Settled(Message):
+    """A checksum of each optimizer, after one of the first updates."""
+
+    optimizers: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Forecast(Message):
+    """A scheduler, run ahead from the last compared update."""
+
+    path: str
+    position: str
+    rates: str  # a checksum
+    varies: bool
 
 
 @dataclass(frozen=True)
 class Repaired(Message):
     suspects: list[Suspect]
     others: list[str] = field(default_factory=list)  # put back without a comparison
+
+
+@dataclass(frozen=True)
+class AtMerge(Message):
+    """The user's variables that still differ at the merge line, after the repairs there."""
+
+    suspects: list[Suspect]
+
+
+@dataclass(frozen=True)
+class Read(Message):
+    """A checkpoint file that a resume has opened. It may end before it trains."""
+
+    file: str
 
 
 @dataclass(frozen=True)
@@ -196,7 +248,6 @@ class Recorded(Message):
     """The gradients and weights of this many updates are on the disk."""
 
     updates: int
-    full: bool  # no more will follow
 
 
 @dataclass(frozen=True)

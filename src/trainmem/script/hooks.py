@@ -10,7 +10,9 @@ from torch.optim.optimizer import (
 )
 
 from trainmem.observe.compat.pytorch import LoaderIterator
-from trainmem.script.plans import Launch, RepairPlan
+from trainmem.observe.discovery.frames import is_installed, is_main, module_of, stack
+from trainmem.script.events import Watching
+from trainmem.script.plans import Launch
 from trainmem.script.process.channel import Channel
 from trainmem.script.process.guard import Guard
 from trainmem.script.process.imports import ImportReport
@@ -33,9 +35,10 @@ def install(launch: Launch, channel: Channel, guard: Guard, imports: ImportRepor
         torch.backends.cudnn.benchmark = False
     watcher = Watcher(launch, channel, imports)
     watcher.observer.attach()
+    channel.send(Watching())
     patches = watcher.observer.patches
     patches.around(LoaderIterator, "__next__", watcher.fetch)
-    patches.before(torch, "compile", lambda *_, **__: channel.note(_NOT_COMPILED))
+    patches.before(torch, "compile", lambda *_, **__: _note_compile(channel))
     register_optimizer_step_post_hook(lambda *_: watcher.role.after_step())
     if watcher.role.replay:
         register_optimizer_step_pre_hook(watcher.before_step)
@@ -43,9 +46,16 @@ def install(launch: Launch, channel: Channel, guard: Guard, imports: ImportRepor
     if torch.distributed.is_available():
         _join_with_the_group(watcher)
     sync_point = watcher.role.sync_point
-    if isinstance(sync_point, AfterLoad) and isinstance(launch.plan, RepairPlan):
-        for library in (torch, pickle) if launch.plan.look_in else ():
+    if isinstance(sync_point, AfterLoad) and sync_point.plan.look_in:
+        for library in (torch, pickle):
             patches.around(library, "load", sync_point.keep_unpickled)
+
+
+def _note_compile(channel: Channel) -> None:
+    """Libraries decorate functions as they are imported, whether or not the script uses them."""
+    imported = (module_of(frame) for frame in stack() if frame.f_code.co_name == "<module>")
+    if all(is_main(module) or not is_installed(module) for module in imported):
+        channel.note(_NOT_COMPILED)
 
 
 def _check_destinations(watcher: Watcher, guard: Guard) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trainmem.observe.tracking.places import Block, Line, SavePoint, Site
+from trainmem.observe.places import Block, Line, SavePoint, Site
 from trainmem.script.protocol import Message
 
 MergeLines = list[Line | None]  # by rank
@@ -79,6 +79,7 @@ class ResumingPlan(Message):
     baseline: Baseline
     functions: list[str]  # those that hold the training loop
     sites: list[Site]
+    look_in: list[str]  # the checkpoint's files, in which to look for lost values
 
 
 @dataclass(frozen=True)
@@ -87,11 +88,15 @@ class ResumePlan(ResumingPlan):
 
 
 @dataclass(frozen=True)
+class ChoicePlan(ResumingPlan):
+    """A resume that only has to show which files it reads."""
+
+
+@dataclass(frozen=True)
 class RepairPlan(ResumingPlan):
     details: str  # the folder of the run that kept them
     merge_lines: MergeLines
     repair: list[str] = field(default_factory=list)  # the suspects to put back
-    look_in: list[str] = field(default_factory=list)  # the files in which to look for their values
     replay: int = 0  # updates for which to take the reference's gradients
     averages: list[str] = field(default_factory=list)  # the paths of those that move
     redraw: int | None = None  # a seed for the global generators at the sync point

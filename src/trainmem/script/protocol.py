@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trainmem.observe.discovery.limits import PassedOver
-from trainmem.observe.tracking.places import Block, Line, SavePoint
+from trainmem.observe.places import Block, Line, Location, Reach, SavePoint
 
 PLAN_VARIABLE = "TRAINMEM_AUDIT_PLAN"
 SERVER_VARIABLE = "TRAINMEM_AUDIT_SERVER"
@@ -28,7 +28,8 @@ CHECKPOINT = "checkpoint"  # the copy of {dir}
 COPIED = "copied"  # exists once that copy is whole
 SAVE_BEGAN = "save-began"  # its time is that of the audited save's start
 
-_TYPES: dict[str, type] = {kind.__name__: kind for kind in (Block, Line, PassedOver, SavePoint)}
+_OF_THE_OBSERVER = (Block, Line, Location, PassedOver, Reach, SavePoint)
+_TYPES: dict[str, type] = {kind.__name__: kind for kind in _OF_THE_OBSERVER}
 _ENCODER = json.JSONEncoder(default=lambda value: {"@": type(value).__name__, **vars(value)})
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from trainmem.observe.places import Location, Reach
 from trainmem.script.protocol import Message
 
 # Two suspects that are no one object.
@@ -20,7 +21,7 @@ Cause = Literal[
     "not set",
 ]
 Form = Literal["count", "array", "number", "collection", "text"]  # the likeliest to matter first
-BrokenLink = Literal["another object", "groups", "tensors", "requires_grad", "tie"]
+BrokenLink = Literal["another object", "groups", "tensors", "shared state", "requires_grad", "tie"]
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Lost(Message):
 
     cause: Cause
     saved: str = ""  # what the checkpoint holds in its place
-    loaded_at: str | None = None  # the line that loads this very object
+    loaded_at: Location | None = None  # the line that loads this very object
 
     @property
     def stage(self) -> Stage:
@@ -56,7 +57,10 @@ class Suspect(Message):
     form: Form = "collection"
     link: BrokenLink | None = None  # for wiring
     users: bool = True  # held by the user's code, not inside a library
-    used: bool = False  # read by the user's code, other than to print it
+    is_variable: bool = False  # and not a module, an optimizer or the like
+    reach: Reach | None = None  # where the rest of the script would act on it
+    overwritten: bool = False  # a copy of the weights that the script fills anew
+    bookkeeping: bool = False  # only a scheduler's notes on its last call differ
     constant: bool = False  # in the reference, from its first update to its save
     reset: bool = False  # the resumed value is the one that training starts with
     absent: bool = False  # the resume has no such value

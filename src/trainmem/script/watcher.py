@@ -12,8 +12,8 @@ from torch import nn
 
 from trainmem.observe.listener import Listener
 from trainmem.observe.observer import Observer
+from trainmem.observe.places import Line, Load, Save
 from trainmem.observe.tracking.lines import Tracer
-from trainmem.observe.tracking.places import Line, Load, Save
 from trainmem.observe.tracking.records import UpdateRecord
 from trainmem.script import events
 from trainmem.script.plans import Launch, ResumingPlan
@@ -141,6 +141,7 @@ class Watcher(Listener):
         self._sync_point.on_hand_off(call)
 
     def on_save(self, save: Save) -> None:
+        self._channel.send(events.Saved(save.point.update, self.process.launch.names(save.files)))
         self._sync_point.on_save(save)
 
     def on_read(self, path: Path) -> None:

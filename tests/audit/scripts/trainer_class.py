@@ -67,7 +67,12 @@ class Trainer:
         if "draws" in self.faults:
             self.tag = torch.randint(10**6, ()).item()
         state = {name: getattr(self, name).state_dict() for name in ("net", "twin", "opt", "decay")}
-        state |= {"epoch": epoch, "seen": self.seen, "torch": torch.get_rng_state()}
+        state |= {
+            "epoch": epoch,
+            "seen": self.seen,
+            "best": self.best,
+            "torch": torch.get_rng_state(),
+        }
         if "twice" in self.faults:
             state["seen"] = self.logged  # right only in a run that was never resumed
         torch.save({**state, "numpy": np.random.get_state()}, self.folder / "draft")
@@ -77,6 +82,7 @@ class Trainer:
         state = torch.load(self.folder / "last.pt", weights_only=False)
         for name in {"net", "twin", "opt", "decay"} - self.faults:
             getattr(self, name).load_state_dict(state[name])
+        self.best = state["best"]
         self.first_epoch = state["epoch"] + ("epoch" not in self.faults)
         self.seen = 0 if "seen" in self.faults else state["seen"]
         if "frozen" in self.faults:

@@ -24,6 +24,7 @@ OUTCOMES = ("data", "weights", "buffers", "average")
 # Ways to differ that no checksum stands for. The result shows the part after the colon.
 SHORTER = "other:shorter"
 LONGER = "other:longer"
+LOSS = "other:loss"
 LENGTH = "other:length"  # either of those, between two training runs
 INITIAL_WEIGHTS = "other:initial weights"
 
@@ -82,7 +83,9 @@ class Scan:
 
     def _outcomes(self, first: Update, second: Update) -> list[str]:
         names = differences(first, second, self.averages)
-        return [name for name in names if carrier_of(name) in OUTCOMES]
+        outcomes = [name for name in names if carrier_of(name) in OUTCOMES]
+        # By their text, so that a NaN equals a NaN.
+        return outcomes or ([LOSS] if repr(first.loss) != repr(second.loss) else [])
 
 
 def differences(first: Update, second: Update, averages: Iterable[str] = ()) -> tuple[str, ...]:

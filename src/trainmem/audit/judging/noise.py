@@ -17,11 +17,27 @@ from trainmem.audit.running.runs import Run
 from trainmem.script.events import Recorded, Replayed
 from trainmem.script.plans import RepairPlan
 from trainmem.script.protocol import SKETCH
-from trainmem.state.divergence import BATCH, RNG, SCHEDULE, SKIPPED, Divergence, average_path
+from trainmem.state.divergence import (
+    BATCH,
+    BUFFERS,
+    RNG,
+    SCHEDULE,
+    SKIPPED,
+    WEIGHTS,
+    Divergence,
+    average_path,
+    first_divergence,
+)
 from trainmem.stats import tolerances
 
 Place = tuple[int, str, int]  # the rank, the carrier, and the number within the carrier
 _NOT_ROUNDED = (BATCH, RNG, SCHEDULE, SKIPPED)  # the checksums that rounding need not reach
+_TO_THE_END = (
+    BATCH,
+    SCHEDULE,
+    WEIGHTS,
+    BUFFERS,
+)  # compared past the replay too, if they are stable
 
 
 class Gap(NamedTuple):
@@ -62,6 +78,7 @@ class Noise:
     floor: dict[Place, float] = field(default_factory=dict)
     relative: dict[str, float] = field(default_factory=dict)  # the largest, by carrier
     stable: tuple[str, ...] = ()  # the checksums on which they agree
+    same_length: bool = True
 
     @property
     def largest(self) -> float:
@@ -88,7 +105,10 @@ def noise_between(first: Run, second: Run, window: int) -> Noise:
                 relative[gap.carrier] = max(relative[gap.carrier], part)
     pairs = zip(first.updates, second.updates, strict=False)
     unstable = {name for pair in pairs for name in differences(*pair)}
-    return Noise(floor, relative, tuple(name for name in _NOT_ROUNDED if name not in unstable))
+    # The replay makes the weights equal, so they are free of noise only if nothing else has any.
+    names = _NOT_ROUNDED if any(relative.values()) else (*_NOT_ROUNDED, WEIGHTS, BUFFERS)
+    stable = tuple(name for name in names if name not in unstable)
+    return Noise(floor, relative, stable, len(first.updates) == len(second.updates))
 
 
 @dataclass(frozen=True)
@@ -101,22 +121,21 @@ class WithinNoise:
     def window(self) -> int:
         return window_of(self.reference)
 
-    @property
-    def _reaches_the_end(self) -> bool:
-        return self.reference.ended and self.window == len(self.reference.updates)
-
     def adapted(self, plan: RepairPlan) -> RepairPlan:
-        baseline = replace(plan.baseline, updates=self.window, ends=self._reaches_the_end)
         averages = sorted(set(map(average_path, self.averages)))
-        return replace(plan, baseline=baseline, replay=self.window, averages=averages)
+        return replace(plan, replay=self.window, averages=averages)
 
     def early_stop(self) -> Callable[[Run], bool]:
         excesses: list[dict[str, bool]] = []
+        seen = 0
 
         def differs(run: Run) -> bool:
+            nonlocal seen
             new = range(len(excesses), self._replayed(run))
             excesses.extend(self._excess(run, index) for index in new)
-            return _first_beyond_chance(excesses) is not None
+            late = self._past_the_replay(run, seen)
+            seen = len(run.updates)
+            return (_first_beyond_chance(excesses) or late) is not None
 
         return differs
 
@@ -126,8 +145,21 @@ class WithinNoise:
             if BATCH in self._stable_differences(run, first.index):
                 return Divergence(first.index, (BATCH, *first.names))
             return first
-        made = len(run.updates) if self._reaches_the_end else self._replayed(run)
-        return in_length(self.window, made)
+        if late := self._past_the_replay(run):
+            return late
+        if self.noise.same_length or len(run.updates) < self.window:
+            return in_length(len(self.reference.updates), len(run.updates))
+        return None
+
+    def _past_the_replay(self, run: Run, start: int = 0) -> Divergence | None:
+        """Noise grows there, but does not reach what two resumes agree on to the end."""
+        indices = range(max(start, self.window), min(len(self.reference.updates), len(run.updates)))
+        if not indices:
+            return None
+        # One that differs from the first update on has been seen to have no effect.
+        compared = set(_TO_THE_END) - set(self._stable_differences(run, 0))
+        names = (compared.intersection(self._stable_differences(run, index)) for index in indices)
+        return first_divergence(names, indices.start)
 
     def carriers(self, run: Run) -> list[str]:
         carriers = []
@@ -135,6 +167,8 @@ class WithinNoise:
             carriers += carriers_of(self._stable_differences(run, index))
             # Other gradients are what other weights look like under the replay.
             carriers += ["weights" if c == "gradients" else c for c in self._excess(run, index)]
+        if late := self._past_the_replay(run):
+            carriers += carriers_of(late.names)
         return list(dict.fromkeys(carriers))
 
     def largest_gap(self, run: Run, index: int) -> float:

@@ -20,12 +20,15 @@ class Case:
     suspects: Suspects
     always: tuple[str, ...] = ()  # put back in every trial, and never blamed
 
-    def culprit(self, suspect: Suspect, carrier: str, *, confirmed: bool) -> Culprit:
+    def culprit(
+        self, suspect: Suspect, carrier: str, *, confirmed: bool, latent: bool = False
+    ) -> Culprit:
         circumstances = Circumstances(
             saved_at=self.aligned.saved_at,
             read_at=self.resumed.sync.location,
             in_background=bool(self.aligned.reference.sync.point.trigger),
             world_size=self.resumed.world_size,
+            latent=latent,
         )
         return culprit_of(suspect, carrier, confirmed, circumstances)
 
@@ -48,12 +51,6 @@ class Case:
         alone = sum(not suspect.carrier for suspect in likely) == 1 and not self.suspects.typed
         plain = self.carrier_changed(self.resumed) if alone else "other"
         return [self.culprit(s, s.carrier or plain, confirmed=False) for s in likely]
-
-    def without_effect(self) -> list[Culprit]:
-        """What was not restored, in a resume that agrees with the reference all the same."""
-        names = (*self.suspects.typed, *self.suspects.restarted)
-        suspects = (self.suspects.by_name[name] for name in names)
-        return [self.culprit(s, s.carrier or "other", confirmed=False) for s in suspects]
 
 
 def open_case(

@@ -18,6 +18,7 @@ from trainmem.audit.proving.proof import Proof, prove
 from trainmem.audit.proving.search import names_of
 from trainmem.audit.running.runs import Run
 from trainmem.script.events import Compared, Kept
+from trainmem.script.suspect import BATCH_ORDER
 from trainmem.state.divergence import BATCH, Divergence
 from trainmem.stats.tolerances import TOO_NOISY
 
@@ -48,7 +49,7 @@ def diagnose_deterministic(aligned: Aligned, resumed: Run, repeat: Run) -> Answe
     first = case.judge.divergence(resumed)
     assert first is not None
     lost_at = update_of(reference.updates, first)
-    # Then not even a complete resume agrees bit for bit, so no repair could.
+    # If DDP sums in another order, not even a complete resume agrees, so no repair could.
     buckets_rebuilt = first.index == 0 and _sums_in_another_order(reference)
     proof = Proof() if buckets_rebuilt else prove(case)
     if proof.culprits and _is_reproducible(case, proof, first):
@@ -58,7 +59,7 @@ def diagnose_deterministic(aligned: Aligned, resumed: Run, repeat: Run) -> Answe
     log.debug("No lost state explains the other bits, so the runs are compared up to rounding.")
     noisy_case, judge = case_under_noise(aligned, repeat, reference.averages)
     has_noise = judge.noise.largest > 0
-    # Without noise, a search that has just failed would only fail again.
+    # Search again, unless the first search found nothing and this one would see the same runs.
     search = has_noise or buckets_rebuilt or bool(proof.culprits)
     answer = _answer_under_noise(noisy_case, judge, search=search)
     trials = [*proof.trials, *answer.proof.trials]
@@ -66,13 +67,18 @@ def diagnose_deterministic(aligned: Aligned, resumed: Run, repeat: Run) -> Answe
     if answer.restored == "no" or has_noise:
         return answer
     gap = judge.largest_gap(noisy_case.resumed, first.index)
-    if not gap:
-        # The replay did not see the difference at all, so rounding does not explain it.
+    if gap:
+        rounding = _why_it_rounds_otherwise(gap, buckets_rebuilt)
+        return replace(answer, reason=answer.reason or rounding)
+    # No gradient or weight is off at that update, so rounding does not explain the difference.
+    if case.judge.divergence(noisy_case.resumed):
         return Answer("no", case, Proof(trials=trials), lost_at=lost_at)
-    return replace(answer, reason=answer.reason or _why_it_rounds_otherwise(gap, buckets_rebuilt))
+    reason = "One resume differed from the uninterrupted run, and the next did not. Audit again."
+    return replace(answer, restored="unknown", reason=reason)
 
 
 def diagnose_nondeterministic(aligned: Aligned, repeat: Run, averages: list[str]) -> Answer:
+    """`averages` name the moving averages of the weights, which are compared too."""
     case, judge = case_under_noise(aligned, repeat, averages)
     return _answer_under_noise(case, judge, search=True)
 
@@ -110,7 +116,7 @@ def _answer_under_noise(case: Case, judge: WithinNoise, *, search: bool) -> Answ
 
 def _doubt(case: Case, judge: WithinNoise, first: Divergence | None) -> str:
     """Why the comparison under noise cannot be trusted, or "" if it can."""
-    if case.always:
+    if BATCH_ORDER in case.always:  # the noise could be measured only on the reference's batches
         return (
             "Two resumes of one checkpoint get different batches, even with every generator put "
             "back, so the data's position cannot be checked. Something draws fresh entropy, such "
@@ -118,6 +124,12 @@ def _doubt(case: Case, judge: WithinNoise, first: Divergence | None) -> str:
         )
     if first is None:
         return _why_agreement_shows_little(case, judge)
+    if judge.noise.largest and first.index >= judge.window:
+        return (
+            f"The runs agree up to rounding for {judge.window} updates. Later the resume gets "
+            "other rates or batches, or ends elsewhere, and no repair mends that. If a noisy value "
+            "decides on those, as under a plateau scheduler, that is chance; pass --deterministic."
+        )
     if judge.noise.largest and first.index == 0 and judge.may_be_one_rounding(case.resumed):
         return (
             "The first update after the load differs by a little more than the measured noise, and "

@@ -12,7 +12,7 @@ from trainmem.audit.proving.search import Search, Unit, names_of
 from trainmem.audit.proving.trials import Trials
 from trainmem.audit.running.runs import Run
 from trainmem.report.text import first_few
-from trainmem.script.events import Repaired
+from trainmem.script.events import AtMerge, Repaired
 from trainmem.script.suspect import BATCH_ORDER, Suspect
 from trainmem.state.divergence import BATCH
 
@@ -24,10 +24,25 @@ class Proof:
     culprits: list[Culprit] = field(default_factory=list)  # none if no repair made the runs agree
     repairs: dict[str, Unit] = field(default_factory=dict)  # for each confirmed culprit, by path
     trials: list[Trial] = field(default_factory=list)
+    repaired: Run | None = None  # the resume that agrees, with all culprits put back
 
 
 def prove(case: Case) -> Proof:
-    trials = Trials(case)
+    proof = _prove(case, trials := Trials(case))
+    if proof.culprits:
+        return proof
+    # Repairs are made before the batch is drawn. A variable may differ there, and yet be equal by
+    # the forward pass, where the suspects were listed. Then search again with those too.
+    early = {name: s for run in trials.runs.values() for name, s in run.suspects(AtMerge).items()}
+    more = [s for name, s in early.items() if name not in case.suspects.by_name and s.reset]
+    if not more:
+        return proof
+    case = replace(case, suspects=case.suspects.with_more(more))
+    second = _prove(case, Trials(case))
+    return replace(second, trials=[*proof.trials, *second.trials])
+
+
+def _prove(case: Case, trials: Trials) -> Proof:
     by_name = case.suspects.by_name
     search = Search(trials.attempt, lambda name: by_name[name].parent, case.aligned.launcher.width)
     first = case.judge.divergence(case.resumed)
@@ -40,6 +55,7 @@ def prove(case: Case) -> Proof:
     repaired = trials.runs.get(whole_set)
     culprits: dict[Unit, Culprit] = {}
     for unit in least:
+        # If that very set was not tried, the resume with nothing put back stands in for it.
         without_it = trials.runs.get(whole_set - set(unit), case.resumed)
         carrier = by_name[unit[0]].carrier or case.carrier_changed(without_it, repaired)
         suspect = _as_one_suspect(unit, case, trials, repaired)
@@ -47,7 +63,7 @@ def prove(case: Case) -> Proof:
     for name in _generators_behind_fed_batches(case, trials, whole_set):
         culprits[(name,)] = case.culprit(trials.as_repaired[name], "rng", confirmed=True)
     repairs = {culprit.path: unit for unit, culprit in culprits.items() if culprit.confirmed}
-    return Proof(list(culprits.values()), repairs, trials.table)
+    return Proof(list(culprits.values()), repairs, trials.table, repaired)
 
 
 def _as_one_suspect(unit: Unit, case: Case, trials: Trials, repaired: Run | None) -> Suspect:
@@ -81,10 +97,10 @@ def _generators_behind_fed_batches(case: Case, trials: Trials, least: frozenset[
     everything = [*(least - {BATCH_ORDER}), *generators]
     repairs = [everything, everything]
     repairs += [[name for name in everything if name != left_out] for left_out in missed]
-    first, second, *without_each = _batches_with(case, repairs)
-    if first != second:
+    complete, again, *without_each = _batches_with(case, repairs)
+    if complete != again:
         return []  # the batches differ between any two resumes, so nothing can be blamed
-    return [name for name, batches in zip(missed, without_each, strict=True) if batches != first]
+    return [name for name, batches in zip(missed, without_each, strict=True) if batches != complete]
 
 
 def _was_lost(generator: str, trials: Trials) -> bool:

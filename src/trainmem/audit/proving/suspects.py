@@ -42,10 +42,9 @@ class Suspects:
 
     def _with_variables(self) -> Iterator[list[str]]:
         """Those that the script computes with are the usual cause, so they come first."""
-        used = [name for name in self.moving if self.by_name[name].used]
+        used = [name for name in self.moving + self._users_constants if self.by_name[name].reach]
         yield self.typed + used[:_FIRST_VARIABLES] + self.batch
-        settings = [name for name in self._users_constants if self.by_name[name].used]
-        yield self.typed + self.moving + settings + self.batch
+        yield list(dict.fromkeys(self.typed + self.moving + used + self.batch))
 
     def _with_fed_batches(self) -> Iterator[list[str]]:
         """Feeding repairs all that lies upstream of the batches, so it would hide a variable."""
@@ -79,13 +78,17 @@ class Suspects:
     def restarted(self) -> list[str]:
         """Plain values that the script computes with, and that are back at their start."""
         moving = (self.by_name[name] for name in self.moving)
-        return [s.name for s in moving if s.used and s.reset and s.form != "text"]
+        return [s.name for s in moving if s.reach and s.reset and s.form != "text"]
 
     @property
     def likely(self) -> list[str]:
         """The likely causes, where none is proved."""
         counts = [name for name in self.restarted if self.by_name[name].form == "count"]
         return self.typed + counts + (self.batch or self.order)
+
+    def with_more(self, suspects: list[Suspect]) -> "Suspects":
+        by_name = self.by_name | {suspect.name: suspect for suspect in suspects}
+        return replace(self, by_name=by_name, moving=[*self.moving, *(s.name for s in suspects)])
 
     def paths(self, names: Collection[str]) -> list[str]:
         return [self.by_name[name].path for name in names]
@@ -149,7 +152,7 @@ def _likeliest_first(suspect: Suspect) -> tuple[int, ...]:
     if suspect.carrier:
         return (0, _LIKELIEST_FIRST.index(suspect.carrier))
     form = get_args(Form).index(suspect.form)
-    return (1, not suspect.users, not suspect.used, form, not suspect.reset)
+    return (1, not suspect.users, not suspect.reach, form, not suspect.reset)
 
 
 def _order(reference: Run, resumed: Run) -> Suspect:

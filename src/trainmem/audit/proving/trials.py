@@ -31,20 +31,10 @@ class Trials:
         case = self._case
         plan = case.judge.adapted(case.aligned.repair_plan([*names, *case.always]))
         # Searching the checkpoint takes time, so it is done once for each suspect.
-        if set(names) - self.as_repaired.keys() - {BATCH_ORDER}:
-            plan = replace(plan, look_in=self._checkpoint_files())
+        if set(names) <= {BATCH_ORDER, *self.as_repaired}:
+            plan = replace(plan, look_in=[])
         purpose = f"resuming with {case.suspects.listed(names)} put back"
         return case.aligned.resume(purpose, plan, case.judge.early_stop())
-
-    def _checkpoint_files(self) -> list[str]:
-        """The audited save's files, with the small ones in which scripts keep their counters."""
-        aligned = self._case.aligned
-        files = {aligned.checkpoint / name for name in (*aligned.files, *self._case.resumed.files)}
-        for folder in {file.parent for file in files}:
-            # At the top of the output folder, text files are logs and settings.
-            suffixes = ("json",) if folder == aligned.checkpoint else ("json", "txt", "yaml", "yml")
-            files.update(file for suffix in suffixes for file in folder.glob(f"*.{suffix}"))
-        return sorted(str(file) for file in files if file.suffix != ".distcp")
 
     def _outcome(self, names: Unit, run: Run) -> Outcome:
         checks.unbroken(self._case.aligned.task.resume, run)

@@ -2,14 +2,16 @@
 
 import errno
 import os
+from pathlib import Path
 from typing import NoReturn
 
 from trainmem.audit.running.commands import Command
 from trainmem.audit.running.launcher import Launcher
 from trainmem.audit.running.runs import Run
+from trainmem.checkpoints.formats import KNOWN
 from trainmem.errors import InputError
 from trainmem.report.text import first_few
-from trainmem.script.events import Broken, FirstUpdate, Saved, Synced
+from trainmem.script.events import Broken, FirstUpdate, Saved, Started, Synced, Watching
 
 
 class NoSave(InputError):
@@ -48,14 +50,40 @@ def finished(launcher: Launcher, command: Command, run: Run) -> None:
         fail(f"The {command.role} command failed with exit status {run.status}.{first}", run)
 
 
-def reference(train: Command, after: int, run: Run, files: list[str]) -> None:
+def _why_no_step(run: Run) -> str:
+    if run.first(Started):
+        return (
+            "It did run backward passes, so it updates its weights in another way, as Keras or a "
+            "hand-written rule does. The audit counts updates by torch.optim.Optimizer.step, so it "
+            "needs the update to be in a subclass of that."
+        )
+    if run.first(Watching):
+        return "It imported torch, but ran no backward pass either; check that it trains."
+    return (
+        "It was not seen to import torch; check that Python gets its environment (no -I, -E or "
+        "-S, and PYTHONPATH kept)."
+    )
+
+
+def _why_no_save(folder: Path) -> str:
+    written = sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+    advice = (
+        "send its output there, or pass --cwd {dir} if it writes to a fixed relative path, or "
+        "--signal if it saves only on one."
+    )
+    if not written:
+        return f"wrote no checkpoint under {{dir}}; {advice}"
+    return (
+        f"wrote no checkpoint under {{dir}} in a format that the audit knows: it found only "
+        f"{first_few(written, 4)}. It knows {', '.join(KNOWN)}. If it saves elsewhere, {advice}"
+    )
+
+
+def reference(launcher: Launcher, train: Command, after: int, run: Run, files: list[str]) -> None:
     command = f"The {train.role} command"
     if not run.first(FirstUpdate):
         fail(
-            f"{command} ended without stepping a torch optimizer; check that it trains, and that "
-            "Python gets its environment (no -I, -E or -S, and PYTHONPATH kept).",
-            run,
-            NoSave,
+            f"{command} ended without stepping a torch optimizer. {_why_no_step(run)}", run, NoSave
         )
     if not run.on_all_ranks(FirstUpdate):
         fail(
@@ -75,13 +103,8 @@ def reference(train: Command, after: int, run: Run, files: list[str]) -> None:
     saves = [save.update for save in run.all(Saved)]
     saves += [sync.point.update for sync in run.all(Synced)]
     if not saves:
-        fail(
-            f"{command} made {run.early[-1].update if run.early else 0} updates and wrote no "
-            "checkpoint under {dir}; send its output there, or pass --cwd {dir} if it writes to a "
-            "fixed relative path, or --signal if it saves only on one.",
-            run,
-            NoSave,
-        )
+        updates = run.early[-1].update if run.early else 0
+        fail(f"{command} made {updates} updates and {_why_no_save(launcher.dir)}", run, NoSave)
     if max(saves) < after:
         fail(
             f"{command} wrote no checkpoint after update {after}: its last follows update "

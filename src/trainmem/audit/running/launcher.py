@@ -175,6 +175,8 @@ class Launcher:
 
 
 def _refill(folder: Path, contents: Path | None) -> None:
+    if contents == folder:
+        return
     if folder.exists():
         shutil.rmtree(folder)
     if contents is None:

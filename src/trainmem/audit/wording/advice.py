@@ -3,16 +3,18 @@
 from dataclasses import dataclass
 
 from trainmem.audit.outcome import Culprit, When
+from trainmem.observe.places import Location, Reach, Sink
 from trainmem.script.suspect import BrokenLink, Cause, Lost, Suspect
 
 
 @dataclass(frozen=True)
 class Circumstances:
     when: When = "resume"
-    saved_at: str | None = None  # the line that writes the checkpoint
-    read_at: str | None = None  # and the one that reads it
+    saved_at: Location | None = None  # the line that writes the checkpoint
+    read_at: Location | None = None  # and the one that reads it
     in_background: bool = False
     world_size: int = 1
+    latent: bool = False
 
 
 _EXPLANATIONS: dict[Cause, str] = {
@@ -29,6 +31,14 @@ _EXPLANATIONS: dict[Cause, str] = {
     "object that trains.",
     "not set": "It is in the checkpoint, saved{save} and read{read}, but the resume goes on with "
     "another value.",
+}
+_OUTLOOKS: dict[Sink, str] = {
+    "save": "It decides which weights or files are kept{at}.",
+    "training": "It reaches training{at}.",
+    "branch": "It decides on a branch that changes training{at}.",
+    "length": "It decides how long the loop goes on{at}.",
+    "schedule": "A scheduler works out its rates from it.",
+    "unknown": "The script's source could not be followed, to see whether training reads it.",
 }
 _HOW_TO_SAVE = {
     "weights": "Save these tensors in their own dtype, and copy them back on resume.",
@@ -64,6 +74,8 @@ _WIRING: dict[BrokenLink, str] = {
     "one's again: load_state_dict replaces that list.",
     "tensors": "Load into the existing parameters (no assign=True), or build the optimizer "
     "after loading.",
+    "shared state": "Give each optimizer its own copy of the loaded dict, with copy.deepcopy: "
+    "load_state_dict keeps the tensors that it is given.",
     "requires_grad": "Freeze the same parameters on resume as training had frozen.",
     "tie": "Load without assign=True, or tie the parameters again before the optimizer is built.",
 }
@@ -71,6 +83,8 @@ _WIRING: dict[BrokenLink, str] = {
 
 def culprit_of(suspect: Suspect, carrier: str, confirmed: bool, around: Circumstances) -> Culprit:
     lost = suspect.lost
+    saved_at = around.saved_at
+    loaded_at = (lost.loaded_at if lost else None) or around.read_at
     return Culprit(
         carrier,
         suspect.path,
@@ -83,14 +97,22 @@ def culprit_of(suspect: Suspect, carrier: str, confirmed: bool, around: Circumst
         fix=_fix(suspect, carrier, around),
         stage=lost.stage if lost else None,
         explanation=_explanation(lost, around) if lost else "",
-        saved_at=around.saved_at,
-        loaded_at=(lost.loaded_at if lost else None) or around.read_at,
+        saved_at=saved_at.line if saved_at else None,
+        loaded_at=loaded_at.line if loaded_at else None,
+        saved_in=saved_at.inside if saved_at else None,
+        loaded_in=loaded_at.inside if loaded_at else None,
         ranks=suspect.ranks,
+        latent=around.latent,
+        outlook=_outlook(suspect.reach) if around.latent else "",
     )
 
 
-def _at(line: str | None) -> str:
-    return f" at {line}" if line else ""
+def _outlook(reach: Reach | None) -> str:
+    return _OUTLOOKS[reach.sink].format(at=f" at {reach.at}" if reach.at else "") if reach else ""
+
+
+def _at(location: Location | None) -> str:
+    return f" at {location.line}" if location else ""
 
 
 def _explanation(lost: Lost, around: Circumstances) -> str:
@@ -110,10 +132,15 @@ def _fix(suspect: Suspect, carrier: str, around: Circumstances) -> str:
         return _WIRING[suspect.link]
     if suspect.constant and (suspect.lost is None or suspect.lost.cause == "absent"):
         return (
-            "It never changes in training, but each process builds it differently, for instance "
-            "from a set or without a seed. Build it in a fixed way, or save it."
+            "It never changes in training, but the resume builds it differently: from the updates "
+            "that are left, say, or from a set, or without a seed. Build it alike, or save it."
         )
-    if suspect.lost is None or suspect.lost.cause == "absent":
+    if suspect.lost is None:
+        return (
+            "Whether the checkpoint holds it is not known. If it does, check that the resume sets "
+            f"it, and that nothing changes it after that. If not: {_HOW_TO_SAVE[carrier]}"
+        )
+    if suspect.lost.cause == "absent":
         return _HOW_TO_SAVE[carrier]
     if suspect.lost.stage == "saved wrong":
         return _saved_wrong(suspect.lost, carrier, around)

@@ -51,7 +51,7 @@ def _restored(audit: Outcome) -> Finding:
         return Finding(question, "Cannot tell.", audit.reason)
     if audit.restored == "no":
         return Finding(question, *_not_restored(audit))
-    answer = "Yes, all that mattered in these updates." if audit.without_effect else "Yes."
+    answer = "Yes, all that training reads." if audit.without_effect else "Yes."
     return Finding(question, answer, sentences(*_agreement(audit), *audit.checked))
 
 
@@ -59,8 +59,14 @@ def _not_restored(audit: Outcome) -> tuple[str, str]:
     answer = "No."
     if audit.when == "second resume":
         answer = "At the first resume, but not at the second."
-    if lost := dict.fromkeys(culprit.carrier for culprit in audit.culprits if culprit.confirmed):
+    if lost := dict.fromkeys(
+        culprit.carrier for culprit in audit.culprits if culprit.confirmed or culprit.latent
+    ):
         answer += f" Not restored: {listed(_IN_WORDS.get(name, name) for name in lost)}."
+    if any(culprit.wrong_checkpoint for culprit in audit.culprits):
+        return answer, "The resume does not pick the newest checkpoint."
+    if audit.lost_at is None:
+        return answer, f"{_agreement(audit)[0]} But what is lost would act later."
     beyond = " by more than rounding" if audit.noise else ""
     differs = f"it differs from the uninterrupted run{beyond} from update {audit.lost_at}"
     return answer, f"{_source(audit)}, {differs}."
@@ -84,7 +90,8 @@ def _verdict(audit: Outcome) -> Finding:
     question = "Does the script resume exactly?"
     what = listed(_NAMES.get(name, name) for name in audit.differs if name not in _ENDINGS)
     if audit.verdict == "exact":
-        return Finding(question, "Yes: exact.")
+        whole = audit.restored == "yes"
+        return Finding(question, "Yes: exact." if whole else "In the compared updates: exact.")
     if audit.verdict == "nondeterministic":
         return Finding(
             "Does the script repeat bit for bit?",
@@ -116,6 +123,8 @@ def _first_difference(audit: Outcome, what: str) -> list[str]:
 
 
 def _values(culprit: Culprit) -> str:
+    if culprit.wrong_checkpoint:
+        return ""
     sides = ("uninterrupted", "resumed")
     if culprit.when == "save":
         sides = ("before the save", "after it")
@@ -142,6 +151,20 @@ def _effect(culprit: Culprit) -> str:
     ).strip()
 
 
+def _in_library(culprit: Culprit) -> str:
+    places = (("written", culprit.saved_in), ("read", culprit.loaded_in))
+    known = [f"{verb} at {line}" for verb, line in places if line]
+    return f"Inside the library it is {listed(known)}." if known else ""
+
+
+def _standing(culprit: Culprit) -> str:
+    if culprit.wrong_checkpoint:
+        return "Cause, seen in the files that it reads:"
+    if culprit.latent:
+        return "Not restored, and yet to act:"
+    return "Cause, confirmed by repair:" if culprit.confirmed else "Suspect, unconfirmed:"
+
+
 def _culprit(culprit: Culprit, world_size: int) -> Finding:
     ranks = (
         f", on {ranks_text(culprit.ranks, world_size)}" if world_size > 1 and culprit.ranks else ""
@@ -151,9 +174,17 @@ def _culprit(culprit: Culprit, world_size: int) -> Finding:
     lines = ""
     if not culprit.stage and culprit.confirmed and culprit.saved_at and culprit.loaded_at:
         lines = f"The checkpoint is written at {culprit.saved_at} and read at {culprit.loaded_at}."
-    parts = (culprit.explanation, lines, _values(culprit), _effect(culprit), fix)
+    parts = (
+        culprit.outlook,
+        culprit.explanation,
+        lines,
+        _in_library(culprit),
+        _values(culprit),
+        _effect(culprit),
+        fix,
+    )
     return Finding(
-        "Cause, confirmed by repair:" if culprit.confirmed else "Suspect, unconfirmed:",
+        _standing(culprit),
         f"{culprit.carrier}, in {culprit.path} ({culprit.what}){ranks}{stage}.",
         "\n".join(filter(None, parts)),
     )
@@ -213,8 +244,12 @@ def _damage(damage: Damage) -> Finding:
     return Finding(question, answer, sentences(*sizes))
 
 
+def _unproved(audit: Outcome) -> list[Culprit]:
+    return [c for c in audit.culprits if not (c.confirmed or c.latent or c.wrong_checkpoint)]
+
+
 def _search(audit: Outcome) -> list[Finding]:
-    unproved = [culprit for culprit in audit.culprits if not culprit.confirmed]
+    unproved = _unproved(audit)
     if audit.restored != "no" or (audit.culprits and not unproved) or audit.when == "save":
         return []
     if any(trial["agrees"] for trial in audit.trials):
@@ -235,24 +270,25 @@ def _search(audit: Outcome) -> list[Finding]:
 
 
 def _gate(audit: Outcome) -> list[Finding]:
-    if not audit.allow or audit.verdict == "exact":
+    if not audit.allow or (audit.verdict == "exact" and audit.restored == "yes"):
         return []
     question = f"Does it pass with --allow {','.join(audit.allow)}?"
     if audit.passed:
         return [Finding(question, "Yes.")]
-    needed = [culprit.carrier for culprit in audit.culprits if culprit.confirmed]
-    if audit.verdict == "nondeterministic" or audit.restored == "yes":
+    needed = [c.carrier for c in audit.culprits if c.confirmed or c.latent]
+    if audit.is_noisy:
         needed.insert(0, NOISE)
-    why = "Only a loss that a repair has confirmed can be allowed."
-    if lacking := [name for name in dict.fromkeys(needed) if name not in audit.allow]:
+    why = "A loss can be allowed only if it is certain, and its cause is known."
+    lacking = [name for name in dict.fromkeys(needed) if name not in audit.allow]
+    if lacking and audit.restored != "unknown":
         why = f"That would also take {listed(lacking)} in --allow."
-    if NOISE in lacking:
+    if NOISE in lacking and audit.restored != "unknown":
         why += " Noise stands for runs that do not agree bit for bit."
     return [Finding(question, "No.", why)]
 
 
 def findings(audit: Outcome) -> list[Finding]:
-    unproved = [culprit for culprit in audit.culprits if not culprit.confirmed]
+    unproved = _unproved(audit)
     in_short = unproved if len(unproved) > _MOST_IN_FULL else []
     causes = [_culprit(c, audit.world_size) for c in audit.culprits if c not in in_short]
     causes += _in_short(in_short)
@@ -266,7 +302,7 @@ def findings(audit: Outcome) -> list[Finding]:
 def cautions(audit: Outcome) -> list[str]:
     lines = [
         f"{value.path} ({value.what}) is not restored. That changed nothing in "
-        f"{counted(audit.compared, 'update')}, but it may later."
+        f"{counted(audit.compared, 'update')}, and training was not seen to read it later."
         for value in audit.without_effect[:_MOST_IDLE]
     ]
     if more := audit.without_effect[_MOST_IDLE:]:

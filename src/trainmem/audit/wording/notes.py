@@ -4,7 +4,6 @@ from trainmem.audit.running.runs import Run
 from trainmem.observe.discovery.limits import Reason
 from trainmem.report.text import first_few
 from trainmem.script.events import Kept
-from trainmem.state.divergence import WEIGHTS
 
 # An opaque object, such as an open file or a lock, is in every script, so only the log has those.
 _LIMITS: dict[Reason, str] = {
@@ -16,7 +15,7 @@ _LIMITS: dict[Reason, str] = {
 
 
 def on_reference(reference: Run) -> list[str]:
-    return [*_in_background(reference), *_passed_over(reference), *_unmoved(reference)]
+    return [*_in_background(reference), *_passed_over(reference)]
 
 
 def _in_background(reference: Run) -> list[str]:
@@ -42,10 +41,3 @@ def _passed_over(reference: Run) -> list[str]:
         f"These were not compared in full after the load: {first_few(values, 4)}. A loss there "
         "shows only by its effect. --debug lists every value that was passed over."
     ]
-
-
-def _unmoved(reference: Run) -> list[str]:
-    updates = reference.early[-1:] + reference.updates
-    if len(updates) > 1 and len({update.checksums[WEIGHTS] for update in updates}) == 1:
-        return ["The reference's weights never moved after the save, so agreement shows little."]
-    return []

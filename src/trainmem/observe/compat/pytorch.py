@@ -12,6 +12,14 @@ from trainmem.state.values import local
 LoaderIterator = _BaseDataLoaderIter
 # A global forward hook would not see keyword arguments, which is all that some models get.
 MODULE_CALL = (nn.Module, "_call_impl")
+# What a scheduler keeps of its last call. No later rate depends on these.
+SCHEDULER_NOTES = (
+    "_step_count",
+    "_last_lr",
+    "_get_lr_called_within_step",
+    "_is_initial",
+    "verbose",
+)
 _native: Any = torch._C
 # These open the file that is their first argument in C++, out of sight of Python's audit events.
 NATIVE_WRITERS = (

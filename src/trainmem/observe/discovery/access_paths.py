@@ -3,19 +3,30 @@
 An access path is a root, which names a running function or a module, and then steps.
 """
 
+import functools
+import gc
 import sys
+from collections import deque
 from collections.abc import Iterator
-from types import FrameType, FunctionType, GeneratorType
+from types import FrameType, FunctionType, GeneratorType, MethodType
 from typing import Any, Literal
 
 from trainmem.observe.compat.python import set_local
 from trainmem.observe.discovery.frames import function_of, is_installed, is_main, module_of, stack
 from trainmem.observe.frameworks import CALL_MACHINERY, is_library, package
 
-Step = tuple[Literal["name", "attribute", "item"], Any]
+# An "entry" is a dict's value by its position, for keys that no other process has, such as tensors.
+Step = tuple[Literal["name", "attribute", "item", "entry"], Any]
 AccessPath = tuple[Any, ...]
 
 MISSING: Any = object()
+_SUSPENDED = " (suspended)"
+# What these types hold outside their `__dict__`.
+_MEMBERS: dict[Any, tuple[str, ...]] = {
+    functools.partial: ("func", "args", "keywords"),
+    MethodType: ("__self__",),
+    FunctionType: ("__defaults__",),
+}
 
 
 class Scope:
@@ -39,9 +50,22 @@ class Scope:
             package(module) in self._running or not is_installed(module)
         )
 
+    @functools.cached_property
+    def suspended(self) -> dict[str, Any]:
+        """The user's generators, by root. The one that a `for` runs over has no other name."""
+        generators = (value for value in gc.get_objects() if type(value) is GeneratorType)
+        by_root: dict[str, list[Any]] = {}
+        for generator in generators:
+            frame = generator.gi_frame
+            if frame and not generator.gi_running and self.is_users(module_of(frame)):
+                by_root.setdefault(function_of(frame) + _SUSPENDED, []).append(generator)
+        return {root: alike[0] for root, alike in sorted(by_root.items()) if len(alike) == 1}
+
     def root(self, name: str) -> Any:
         if name in self.roots:
             return self.roots[name]
+        if name.endswith(_SUSPENDED):
+            return self.suspended.get(name, MISSING)
         return vars(sys.modules[name]) if name in sys.modules else MISSING
 
     def get(self, access_path: AccessPath) -> Any:
@@ -49,7 +73,8 @@ class Scope:
 
     def set(self, access_path: AccessPath, value: Any) -> None:
         parent = self.get(access_path[:-1])
-        kind, key = access_path[-1]
+        kind = access_path[-1][0]
+        key = step_key(parent, access_path[-1])
         if isinstance(parent, GeneratorType):
             parent = parent.gi_frame
         if isinstance(parent, FrameType):
@@ -60,25 +85,50 @@ class Scope:
             attributes(parent)["_modules"][key] = value
         elif kind == "attribute":
             (setattr if isinstance(parent, type) else object.__setattr__)(parent, key, value)
-        elif parent is not MISSING and not isinstance(parent, tuple):
+        elif isinstance(parent, tuple):
+            if type(parent) is tuple and len(access_path) > 2:
+                self.set(access_path[:-1], (*parent[:key], value, *parent[key + 1 :]))
+        elif parent is not MISSING:
             parent[key] = value
 
 
+def step_key(holder: Any, step: Step) -> Any:
+    kind, key = step
+    if kind != "entry":
+        return key
+    keys = list(dict.keys(holder)) if isinstance(holder, dict) else []
+    return keys[key] if key < len(keys) else MISSING
+
+
 def follow(value: Any, steps: AccessPath) -> Any:
-    for kind, key in steps:
+    for step in steps:
         if value is MISSING:
             break
+        kind = step[0]
+        key = step_key(value, step)
         if kind == "name":
             value = variables(value).get(key, MISSING)
         elif kind == "attribute":
-            stored = attributes(value)
-            value = stored.get(key, stored.get("_modules", {}).get(key, MISSING))
+            value = _attribute(value, key)
         elif isinstance(value, dict):
             value = dict.get(value, key, MISSING)
         else:
-            inside = isinstance(value, list | tuple) and isinstance(key, int) and key < len(value)
+            inside = (
+                isinstance(value, list | tuple | deque)
+                and isinstance(key, int)
+                and key < len(value)
+            )
             value = value[key] if inside else MISSING
     return value
+
+
+def _attribute(value: Any, name: str) -> Any:
+    """An object that has not set it yet has its class's."""
+    stored = attributes(value)
+    on_class = (vars(kind) for kind in type(value).__mro__)
+    tables = (stored, stored.get("_modules", {}), *on_class)
+    found = next((table[name] for table in tables if name in table), MISSING)
+    return MISSING if name not in stored and hasattr(type(found), "__get__") else found
 
 
 def variables(scope: Any) -> Any:
@@ -108,6 +158,9 @@ def attributes(value: Any) -> Any:
     """Stored attributes only: no property or `__getattr__` of the user's is ever run."""
     if isinstance(value, type):
         return vars(value)
+    if members := _MEMBERS.get(type(value)):
+        inner = {} if type(value) is MethodType else vars(value)
+        return {**inner, **{name: getattr(value, name) for name in members}}
     try:
         return object.__getattribute__(value, "__dict__")
     except AttributeError:
@@ -122,7 +175,9 @@ def attributes(value: Any) -> Any:
 
 def label(access_path: AccessPath) -> str:
     """The access path as the script would write it."""
-    steps = (f"[{key!r}]" if kind == "item" else f".{key}" for kind, key in access_path[1:])
+    steps = (
+        f"[{key!r}]" if kind in ("item", "entry") else f".{key}" for kind, key in access_path[1:]
+    )
     root = access_path[0]
     is_imported_module = ":" not in root and root != "__main__"
     return ((root if is_imported_module else "") + "".join(steps)).lstrip(".")

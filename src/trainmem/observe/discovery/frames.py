@@ -8,7 +8,8 @@ from pathlib import Path
 from types import FrameType
 
 from trainmem.observe.compat.python import qualified_name
-from trainmem.observe.frameworks import is_library
+from trainmem.observe.frameworks import is_library, is_plumbing
+from trainmem.observe.places import Location
 
 _OUR_CODE = tuple(str(Path(__file__).parents[2] / name) for name in ("observe", "script"))
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -44,13 +45,24 @@ def is_installed(module: str) -> bool:
     return not isinstance(file, str) or file.startswith(_INSTALLED) or "site-packages" in file
 
 
-def users_line() -> str | None:
-    """The innermost running line of the user's own code, such as "train.py:88"."""
-    frames = [frame for frame in stack() if not is_library(module_of(frame))]
-    local = [f for f in frames if is_main(module_of(f)) or not is_installed(module_of(f))]
-    for frame in (local or frames)[:1]:
-        return shown_line(frame.f_code.co_filename, frame.f_lineno)
-    return None
+def running_lines() -> list[tuple[FrameType, int]]:
+    return [(frame, frame.f_lineno) for frame in stack()]
+
+
+def users_line(lines: list[tuple[FrameType, int]] | None = None) -> Location | None:
+    """The innermost line of the user's own code, of these lines or else of those that run now."""
+    lines = running_lines() if lines is None else lines
+    modules = [module_of(frame) for frame, _ in lines]
+    foreign = [at for at, module in enumerate(modules) if not is_library(module)]
+    local = [at for at in foreign if is_main(modules[at]) or not is_installed(modules[at])]
+    if not foreign:
+        return None
+    frame, line = lines[index := (local or foreign)[0]]
+    inside = next((at for at in range(index) if not is_plumbing(modules[at])), None)
+    shown = shown_line(frame.f_code.co_filename, line)
+    if inside is None:
+        return Location(shown)
+    return Location(shown, f"{modules[inside].replace('.', '/')}.py:{lines[inside][1]}")
 
 
 def shown_line(filename: str, line: int) -> str:

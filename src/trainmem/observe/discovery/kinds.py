@@ -2,6 +2,7 @@
 
 from collections import deque
 from itertools import islice
+from pathlib import PurePath
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -59,7 +60,7 @@ def _is_array(kind: type) -> bool:
 
 
 def is_scalar(kind: type) -> bool:
-    return kind in SCALARS or issubclass(kind, np.generic)
+    return kind in SCALARS or issubclass(kind, np.generic | PurePath)
 
 
 def _is_record(value: Any) -> bool:

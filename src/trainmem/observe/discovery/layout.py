@@ -1,5 +1,6 @@
 """The layout of a script's state: what there is, where, and what kind of thing each is."""
 
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -125,5 +126,12 @@ def _batch(layout: Layout, live: dict[str, Any], inputs: Any) -> set[str]:
         for entry in layout.of_kind("variable")
         if entry.path not in layout.weight_copies
         and 0 < len(inside := tensors(live[entry.path])) <= _MOST_IN_A_BATCH
+        and not _holds_batches(live[entry.path])
         and all(t.shape[:1] == data[0].shape[:1] and not t.requires_grad for t in inside)
     }
+
+
+def _holds_batches(value: Any) -> bool:
+    """A list of dicts or tuples is a buffer of batches, and not the one in hand."""
+    is_list = isinstance(value, list | deque) and len(value) > 1
+    return is_list and all(isinstance(item, dict | tuple | list) for item in value)

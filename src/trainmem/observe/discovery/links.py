@@ -5,17 +5,21 @@ A resume that builds a new one may leave the old one behind in some of those pla
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from trainmem.observe.discovery.access_paths import AccessPath, Scope, attributes, label
+from trainmem.observe.discovery.access_paths import AccessPath, Scope, label
 from trainmem.observe.discovery.walk import Entry
 from trainmem.state.carriers import WIRING, Key
 from trainmem.state.checksums import checksum
+from trainmem.state.in_place import address
 from trainmem.state.optimizers import held_parameters
+from trainmem.state.values import copied, tensors
 
 SAME_OBJECT = "same object"
+SHARED_STATE = "shares_tensors_with"
 _OWNER = "references to "  # what a link's owner starts with, and no access path does
 
 
@@ -55,8 +59,6 @@ def find_links(entries: list[Entry], live: Mapping[str, Any]) -> list[Link]:
 
 def _held(kind: str, value: Any) -> list[tuple[AccessPath, Any]]:
     """What the walk does not enter."""
-    if kind == "scheduler":
-        return [((("attribute", "optimizer"),), attributes(value).get("optimizer"))]
     inner = list(value.named_modules(remove_duplicate=False))[1:] if kind == "module" else []
     return [(tuple(("attribute", part) for part in n.split(".")), child) for n, child in inner]
 
@@ -105,3 +107,31 @@ def _point_at(optimizer: Any, new: Mapping[int, Any]) -> None:
             state[new[id(old)]] = state.pop(old)
     for group in optimizer.param_groups:
         group["params"][:] = [new.get(id(old), old) for old in group["params"]]
+
+
+class SharedState:
+    """Its value names the other optimizers whose state lies in the very tensors of this one's."""
+
+    def __init__(self, owner: str, optimizers: Mapping[str, Any]) -> None:
+        self._key = Key(WIRING, owner, "state", SHARED_STATE)
+        self._optimizers = optimizers
+
+    def _tensors(self, path: str) -> list[Tensor]:
+        return tensors(list(getattr(self._optimizers[path], "state", {}).values()))
+
+    def read(self) -> dict[Key, Any]:
+        owner = self._key.owner
+        held = set(map(id, held_parameters(self._optimizers[owner])))
+        earlier = takewhile(lambda path: path != owner, self._optimizers)
+        # A wrapper shares both the parameters and the state of the optimizer inside it.
+        others = [
+            p for p in earlier if held.isdisjoint(map(id, held_parameters(self._optimizers[p])))
+        ]
+        addresses = set(map(address, self._tensors(owner))) - {0} if others else set()
+        sharing = [p for p in others if not addresses.isdisjoint(map(address, self._tensors(p)))]
+        return {self._key: sharing} if sharing else {}
+
+    def write(self, values: Mapping[Key, Any]) -> None:
+        if self._key not in values:
+            for slots in self._optimizers[self._key.owner].state.values():
+                slots.update(copied(slots))

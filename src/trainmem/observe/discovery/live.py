@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from trainmem.observe.discovery.access_paths import MISSING, AccessPath, Scope, attributes
+from trainmem.observe.discovery.access_paths import MISSING, AccessPath, Scope
 from trainmem.observe.discovery.kinds import Kind, is_plain, kind_of
 from trainmem.observe.discovery.layout import Layout, named_parameters, survey
-from trainmem.observe.discovery.links import LinkAdapter
+from trainmem.observe.discovery.links import LinkAdapter, SharedState
 from trainmem.observe.discovery.walk import Entry, Walk
 from trainmem.observe.discovery.weight_copies import is_under
 from trainmem.state.carriers import WIRING, Key
@@ -45,8 +45,9 @@ class Live:
         self._connect()
 
     @functools.cached_property
-    def _walked(self) -> list[Entry]:
-        return Walk(self.scope).entries
+    def walk(self) -> Walk:
+        """Of this process."""
+        return Walk(self.scope)
 
     def _find(self, entry: Entry) -> Any:
         for access_path in entry.access_paths:
@@ -55,7 +56,7 @@ class Live:
         if entry.kind in ("generator", "loader"):
             return MISSING
         # A resume may go through other functions. Then the only one of a type is the same thing.
-        here = [other for other in self._walked if other.type_name == entry.type_name]
+        here = [other for other in self.walk.entries if other.type_name == entry.type_name]
         there = [other for other in self.layout.entries if other.type_name == entry.type_name]
         return self.scope.get(here[0].access_paths[0]) if len(here) == len(there) == 1 else MISSING
 
@@ -92,6 +93,7 @@ class Live:
         return [
             adapter_of_kind(kind, live, path, names | self._markers),
             OptimizerWiring(live, path, self.parameters, loose),
+            SharedState(path, self.of_kind("optimizer")),
         ]
 
     def read(self) -> dict[Key, Any]:
@@ -125,9 +127,9 @@ class Live:
         """Is this an attribute or an entry that its object lacks?"""
         kind = access_path[-1][0]
         parent = self.scope.get(access_path[:-1])
-        if kind == "name" or self.scope.get(access_path) is not MISSING:
+        if kind in ("name", "entry") or self.scope.get(access_path) is not MISSING:
             return False
-        return isinstance(parent, dict) if kind == "item" else bool(attributes(parent))
+        return isinstance(parent, dict) if kind == "item" else hasattr(parent, "__dict__")
 
     def _portable(self, adapter: Adapter, values: Mapping[Key, Any], owner: str) -> dict[Key, Any]:
         kept = {}
@@ -199,6 +201,7 @@ class Live:
             ModuleWiring: (WIRING, "other"),
             OptimizerAdapter: ("optimizer", "schedule"),
             OptimizerWiring: (WIRING, "weights"),
+            SharedState: (WIRING,),
         }.get(type(adapter))
         keys = [key for key in keys if carriers is None or key.carrier in carriers]
         for key in keys:
@@ -232,6 +235,13 @@ class Live:
             # since an iterator may be running over it.
             if path in self.layout.batch or not _refilled(old, new):
                 self.scope.set(access_path, new)
+
+    def paths_that_differ(self, path: str, value: Any) -> list[AccessPath]:
+        return [
+            access_path
+            for access_path in self.variables[path].access_paths
+            if not identical(self.without_parameters(self.scope.get(access_path)), value)
+        ]
 
     def variable_differs(self, path: str, value: Any) -> bool:
         aliases = [self.without_parameters(alias) for alias in self.aliases(path)]

@@ -30,9 +30,10 @@ from trainmem.observe.frameworks import package
 from trainmem.state.in_place import address
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _OF_THEIR_HOLDER = ("builtins", "argparse", "types", "collections", "functools", "queue")
-_READ_WHOLE = ("variable", "generator", "scaler", "scheduler")
-_OPAQUE = (ModuleType, MethodType, Tensor, np.ndarray, enum.Enum, LoaderIterator)
+_READ_WHOLE = ("variable", "generator", "scaler")
+_OPAQUE = (ModuleType, Tensor, np.ndarray, enum.Enum, LoaderIterator)
 
 
 @dataclass
@@ -54,6 +55,10 @@ class Walk:
         self.passed_over: list[limits.PassedOver] = []
         for root in _roots(scope):
             self._walk(root)
+        for root, generator in scope.suspended.items():
+            if id(generator) not in self._seen:
+                self._walk(root)
+        self.objects = list(self._seen.values())
         self.entries = _named(list(self._entries.values()))
 
     def _walk(self, root: str) -> None:
@@ -78,6 +83,8 @@ class Walk:
     def _enter(
         self, access_path: AccessPath, value: Any, kind: Kind | None, users: bool
     ) -> list[tuple[AccessPath, Any, bool]]:
+        if type(value) in (FunctionType, MethodType) and not users:
+            return []  # inside a library these lead to all of it
         children = list(_children(value, kind, self._scope))
         if children and len(access_path) > limits.MOST_STEPS:
             self._pass_over(access_path, value, "too deep", users)
@@ -87,7 +94,7 @@ class Walk:
                 self._pass_over(access_path, value, "too long", users)
         elif not (children or callable(value) or type(value) is ModuleType):
             self._pass_over(access_path, value, "opaque", users)
-        holds_users = _holds_users(value, self._scope, users)
+        holds_users = kind == "scheduler" or _holds_users(value, self._scope, users)
         return [((*access_path, *steps), child, holds_users) for steps, child in children]
 
     def _pass_over(self, path: AccessPath, value: Any, reason: limits.Reason, users: bool) -> None:
@@ -130,10 +137,15 @@ def _children(value: Any, kind: Kind | None, scope: Scope) -> Iterator[tuple[Acc
                 stock = type(module).__module__.startswith("torch.") and type(child) is not float
                 if step[1] not in _OF_EVERY_MODULE and not (stock and is_plain(child)):
                     yield (*prefix, step), child
+                elif step[1] in _HOOKS:
+                    for at, hook in enumerate(child.values()):
+                        if scope.is_users(str(getattr(hook, "__module__", ""))):
+                            yield (*prefix, step, ("entry", at)), hook
         return
     for step, child in _steps(value, scope):
-        # An optimizer's adapter takes its data. What else it points to may be state too.
-        if kind != "optimizer" or not (is_plain(child) or step[1] in ("state", "param_groups")):
+        # Their adapters take their data. What else they point to may be state too.
+        is_data = is_plain(child) or step[1] in ("state", "param_groups")
+        if not (kind in ("optimizer", "scheduler") and is_data):
             yield (step,), child
 
 
@@ -141,11 +153,18 @@ def _steps(value: Any, scope: Scope) -> list[tuple[Step, Any]]:
     kind = type(value)
     if issubclass(kind, dict):
         entries = islice(dict.items(value), limits.MOST_ENTRIES)
-        return [(("item", key), item) for key, item in entries if type(key) in (str, int)]
-    if issubclass(kind, list | tuple):
-        return [(("item", at), item) for at, item in enumerate(value[: limits.MOST_ENTRIES])]
-    if kind is GeneratorType or kind is FunctionType:
+        return [
+            (("item", key) if _is_name(key) else ("entry", at), item)
+            for at, (key, item) in enumerate(entries)
+        ]
+    if issubclass(kind, list | tuple) or kind is deque:
+        return [(("item", at), item) for at, item in enumerate(islice(value, limits.MOST_ENTRIES))]
+    if kind is GeneratorType:
         return _variable_steps(value) if _is_users_code(value, scope) else []
+    if kind is FunctionType:
+        return _function_steps(value, scope)
+    if kind is MethodType:
+        return [(("attribute", "__self__"), value.__self__)]
     if issubclass(kind, type):
         return _attribute_steps(value) if scope.is_users(str(value.__module__)) else []
     standard = package(str(kind.__module__)) in sys.stdlib_module_names
@@ -153,6 +172,21 @@ def _steps(value: Any, scope: Scope) -> list[tuple[Step, Any]]:
     if issubclass(kind, _OPAQUE) or (standard and not namespace and kind.__module__ != "argparse"):
         return []
     return _attribute_steps(value)
+
+
+def _is_name(key: Any) -> bool:
+    """Is this key the same in another process? An object's id is not."""
+    return type(key) is str or (type(key) is int and key < limits.LEAST_ID)
+
+
+def _function_steps(function: FunctionType, scope: Scope) -> list[tuple[Step, Any]]:
+    if not _is_users_code(function, scope):
+        # A library's closure may hold a schedule's length. Its decorators hold only plumbing.
+        return [] if "__wrapped__" in vars(function) else _variable_steps(function)
+    steps = _variable_steps(function) + _attribute_steps(function)
+    if function.__defaults__:
+        steps.append((("attribute", "__defaults__"), function.__defaults__))
+    return steps
 
 
 def _is_users_code(value: Any, scope: Scope) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from trainmem.checkpoints.formats import is_checkpoint
 from trainmem.observe.discovery.frames import users_line
-from trainmem.observe.tracking.places import Save, SavePoint
+from trainmem.observe.places import Location, Save, SavePoint
 from trainmem.observe.tracking.thread import TrainingThread
 
 OPTIMIZER_STATE = "optimizer state"
@@ -20,7 +20,7 @@ class BackgroundSaves:
     def __init__(self, thread: TrainingThread) -> None:
         self._thread = thread
         self.paths: set[Path] = set()
-        self.calls: dict[SavePoint, dict[str, str | None]] = {}  # each with the user's line
+        self.calls: dict[SavePoint, dict[str, Location | None]] = {}  # each with the user's line
         self.under_way: set[object] = set()  # the saves that are known not to be written yet
 
     def on_call(self, call: str, here: SavePoint) -> None:

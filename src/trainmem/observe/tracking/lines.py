@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 from trainmem.observe.discovery.frames import function_of, stack
-from trainmem.observe.tracking.places import Line
+from trainmem.observe.places import Line
 
 _KEPT = 2000  # of the last lines; two runs merge far fewer lines before their next pass
 

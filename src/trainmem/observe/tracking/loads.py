@@ -6,7 +6,7 @@ from typing import Any
 from trainmem.checkpoints.formats import is_checkpoint
 from trainmem.observe.discovery.frames import users_line
 from trainmem.observe.listener import Listener
-from trainmem.observe.tracking.places import Load
+from trainmem.observe.places import Load, Location
 from trainmem.observe.tracking.thread import TrainingThread
 
 
@@ -18,8 +18,8 @@ class LoadTracker:
 
     def _forget(self) -> None:
         self.files: list[Path] = []  # read since the last training pass
-        self._location: str | None = None
-        self._targets: dict[int, tuple[Any, str | None]] = {}
+        self._location: Location | None = None
+        self._targets: dict[int, tuple[Any, Location | None]] = {}
 
     def on_read(self, path: Path) -> None:
         if is_checkpoint(path):

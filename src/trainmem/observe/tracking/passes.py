@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from trainmem.observe.discovery.frames import function_of, module_of, stack
 from trainmem.observe.frameworks import CALL_MACHINERY
-from trainmem.observe.tracking.places import Site
+from trainmem.observe.places import Site
 from trainmem.state.checksums import checksum
 from trainmem.state.values import tensors
 

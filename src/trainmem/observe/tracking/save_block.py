@@ -5,9 +5,15 @@ import linecache
 from pathlib import Path
 from types import FrameType
 
-from trainmem.observe.discovery.frames import function_of, module_of, stack
+from trainmem.observe.discovery.frames import (
+    function_of,
+    module_of,
+    running_lines,
+    stack,
+    users_line,
+)
 from trainmem.observe.frameworks import is_library, is_there_to_save
-from trainmem.observe.tracking.places import Block
+from trainmem.observe.places import Block, Location
 
 
 class SaveBlock:
@@ -17,7 +23,19 @@ class SaveBlock:
         self._writes: dict[Path, list[tuple[FrameType, int]]] = {}
 
     def see_write(self, path: Path) -> None:
-        self._writes.setdefault(path, [(frame, frame.f_lineno) for frame in stack()])
+        self._writes.setdefault(path, running_lines())
+
+    def line(self, files: list[Path]) -> Location | None:
+        """The user's line that leads to all of these files, and not a hook that writes one."""
+        stacks = [lines for path, lines in self._writes.items() if path in files]
+        if not (stacks := stacks or list(self._writes.values())):
+            return None
+        shared = set.intersection(*({frame for frame, _ in lines} for lines in stacks))
+        of_first = users_line(stacks[0])
+        of_all = users_line([line for line in stacks[0] if line[0] in shared])
+        if of_first and of_all and of_first.line != of_all.line and of_all.inside:
+            return of_all
+        return of_first
 
     def locate(self, files: list[Path]) -> Block | None:
         """The lines in the innermost frame that is still running."""

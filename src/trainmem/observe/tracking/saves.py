@@ -3,10 +3,9 @@
 from pathlib import Path
 
 from trainmem.checkpoints.formats import is_checkpoint
-from trainmem.observe.discovery.frames import users_line
 from trainmem.observe.listener import Listener
+from trainmem.observe.places import Save, SavePoint
 from trainmem.observe.tracking.background import BackgroundSaves
-from trainmem.observe.tracking.places import Save, SavePoint
 from trainmem.observe.tracking.save_block import SaveBlock
 from trainmem.observe.tracking.thread import TrainingThread
 from trainmem.observe.tracking.updates import UpdateTracker
@@ -22,22 +21,19 @@ class SaveTracker:
         self._forget()
 
     def _forget(self) -> None:
-        # The paths written since the last training pass, each with the user's line that wrote it.
-        self._touched: dict[Path, str | None] = {}
-        self._written_after: dict[Path, int] = {}  # the update
+        # The paths written since the last training pass, each with the update that it followed.
+        self._touched: dict[Path, int] = {}
         self._block = SaveBlock()
 
     @property
     def here(self) -> SavePoint:
         count = self._updates.count
-        earlier = [path for path, update in self._written_after.items() if update < count]
+        earlier = [path for path, update in self._touched.items() if update < count]
         return SavePoint(count, self._updates.passes, bool(self._checkpoints(earlier)))
 
     def on_write(self, path: Path) -> None:
         if self._thread.is_current():
-            self._written_after.setdefault(path, self._updates.count)
-            if path not in self._touched:
-                self._touched[path] = users_line() if self.locating else None
+            self._touched.setdefault(path, self._updates.count)
             if self.locating:
                 self._block.see_write(path)
         elif self._thread.in_this_process:
@@ -68,9 +64,7 @@ class SaveTracker:
             return
         save = None
         if files := self.pending():
-            lines = [line for path, line in self._touched.items() if path in files]
-            location = next(filter(None, [*lines, *self._touched.values()]), None)
-            save = Save(self.here, files, location, self._block.locate(files))
+            save = Save(self.here, files, self._block.line(files), self._block.locate(files))
         self._forget()
         if save:
             self._listener.on_save(save)

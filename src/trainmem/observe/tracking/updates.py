@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from trainmem.observe.compat import pytorch
 from trainmem.observe.frameworks import only_creates_slots
 from trainmem.observe.listener import Listener
+from trainmem.observe.places import Site
 from trainmem.observe.tracking import passes
-from trainmem.observe.tracking.places import Site
 from trainmem.observe.tracking.records import UpdateRecord
 from trainmem.observe.tracking.thread import TrainingThread
 from trainmem.state.optimizers import held_parameters
@@ -127,6 +127,19 @@ class UpdateTracker:
             self.stepped(optimizer)
             self.record.skipped = True
         return result
+
+    def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        """With `torch.func`, or gradients set by hand, the step is the only sign of training."""
+        record = self.record
+        has_closure = kwargs.get("closure") or args[1:]
+        if self.sites or record.passes or record.losses or has_closure:
+            return
+        if self._thread.is_current() and not self._thread.nesting.inside:
+            with self._thread.unobserved():
+                if not only_creates_slots(optimizer):
+                    self.close()
+                    self._on_training_pass(None, ())
+                    self._start()
 
     def stepped(self, optimizer: Any) -> None:
         if self._thread.nesting.in_observer:

@@ -2,14 +2,18 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from trainmem.observe.compat.pytorch import SCHEDULER_NOTES
 from trainmem.observe.discovery.access_paths import label
-from trainmem.observe.discovery.links import SAME_OBJECT, linked_path
+from trainmem.observe.discovery.frames import module_of, stack
+from trainmem.observe.discovery.links import SAME_OBJECT, SHARED_STATE, linked_path
 from trainmem.observe.discovery.live import Live
+from trainmem.observe.flow.source import NoSource, body_of, origins_of
 from trainmem.report.text import counted, first_few
 from trainmem.script.process.store import Snapshot
 from trainmem.script.suspect import BATCH_IN_HAND, BrokenLink, Form, Suspect
@@ -20,6 +24,7 @@ from trainmem.state.values import tensors
 
 _SLOT_NAMES = {"exp_avg": "moments", "momentum_buffer": "momentum"}
 _LINKS: dict[str, BrokenLink] = {
+    SHARED_STATE: "shared state",
     "shared_with": "groups",
     "params": "tensors",
     "requires_grad": "requires_grad",
@@ -70,6 +75,8 @@ def described(
         constant=at_start is not None and at_start == checksum(right),
         reset=at_start is not None and at_start == checksum(resumed),
         absent=resumed is ABSENT,
+        is_variable=variable is not None,
+        bookkeeping=key.carrier == "schedule" and all(key.name in SCHEDULER_NOTES for key in keys),
     )
 
 
@@ -123,6 +130,8 @@ def _what(keys: list[Key], live: Live, values: Mapping[Key, Any]) -> str:
         return "a random generator"
     kind = type(live.objects[owner]).__name__
     fields = list(dict.fromkeys(key.slot or key.name.rpartition(".")[2] for key in keys))
+    if SHARED_STATE in fields:
+        return f"the tensors of {kind}'s state, which are also another optimizer's"
     if "shared_with" in fields:
         return f"the groups that {kind} shares with the optimizer inside it"
     if carrier == WIRING:
@@ -146,3 +155,14 @@ def _form(value: Any) -> Form:
     if isinstance(value, float | np.floating):
         return "number"
     return "text" if isinstance(value, str | bytes) else "collection"
+
+
+def source_of_batch(live: Live) -> str:
+    """What the script gets its batch from, as it writes it: the batch itself is only an effect."""
+    names = {live.variables[path].access_paths[0][-1][1] for path in live.layout.batch}
+    sources: list[str] = []
+    for frame in stack():
+        if live.scope.is_users(module_of(frame)):
+            with suppress(NoSource):
+                sources += origins_of(names, body_of(frame.f_code), frame.f_lineno)
+    return sources[-1] if sources else ", ".join(sorted(live.layout.batch)[:3])

@@ -8,7 +8,6 @@ from typing import Any
 from trainmem.observe.discovery.layout import Layout
 from trainmem.observe.discovery.links import is_link
 from trainmem.observe.discovery.live import Live
-from trainmem.observe.discovery.uses import names_in_use
 from trainmem.script.actions.describe import described
 from trainmem.script.actions.stage import StageFinder
 from trainmem.script.process.store import Snapshot
@@ -25,7 +24,7 @@ def suspect_of(key: Key, layout: Layout) -> str:
     return BATCH_IN_HAND if key.owner in layout.batch else f"{key.carrier}:{key.owner}"
 
 
-def _differences(
+def differences(
     live: Live, reference: Mapping[Key, Any], values: Mapping[Key, Any]
 ) -> dict[str, list[Key]]:
     """The keys that differ, by suspect. `values` are what `live` holds now."""
@@ -49,16 +48,8 @@ def _differences(
 
 def compare(live: Live, snapshot: Snapshot) -> list[Suspect]:
     values = live.read()
-    in_use = names_in_use(live.scope)
-    used = {
-        path
-        for path, variable in live.variables.items()
-        if any(str(access_path[-1][1]) in in_use for access_path in variable.access_paths)
-    }
-    return [
-        replace(described(name, keys, live, snapshot, values), used=keys[0].owner in used)
-        for name, keys in _differences(live, snapshot.values, values).items()
-    ]
+    differing_keys = differences(live, snapshot.values, values)
+    return [described(name, keys, live, snapshot, values) for name, keys in differing_keys.items()]
 
 
 def repair(
@@ -70,7 +61,7 @@ def repair(
         values = live.read()
         chosen = {
             name: keys
-            for name, keys in _differences(live, snapshot.values, values).items()
+            for name, keys in differences(live, snapshot.values, values).items()
             if name in names and _layer_of(name) == layer
         }
         lost = finder.find(chosen, live, snapshot, values) if finder and layer == _VALUES else {}

@@ -105,7 +105,7 @@ class ReplayRecorder(Replay):
         self._bytes += self.process.output.put(f"update-{number}.pt", (weights, buffers, by_path))
         spent = self._bytes > MOST_BYTES and number >= LEAST_UPDATES
         self.active = number < MOST_UPDATES and not spent
-        self.process.channel.send(Recorded(number, full=not self.active))
+        self.process.channel.send(Recorded(number))
 
 
 class Replayer(Replay):

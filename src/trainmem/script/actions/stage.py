@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trainmem.errors import InputError
 from trainmem.observe.discovery.live import Live, global_adapters
+from trainmem.observe.places import Location
 from trainmem.script.actions.describe import resumed_value
 from trainmem.script.actions.probes import Probe, is_distinctive, is_packed, named_numbers
 from trainmem.script.process.store import Snapshot
@@ -27,9 +28,9 @@ _DEEPEST = 4  # objects inside objects, where the script has pickled them whole
 class StageFinder:
     """`past_merge` says that the values agreed at the merge line, and may have moved on since."""
 
-    def __init__(self, after_load: AfterLoad, files: list[str], past_merge: bool) -> None:
+    def __init__(self, after_load: AfterLoad, *, past_merge: bool) -> None:
         self._after_load = after_load
-        self._files = files
+        self._files = after_load.plan.look_in
         self._past_merge = past_merge
         self._log = after_load.process.channel.log
 
@@ -68,7 +69,7 @@ class StageFinder:
             return replace(lost, cause="never loaded")
         return lost
 
-    def _loaded_at(self, target: Any) -> str | None:
+    def _loaded_at(self, target: Any) -> Location | None:
         loaded = self._after_load.load.targets
         parts = list(target.modules()) if isinstance(target, torch.nn.Module) else [target]
         return next((loaded[id(part)][1] for part in parts if id(part) in loaded), None)

@@ -8,7 +8,7 @@ from trainmem.observe.discovery.access_paths import Scope
 from trainmem.observe.discovery.frames import function_of, module_of, stack
 from trainmem.observe.discovery.live import Live, surveyed
 from trainmem.observe.frameworks import is_library
-from trainmem.observe.tracking.places import Block
+from trainmem.observe.places import Block
 from trainmem.script.actions.repair import compare, repair
 from trainmem.script.events import Undone
 from trainmem.script.process.identity import Process

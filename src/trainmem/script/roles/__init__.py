@@ -6,7 +6,7 @@ from trainmem.observe.tracking.lines import Tracer
 from trainmem.script import plans
 from trainmem.script.process.identity import Process
 from trainmem.script.roles.base import Role
-from trainmem.script.roles.resuming import Repair, Resume
+from trainmem.script.roles.resuming import Choice, Repair, Resume
 from trainmem.script.roles.training import Interrupted, Reference, Repeat, UndoneSave
 
 _ROLES: dict[type, Any] = {
@@ -15,6 +15,7 @@ _ROLES: dict[type, Any] = {
     plans.InterruptedPlan: Interrupted,
     plans.UndoneSavePlan: UndoneSave,
     plans.ResumePlan: Resume,
+    plans.ChoicePlan: Choice,
     plans.RepairPlan: Repair,
 }
 

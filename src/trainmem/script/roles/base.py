@@ -9,10 +9,11 @@ from torch import nn
 
 from trainmem.observe.discovery.access_paths import Scope
 from trainmem.observe.discovery.live import Live
+from trainmem.observe.places import Line
 from trainmem.observe.tracking.averages import Averages
-from trainmem.observe.tracking.places import Line
 from trainmem.observe.tracking.records import UpdateRecord
 from trainmem.script.actions.batches import Batches
+from trainmem.script.actions.forecast import OptimizerWatch
 from trainmem.script.actions.replay import Replay
 from trainmem.script.plans import Baseline, MergeLines
 from trainmem.script.process.identity import Process
@@ -30,6 +31,7 @@ class Role:
         self.batches = Batches(process)
         self.averages = Averages()
         self.replay: Replay | None = None
+        self.optimizers: OptimizerWatch | None = None  # from the sync point on
         self._baseline = baseline
 
     @property
@@ -45,6 +47,13 @@ class Role:
     def live(self) -> Live:
         """This process's state, along the reference's layout."""
         return Live(self.reference.layout, Scope())
+
+    def feeding_loader(self, live: Live) -> str | None:
+        """The path of the loader that gave the last batch."""
+        loaders = live.of_kind("loader").items()
+        return next(
+            (p for p, loader in loaders if loader.dataset is self.batches.last_dataset), None
+        )
 
     def follow_averages(self) -> None:
         self.averages = Averages(self.reference_store.get("averages.pt"))
@@ -83,6 +92,8 @@ class Role:
         """Updates are counted from the sync point here."""
         if self.replay:
             self.replay.after_update(record, self.averages)
+        if self.optimizers:
+            self.optimizers.after_update(number)
 
     def finish(self, updates: int) -> None:
         """Nothing of the script's will be watched after this."""

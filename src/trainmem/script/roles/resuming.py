@@ -1,5 +1,6 @@
 """The roles of runs that resume from the checkpoint."""
 
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -7,37 +8,85 @@ import torch
 from torch import nn
 
 from trainmem.observe.discovery.live import TORCH_GENERATOR, Live, global_adapters
+from trainmem.observe.places import Line
 from trainmem.observe.tracking.lines import Tracer
-from trainmem.observe.tracking.places import Line
 from trainmem.observe.tracking.records import UpdateRecord
 from trainmem.script.actions.batches import Batches, swapped
 from trainmem.script.actions.damage import WeightSnapshots
+from trainmem.script.actions.describe import described
+from trainmem.script.actions.forecast import OptimizerWatch
 from trainmem.script.actions.loop_counters import LoopCounters
-from trainmem.script.actions.repair import compare, repair
+from trainmem.script.actions.outlook import Outlook
+from trainmem.script.actions.repair import compare, differences, repair
 from trainmem.script.actions.replay import Replayer
 from trainmem.script.actions.stage import StageFinder
-from trainmem.script.events import Compared, Repaired
-from trainmem.script.plans import RepairPlan, ResumePlan
+from trainmem.script.events import AtMerge, Compared, Drew, Repaired, Untested
+from trainmem.script.plans import RepairPlan, ResumePlan, ResumingPlan
 from trainmem.script.process.identity import Process
 from trainmem.script.process.store import Snapshot
 from trainmem.script.roles.base import Role
 from trainmem.script.suspect import BATCH_ORDER, Suspect
 from trainmem.script.sync.after_load import AfterLoad
+from trainmem.state.checksums import checksum
 from trainmem.state.compare import identical
 from trainmem.state.rng import global_generators, reseed
+from trainmem.state.snapshot import Adapter
+
+_REPORTED = ("weights", "buffers", "optimizer", "schedule", "scaler", "average")
 
 
-class Resume(Role):
+class _Resuming(Role):
+    def __init__(self, process: Process, tracer: Tracer, plan: ResumingPlan) -> None:
+        self._after_load = AfterLoad(process, tracer, plan)
+        super().__init__(process, self._after_load, plan.baseline)
+        self._generators: dict[str, Adapter] = {}  # that differ
+        self._states_at_sync: dict[str, str] = {}
+
+    def _compare(self, live: Live, *, unrepaired: bool) -> None:
+        """Tell the audit what differs at the sync point, and where it would act."""
+        snapshot = self.reference
+        values = live.read()
+        keys = differences(live, snapshot.values, values)
+        loader = live.objects.get(self.feeding_loader(live) or "")
+        outlook = Outlook(live, snapshot, loader, self.process.channel)
+        suspects = [described(name, keys[name], live, snapshot, values) for name in keys]
+        suspects = outlook.of(suspects, keys)
+        if unrepaired:
+            # No repair may follow, so look for those in the checkpoint that could be reported.
+            wanted = {s.name: keys[s.name] for s in suspects if s.reach or s.carrier in _REPORTED}
+            lost = StageFinder(self._after_load, past_merge=False).find(
+                wanted, live, snapshot, values
+            )
+            suspects = [replace(suspect, lost=lost.get(suspect.name)) for suspect in suspects]
+            self.send(Untested(outlook.untested(keys)))
+        self.send(Compared(suspects))
+        self.optimizers = OptimizerWatch(self.process, live)
+        owners = [suspect.owner for suspect in suspects if suspect.carrier == "rng"]
+        self._generators = {owner: live.adapters[owner][0] for owner in owners}
+        self._states_at_sync = self._generator_states()
+
+    def _generator_states(self) -> dict[str, str]:
+        return {owner: checksum(adapter.read()) for owner, adapter in self._generators.items()}
+
+    def on_update_begun(self, number: int) -> None:
+        if number == 1:
+            states = self._generator_states().items()
+            self.send(
+                Drew([owner for owner, state in states if state != self._states_at_sync[owner]])
+            )
+
+
+class Resume(_Resuming):
     """The resume as it is: compared with the reference, and not changed."""
 
     def __init__(self, process: Process, tracer: Tracer, plan: ResumePlan) -> None:
-        super().__init__(process, AfterLoad(process, tracer, plan), plan.baseline)
+        super().__init__(process, tracer, plan)
         self._plan = plan
         self._weights = WeightSnapshots(process)
 
     def at_sync(self, module: nn.Module | None, inputs: Any) -> Any:
         self.follow_averages()
-        self.send(Compared(compare(self.live(), self.reference)))
+        self._compare(self.live(), unrepaired=True)
         self._weights.begin(module, inputs)
         return inputs
 
@@ -45,19 +94,25 @@ class Resume(Role):
         self._weights.see_loss(loss)
 
     def after_update(self, number: int, record: UpdateRecord) -> None:
+        super().after_update(number, record)
         self._weights.see_update(number, record, self._plan.baseline.updates)
 
     def finish(self, updates: int) -> None:
         self._weights.keep(updates)
+        if self.optimizers:
+            self.optimizers.run_ahead()
         self.send(self._weights.damage(self.reference_store))
 
 
-class Repair(Role):
+class Choice(_Resuming):
+    """Nothing is compared: the audit ends it once it has loaded."""
+
+
+class Repair(_Resuming):
     """A resume with some suspects put back. Under noise it also replays the gradients."""
 
     def __init__(self, process: Process, tracer: Tracer, plan: RepairPlan) -> None:
-        self._after_load = AfterLoad(process, tracer, plan)
-        super().__init__(process, self._after_load, plan.baseline)
+        super().__init__(process, tracer, plan)
         self._plan = plan
         if plan.replay:
             self.replay = Replayer(process, plan)
@@ -71,7 +126,7 @@ class Repair(Role):
 
     def _repair(self, live: Live, snapshot: Snapshot) -> list[Suspect]:
         past_merge = self._agreed_at_merge is not None
-        finder = StageFinder(self._after_load, self._plan.look_in, past_merge)
+        finder = StageFinder(self._after_load, past_merge=past_merge)
         repaired = repair(live, snapshot, self._plan.repair, finder)
         for suspect in repaired:
             if suspect.error:
@@ -86,7 +141,8 @@ class Repair(Role):
             return
         at_merge = self.is_merge_line(line, self._plan.merge_lines)
         if at_merge and (snapshot := self._details("merge.pt")):
-            self.send(Repaired(self._repair(self.live(), snapshot)))
+            self.send(Repaired(self._repair(live := self.live(), snapshot)))
+            self.send(AtMerge([s for s in compare(live, snapshot) if s.users and not s.carrier]))
             self._agreed_at_merge = _agreeing_generators(snapshot)
             self.batches.on_fresh_loader = self._before_shuffle
         self._counters = self._counters or LoopCounters(self.reference, self._plan.repair)
@@ -109,8 +165,7 @@ class Repair(Role):
         if self._plan.repair:
             counters = self._counters.repaired if self._counters else []
             self.send(Repaired(self._repair(live, self.reference), counters))
-        else:
-            self.send(Compared(compare(live, self.reference)))
+        self._compare(live, unrepaired=not self._plan.repair)
         if self.batches.needed:
             agreed = self._agreed_at_merge
             if agreed is None:

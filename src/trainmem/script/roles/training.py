@@ -14,12 +14,14 @@ from trainmem.observe.discovery.layout import survey
 from trainmem.observe.discovery.live import Live, surveyed
 from trainmem.observe.fingerprint import Fingerprint, fingerprint
 from trainmem.observe.frameworks import rebuilds_buckets
+from trainmem.observe.places import Line, SavePoint
 from trainmem.observe.tracking.lines import Tracer
-from trainmem.observe.tracking.places import Line, SavePoint
 from trainmem.observe.tracking.records import UpdateRecord
 from trainmem.script import plans
 from trainmem.script.actions.batches import Batches
 from trainmem.script.actions.damage import WeightSnapshots
+from trainmem.script.actions.describe import source_of_batch
+from trainmem.script.actions.forecast import OptimizerWatch
 from trainmem.script.actions.repair import compare, repair, suspect_of
 from trainmem.script.actions.replay import ReplayRecorder
 from trainmem.script.actions.undo_save import SaveUndoer
@@ -63,9 +65,8 @@ class _Training(Role):
         snapshot = self.snapshot(live)
         self.process.output.put("state.pt", snapshot)
         self.process.output.put("averages.pt", self.averages.access_paths)
-        loaders = live.of_kind("loader").items()
-        feeding = [path for path, loader in loaders if loader.dataset is self.batches.last_dataset]
-        source = ", ".join(feeding[:1] or sorted(live.layout.batch)[:3])
+        self.optimizers = OptimizerWatch(self.process, live)
+        source = self.feeding_loader(live) or source_of_batch(live)
         draws = any(
             key.owner in ("random", "numpy.random") and checksum(value) != self._at_start[key]
             for key, value in snapshot.values.items()
@@ -101,6 +102,7 @@ class Reference(_Training):
         return inputs
 
     def after_update(self, number: int, record: UpdateRecord) -> None:
+        super().after_update(number, record)
         self._weights.see_update(number, record, None)
         # An average may be created late, so look again, ever more rarely.
         if number > 1 and number.bit_count() == 1 and not self.process.exiting:
@@ -109,6 +111,8 @@ class Reference(_Training):
 
     def finish(self, updates: int) -> None:
         self._weights.keep(updates)
+        if self.optimizers:
+            self.optimizers.run_ahead()
 
 
 class Repeat(_Training):

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from trainmem.observe.places import Load, SavePoint
 from trainmem.observe.tracking.lines import Tracer
-from trainmem.observe.tracking.places import Load, SavePoint
-from trainmem.script.events import Synced
+from trainmem.script.events import Read, Synced
 from trainmem.script.plans import ResumingPlan
 from trainmem.script.process.identity import Process
 from trainmem.script.sync.base import SyncPoint
@@ -18,7 +18,7 @@ from trainmem.state.values import map_leaves
 class AfterLoad(SyncPoint):
     def __init__(self, process: Process, tracer: Tracer, plan: ResumingPlan) -> None:
         super().__init__(process, tracer)
-        self._plan = plan
+        self.plan = plan
         self._reported: Load | None = None
         self.unpickled: dict[str, Any] = {}  # by file: what the script's own load returned
         self.observer.saves.locating = False
@@ -29,8 +29,10 @@ class AfterLoad(SyncPoint):
         return self._reported or self.observer.loads.pending()
 
     def on_read(self, path: Path) -> None:
+        if not self.passed:
+            self.process.channel.send(Read(*self.launch.names([path])))
         if not self.passed and self.observer.thread.is_current():
-            self.tracer.start(self._plan.functions)
+            self.tracer.start(self.plan.functions)
 
     def on_load(self, load: Load) -> None:
         if not self.passed:

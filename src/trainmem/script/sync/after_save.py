@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
+from trainmem.observe.places import Save
 from trainmem.observe.tracking.lines import Tracer
-from trainmem.observe.tracking.places import Save
-from trainmem.script.events import Holding, Saved, SaveFound, StoppedEarly, Synced
+from trainmem.script.events import Holding, SaveFound, StoppedEarly, Synced
 from trainmem.script.plans import InterruptedPlan, TrainingPlan, UndoneSavePlan
 from trainmem.script.process.identity import Process
 from trainmem.script.protocol import COPIED, SAVE_BEGAN
@@ -47,7 +47,6 @@ class AfterSave(SyncPoint):
             self._hold()  # the next save begins
 
     def on_save(self, save: Save) -> None:
-        self.process.channel.send(Saved(save.point.update, self.launch.names(save.files)))
         if self._awaiting_save:
             self._save = save
 

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from pathlib import Path
 
+from trainmem.observe.places import Load, Save
 from trainmem.observe.tracking.lines import Tracer
-from trainmem.observe.tracking.places import Load, Save
 from trainmem.script.events import Synced
 from trainmem.script.process.identity import Process
 

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from trainmem.checkpoints.formats import is_checkpoint
-from trainmem.observe.tracking.places import Save
+from trainmem.observe.places import Save
 from trainmem.script.process.identity import Process
 
 _LONGEST_DELAY = 2.0  # seconds; a script may wait for its writer at once

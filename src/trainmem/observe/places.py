@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 Site = list[str]  # a called module's type and mode, then the calling lines from the innermost out
 
@@ -15,10 +15,31 @@ class Line:
 
 
 @dataclass(frozen=True)
+class Location:
+    line: str  # of the user's own code, such as "train.py:88"
+    inside: str | None = None  # the library's line that it leads to, such as "trl/trainer.py:9"
+
+    @property
+    def library(self) -> str | None:
+        return self.inside.partition("/")[0] if self.inside else None
+
+
+@dataclass(frozen=True)
 class Block:
     function: str
     first: int
     last: int
+
+
+# What a value would come to decide. "training" is the loss, a batch, or a change to trained state,
+# "branch" is whether any of those happens, and "unknown" is for source that cannot be followed.
+Sink = Literal["save", "training", "branch", "length", "unknown", "schedule"]  # the gravest first
+
+
+@dataclass(frozen=True)
+class Reach:
+    sink: Sink
+    at: str | None  # a line of the user's
 
 
 @dataclass(frozen=True)
@@ -33,12 +54,14 @@ class SavePoint:
 class Save:
     point: SavePoint
     files: list[Path]
-    location: str | None  # the user's line that wrote the first of them, such as "train.py:88"
+    location: Location | None  # the line that wrote them
     block: Block | None = None  # the lines that save
 
 
 @dataclass(frozen=True)
 class Load:
     files: list[Path]
-    location: str | None
-    targets: dict[int, tuple[Any, str | None]]  # by id: each object that was loaded, and the line
+    location: Location | None
+    targets: dict[
+        int, tuple[Any, Location | None]
+    ]  # by id: each object that was loaded, and the line

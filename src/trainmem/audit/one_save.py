@@ -1,0 +1,84 @@
+"""Audit one save: align a reference with its resume, judge them, and move on if it shows little."""
+
+import logging
+from dataclasses import replace
+
+from trainmem.audit.alignment import Aligned, Task, align
+from trainmem.audit.result import Audit
+from trainmem.audit.running.launcher import Launcher
+from trainmem.audit.running.runs import Run
+from trainmem.audit.verdict import judge
+from trainmem.audit.wrong_save import ReadsAnOlderSave, kind_of, uncompared, with_wrong_save
+from trainmem.report.text import first_few
+from trainmem.script.events import FirstUpdate, Saved, Untested
+
+log = logging.getLogger(__name__)
+
+
+def audit_save(
+    launcher: Launcher, task: Task, offset: int | None = None, *, may_move_on: bool = True
+) -> tuple[Audit, Aligned | None, int]:
+    """Returns the result, the runs if they could be compared, and the offset.
+
+    That is the number of updates before the training run's first. It is worked out if not given.
+    """
+    try:
+        aligned, resumed = align(launcher, task)
+    except ReadsAnOlderSave as error:
+        return uncompared(error, offset or 0), None, offset or 0
+    notes: list[str] = []
+    if offset is None:
+        offset, notes = _updates_before(aligned)
+    result = judge(aligned, resumed, offset)
+    if result.restored == "yes" and resumed.suspects(Untested):
+        # Only once: with --steps, each later save would bring yet later ones into view.
+        later = _last_save(aligned) if may_move_on and not task.signal else None
+        result = _with_later_save(result, aligned, resumed, offset, later)
+    if aligned.wrong_save:
+        result = with_wrong_save(result, aligned.wrong_save, offset)
+    return replace(result, notes=[*notes, *result.notes]), aligned, offset
+
+
+def _with_later_save(
+    result: Audit, aligned: Aligned, resumed: Run, offset: int, later: int | None
+) -> Audit:
+    """State that has not moved by the audited save is right in any resume, so it proves nothing."""
+    paths = first_few((suspect.path for suspect in resumed.suspects(Untested).values()), 3)
+    unmoved = f"{paths} had not changed by the save after update {result.saved_after}"
+    log.debug("%s.", unmoved)
+    if later is not None:
+        task = replace(aligned.task, after=later)
+        second, *_ = audit_save(aligned.launcher, task, offset, may_move_on=False)
+        return second.with_note(f"{unmoved}, so a later save was audited.")
+    if aligned.reference.ended:
+        return result.with_note(f"{unmoved}. No save holds it, so a later one would lose it.")
+    reason = (
+        f"The compared updates agree, but {unmoved}. The script changes it later and trains on it, "
+        "and was not seen to save it. Audit a later save with --after."
+    )
+    return replace(result, restored="unknown", reason=reason)
+
+
+def _last_save(aligned: Aligned) -> int | None:
+    """Of those like the audited one that the reference made, and trained on from."""
+    reference = aligned.reference
+    kinds = set(map(kind_of, aligned.read))
+    updates = [
+        save.update
+        for save in reference.all(Saved)
+        if not kinds.isdisjoint(map(kind_of, save.files))
+        if reference.sync.point.update < save.update < reference.updates[-1].update
+    ]
+    return max(updates, default=None)
+
+
+def _updates_before(aligned: Aligned) -> tuple[int, list[str]]:
+    """The updates before the checkpoint of --from, and a note on how they were counted."""
+    if aligned.task.start is None:
+        return 0, []
+    count = aligned.reference.all(FirstUpdate)[0].optimizer_count or 1
+    if count == 1:
+        note = "Updates are counted from the starting checkpoint: its optimizer keeps no count."
+        return 0, [note]
+    before = count - 1
+    return before, [f"The optimizer's own count puts the starting checkpoint at update {before}."]

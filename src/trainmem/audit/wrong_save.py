@@ -1,0 +1,97 @@
+"""Does the resume pick the newest save? With step-6.pt beside step-12.pt, many pick the older."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from trainmem.audit.outcome import Culprit
+from trainmem.audit.result import Audit
+from trainmem.audit.running.commands import Command
+from trainmem.audit.running.runs import Run
+from trainmem.script.events import Read, Saved, Synced
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class WrongSave:
+    read: str
+    newest: str
+    newest_after: int  # the update
+    read_at: str | None  # the user's line
+
+
+class ReadsAnOlderSave(Exception):
+    """The resume passes over the audited save, so there is nothing to compare."""
+
+    def __init__(self, wrong: WrongSave, world_size: int) -> None:
+        self.wrong = wrong
+        self.world_size = world_size
+
+
+def kind_of(name: str) -> str:
+    """What the files of successive saves have in common, such as "step-.pt"."""
+    return "".join(character for character in name if not character.isdigit())
+
+
+def series(reference: Run, files: list[str], folder: Path) -> list[Saved]:
+    """The saves of the same kind as these files that are still in the folder, the oldest first."""
+    kinds = set(map(kind_of, files))
+    by_update: dict[int, list[str]] = {}
+    for save in reference.all(Saved):
+        kept = [name for name in save.files if kind_of(name) in kinds and (folder / name).exists()]
+        by_update.setdefault(save.update, []).extend(kept)
+    return [Saved(update, names) for update, names in sorted(by_update.items()) if names]
+
+
+def passed_over(newest: Saved, older: set[str], command: Command, resumed: Run) -> WrongSave | None:
+    """Only a file of the same kind counts: last.pt may rightly be older than best.pt."""
+    read = sorted({event.file for event in resumed.all(Read)})
+    log.debug("The newest save is %s, and the resume read %s.", newest, read)
+    for name in read:
+        rivals = [other for other in newest.files if kind_of(other) == kind_of(name)]
+        is_named = any(Path(name).parts[0] in word for word in command.words)  # so it was meant
+        if name in older and rivals and set(read).isdisjoint(rivals) and not is_named:
+            sync = resumed.first(Synced)
+            return WrongSave(
+                name,
+                rivals[0],
+                newest.update,
+                sync.location.line if sync and sync.location else None,
+            )
+    return None
+
+
+def with_wrong_save(result: Audit, wrong: WrongSave, offset: int) -> Audit:
+    culprit = Culprit(
+        carrier="other",
+        path=wrong.read,
+        confirmed=False,
+        what="an older checkpoint",
+        example="",
+        reference=wrong.newest,
+        resumed=wrong.read,
+        fix="Choose the checkpoint by its step as a number: as text, 6 sorts after 12. Check also "
+        "that a resumed run goes on with the numbering, and that any pointer to the latest moves.",
+        stage="not loaded",
+        explanation=f"The resume reads {wrong.read}, though {wrong.newest} lies beside it, saved "
+        f"after update {offset + wrong.newest_after}. All the work in between is done again.",
+        loaded_at=wrong.read_at,
+        wrong_checkpoint=True,
+    )
+    return replace(result, restored="no", culprits=[culprit, *result.culprits])
+
+
+def uncompared(error: ReadsAnOlderSave, offset: int) -> Audit:
+    saved_after = offset + error.wrong.newest_after
+    result = Audit(
+        verdict="diverged",
+        saved_after=saved_after,
+        files=[error.wrong.read],
+        compared=0,
+        first_step=saved_after + 1,
+        lost_at=saved_after + 1,
+        differs=("weights",),
+        world_size=error.world_size,
+    )
+    return with_wrong_save(result, error.wrong, offset)

@@ -1,0 +1,200 @@
+"""What would each suspect do in the rest of the run, beyond the compared updates?"""
+
+import ast
+import time
+import traceback
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from trainmem.observe import frameworks
+from trainmem.observe.discovery.access_paths import AccessPath
+from trainmem.observe.discovery.live import Live, global_adapters
+from trainmem.observe.flow import source
+from trainmem.observe.flow.future import Future, Mark
+from trainmem.observe.flow.statements import Interpreter
+from trainmem.observe.places import Reach
+from trainmem.script.actions.describe import described, resumed_value
+from trainmem.script.process.channel import Channel
+from trainmem.script.process.store import Snapshot
+from trainmem.script.suspect import BATCH_IN_HAND, Suspect
+from trainmem.state.carriers import Key
+from trainmem.state.checksums import checksum
+from trainmem.state.compare import relative_distance
+from trainmem.stats.tolerances import ROUNDING
+
+_STARTS = (None, -1, 0, 1)  # what a position holds in a run that has not resumed
+_DAY = 86_400  # seconds; a number this near to a clock's reading is taken for one
+_STORED = ("weights", "buffers", "average")
+
+
+class Outlook:
+    """`loader` is the one that feeds training, if any."""
+
+    def __init__(self, live: Live, snapshot: Snapshot, loader: Any, channel: Channel) -> None:
+        self._live = live
+        self._snapshot = snapshot
+        self._loader = loader
+        self._channel = channel
+        self._log = channel.log
+        self._values = live.read()
+        self._unmoved = {
+            key
+            for key, value in snapshot.values.items()
+            if self._may_stand_still(key) and snapshot.at_start.get(key) == checksum(value)
+        }
+
+    def _may_stand_still(self, key: Key) -> bool:
+        return key.carrier in ("rng", "average") or key.owner in self._live.variables
+
+    def _future(self) -> Future:
+        unmoved = {key.owner for key in self._unmoved}
+        moving = [
+            access_path
+            for path, variable in self._live.variables.items()
+            if path not in unmoved
+            for access_path in variable.access_paths
+        ]
+        return Future(self._live, moving, self._loader)
+
+    def _follow(self, future: Future, marks: list[Mark]) -> Interpreter | None:
+        try:
+            for mark in marks:
+                future.mark(mark)
+            return future.follow()
+        except Exception as error:  # the comparison of the runs does not depend on this
+            self._log(traceback.format_exc())
+            self._channel.note(
+                "The script's source could not be followed, to see what it reads after the "
+                f"compared updates: {error!r}"
+            )
+            return None
+
+    def of(self, suspects: list[Suspect], keys: Mapping[str, list[Key]]) -> list[Suspect]:
+        """The same suspects, each with what it reaches."""
+        marks = {s.name: mark for s in suspects if (mark := self._mark(s, keys[s.name]))}
+        if not marks:
+            return suspects
+        flow = self._follow(self._future(), list(marks.values()))
+        return [
+            self._with_reach(s, flow, keys[s.name][0]) if s.name in marks else s for s in suspects
+        ]
+
+    def _with_reach(self, suspect: Suspect, flow: Interpreter | None, key: Key) -> Suspect:
+        name = suspect.name
+        if flow is None:
+            in_doubt = suspect.users and not suspect.constant
+            return replace(suspect, reach=Reach("unknown", None) if in_doubt else None)
+        is_empty = self._values.get(key) is None or isinstance(self._values[key], dict)
+        if is_empty and name in flow.looked_up & flow.filled and name not in flow.updated:
+            self._log(f"{suspect.path} is a cache, which is filled again as it was.")
+            return suspect
+        return replace(suspect, reach=flow.reached.get(name), overwritten=name in flow.overwritten)
+
+    def _mark(self, suspect: Suspect, keys: list[Key]) -> Mark | None:
+        key = keys[0]
+        if suspect.name == BATCH_IN_HAND:
+            return None
+        if key.owner not in self._live.variables:
+            return self._object_mark(suspect.name, keys)
+        right = self._snapshot.values[key]
+        resumed = resumed_value(key, self._live, right, self._values)
+        # One name may lead to the loaded checkpoint's stale copy, while another is right.
+        access_paths = self._live.paths_that_differ(key.owner, right)
+        is_rounding = (relative_distance(right, resumed) or 1) < ROUNDING and type(right) is not int
+        is_setting = suspect.constant and suspect.form == "text"  # such as a path or a run's name
+        if is_setting or _is_clock(right, resumed) or (is_rounding and not suspect.carrier):
+            return None
+        if all(map(self._is_inside, access_paths)):
+            return None
+        counts = type(right) is int and type(resumed) is int
+        starts = isinstance(right, int | None) and right in _STARTS
+        return Mark(
+            suspect.name,
+            access_paths,
+            offset=resumed - right if counts else None,
+            is_position=suspect.constant and starts,
+            is_copy=key.carrier == "average",
+        )
+
+    def _object_mark(self, name: str, keys: list[Key]) -> Mark | None:
+        carrier, owner = keys[0][:2]
+        if carrier == "rng":
+            shared = global_adapters().get(owner)
+            return Mark(name, objects=[shared.generator if shared else self._live.objects[owner]])
+        module = self._live.objects.get(owner)
+        if carrier not in _STORED or not isinstance(module, nn.Module):
+            return None
+        copies = [prefix for held, prefix in self._live.layout.copied_modules if held == owner]
+        parts = [module.get_submodule(prefix) for prefix in copies] if carrier == "average" else []
+        return Mark(name, objects=parts or [module], is_copy=True)
+
+    def _is_inside(self, access_path: AccessPath) -> bool:
+        """Is this a framework's own bookkeeping, such as its count of batches in this process?"""
+        holders = (self._live.scope.get(access_path[:end]) for end in range(2, len(access_path)))
+        return frameworks.is_bookkeeping(list(holders))
+
+    def untested(self, differing: Mapping[str, list[Key]]) -> list[Suspect]:
+        """State that had not moved by this save, moves later, acts, and is passed to no save.
+
+        This resume gets it right only because it starts afresh.
+        """
+        moved = {key[:2] for key in self._snapshot.values.keys() - self._unmoved}
+        keys: dict[str, list[Key]] = {}
+        for key in self._snapshot.values:
+            if key[:2] not in moved and (name := f"{key.carrier}:{key.owner}") not in differing:
+                keys.setdefault(name, []).append(key)
+        future = self._future()
+        if not keys or self._follow(future, []) is None:
+            return []
+        marks = [mark for name in keys if (mark := self._later_mark(name, keys[name], future))]
+        if not marks or (flow := self._follow(self._future(), marks)) is None:
+            return []
+        changed = flow.updated | flow.filled | flow.changed_in_place
+        names = [mark.label for mark in marks if mark.label in changed - flow.saved]
+        suspects = [described(n, keys[n], self._live, self._snapshot, self._values) for n in names]
+        reaching = [self._with_reach(suspect, flow, keys[suspect.name][0]) for suspect in suspects]
+        return [suspect for suspect in reaching if suspect.reach]
+
+    def _later_mark(self, name: str, keys: list[Key], future: Future) -> Mark | None:
+        variable = self._live.variables.get(keys[0].owner)
+        if variable is None:
+            return self._object_mark(name, keys)
+        if not variable.users or any(map(self._is_inside, variable.access_paths)):
+            return None
+        if keys[0].carrier == "average":
+            return Mark(name, variable.access_paths, is_copy=True)
+        lines = future.lines_that_change(variable.access_paths)
+        if lines and _starts_from_a_literal(variable.access_paths[0], lines, future):
+            return Mark(name, variable.access_paths)
+        return None
+
+
+def _is_clock(*values: Any) -> bool:
+    readings = (time.time(), time.monotonic(), time.perf_counter())
+    # A machine that has just started reads small numbers, which a loss may equal.
+    return all(type(value) is float for value in values) and any(
+        all(max(now - _DAY, now / 2) < value <= now for value in values) for now in readings
+    )
+
+
+def _starts_from_a_literal(access_path: AccessPath, lines: set[int], future: Future) -> bool:
+    """Apart from these lines of the loop, is it only ever set to something like 0 or inf?
+
+    If not, a resume may well work it out again from the step.
+    """
+    kind, name = access_path[-1]
+    values = [
+        value
+        for file in future.flow.files
+        for line, value in source.assignments_to(str(name), file)
+        if line not in lines
+    ]
+    return all(map(_is_literal, values)) and (bool(values) or kind != "name")  # a field or an entry
+
+
+def _is_literal(node: ast.expr) -> bool:
+    names = (part.id for part in ast.walk(node) if isinstance(part, ast.Name))
+    return all(name in ("float", "math", "np", "torch", "deque", "set", "dict") for name in names)
