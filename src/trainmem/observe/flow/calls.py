@@ -154,7 +154,7 @@ class UsersCalls(Expressions):
         for name in ("_forward_pre_hooks", "_forward_hooks"):
             for hook in attributes(module)[name].values():
                 result = either([result, self.call(hook, [this, inputs, result], {}) or result])
-        learns = any(parameter.requires_grad for parameter in module.parameters())
+        learns = not self.stepped.isdisjoint(map(id, module.parameters()))
         return replace(result, learned=learns or inputs.learned, trained=False)
 
     def _to_enter(self, module: nn.Module) -> list[nn.Module]:
@@ -194,6 +194,8 @@ class UsersCalls(Expressions):
         for name, arguments in (("__next__", []), ("__getitem__", [NOTHING])):
             if (element := self.call_method(this, name, arguments, {})) is not None:
                 return element
+        if issubclass(type(item), list | tuple):
+            return self.values_in(this)  # each of its objects keeps its own labels
         return self.values_in(this).with_labels(self.memory.inside(this))
 
     def batch_of(self, loader: DataLoader[Any]) -> Value:

@@ -10,7 +10,7 @@ from torch import nn
 
 from trainmem.observe.flow import arithmetic
 from trainmem.observe.flow.machine import Machine
-from trainmem.observe.flow.memory import CONTENTS, is_mutable
+from trainmem.observe.flow.memory import CONTENTS, NEWEST, is_mutable
 from trainmem.observe.flow.source import last_name
 from trainmem.observe.flow.values import (
     NOTHING,
@@ -110,6 +110,8 @@ class Expressions(Machine):
         name = key.constant if type(key.constant) in (str, int) else UNKNOWN
         if [type(item) for item in base.objects] == [Display] and name in base.objects[0].items:
             return self.memory.with_contents(base.objects[0].items[name])
+        if name == -1 and base.objects and all(self.memory.has(i, NEWEST) for i in base.objects):
+            return either(self.memory.read(item, NEWEST) for item in base.objects)
         parts = []
         for item in base.objects:
             if name is not UNKNOWN and self.memory.has(item, name):
@@ -169,6 +171,8 @@ class Expressions(Machine):
         truth = arithmetic.truth(operand := self.evaluate(node.operand))
         if isinstance(node.op, ast.Not) and truth is not None:
             return constant(not truth)
+        if isinstance(node.op, ast.USub) and type(operand.constant) is int:
+            return constant(-operand.constant)
         return derived([operand])
 
     def _on_Compare(self, node: ast.Compare) -> Value:
@@ -282,7 +286,9 @@ class Expressions(Machine):
         self._see_store(self.memory.initial[self.memory.location(holder, key)], value)
         self.memory.write(holder, key, value.with_labels(self.deciders), self.line, surely=surely)
 
-    def add_to(self, node: ast.expr, container: Value, value: Value) -> None:
+    def add_to(
+        self, node: ast.expr, container: Value, value: Value, *, appends: bool = False
+    ) -> None:
         """`value` goes into the container that `node` names, beside all that is in it."""
         if container.trained:
             self.changes_training(value.labels - container.labels)
@@ -292,6 +298,8 @@ class Expressions(Machine):
         ]
         for item in live:
             self.store(item, CONTENTS, added, surely=False)
+            newest = added.with_labels(self.deciders)
+            self.memory.write(item, NEWEST, newest, self.line, surely=appends and len(live) == 1)
         self.changed_in_place |= container.labels
         if len(live) < max(1, len(container.objects)) and not container.trained:
             self.assign(node, either([container, repeated(value)]), surely=False)

@@ -9,9 +9,10 @@ from trainmem.observe.discovery.access_paths import MISSING, AccessPath, follow,
 from trainmem.observe.discovery.frames import module_of, stack
 from trainmem.observe.discovery.live import Live
 from trainmem.observe.flow.machine import Call
-from trainmem.observe.flow.memory import CONTENTS, Location, is_mutable, live_value
+from trainmem.observe.flow.memory import CONTENTS, NEWEST, Location, is_mutable, live_value
 from trainmem.observe.flow.statements import Interpreter
 from trainmem.observe.flow.values import NOTHING, Bound, Namespace, Value, derived
+from trainmem.state.optimizers import held_parameters
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Future:
         self._live = live
         self._loader = loader
         self.flow = Interpreter(live.scope)
+        optimizers = live.of_kind("optimizer").values()
+        self.flow.stepped = {id(p) for optimizer in optimizers for p in held_parameters(optimizer)}
         self._frames = stack()
         for frame in reversed(self._frames):
             if self._is_users(frame):
@@ -84,6 +87,7 @@ class Future:
                 memory.mark(holder, key, mark.label, mark.offset)
         for item in (*mark.objects, *(v for v in values if v is not MISSING and is_mutable(v))):
             memory.mark(item, CONTENTS, mark.label)
+            memory.mark(item, NEWEST, mark.label)
         if mark.is_position:
             self.flow.positions |= {mark.label}
         if mark.is_copy:

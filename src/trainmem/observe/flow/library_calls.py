@@ -221,7 +221,8 @@ class Calls(UsersCalls):
             self._overwrite(node, receiver, passed)
         elif in_place or (name in library.ADDS and self._is_plain(receiver)):
             self.reach(receiver.labels & self.copies, "training")
-            self.add_to(node, receiver, derived([passed, result]) if in_place else passed)
+            added = derived([passed, result]) if in_place else passed
+            self.add_to(node, receiver, added, appends=name == "append")
         elif name in ("pop", "popleft"):
             self.add_to(node, receiver, NOTHING)
         elif not self._is_plain(receiver):

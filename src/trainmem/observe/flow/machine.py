@@ -51,6 +51,7 @@ class Machine(ABC):
         # What the caller says of the labels.
         self.positions: Labels = frozenset()
         self.copies: Labels = frozenset()  # of the weights, so that any use of one counts
+        self.stepped: set[int] = set()  # the ids of the parameters that some optimizer holds
         self.moving: set[Any] = set()  # the locations of the variables that training changes
         # What was found.
         self.reached: dict[str, Reach] = {}

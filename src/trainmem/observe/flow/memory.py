@@ -18,6 +18,7 @@ from trainmem.observe.frameworks import package
 Location = tuple[int, Any]  # the id of what holds a value, and its name or key there
 State = dict[Location, Value]
 CONTENTS = ("contents",)  # the key for all that is inside an object, such as a generator's state
+NEWEST = ("newest",)  # and that for the item that was appended last
 _DEEPEST = 6  # objects inside objects, when one is handed to a library whole
 _SETTINGS = ("builtins", "argparse", "types")  # their objects change only where the script says so
 _IMMUTABLE = (bool, int, float, str, bytes, type(None), tuple, enum.Enum, type, ModuleType)
@@ -99,7 +100,7 @@ class Memory:
     def forget(self, labels: Labels) -> None:
         """The objects with these labels have been overwritten whole."""
         for location, live in self.initial.items():
-            if location[1] is CONTENTS and live.labels & labels:
+            if location[1] in (CONTENTS, NEWEST) and live.labels & labels:
                 self.state[location] = NOTHING
 
     def inside(self, value: Value, depth: int = _DEEPEST) -> Labels:
@@ -157,7 +158,7 @@ def is_mutable(item: Any) -> bool:
 def _stored(holder: Any, key: Any) -> Any:
     """No property and no `__getattr__` is run. A dict's attributes are its entries here."""
     kind = type(holder)
-    if key is CONTENTS:
+    if key is CONTENTS or key is NEWEST:
         return MISSING
     if kind is Namespace:
         return holder.live.get(key, MISSING)

@@ -111,6 +111,8 @@ class Outlook:
             return None
         counts = type(right) is int and type(resumed) is int
         starts = isinstance(right, int | None) and right in _STARTS
+        # If the reference is itself a resumed run, its position is that of its own checkpoint.
+        starts |= counts and right < resumed and self._is_a_counters_value(resumed)
         return Mark(
             suspect.name,
             access_paths,
@@ -118,6 +120,10 @@ class Outlook:
             is_position=suspect.constant and starts,
             is_copy=key.carrier == "average",
         )
+
+    def _is_a_counters_value(self, number: int) -> bool:
+        moving = (v for key, v in self._snapshot.values.items() if key not in self._unmoved)
+        return any(type(value) is int and abs(value - number) <= 1 for value in moving)
 
     def _object_mark(self, name: str, keys: list[Key]) -> Mark | None:
         carrier, owner = keys[0][:2]
