@@ -60,7 +60,7 @@ class Suspect(Message):
     is_variable: bool = False  # and not a module, an optimizer or the like
     reach: Reach | None = None  # where the rest of the script would act on it
     overwritten: bool = False  # a copy of the weights that the script fills anew
-    bookkeeping: bool = False  # only a scheduler's notes on its last call differ
+    bookkeeping: bool = False  # only a scheduler's notes on its last call differ, or a cache
     constant: bool = False  # in the reference, from its first update to its save
     reset: bool = False  # the resumed value is the one that training starts with
     absent: bool = False  # the resume has no such value

@@ -62,6 +62,8 @@ def _of_a_plain_value(suspect: Suspect, schedules: Schedules) -> Standing:
 
 
 def _will_be_read(suspect: Suspect, reference: Run, run: Run, schedules: Schedules) -> bool:
+    if suspect.bookkeeping:
+        return False
     if suspect.carrier in ("data", "gradients", "other"):
         return False  # a batch, a gradient or a mode acts in the very next update, or never
     if suspect.carrier == "rng":
@@ -70,7 +72,7 @@ def _will_be_read(suspect: Suspect, reference: Run, run: Run, schedules: Schedul
         return suspect.reach is not None and not drawn
     if suspect.carrier in ("optimizer", "schedule"):
         inside = any(suspect.owner.startswith(path) for path in schedules.equivalent)
-        return not (suspect.bookkeeping or inside or _has_settled(suspect.owner, reference, run))
+        return not (inside or _has_settled(suspect.owner, reference, run))
     if suspect.carrier in ("weights", "buffers", "average"):
         moves = any(average_path(name) == suspect.owner for name in reference.averages)
         is_unread = suspect.overwritten or (suspect.is_variable and not moves)

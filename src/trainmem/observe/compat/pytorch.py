@@ -1,6 +1,6 @@
 """The private names of torch that the observer depends on."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -45,10 +45,24 @@ def found_overflow(scaler: Any, optimizer: Any) -> bool:
     return any(local(flag).item() for flag in state.get("found_inf_per_device", {}).values())
 
 
-def direct_tensors(modules: list[nn.Module]) -> tuple[Iterator[Any], Iterator[Any]]:
-    """The parameters and the buffers of these very modules, far faster than `parameters()`."""
-    parameters = (tensor for module in modules for tensor in module._parameters.values())
-    return parameters, (tensor for module in modules for tensor in module._buffers.values())
+def direct_tensors(
+    modules: list[nn.Module], left_out: Collection[tuple[int, str]] = ()
+) -> tuple[list[Any], list[Any]]:
+    """The parameters and the buffers of these very modules, far faster than `parameters()`.
+
+    `left_out` has a module's id and a buffer's name.
+    """
+    parameters = [tensor for module in modules for tensor in module._parameters.values()]
+    buffers = ((id(module), *pair) for module in modules for pair in module._buffers.items())
+    return parameters, [tensor for at, name, tensor in buffers if (at, name) not in left_out]
+
+
+def unsaved_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Those that were registered with persistent=False, by their full names."""
+    for prefix, part in module.named_modules():
+        for name in part._non_persistent_buffers_set:
+            if (buffer := part._buffers.get(name)) is not None:
+                yield f"{prefix}.{name}".lstrip("."), buffer
 
 
 def has_yielded(iterator: Any) -> bool:

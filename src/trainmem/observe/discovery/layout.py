@@ -30,6 +30,7 @@ class Layout:
     batch: set[str] = field(default_factory=set)  # and of those that hold the batch in hand
     links: list[Link] = field(default_factory=list)
     loose: dict[str, str] = field(default_factory=dict)  # "optimizer.params[0]": its variable
+    grown: list[tuple[str, str]] = field(default_factory=list)  # owner and name; see `caches`
     passed_over: list[PassedOver] = field(default_factory=list)
 
     def of_kind(self, kind: Kind) -> list[Entry]:

@@ -7,9 +7,19 @@ save in the resume. It is meant to differ, and does no harm while it is only use
 import ast
 import operator
 from dataclasses import replace
+from itertools import islice, product
 from typing import Any
 
-from trainmem.observe.flow.values import NOTHING, UNKNOWN, Labels, Value, constant, derived
+from trainmem.observe.flow.values import (
+    MOST_OBJECTS,
+    NOTHING,
+    UNKNOWN,
+    Labels,
+    Value,
+    constant,
+    derived,
+    either,
+)
 
 _COMPARISONS: dict[type, Any] = {
     ast.Eq: operator.eq,
@@ -25,7 +35,20 @@ def truth(value: Value) -> bool | None:
     return bool(value.constant) if type(value.constant) in _SIMPLE else None
 
 
+def concatenated(parts: list[Value]) -> Value | None:
+    """The texts that these make, as for the name of an attribute, if each part is a known text."""
+    if not all(part.objects and not part.labels for part in parts):
+        return None
+    if not all(type(item) is str for part in parts for item in part.objects):
+        return None
+    texts = islice(product(*(part.objects for part in parts)), MOST_OBJECTS)
+    value = either(constant("".join(text)) for text in texts)
+    return replace(value, known=all(part.known for part in parts))
+
+
 def binary(operation: ast.operator, left: Value, right: Value) -> Value:
+    if isinstance(operation, ast.Add) and (joined := concatenated([left, right])):
+        return joined
     result = derived([left, right])
     if isinstance(operation, ast.Add) and type(right.constant) is int and right.constant > 0:
         above = left.constant if type(left.constant) is int else left.above
@@ -46,7 +69,7 @@ def binary(operation: ast.operator, left: Value, right: Value) -> Value:
 def comparison(operation: ast.cmpop, left: Value, right: Value, positions: Labels) -> Value:
     for counter, bound in ((left, right), (right, left)):
         is_position = bool(bound.labels) and bound.labels <= positions and bool(bound.objects)
-        if counter.labels or not (is_position or bound.known):
+        if counter.labels or not (is_position or bound.constant is not UNKNOWN):
             continue
         if isinstance(operation, ast.Eq | ast.NotEq) and _has_passed(counter, bound.objects[0]):
             return constant(isinstance(operation, ast.NotEq))  # as `epoch == start_epoch` later on

@@ -16,6 +16,7 @@ from trainmem.observe.flow.expressions import Expressions
 from trainmem.observe.flow.library import loader_parts, shuffling_generator
 from trainmem.observe.flow.memory import CONTENTS, live_value
 from trainmem.observe.flow.values import (
+    MOST_OBJECTS,
     NOTHING,
     Bound,
     Function,
@@ -186,7 +187,7 @@ class UsersCalls(Expressions):
         if issubclass(type(item), DataLoader):
             return self.batch_of(item)
         if issubclass(type(item), dict):
-            keys = [constant(key) for key in list(dict.keys(item))[:32]]
+            keys = [constant(key) for key in list(dict.keys(item))[:MOST_OBJECTS]]
             return either(keys).with_labels(self.memory.inside(this, depth=1))
         iterator = self.call_method(this, "__iter__", [], {})
         if iterator is not None and not any(other is item for other in iterator.objects):

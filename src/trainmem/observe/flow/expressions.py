@@ -13,6 +13,7 @@ from trainmem.observe.flow.machine import Machine
 from trainmem.observe.flow.memory import CONTENTS, NEWEST, is_mutable
 from trainmem.observe.flow.source import last_name
 from trainmem.observe.flow.values import (
+    MOST_OBJECTS,
     NOTHING,
     UNKNOWN,
     Bound,
@@ -135,7 +136,8 @@ class Expressions(Machine):
             elif issubclass(type(item), dict | list | tuple):
                 keys = dict.keys(item) if isinstance(item, dict) else range(len(item))
                 parts += [
-                    self.memory.read(item, key) for key, _ in zip(keys, range(32), strict=False)
+                    self.memory.read(item, key)
+                    for key, _ in zip(keys, range(MOST_OBJECTS), strict=False)
                 ]
             elif issubclass(type(item), nn.ModuleList | nn.ModuleDict | nn.Sequential):
                 parts += [self.memory.read(item, name) for name in item._modules]
@@ -166,6 +168,13 @@ class Expressions(Machine):
 
     def _on_BinOp(self, node: ast.BinOp) -> Value:
         return arithmetic.binary(node.op, self.evaluate(node.left), self.evaluate(node.right))
+
+    def _on_JoinedStr(self, node: ast.JoinedStr) -> Value:
+        parts = [
+            part.value if isinstance(part, ast.FormattedValue) else part for part in node.values
+        ]
+        values = [self.evaluate(part) for part in parts]
+        return arithmetic.concatenated(values) or derived(values)
 
     def _on_UnaryOp(self, node: ast.UnaryOp) -> Value:
         truth = arithmetic.truth(operand := self.evaluate(node.operand))
@@ -306,7 +315,7 @@ class Expressions(Machine):
 
     def _see_store(self, live: Value, value: Value) -> None:
         for label in live.labels:
-            is_fill = label in self.deciders and label not in value.labels and not value.learned
+            is_fill = label in self.deciders and not value.learned and label not in self.read_here
             (self.filled if is_fill else self.updated).add(label)
 
 

@@ -135,12 +135,12 @@ class Future:
         }
 
         def call() -> bool:
-            flow.memory.reads.clear()
+            start = len(flow.memory.reads)
             result = flow.call(hook, [], keywords | {"*": replace(NOTHING, trained=True)})
             if name in frameworks.RETURN_THE_LOSS and result:
                 flow.changes_training(result.labels)
             if name in frameworks.RETURN_THE_STATE:
-                flow.saved |= derived(flow.memory.initial[at] for at in flow.memory.reads).labels
+                flow.saved |= flow.memory.labels_read(start)
             return True
 
         flow.one_of([call, lambda: True])

@@ -18,6 +18,7 @@ from trainmem.observe.flow.calls import UsersCalls
 from trainmem.observe.flow.memory import CONTENTS, is_mutable, is_trained, live_value
 from trainmem.observe.flow.source import last_name
 from trainmem.observe.flow.values import (
+    MOST_OBJECTS,
     NOTHING,
     Bound,
     Function,
@@ -84,10 +85,10 @@ class Calls(UsersCalls):
             return None
         first, *others = arguments
         if name == "zip":
-            return repeated(display(map(self.elements, arguments)))
+            return _over(arguments, display(map(self.elements, arguments)))
         if name == "enumerate":
             counter = replace(derived([Value(first.labels), *others]), restarts=True)
-            return repeated(display([counter, self.elements(first)]))
+            return _over([first], display([counter, self.elements(first)]))
         if name == "range":
             return repeated(replace(derived(arguments), restarts=True))
         if name == "next":
@@ -141,7 +142,7 @@ class Calls(UsersCalls):
         """For calls that only hand out the objects that are in a container."""
         is_container = not any(isinstance(item, ModuleType) for item in receiver.objects)
         if name in library.COLLECTIONS and arguments:
-            return repeated(self.elements(arguments[0])).with_labels(derived(arguments).labels)
+            return _over(arguments, self.elements(arguments[0]))
         if not is_container:
             return None
         if name in ("parameters", "buffers"):
@@ -176,7 +177,7 @@ class Calls(UsersCalls):
         generators = named or [library.global_generator(owner, name) for owner in owners]
         labels: Labels = frozenset()
         for generator in generators:
-            if generator is None:
+            if generator is None or type(generator) is NewGenerator:
                 continue
             if library.SEEDS.fullmatch(name):
                 seed = Value(passed.labels - self.memory.read(generator, CONTENTS).labels)
@@ -200,6 +201,7 @@ class Calls(UsersCalls):
         elif library.SAVES.fullmatch(name):
             self.saved |= passed.labels | self.memory.inside(receiver)
             self.reach(passed.labels & self.copies, "save")
+            self.moved_by_a_save |= self.memory.changed()
             # A log may be dumped too. A checkpoint holds something that training has made.
             if name != "dump" or passed.learned:
                 self.reach(self.deciders, "save")
@@ -288,7 +290,9 @@ class Calls(UsersCalls):
         else:
             held = []
         if depth and type(item) is list:
-            held += [hook for inner in item[:32] for hook in self._held_hooks(inner, depth - 1)]
+            held += [
+                hook for inner in item[:MOST_OBJECTS] for hook in self._held_hooks(inner, depth - 1)
+            ]
         elif depth and (depth == _DEEPEST or kind_of(item) == "scheduler"):
             held += [
                 hook
@@ -296,6 +300,11 @@ class Calls(UsersCalls):
                 for hook in self._held_hooks(inner, depth - 1)
             ]
         return held
+
+
+def _over(iterables: list[Value], element: Value) -> Value:
+    """A loop over it has as many rounds as one over those, whatever its elements hold."""
+    return replace(repeated(element), labels=derived(iterables).labels)
 
 
 def _owner_of(function: Any) -> Value:

@@ -40,6 +40,7 @@ class Machine(ABC):
         self.memory = Memory(scope)
         self.calls: list[Call] = []
         self.line = 0
+        self.read_here: Labels = frozenset()  # by the value that is being stored, as in `n = n + 1`
         self._conditions: Labels = frozenset()
         self._budget = _MOST_NODES
         self._modules: dict[int, Namespace] = {}
@@ -56,6 +57,7 @@ class Machine(ABC):
         # What was found.
         self.reached: dict[str, Reach] = {}
         self.saved: set[str] = set()
+        self.moved_by_a_save: set[str] = set()  # may hold another value when the script saves
         self.overwritten: set[str] = set()
         self.changed_in_place: set[str] = set()
         self.looked_up: set[str] = set()  # tested for being there, as a cache is

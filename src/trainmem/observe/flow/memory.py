@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from trainmem.observe.discovery.access_paths import MISSING, Scope, attributes
 from trainmem.observe.discovery.kinds import kind_of
-from trainmem.observe.flow.values import NOTHING, Labels, Namespace, Value, either
+from trainmem.observe.flow.values import NOTHING, Labels, Namespace, Repeated, Value, either
 from trainmem.observe.frameworks import package
 
 Location = tuple[int, Any]  # the id of what holds a value, and its name or key there
@@ -59,6 +59,10 @@ class Memory:
         self.reads.append(location)
         return self.with_contents(self.state.get(location, self.initial[location]))
 
+    def labels_read(self, start: int) -> Labels:
+        """Of the labelled variables themselves, from this place in `reads` on."""
+        return frozenset().union(*(self.initial[at].labels for at in self.reads[start:]))
+
     def with_contents(self, value: Value) -> Value:
         for item in value.objects:
             if (location := (id(item), CONTENTS)) in self.initial:
@@ -97,6 +101,16 @@ class Memory:
             for key in self._keys.get(id(names), ()):
                 self.state.pop((id(names), key), None)
 
+    def changed(self) -> Labels:
+        """Of the values that may no longer be what they are now."""
+        labels: Labels = frozenset()
+        for location, value in self.state.items():
+            live = self.initial[location]
+            is_number = value.known and type(value.objects[0]) in (int, float, bool)
+            if live.labels and not (is_number and live.objects == value.objects):
+                labels |= live.labels
+        return labels
+
     def forget(self, labels: Labels) -> None:
         """The objects with these labels have been overwritten whole."""
         for location, live in self.initial.items():
@@ -107,6 +121,8 @@ class Memory:
         """Its labels, and those of all that it holds. A module's attributes go their own ways."""
         labels = value.labels
         for item in value.objects if depth else ():
+            if type(item) is Repeated:
+                labels |= item.element.labels
             if not issubclass(type(item), nn.Module | ModuleType | type):
                 for key in list(self._keys.get(id(item), ())):
                     labels |= self.inside(self.read(item, key), depth - 1)

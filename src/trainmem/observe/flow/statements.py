@@ -108,21 +108,22 @@ class Interpreter(Calls):
         assert isinstance(loop.iter, ast.Call)
         if any(isinstance(node, ast.Break | ast.Return) for node in source.nodes_of(loop.body)):
             return
-        self.memory.reads.clear()
+        start = len(self.memory.reads)
         stop = self.evaluate(loop.iter.args[min(1, len(loop.iter.args) - 1)])
         # The bound was worked out before the loop, so it holds only if its variables stand still.
-        if self.moving.isdisjoint(self.memory.reads):
+        if self.moving.isdisjoint(self.memory.reads[start:]):
             left = arithmetic.binary(ast.Sub(), stop, counter)
             self.reach(left.labels if left.offset else frozenset(), "length")
 
     # Loops
 
     def _on_For(self, loop: ast.For) -> bool:
-        element = self.elements(self.evaluate(loop.iter))
+        iterable = self.evaluate(loop.iter)
+        element = self.elements(iterable)
 
         def advance() -> Value:
             self.assign(loop.target, element)
-            return Value(element.labels - self.copies)
+            return Value(iterable.labels - self.copies)
 
         return self._loop(loop, advance)
 
@@ -211,9 +212,12 @@ class Interpreter(Calls):
         self.evaluate(node.value)
 
     def _on_Assign(self, node: ast.Assign) -> None:
+        start = len(self.memory.reads)
         value = self.evaluate(node.value)
+        self.read_here = self.memory.labels_read(start)
         for target in node.targets:
             self.assign(target, value)
+        self.read_here = frozenset()
 
     def _on_AnnAssign(self, node: ast.AnnAssign) -> None:
         if node.value:
@@ -223,6 +227,7 @@ class Interpreter(Calls):
         old = self.evaluate(node.target)
         value = arithmetic.binary(node.op, old, change := self.evaluate(node.value))
         self.reach(old.labels & self.copies, "training")
+        self.updated |= old.labels
         if old.trained:
             self.changes_training(change.labels)
         for item in filter(is_mutable, old.objects):

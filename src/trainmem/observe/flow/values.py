@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 Labels = frozenset[str]
-_MOST_OBJECTS = 32  # that one value may stand for; a longer list holds rows of data
+MOST_OBJECTS = 32  # that one value may stand for; a longer list holds rows of data
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,12 +24,12 @@ class Value:
     def with_labels(self, labels: Labels) -> "Value":
         if labels <= self.labels:
             return self
-        return replace(self, labels=self.labels | labels, known=False, offset=None)
+        return replace(self, labels=self.labels | labels, offset=None)
 
     @property
     def constant(self) -> Any:
-        """Its object if it is known, and otherwise `UNKNOWN`."""
-        return self.objects[0] if self.known else UNKNOWN
+        """Its object if that is known and the same in both runs, and otherwise `UNKNOWN`."""
+        return self.objects[0] if self.known and not self.labels else UNKNOWN
 
 
 UNKNOWN: Any = object()
@@ -58,7 +58,7 @@ def either(values: Iterable[Value]) -> Value:
     bounds = [value.above for value in values if value.above is not None]
     return replace(
         derived(values),
-        objects=tuple(objects.values())[:_MOST_OBJECTS],
+        objects=tuple(objects.values())[:MOST_OBJECTS],
         known=len(objects) == 1 and all(value.known for value in values),
         trained=any(value.trained for value in values),
         offset=offsets.pop() if len(offsets) == 1 else None,

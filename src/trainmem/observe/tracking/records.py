@@ -28,6 +28,7 @@ class UpdateRecord:
     losses: list[Tensor] = field(default_factory=list)
     rng: int | None = None  # a checksum, at the first pass
     skipped: bool = False
+    caches: set[tuple[int, str]] = field(default_factory=set)  # buffers to leave out
 
     def add_pass(self, begun: Pass) -> None:
         if self.rng is None:
@@ -46,7 +47,7 @@ class UpdateRecord:
         waiting = [begun for begun in self.passes if not (begun.reached or begun.carried)]
         for begun in waiting:
             begun.carried = True
-        return UpdateRecord(waiting)
+        return UpdateRecord(waiting, caches=self.caches)
 
     def trained(self) -> list[nn.Module]:
         reached = {id(begun.module): begun.module for begun in self.passes if begun.reached}
@@ -55,7 +56,7 @@ class UpdateRecord:
     def tensors(self) -> tuple[list[Tensor], list[Tensor]]:
         """The weights and the buffers that took part."""
         parts = [part for module in self.trained() for part in module.modules()]
-        parameters, buffers = direct_tensors(parts)
+        parameters, buffers = direct_tensors(parts, self.caches)
         stepped = (p for optimizer in self.optimizers for p in held_parameters(optimizer))
         return _distinct([*parameters, *stepped]), _distinct(buffers)
 

@@ -76,8 +76,14 @@ def described(
         reset=at_start is not None and at_start == checksum(resumed),
         absent=resumed is ABSENT,
         is_variable=variable is not None,
-        bookkeeping=key.carrier == "schedule" and all(key.name in SCHEDULER_NOTES for key in keys),
+        bookkeeping=all(_is_bookkeeping(key, live) for key in keys),
     )
+
+
+def _is_bookkeeping(key: Key, live: Live) -> bool:
+    if key.carrier == "schedule":
+        return key.name in SCHEDULER_NOTES
+    return (key.owner, key.name) in live.layout.grown
 
 
 def _example(key: Key, right: Any, resumed: Any) -> Difference:

@@ -46,6 +46,10 @@ class Outlook:
             if self._may_stand_still(key) and snapshot.at_start.get(key) == checksum(value)
         }
 
+    @property
+    def _grown(self) -> list[str]:
+        return [f"{owner}.{name}" for owner, name in self._live.layout.grown]
+
     def _may_stand_still(self, key: Key) -> bool:
         return key.carrier in ("rng", "average") or key.owner in self._live.variables
 
@@ -87,8 +91,13 @@ class Outlook:
         if flow is None:
             in_doubt = suspect.users and not suspect.constant
             return replace(suspect, reach=Reach("unknown", None) if in_doubt else None)
+        facts = ("looked_up", "filled", "updated", "overwritten", "saved")
+        self._log(f"{suspect.path} is {[fact for fact in facts if name in getattr(flow, fact)]}.")
         is_empty = self._values.get(key) is None or isinstance(self._values[key], dict)
-        if is_empty and name in flow.looked_up & flow.filled and name not in flow.updated:
+        is_sought = is_empty and name in flow.looked_up
+        # Beside a buffer that grows on demand, a number says how far it has grown.
+        is_size = any(f"{path}.".startswith(f"{suspect.parent}.") for path in self._grown)
+        if (is_sought or (suspect.parent and is_size)) and name in flow.filled - flow.updated:
             self._log(f"{suspect.path} is a cache, which is filled again as it was.")
             return suspect
         return replace(suspect, reach=flow.reached.get(name), overwritten=name in flow.overwritten)
@@ -158,7 +167,8 @@ class Outlook:
         marks = [mark for name in keys if (mark := self._later_mark(name, keys[name], future))]
         if not marks or (flow := self._follow(self._future(), marks)) is None:
             return []
-        changed = flow.updated | flow.filled | flow.changed_in_place
+        # A counter that is set back before each save has the same value at all of them.
+        changed = flow.moved_by_a_save | flow.changed_in_place
         names = [mark.label for mark in marks if mark.label in changed - flow.saved]
         suspects = [described(n, keys[n], self._live, self._snapshot, self._values) for n in names]
         reaching = [self._with_reach(suspect, flow, keys[suspect.name][0]) for suspect in suspects]

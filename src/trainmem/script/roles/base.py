@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from trainmem.observe.discovery.access_paths import Scope
+from trainmem.observe.discovery.caches import places_of_grown
 from trainmem.observe.discovery.live import Live
 from trainmem.observe.places import Line
 from trainmem.observe.tracking.averages import Averages
@@ -55,8 +56,10 @@ class Role:
             (p for p, loader in loaders if loader.dataset is self.batches.last_dataset), None
         )
 
-    def follow_averages(self) -> None:
+    def track_like_the_reference(self, live: Live) -> None:
+        """So that the checksums of their updates cover the same tensors."""
         self.averages = Averages(self.reference_store.get("averages.pt"))
+        self.process.observer.updates.record.caches = places_of_grown(live)
 
     def is_merge_line(self, line: Line, merge_lines: MergeLines) -> bool:
         return bool(merge_lines) and line == merge_lines[self.process.rank]

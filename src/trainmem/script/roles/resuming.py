@@ -85,8 +85,8 @@ class Resume(_Resuming):
         self._weights = WeightSnapshots(process)
 
     def at_sync(self, module: nn.Module | None, inputs: Any) -> Any:
-        self.follow_averages()
-        self._compare(self.live(), unrepaired=True)
+        self.track_like_the_reference(live := self.live())
+        self._compare(live, unrepaired=True)
         self._weights.begin(module, inputs)
         return inputs
 
@@ -161,7 +161,7 @@ class Repair(_Resuming):
     def at_sync(self, module: nn.Module | None, inputs: Any) -> Any:
         self.batches.on_fresh_loader = None
         live = self.live()
-        self.follow_averages()
+        self.track_like_the_reference(live)
         if self._plan.repair:
             counters = self._counters.repaired if self._counters else []
             self.send(Repaired(self._repair(live, self.reference), counters))

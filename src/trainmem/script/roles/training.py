@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainmem.observe.discovery import caches
 from trainmem.observe.discovery.access_paths import Scope
 from trainmem.observe.discovery.frames import users_line
 from trainmem.observe.discovery.layout import survey
@@ -47,9 +48,12 @@ class _Training(Role):
         super().__init__(process, AfterSave(process, tracer, plan), baseline)
         self._graft_from = plan.save.graft
         self._at_start: Fingerprint = {}
+        self._shapes_at_start: caches.Shapes = {}
 
     def at_start(self) -> None:
-        self._at_start = fingerprint(surveyed())
+        live = surveyed()
+        self._at_start = fingerprint(live)
+        self._shapes_at_start = caches.unsaved_shapes(live)
 
     def graft(self) -> None:
         """Go on from an interrupted run's state, which noise has made differ from this run's."""
@@ -94,6 +98,8 @@ class Reference(_Training):
         self._synced_at = self.process.observer.updates.count
         self.graft()
         live = surveyed(inputs)
+        live.layout.grown = caches.grown_since(self._shapes_at_start, live)
+        self.process.observer.updates.record.caches = caches.places_of_grown(live)
         self.averages.add(live.layout)
         self.keep(live)
         self.averages.checksums(set(), just_saved=False)
@@ -141,7 +147,7 @@ class Repeat(_Training):
         self.batches.on_fresh_loader = None
         self.graft()
         live = self.live()
-        self.follow_averages()
+        self.track_like_the_reference(live)
         self.send(Compared(compare(live, self.reference)))
         if self._plan.keep_details:
             self.keep(live)
@@ -191,5 +197,5 @@ class UndoneSave(Role):
         self._undoer.wrote = True
 
     def at_sync(self, module: nn.Module | None, inputs: Any) -> Any:
-        self.follow_averages()
+        self.track_like_the_reference(self.live())
         return inputs
