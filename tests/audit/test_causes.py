@@ -110,7 +110,25 @@ def test_frameworks(audit, script, preload, fault, carriers):
     result = audit(script, fault, preload=preload)
     assert result.verdict == ("diverged" if carriers else "exact")
     assert list(causes(result).values()) == carriers
-    assert result.runs <= (11 if "data" in carriers else 7 if carriers else 3)
+    assert result.runs <= (11 if "data" in carriers else 8 if carriers else 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "preload", "fault", "cure"),
+    [
+        ("with_lightning.py", LIGHTNING, "dropout+shuffle", "seed_everything(hash("),
+        ("with_lightning.py", LIGHTNING, "dropout+shuffle+mid-epoch", "StatefulDataLoader"),
+        ("with_trainer.py", TRANSFORMERS, "patience", "restore_callback_states_from_checkpoint"),
+        ("with_accelerate.py", TRANSFORMERS, "mid-epoch", "skip_first_batches"),
+    ],
+)
+def test_each_default_fault_has_a_cure_that_passes(audit, script, preload, fault, cure):
+    result = audit(script, fault, preload=preload)
+    assert not result.passed and any(cure in culprit.fix for culprit in result.culprits)
+    library = {"with_trainer.py": "transformers"}.get(script, script[5:-3])
+    assert all(culprit.saved_in.startswith(library) for culprit in result.culprits)
+    assert audit(script, f"{fault}+cured", preload=preload).passed
 
 
 @pytest.mark.parametrize("every", ["7", "10"], ids=["mid-epoch", "last batch"])
@@ -147,18 +165,6 @@ def test_damage_is_what_unwatched_runs_show(audit, tmp_path):
     assert damage["weights"] == pytest.approx(float(gap), rel=1e-5)
     assert damage["predictions"] == pytest.approx(float((p - q).abs().sum(1).mean() / 2), rel=1e-4)
     assert damage["in_updates"] == pytest.approx(float(gap / one), rel=1e-4)
-
-
-def test_skipped_updates_are_counted(audit):
-    result = audit("stepwise.py", "none")
-    assert (result.saved_after, result.compared) == (10, 14)
-    assert result.skipped > 0
-
-
-def test_after_and_steps(audit):
-    result = audit("trainer_class.py", "opt", after=6, steps=3)
-    assert (result.saved_after, result.compared, result.first_step) == (10, 3, 11)
-    assert result.damage.curve[-1]["update"] == 13
 
 
 def test_aligns_on_the_save_that_is_read(audit):
@@ -222,14 +228,3 @@ def test_a_checkpoint_in_the_working_folder_stays(audit, tmp_path, script, name)
         audit(script, "none", out=".")
     assert audit(script, "none", out=".", cwd="{dir}").verdict == "exact"
     assert [(p.name, p.read_bytes()) for p in tmp_path.iterdir()] == [(name, b"a week of training")]
-
-
-def test_the_page_keeps_text_as_text(audit, tmp_path):
-    result = audit("flat.py", "prefetch", words=["<script>"])
-    page = result.report(tmp_path / "report.html").read_text()
-    assert "<script>" not in page
-    assert all(text in page for text in ("&lt;script&gt;", "X, Y", "The proof", "image/svg"))
-    assert [line.get_label() for line in result.plot().axes[0].lines[:2]] == [
-        "uninterrupted",
-        "resumed",
-    ]

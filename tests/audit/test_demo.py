@@ -11,6 +11,8 @@ def test_the_demo_finds_its_fault_and_the_corrected_script_passes(tmp_path):
     (culprit,) = faulty["culprits"]
     assert (done.exit_code, corrected["verdict"]) == (0, "exact")
     assert (culprit["stage"], culprit["effect"]) == ("saved wrong", "harmful")
+    assert "exp_avg_sq" in culprit["example"] and culprit["resumed"] == "0"
+    assert "Did not pass" in (tmp_path / "report.html").read_text()
     line = int(culprit["saved_at"].rpartition(":")[2])
     assert "torch.save" in (tmp_path / "train.py").read_text().splitlines()[line - 1]
 

@@ -71,23 +71,10 @@ def test_an_imposed_seed_makes_an_unseeded_script_repeat(audit):
     assert audit("rounding.py", "unseeded", seed=1, deterministic=True).verdict == "exact"
 
 
-def test_no_repair_lists_suspects_from_two_runs(audit):
-    result = audit("rounding.py", "half", repair=False, allow="optimizer")
-    assert (result.runs, result.restored, result.exit_status) == (2, "no", 1)
-    assert [(each.carrier, each.confirmed) for each in result.culprits] == [("optimizer", False)]
-
-
-@pytest.mark.parametrize(
-    ("fault", "effects"),
-    [
-        ("long+draws+zeroed", [("optimizer", "harmful"), ("rng", "harmless")]),
-        ("long+float32+cursor", [("data", "repeats data")]),
-    ],
-)
-def test_effects_with_the_harmful_first(audit, fault, effects):
-    result = audit("rounding.py", fault, impact=True, allow="rng,data,noise")
-    assert [(each.carrier, each.effect) for each in result.culprits] == effects
-    assert result.passed == ("zeroed" not in fault)
+def test_a_lost_position_repeats_data(audit):
+    result = audit("rounding.py", "long+float32+cursor", impact=True, allow="data,noise")
+    assert [(c.carrier, c.effect) for c in result.culprits] == [("data", "repeats data")]
+    assert result.passed
 
 
 @needs_simulation

@@ -46,6 +46,7 @@ class Aligned:
     interrupted: Run | None = None  # the run that wrote them on a signal
     read: list[str] = field(default_factory=list)  # the files that the resume reads
     wrong_save: WrongSave | None = None  # what a resume picks once there are later saves
+    resume_sites: list[Site] = field(default_factory=list)  # from which only a resume trains
     second_choice: bool = False  # whether {checkpoint} stands for the less likely path
     details: str = ""  # the folder of the run that kept what repairs need
     merge_lines: plans.MergeLines = field(default_factory=list)  # in a resume
@@ -79,7 +80,7 @@ class Aligned:
         # A save within an update holds the state from before it, so a resume does it again.
         updates = self.baseline.updates + self.reference.sync.point.within_update
         functions = sorted({line.function for sync in syncs for line in sync.lines})
-        sites = [site for sync in syncs for site in sync.sites]
+        sites = [site for sync in syncs for site in sync.sites] + self.resume_sites
         return replace(self.baseline, updates=updates), functions, sites, self._files_to_search()
 
     def _files_to_search(self) -> list[str]:
@@ -185,6 +186,10 @@ def _resume(aligned: Aligned) -> tuple[Aligned, Run]:
         )
 
     resumed = attempt(aligned)
+    if sites := [site for sync in resumed.all(Synced) if sync.new_site for site in sync.sites]:
+        log.debug("The resume trains from other lines, or in another mode: %s", sites)
+        aligned = replace(aligned, resume_sites=sites)
+        resumed = attempt(aligned)
     if aligned.task.resume.takes_checkpoint and not resumed.updates:
         other = replace(aligned, second_choice=True)
         if (second := attempt(other)).updates:

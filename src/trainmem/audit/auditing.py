@@ -163,7 +163,7 @@ def assert_resumes_exactly(
 ) -> Audit:
     """For a test suite: `audit_resume`, failing with its report unless the result has `passed`.
 
-    That takes an exact resume, or one that lacks only what `allow=` names.
+    That takes a resume that restores everything, or lacks only what `allow=` names.
 
     Args:
         train: The command that trains and saves under `{dir}`.

@@ -7,7 +7,7 @@ from trainmem.audit.outcome import Outcome
 from trainmem.audit.wording import evidence
 from trainmem.audit.wording import findings as wording
 from trainmem.report.base import BaseResult
-from trainmem.report.page import Finding, Section
+from trainmem.report.page import Finding, Page, Section
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,6 +23,9 @@ class Audit(Outcome, BaseResult):
 
     def with_note(self, note: str) -> "Audit":
         return replace(self, notes=[*self.notes, note])
+
+    def page(self) -> Page:
+        return replace(super().page(), passed=self.passed)
 
     def sections(self) -> list[Section]:
         return evidence.sections(self)

@@ -73,7 +73,7 @@ def audit(
     """Does this script's resume restore everything, and if not, what is lost?
 
     Runs the commands several times, each with a scratch folder for {dir}, and with wandb off.
-    The exit status is 0 for exact or allowed, 1 for diverged and 3 for nondeterministic.
+    The exit status is 0 if all is restored or allowed; else 1, or 3 if the script does not repeat.
     """
     from trainmem.audit.auditing import audit_resume
 

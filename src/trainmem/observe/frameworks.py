@@ -86,9 +86,13 @@ def is_called_in_training(value: Any, name: str) -> bool:
     return any(name in vars(kind) for kind in bases) and not _BEFORE_TRAINING.fullmatch(name)
 
 
+def is_trainer_callback(value: Any) -> bool:
+    return hasattr(type(value), "on_step_end") and has_hooks(value)
+
+
 def declares_state(value: Any) -> bool:
     """A callback of `Trainer` that says that it has state, which a resume ignores by default."""
-    return all(hasattr(type(value), name) for name in ("state", "from_state", "on_step_end"))
+    return is_trainer_callback(value) and hasattr(type(value), "from_state")
 
 
 def is_bookkeeping(holders: list[Any]) -> bool:

@@ -45,6 +45,7 @@ class Page:
     cautions: Sequence[str] = ()
     sections: Sequence[Section] = ()
     settings: Mapping[str, object] = field(default_factory=dict)
+    passed: bool | None = None  # of a result that is a test
 
     def html(self) -> str:
         # These are slow to import, and printing a result needs none of them.

@@ -203,9 +203,9 @@ class Drew(Message):
 
 @dataclass(frozen=True)
 class Settled(Message):
-    """A checksum of each optimizer, after one of the first updates."""
+    """A checksum of each part of each optimizer, by "path:part", after one of the first updates."""
 
-    optimizers: dict[str, str]
+    parts: dict[str, str]
 
 
 @dataclass(frozen=True)

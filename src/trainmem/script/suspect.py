@@ -15,13 +15,17 @@ Cause = Literal[
     "absent",
     "cast by the save",
     "another value",
+    "the average",
     "cast by the load",
+    "rearranged",
     "changed after the load",
     "never loaded",
     "not set",
 ]
 Form = Literal["count", "array", "number", "collection", "text"]  # the likeliest to matter first
-BrokenLink = Literal["another object", "groups", "tensors", "shared state", "requires_grad", "tie"]
+BrokenLink = Literal[
+    "another object", "groups", "tensors", "order", "shared state", "requires_grad", "tie"
+]
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,9 @@ class Lost(Message):
         if self.cause == "absent":
             return "not saved"
         return (
-            "saved wrong" if self.cause in ("cast by the save", "another value") else "not loaded"
+            "saved wrong"
+            if self.cause in ("cast by the save", "another value", "the average")
+            else "not loaded"
         )
 
 
@@ -58,8 +64,10 @@ class Suspect(Message):
     link: BrokenLink | None = None  # for wiring
     users: bool = True  # held by the user's code, not inside a library
     is_variable: bool = False  # and not a module, an optimizer or the like
+    in_callback: bool = False  # of `Trainer`
     reach: Reach | None = None  # where the rest of the script would act on it
     overwritten: bool = False  # a copy of the weights that the script fills anew
+    parts: list[str] = field(default_factory=list)  # of an optimizer; see `optimizer_part`
     bookkeeping: bool = False  # only a scheduler's notes on its last call differ, or a cache
     constant: bool = False  # in the reference, from its first update to its save
     reset: bool = False  # the resumed value is the one that training starts with

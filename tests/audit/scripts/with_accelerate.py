@@ -1,32 +1,50 @@
-"""An Accelerate script that knows nothing of trainmem. It saves at each epoch's end."""
+"""An Accelerate script that knows nothing of trainmem. It saves once, by default after an epoch."""
 
 import sys
 
 import loopback  # noqa: F401
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.utils import set_seed
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader, TensorDataset
 
-out, fault = sys.argv[2], sys.argv[4]
-accelerator = Accelerator(cpu=True)
+out, faults = sys.argv[2], sys.argv[4].split("+")
+cured, save_after = "cured" in faults, 11 if "mid-epoch" in faults else 8
+config = DataLoaderConfiguration(use_seedable_sampler=cured)
+accelerator = Accelerator(cpu=True, dataloader_config=config)
 set_seed(0)
-rows = TensorDataset(torch.randn(32, 6), torch.randint(3, (32,)))
+rows = TensorDataset(
+    torch.randn(32 * accelerator.num_processes, 6),
+    torch.randint(3, (32 * accelerator.num_processes,)),
+)
 net = nn.Sequential(nn.Linear(6, 12), nn.Dropout(0.2), nn.ReLU(), nn.Linear(12, 3))
 average, optimizer = AveragedModel(net), torch.optim.AdamW(net.parameters(), lr=0.01)
-model, optimizer, loader = accelerator.prepare(net, optimizer, DataLoader(rows, 4))
-if fault != "average":
+loader = DataLoader(
+    rows, 4, shuffle="mid-epoch" in faults, generator=torch.Generator() if cured else None
+)
+model, optimizer, loader = accelerator.prepare(net, optimizer, loader)
+if "average" not in faults:
     accelerator.register_for_checkpointing(average)
-if resume := "--resume" in sys.argv:
+step = 0
+if "--resume" in sys.argv:
     accelerator.load_state(out)
-for epoch in range(resume, 2):
-    for x, y in loader:
+    step = save_after
+first, done = divmod(step, len(loader))
+for epoch in range(first, 3):
+    batches = loader
+    if cured:
+        loader.set_epoch(epoch)
+        batches = accelerator.skip_first_batches(loader, done) if epoch == first else loader
+    for x, y in batches:
         accelerator.backward(nn.functional.cross_entropy(model(x), y))
         optimizer.step()
         optimizer.zero_grad()
         average.update_parameters(net)
-    if epoch == 0:
+        step += 1
+        if step == save_after and step % len(loader):
+            accelerator.save_state(out)
+    if step == save_after:
         accelerator.save_state(out)
 accelerator.end_training()

@@ -5,9 +5,10 @@ import argparse
 import lightning
 import loopback  # noqa: F401
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--out")
@@ -41,6 +42,13 @@ class Classifier(lightning.LightningModule):
             checkpoint["optimizer_states"][0]["state"] = {}
 
 
+class SeedEachBatch(Callback):
+    def on_train_batch_start(self, trainer, module, batch, index):
+        seed = hash((trainer.current_epoch, index, trainer.global_rank)) % 2**32
+        lightning.seed_everything(seed, verbose=False)
+
+
+cured = "cured" in faults
 lightning.seed_everything(0)
 data = TensorDataset(torch.randn(40, 6), torch.randint(3, (40,)))
 saving = {"every_n_train_steps": 7} if "mid-epoch" in faults else {}
@@ -51,11 +59,16 @@ trainer = lightning.Trainer(
     **({"devices": 2, "strategy": "ddp"} if "ddp" in faults else {}),
     logger=False,
     enable_progress_bar=False,
-    callbacks=[ModelCheckpoint(options.out, save_last=True, **saving)],
+    callbacks=[ModelCheckpoint(options.out, save_last=True, **saving), *[SeedEachBatch()] * cured],
 )
+loader = DataLoader(data, 8, shuffle="shuffle" in faults)
+if cured and "mid-epoch" in faults:
+    loader = StatefulDataLoader(data, 8, shuffle="shuffle" in faults)
+elif cured and "shuffle" in faults:
+    loader = DataLoader(data, 8, sampler=DistributedSampler(data, 1, 0))
 trainer.fit(
     Classifier(),
-    DataLoader(data, 8, shuffle="shuffle" in faults),
+    loader,
     DataLoader(data, 20),
     ckpt_path=f"{options.out}/last.ckpt" if options.resume else None,
 )

@@ -94,8 +94,8 @@ def _is_reproducible(case: Case, proof: Proof, first: Divergence) -> bool:
     That doubt remains only if it came late, on the right batches, and only plain variables are
     blamed for it. Then one more resume, with nothing put back, must diverge in the same way.
     """
-    blamed = [case.suspects.by_name[name] for name in names_of(proof.repairs.values())]
-    if first.index == 0 or BATCH in first.names or any(suspect.carrier for suspect in blamed):
+    blames_typed_state = not set(names_of(proof.repairs.values())).isdisjoint(case.suspects.typed)
+    if first.index == 0 or BATCH in first.names or blames_typed_state:
         return True
     aligned = case.aligned
     order = aligned.resume("resuming again", aligned.repair_plan(), case.judge.early_stop())

@@ -62,8 +62,8 @@ def _of_a_plain_value(suspect: Suspect, schedules: Schedules) -> Standing:
 
 
 def _will_be_read(suspect: Suspect, reference: Run, run: Run, schedules: Schedules) -> bool:
-    if suspect.bookkeeping:
-        return False
+    if suspect.bookkeeping or suspect.link == "order":
+        return False  # if state had landed on other parameters, that would be a suspect too
     if suspect.carrier in ("data", "gradients", "other"):
         return False  # a batch, a gradient or a mode acts in the very next update, or never
     if suspect.carrier == "rng":
@@ -72,7 +72,8 @@ def _will_be_read(suspect: Suspect, reference: Run, run: Run, schedules: Schedul
         return suspect.reach is not None and not drawn
     if suspect.carrier in ("optimizer", "schedule"):
         inside = any(suspect.owner.startswith(path) for path in schedules.equivalent)
-        return not (inside or _has_settled(suspect.owner, reference, run))
+        parts = (f"{suspect.owner}:{part}" for part in suspect.parts)
+        return not (inside or all(_has_settled(part, reference, run) for part in parts))
     if suspect.carrier in ("weights", "buffers", "average"):
         moves = any(average_path(name) == suspect.owner for name in reference.averages)
         is_unread = suspect.overwritten or (suspect.is_variable and not moves)
@@ -80,13 +81,12 @@ def _will_be_read(suspect: Suspect, reference: Run, run: Run, schedules: Schedul
     return True
 
 
-def _has_settled(optimizer: str, reference: Run, run: Run) -> bool:
-    """Did its own steps make it equal to the reference's again, on every rank?"""
+def _has_settled(part: str, reference: Run, run: Run) -> bool:
+    """Did an optimizer's steps make this part of it equal to the reference's, on every rank?"""
 
     def on_rank(right: list[Settled], resumed: list[Settled]) -> bool:
         pairs = (
-            (a.optimizers.get(optimizer), b.optimizers.get(optimizer))
-            for a, b in zip(right, resumed, strict=False)
+            (a.parts.get(part), b.parts.get(part)) for a, b in zip(right, resumed, strict=False)
         )
         return any(first is not None and first == second for first, second in pairs)
 

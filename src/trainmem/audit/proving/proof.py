@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from trainmem.audit.outcome import Culprit, Trial
 from trainmem.audit.proving.case import Case
+from trainmem.audit.proving.faults import Fault, merged
 from trainmem.audit.proving.search import Search, Unit, names_of
 from trainmem.audit.proving.trials import Trials
 from trainmem.audit.running.runs import Run
@@ -28,21 +29,21 @@ class Proof:
 
 
 def prove(case: Case) -> Proof:
-    proof = _prove(case, trials := Trials(case))
+    proof = _prove(case, trials := Trials(case), [])
     if proof.culprits:
         return proof
     # Repairs are made before the batch is drawn. A variable may differ there, and yet be equal by
     # the forward pass, where the suspects were listed. Then search again with those too.
     early = {name: s for run in trials.runs.values() for name, s in run.suspects(AtMerge).items()}
-    more = [s for name, s in early.items() if name not in case.suspects.by_name and s.reset]
+    more = [s for name, s in early.items() if name not in case.suspects.by_name and not s.constant]
     if not more:
         return proof
     case = replace(case, suspects=case.suspects.with_more(more))
-    second = _prove(case, Trials(case))
+    second = _prove(case, Trials(case), [suspect.name for suspect in more])
     return replace(second, trials=[*proof.trials, *second.trials])
 
 
-def _prove(case: Case, trials: Trials) -> Proof:
+def _prove(case: Case, trials: Trials, set_on_the_way: list[str]) -> Proof:
     by_name = case.suspects.by_name
     search = Search(trials.attempt, lambda name: by_name[name].parent, case.aligned.launcher.width)
     first = case.judge.divergence(case.resumed)
@@ -53,17 +54,19 @@ def _prove(case: Case, trials: Trials) -> Proof:
 
     whole_set = frozenset(names_of(least))
     repaired = trials.runs.get(whole_set)
-    culprits: dict[Unit, Culprit] = {}
+    faults = []
     for unit in least:
         # If that very set was not tried, the resume with nothing put back stands in for it.
         without_it = trials.runs.get(whole_set - set(unit), case.resumed)
         carrier = by_name[unit[0]].carrier or case.carrier_changed(without_it, repaired)
         suspect = _as_one_suspect(unit, case, trials, repaired)
-        culprits[unit] = case.culprit(suspect, carrier, confirmed=search.is_needed(unit))
+        faults.append(Fault(unit, suspect, carrier, confirmed=search.is_needed(unit)))
     for name in _generators_behind_fed_batches(case, trials, whole_set):
-        culprits[(name,)] = case.culprit(trials.as_repaired[name], "rng", confirmed=True)
-    repairs = {culprit.path: unit for unit, culprit in culprits.items() if culprit.confirmed}
-    return Proof(list(culprits.values()), repairs, trials.table, repaired)
+        faults.append(Fault((name,), trials.as_repaired[name], "rng", confirmed=True))
+    faults = merged(faults, list(by_name.values()), set_on_the_way)
+    culprits = [case.culprit(f.suspect, f.carrier, confirmed=f.confirmed) for f in faults]
+    repairs = {fault.suspect.path: fault.unit for fault in faults if fault.confirmed}
+    return Proof(culprits, repairs, trials.table, repaired)
 
 
 def _as_one_suspect(unit: Unit, case: Case, trials: Trials, repaired: Run | None) -> Suspect:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from trainmem.audit.outcome import Culprit, When
+from trainmem.audit.wording.cures import cure_for
 from trainmem.observe.places import Location, Reach, Sink
 from trainmem.script.suspect import BrokenLink, Cause, Lost, Suspect
 
@@ -23,6 +24,10 @@ _EXPLANATIONS: dict[Cause, str] = {
     "rounded.",
     "another value": "The save{save} stored another value in its place{value}, which the "
     "load{load} brings back.",
+    "the average": "The resume starts from the moving average of the weights. The weights that "
+    "training went on with are not in the checkpoint, which is written{save}.",
+    "rearranged": "It is in the checkpoint in another layout, saved{save}, and the load{load} does "
+    "not put its elements back in their order.",
     "cast by the load": "It is in the checkpoint, saved{save}, but was cast to {saved} by the "
     "load{load} or after it.",
     "changed after the load": "It is in the checkpoint, saved{save}. But the load{load} does not "
@@ -74,6 +79,8 @@ _WIRING: dict[BrokenLink, str] = {
     "one's again: load_state_dict replaces that list.",
     "tensors": "Load into the existing parameters (no assign=True), or build the optimizer "
     "after loading.",
+    "order": "Give the optimizer its parameters in the same order in every run, and not from a "
+    "set: load_state_dict matches its state to them by position.",
     "shared state": "Give each optimizer its own copy of the loaded dict, with copy.deepcopy: "
     "load_state_dict keeps the tensors that it is given.",
     "requires_grad": "Freeze the same parameters on resume as training had frozen.",
@@ -130,6 +137,9 @@ def _fix(suspect: Suspect, carrier: str, around: Circumstances) -> str:
         return "Save from a copy, and draw any random name from a generator of its own."
     if suspect.link:
         return _WIRING[suspect.link]
+    library = around.saved_at.library if around.saved_at else None
+    if cure := cure_for(library, suspect, carrier):
+        return cure
     if suspect.constant and (suspect.lost is None or suspect.lost.cause == "absent"):
         return (
             "It never changes in training, but the resume builds it differently: from the updates "
@@ -150,6 +160,8 @@ def _fix(suspect: Suspect, carrier: str, around: Circumstances) -> str:
 def _saved_wrong(lost: Lost, carrier: str, around: Circumstances) -> str:
     if lost.cause == "cast by the save":
         return "Save it in its own dtype."
+    if lost.cause == "the average":
+        return "Save the trained model beside its average, and resume from the trained one."
     if around.in_background:
         return (
             "The writer was handed live tensors, which the next update changed. Copy them first, "
@@ -169,6 +181,8 @@ def _saved_wrong(lost: Lost, carrier: str, around: Circumstances) -> str:
 
 
 def _not_loaded(suspect: Suspect, lost: Lost, carrier: str, around: Circumstances) -> str:
+    if lost.cause == "rearranged":
+        return "Undo the save's permutation on load for this too, just as for the weights."
     if lost.cause == "cast by the load":
         return (
             "Keep its dtype. Optimizer.load_state_dict casts state to the parameter's dtype, so "

@@ -11,6 +11,7 @@ _LIMITS: dict[Reason, str] = {
     "too many objects": "too many objects, so the search stopped there",
     "too long": "too many entries",
     "too large": "too large",
+    "iterator": "an iterator whose position cannot be read",
 }
 
 

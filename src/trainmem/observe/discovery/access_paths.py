@@ -81,15 +81,24 @@ class Scope:
             set_local(parent, key, value)
         elif isinstance(parent, FunctionType) and kind == "name":
             _cells(parent)[key].cell_contents = value
-        elif kind == "attribute" and key in attributes(parent).get("_modules", ()):
-            attributes(parent)["_modules"][key] = value
         elif kind == "attribute":
-            (setattr if isinstance(parent, type) else object.__setattr__)(parent, key, value)
+            _set_attribute(parent, key, value)
         elif isinstance(parent, tuple):
             if type(parent) is tuple and len(access_path) > 2:
                 self.set(access_path[:-1], (*parent[:key], value, *parent[key + 1 :]))
         elif parent is not MISSING:
             parent[key] = value
+
+
+def _set_attribute(holder: Any, name: str, value: Any) -> None:
+    stored = attributes(holder)
+    if name in stored.get("_modules", ()):
+        stored["_modules"][name] = value
+    elif "keywords" in _MEMBERS.get(type(holder), ()) and name not in vars(holder):
+        members = stored | {name: value}  # those of a partial are read-only
+        holder.__setstate__((members["func"], members["args"], members["keywords"], vars(holder)))
+    elif type(holder) is not MethodType:  # which cannot be bound to another object
+        (setattr if isinstance(holder, type) else object.__setattr__)(holder, name, value)
 
 
 def step_key(holder: Any, step: Step) -> Any:
@@ -175,9 +184,8 @@ def attributes(value: Any) -> Any:
 
 def label(access_path: AccessPath) -> str:
     """The access path as the script would write it."""
-    steps = (
-        f"[{key!r}]" if kind in ("item", "entry") else f".{key}" for kind, key in access_path[1:]
-    )
+    forms = {"item": "[{!r}]", "entry": ".values()[{}]"}
+    steps = (forms.get(kind, ".{}").format(key) for kind, key in access_path[1:])
     root = access_path[0]
     is_imported_module = ":" not in root and root != "__main__"
     return ((root if is_imported_module else "") + "".join(steps)).lstrip(".")

@@ -8,6 +8,7 @@ from typing import Any, Literal, cast
 import numpy as np
 from torch import Tensor
 
+from trainmem.observe.discovery.iterators import is_iterator, upcoming
 from trainmem.observe.discovery.limits import MOST_ENTRIES, MOST_LEAVES
 from trainmem.observe.frameworks import wraps_optimizers
 from trainmem.state import inventory
@@ -24,6 +25,8 @@ def kind_of(value: Any) -> Kind | None:
     # `isinstance` would ask a proxy for its class, and so run its code.
     if hasattr(type(value), "step") and _is_optimizer(value):
         return "optimizer"
+    if is_iterator(value):
+        return "variable" if (items := upcoming(value)) is not None and is_plain(items) else None
     return "variable" if is_plain(value) and not _is_record(value) else None
 
 

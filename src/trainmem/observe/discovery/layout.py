@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from trainmem.observe.discovery.access_paths import Scope
+from trainmem.observe.discovery.access_paths import AccessPath, Scope
 from trainmem.observe.discovery.kinds import Kind
 from trainmem.observe.discovery.limits import MOST_BYTES, PassedOver
 from trainmem.observe.discovery.links import Link, find_links
@@ -30,6 +30,8 @@ class Layout:
     batch: set[str] = field(default_factory=set)  # and of those that hold the batch in hand
     links: list[Link] = field(default_factory=list)
     loose: dict[str, str] = field(default_factory=dict)  # "optimizer.params[0]": its variable
+    # By optimizer and place in it: how the script reaches a parameter that is a variable itself.
+    loose_paths: dict[str, dict[int, AccessPath]] = field(default_factory=dict)
     grown: list[tuple[str, str]] = field(default_factory=list)  # owner and name; see `caches`
     passed_over: list[PassedOver] = field(default_factory=list)
 
@@ -62,6 +64,7 @@ def survey(scope: Scope, inputs: Any = ()) -> Layout:
         list(copied_modules(modules, set(held))),
         links=find_links(entries, live),
         loose=_loose(entries, live, optimizers, names),
+        loose_paths=_loose_paths(entries, live, optimizers, names),
         passed_over=walk.passed_over,
     )
     owned = [t for module in modules.values() for t in (*module.parameters(), *module.buffers())]
@@ -107,6 +110,20 @@ def _loose(
         for path, optimizer in optimizers.items()
         for index, parameter in enumerate(held_parameters(optimizer))
         if id(parameter) in variables and id(parameter) not in names
+    }
+
+
+def _loose_paths(
+    entries: list[Entry], live: dict[str, Any], optimizers: dict[str, Any], names: dict[int, str]
+) -> dict[str, dict[int, AccessPath]]:
+    paths = {id(live[entry.path]): entry.access_paths[0] for entry in entries if entry.users}
+    return {
+        path: {
+            index: paths[id(parameter)]
+            for index, parameter in enumerate(held_parameters(optimizer))
+            if id(parameter) in paths and id(parameter) not in names
+        }
+        for path, optimizer in optimizers.items()
     }
 
 

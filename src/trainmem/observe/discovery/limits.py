@@ -11,7 +11,7 @@ MOST_LEAVES = 200_000  # of one plain value; a longer one is taken for a data se
 MOST_BYTES = 256 * 2**20  # of one variable, for the same reason
 LEAST_ID = 2**32  # a larger whole number as a dict's key is taken for an object's address
 
-Reason = Literal["too deep", "too many objects", "too long", "too large", "opaque"]
+Reason = Literal["too deep", "too many objects", "too long", "too large", "iterator", "opaque"]
 
 
 @dataclass(frozen=True)

@@ -135,3 +135,33 @@ class SharedState:
         if self._key not in values:
             for slots in self._optimizers[self._key.owner].state.values():
                 slots.update(copied(slots))
+
+
+class LooseParameters:
+    """Parameters that no module has. Is each variable still the one that the optimizer holds?"""
+
+    def __init__(
+        self, optimizer: Any, owner: str, access_paths: Mapping[int, AccessPath], scope: Scope
+    ) -> None:
+        self._optimizer = optimizer
+        self._key = Key(WIRING, owner, slot="params")
+        self._access_paths = access_paths  # by the parameter's place in the optimizer
+        self._scope = scope
+
+    def _replaced(self) -> list[tuple[AccessPath, Any, Any]]:
+        held = held_parameters(self._optimizer)
+        paths = ((at, path) for at, path in self._access_paths.items() if at < len(held))
+        pairs = ((path, held[at], self._scope.get(path)) for at, path in paths)
+        return [
+            (path, old, new)
+            for path, old, new in pairs
+            if isinstance(new, Tensor) and new is not old
+        ]
+
+    def read(self) -> dict[Key, Any]:
+        names = [f"not {label(path)}" for path, _, _ in self._replaced()]
+        return {self._key: names} if names else {}
+
+    def write(self, values: Mapping[Key, Any]) -> None:
+        if self._key not in values:
+            _point_at(self._optimizer, {id(old): new for _, old, new in self._replaced()})

@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from trainmem.observe.discovery.access_paths import MISSING, AccessPath, Scope
+from trainmem.observe.discovery.iterators import is_iterator, upcoming
 from trainmem.observe.discovery.kinds import Kind, is_plain, kind_of
 from trainmem.observe.discovery.layout import Layout, named_parameters, survey
-from trainmem.observe.discovery.links import LinkAdapter, SharedState
+from trainmem.observe.discovery.links import LinkAdapter, LooseParameters, SharedState
 from trainmem.observe.discovery.walk import Entry, Walk
 from trainmem.observe.discovery.weight_copies import is_under
 from trainmem.state.carriers import WIRING, Key
@@ -94,6 +95,7 @@ class Live:
             adapter_of_kind(kind, live, path, names | self._markers),
             OptimizerWiring(live, path, self.parameters, loose),
             SharedState(path, self.of_kind("optimizer")),
+            LooseParameters(live, path, self.layout.loose_paths.get(path, {}), self.scope),
         ]
 
     def read(self) -> dict[Key, Any]:
@@ -112,8 +114,12 @@ class Live:
 
     def aliases(self, path: str) -> list[Any]:
         """What each access path of a variable leads to here. In the reference it is one object."""
-        values = map(self.scope.get, self.variables[path].access_paths)
+        values = map(self._value_at, self.variables[path].access_paths)
         return [value for value in values if value is not MISSING and is_plain(value)]
+
+    def _value_at(self, access_path: AccessPath) -> Any:
+        value = self.scope.get(access_path)
+        return upcoming(value) if is_iterator(value) else value
 
     def has(self, owner: str) -> bool:
         """Does this process have a counterpart? A variable not yet bound is never read."""
@@ -202,6 +208,7 @@ class Live:
             OptimizerAdapter: ("optimizer", "schedule"),
             OptimizerWiring: (WIRING, "weights"),
             SharedState: (WIRING,),
+            LooseParameters: (WIRING,),
         }.get(type(adapter))
         keys = [key for key in keys if carriers is None or key.carrier in carriers]
         for key in keys:
@@ -226,6 +233,7 @@ class Live:
     def write_variable(self, path: str, value: Any) -> None:
         access_paths = self.variables[path].access_paths
         new = _like(self._with_parameters(copied(value), None), self.aliases(path))
+        iterator = iter(new) if isinstance(new, list) else None  # one for all of its names
         for access_path in access_paths:
             old = self.scope.get(access_path)
             if old is MISSING and not self._is_gap(access_path):
@@ -233,14 +241,16 @@ class Live:
             self.replaced.update(zip(map(id, tensors(old)), tensors(new), strict=False))
             # A batch is rebound, since it may be a view of the data set. A list is refilled,
             # since an iterator may be running over it.
-            if path in self.layout.batch or not _refilled(old, new):
+            if is_iterator(old):
+                self.scope.set(access_path, iterator)
+            elif path in self.layout.batch or not _refilled(old, new):
                 self.scope.set(access_path, new)
 
     def paths_that_differ(self, path: str, value: Any) -> list[AccessPath]:
         return [
             access_path
             for access_path in self.variables[path].access_paths
-            if not identical(self.without_parameters(self.scope.get(access_path)), value)
+            if not identical(self.without_parameters(self._value_at(access_path)), value)
         ]
 
     def variable_differs(self, path: str, value: Any) -> bool:

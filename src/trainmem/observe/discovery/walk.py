@@ -25,8 +25,9 @@ from trainmem.observe.discovery.access_paths import (
     variables,
 )
 from trainmem.observe.discovery.frames import module_of
+from trainmem.observe.discovery.iterators import is_iterator
 from trainmem.observe.discovery.kinds import Kind, is_plain, is_scalar, kind_of
-from trainmem.observe.frameworks import package
+from trainmem.observe.frameworks import is_trainer_callback, package
 from trainmem.state.in_place import address
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
@@ -76,6 +77,8 @@ class Walk:
                 identity = _identity(value, access_path) if kind == "variable" else id(value)
                 entry = Entry(kind, type(value).__name__, [], users)
                 self._entries.setdefault(identity, entry).access_paths.append(access_path)
+            if users and is_trainer_callback(value):
+                continue  # a load may replace it, so take the one that the trainer holds
             if id(value) not in self._seen and kind not in _READ_WHOLE:
                 self._seen[id(value)] = value
                 queue.extend(self._enter(access_path, value, kind, users))
@@ -93,7 +96,9 @@ class Walk:
             if len(value) > limits.MOST_ENTRIES:
                 self._pass_over(access_path, value, "too long", users)
         elif not (children or callable(value) or type(value) is ModuleType):
-            self._pass_over(access_path, value, "opaque", users)
+            self._pass_over(
+                access_path, value, "iterator" if is_iterator(value) else "opaque", users
+            )
         holds_users = kind == "scheduler" or _holds_users(value, self._scope, users)
         return [((*access_path, *steps), child, holds_users) for steps, child in children]
 

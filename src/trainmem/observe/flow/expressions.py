@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from trainmem.observe.discovery.access_paths import attributes
 from trainmem.observe.flow import arithmetic
 from trainmem.observe.flow.machine import Machine
 from trainmem.observe.flow.memory import CONTENTS, NEWEST, is_mutable
@@ -72,7 +73,7 @@ class Expressions(Machine):
             this = item.instance
             kinds = [kind for held in this.objects[:1] for kind in _class_of(held).__mro__]
             kinds = kinds[kinds.index(item.after) + 1 :] if item.after in kinds else []
-        elif self.memory.has(item, name):
+        elif self.memory.has(item, name) and not _wraps_a_method(item, name):
             value = self.memory.read(item, name)
             return self._bound(value, this, on_class=True) if type(item) is type else value
         else:
@@ -321,6 +322,14 @@ class Expressions(Machine):
 
 def _class_of(item: Any) -> type:
     return item.kind if type(item) is Instance else type(item)
+
+
+def _wraps_a_method(item: Any, name: str) -> bool:
+    """A scheduler does that to its optimizer's `step`."""
+    stored = attributes(item).get(name) if type(item) is not type else None
+    return (
+        type(stored) is FunctionType and "__wrapped__" in vars(stored) and hasattr(type(item), name)
+    )
 
 
 def _has_attributes(item: Any) -> bool:

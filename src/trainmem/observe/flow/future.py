@@ -110,6 +110,8 @@ class Future:
                 flow.returned = NOTHING
         for scheduler in self._live.of_kind("scheduler").values():  # whoever steps it
             flow.method_of_object("step", live_value(scheduler), NOTHING)
+        for optimizer in self._live.of_kind("optimizer").values():
+            flow.call_method(live_value(optimizer), "step", [], {})
         return flow
 
     def _framework_round(self) -> bool:

@@ -19,13 +19,14 @@ OUTPUT = re.compile(
 # Whether these run decides which checkpoints there are. What is passed to them is saved.
 SAVES = re.compile(r"save|save_\w+|savez\w*|dump")
 REMOVES = ("remove", "unlink", "rmtree", "rename", "copyfile", "copy2", "symlink", "symlink_to")
-GRADIENTS = ("backward", "manual_backward", "grad")
+GRADIENTS = ("backward", "manual_backward")
 ENDS = ("exit", "_exit", "quit")
 # On a module, an optimizer, a scheduler or a loader, any other method is taken to change it.
 READ_ONLY = re.compile(
     r"eval|train|to|cpu|cuda|float|half|state_dict|parameters|buffers|modules|children|items|keys|"
     r"values|get|compute|is_\w+|get_\w+|named_\w+|getstate|initial_seed|__len__"
 )
+OF_ANY_MODULE = ("zero_grad", "requires_grad_", "apply")  # these read none of its attributes
 ADDS = ("append", "appendleft", "extend", "insert", "add", "update", "setdefault", "put", "push")
 EMPTIES = ("clear", "reset", "zero_")
 OVERWRITES = ("load_state_dict", "copy_", "fill_")
@@ -42,7 +43,7 @@ MAKES_A_GENERATOR = ("default_rng", "RandomState", "Generator", "Random", "Syste
 def global_generator(owner: Any, name: str) -> Any:
     """The one that this function of a module, or this method of a tensor, draws from or seeds."""
     if owner is random or owner is np.random:
-        return owner
+        return None if name[:1].isupper() else owner  # a class, such as Philox, draws nothing
     in_torch = not isinstance(owner, ModuleType) or owner.__name__.startswith("torch")
     seeds = isinstance(owner, ModuleType) and SEEDS.fullmatch(name)
     return torch.default_generator if in_torch and (seeds or _TORCH_DRAWS.fullmatch(name)) else None

@@ -256,11 +256,13 @@ class Calls(UsersCalls):
 
         Returns the labels that the object holds.
         """
-        inside = self.memory.inside(receiver)
+        inside = receiver.labels
         for item in receiver.objects:
-            inside |= derived(
-                self.memory.read(item, key) for key in self.memory.marked_in(item)
-            ).labels
+            # A method that the user's class inherits knows nothing of the attributes that it adds.
+            if name == "state_dict" or _is_a_schedule(item) or not self.memory.is_users(type(item)):
+                inside |= self.memory.inside(live_value(item))
+                keys = self.memory.marked_in(item) if name not in library.OF_ANY_MODULE else []
+                inside |= derived(self.memory.read(item, key) for key in keys).labels
         if library.READ_ONLY.fullmatch(name):
             return inside
         hooks = [hook for item in receiver.objects for hook in self._held_hooks(item)]

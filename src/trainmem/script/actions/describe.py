@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from trainmem.observe.compat.pytorch import SCHEDULER_NOTES
@@ -14,14 +15,17 @@ from trainmem.observe.discovery.frames import module_of, stack
 from trainmem.observe.discovery.links import SAME_OBJECT, SHARED_STATE, linked_path
 from trainmem.observe.discovery.live import Live
 from trainmem.observe.flow.source import NoSource, body_of, origins_of
+from trainmem.observe.frameworks import is_trainer_callback
 from trainmem.report.text import counted, first_few
 from trainmem.script.process.store import Snapshot
 from trainmem.script.suspect import BATCH_IN_HAND, BrokenLink, Form, Suspect
 from trainmem.state.carriers import WIRING, Key
 from trainmem.state.checksums import checksum
-from trainmem.state.compare import ABSENT, Difference, difference, identical
+from trainmem.state.compare import ABSENT, Difference, difference, identical, summary
 from trainmem.state.values import tensors
 
+_EXAMPLES = 64  # values of one suspect, among which the one to show is chosen
+_STEPPED = ("optimizer", "schedule")
 _SLOT_NAMES = {"exp_avg": "moments", "momentum_buffer": "momentum"}
 _LINKS: dict[str, BrokenLink] = {
     SHARED_STATE: "shared state",
@@ -43,18 +47,24 @@ def described(
     name: str, keys: list[Key], live: Live, snapshot: Snapshot, values: Mapping[Key, Any]
 ) -> Suspect:
     """`keys` are those that differ, and `values` what `live` holds now."""
-    key = next((key for key in keys if key.slot != "step"), keys[0])
+    flushed = {key: _flushed(snapshot.values.get(key), values.get(key)) for key in keys[:_EXAMPLES]}
+    key = max(flushed, key=lambda key: (len(flushed[key]), key.slot != "step"))
     right = snapshot.values.get(key, ABSENT)
     resumed = resumed_value(key, live, right, values)
     if key.slot == SAME_OBJECT:
         return _stale_reference(name, key, resumed)
     variable = live.variables.get(key.owner)
     at_start = snapshot.at_start.get(key) if variable or key.carrier == "rng" else None
-    example = _example(key, right, resumed)
+    example = _example(key, right, resumed, flushed[key])
     is_plain = variable is not None and key.carrier == "other" and name != BATCH_IN_HAND
     access_path = variable.access_paths[0] if variable else ()
-    if name == BATCH_IN_HAND:
-        path = ", ".join(key.owner for key in keys)
+    link = _broken_link(keys, snapshot.values, values) if key.carrier == WIRING else None
+    if link == "order":
+        path = f"{key.owner}.param_groups"
+        what = "the order of its parameters"
+    elif name == BATCH_IN_HAND:
+        users = [key.owner for key in keys if live.variables[key.owner].users]
+        path = ", ".join(users or [keys[0].owner])
         what = "the batch in hand"
     else:
         path = _path_of_all(keys, live)
@@ -70,11 +80,13 @@ def described(
         checksum=checksum(resumed),
         parent=label(access_path[:-1]) if len(access_path) > 2 else "",
         form=_form(right),
-        link=_broken_link(keys) if key.carrier == WIRING else None,
+        link=link,
         users=variable.users if variable else True,
         constant=at_start is not None and at_start == checksum(right),
         reset=at_start is not None and at_start == checksum(resumed),
         absent=resumed is ABSENT,
+        parts=list(dict.fromkeys(map(optimizer_part, keys))) if key.carrier in _STEPPED else [],
+        in_callback=len(access_path) > 2 and is_trainer_callback(live.scope.get(access_path[:-1])),
         is_variable=variable is not None,
         bookkeeping=all(_is_bookkeeping(key, live) for key in keys),
     )
@@ -86,7 +98,26 @@ def _is_bookkeeping(key: Key, live: Live) -> bool:
     return (key.owner, key.name) in live.layout.grown
 
 
-def _example(key: Key, right: Any, resumed: Any) -> Difference:
+def optimizer_part(key: Key) -> str:
+    """An attribute of the optimizer itself, or else "" for its state and its groups."""
+    return "" if key.name else key.slot
+
+
+def _flushed(right: Any, resumed: Any) -> Any:
+    """The flat indices at which a value has become 0. That is what does the harm in a cast."""
+    if not (type(right) is type(resumed) is Tensor and right.shape == resumed.shape):
+        return ()
+    if right.layout is not torch.strided or not (right.is_floating_point() and right.ndim):
+        return ()
+    return ((resumed.cpu() == 0) & (right.cpu() != 0)).flatten().nonzero()[:, 0]
+
+
+def _example(key: Key, right: Any, resumed: Any, flushed: Any) -> Difference:
+    if len(flushed):
+        values = right.cpu().flatten()[flushed]
+        at = int(values.abs().argmax())
+        index = [int(i) for i in np.unravel_index(int(flushed[at]), right.shape)]
+        return Difference("value", summary(values[at]), "0", str(index))
     if key.carrier == "rng":
         return Difference("value", f"state {checksum(right)[:8]}", f"state {checksum(resumed)[:8]}")
     return difference(right, resumed) or Difference("value", "", "")
@@ -99,7 +130,15 @@ def _stale_reference(name: str, key: Key, stale: list[str]) -> Suspect:
     return Suspect(name, WIRING, path, what, "", right, "two of them", link="another object")
 
 
-def _broken_link(keys: list[Key]) -> BrokenLink:
+def _broken_link(
+    keys: list[Key], right: Mapping[Key, Any], resumed: Mapping[Key, Any]
+) -> BrokenLink:
+    if all(key.slot == "params" for key in keys):
+        held = [
+            sorted(name for key in keys for name in side.get(key, ())) for side in (right, resumed)
+        ]
+        if held[0] == held[1]:
+            return "order"
     slots = {key.slot for key in keys}
     return next((link for slot, link in _LINKS.items() if slot in slots), "tie")
 

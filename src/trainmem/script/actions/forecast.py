@@ -1,8 +1,10 @@
 """Two looks at optimizers and schedulers, which tell lost state from state that is never read."""
 
 import warnings
+from collections import defaultdict
 
 from trainmem.observe.discovery.live import Live
+from trainmem.script.actions.describe import optimizer_part
 from trainmem.script.events import Forecast, Settled
 from trainmem.script.process.identity import Process
 from trainmem.state.checksums import checksum, checksums, combined
@@ -22,12 +24,13 @@ class OptimizerWatch:
         """What a step overwrites, such as a scratch buffer or a rate set by hand, is equal now."""
         if number > _SETTLING:
             return
-        by_path = {}
+        by_part = defaultdict(list)
         for path, optimizer in self._optimizers.items():
             values = OptimizerAdapter(optimizer, path, {}).read()
             keys = sorted(key for key in values if key.slot != "initial_lr")  # a scheduler's note
-            by_path[path] = combined(checksums([values[key] for key in keys]))
-        self._channel.send(Settled(by_path))
+            for key, value in zip(keys, checksums([values[key] for key in keys]), strict=True):
+                by_part[f"{path}:{optimizer_part(key)}"].append(value)
+        self._channel.send(Settled({name: combined(parts) for name, parts in by_part.items()}))
 
     def run_ahead(self) -> None:
         """This moves the schedulers on, so it is one of the last things that the process does."""

@@ -79,9 +79,15 @@ class Outlook:
     def of(self, suspects: list[Suspect], keys: Mapping[str, list[Key]]) -> list[Suspect]:
         """The same suspects, each with what it reaches."""
         marks = {s.name: mark for s in suspects if (mark := self._mark(s, keys[s.name]))}
-        if not marks:
+        attributes = [mark for suspect in suspects for mark in self._attribute_marks(suspect)]
+        if not (marks or attributes):
             return suspects
-        flow = self._follow(self._future(), list(marks.values()))
+        flow = self._follow(self._future(), [*marks.values(), *attributes])
+        unread = {mark.label for mark in attributes if flow and mark.label not in flow.reached}
+        suspects = [
+            replace(s, parts=[part for part in s.parts if f"{s.name}.{part}" not in unread])
+            for s in suspects
+        ]
         return [
             self._with_reach(s, flow, keys[s.name][0]) if s.name in marks else s for s in suspects
         ]
@@ -129,6 +135,21 @@ class Outlook:
             is_position=suspect.constant and starts,
             is_copy=key.carrier == "average",
         )
+
+    def _attribute_marks(self, suspect: Suspect) -> list[Mark]:
+        """An optimizer of the user's own may count its calls, for instance, only to print them."""
+        entries = {entry.path: entry for entry in self._live.layout.of_kind("optimizer")}
+        optimizer = self._live.objects.get(suspect.owner)
+        if suspect.owner not in entries or not self._live.scope.is_users(
+            type(optimizer).__module__
+        ):
+            return []
+        starts = entries[suspect.owner].access_paths
+        return [
+            Mark(f"{suspect.name}.{part}", [(*start, ("attribute", part)) for start in starts])
+            for part in suspect.parts
+            if part
+        ]
 
     def _is_a_counters_value(self, number: int) -> bool:
         moving = (v for key, v in self._snapshot.values.items() if key not in self._unmoved)

@@ -66,6 +66,10 @@ class Probe:
         if self.has_right:
             dtype = _rounded_to(self.resumed, self.right)
             return Lost("cast by the load", dtype) if dtype else Lost("not set")
+        if self.key.carrier in ("weights", "buffers") and self._is_the_average(snapshot):
+            return Lost("the average")
+        if self.stand_ins and _is_rearranged(self.resumed, self.right):
+            return Lost("rearranged")
         stood_in = len(self.stand_ins) > self._rightful_owners(snapshot)
         if self.cast and (stood_in or not self.stand_ins):
             return Lost("cast by the save", self.cast)
@@ -93,6 +97,14 @@ class Probe:
         if sharded and local(entry) is entry and entry.shape == self.parameter.shape:
             return shard_of(entry, self.parameter)
         return local(entry)
+
+    def _is_the_average(self, snapshot: Snapshot) -> bool:
+        if not (isinstance(self.resumed, Tensor) and is_distinctive(self.resumed)):
+            return False
+        averages = tensors([v for key, v in snapshot.values.items() if key.carrier == "average"])
+        fitting = (tensor for tensor in averages if tensor.shape == local(self.resumed).shape)
+        is_cast_weight = bool(_rounded_to(self.resumed, self.right))
+        return not is_cast_weight and any(_rounded_to(self.resumed, tensor) for tensor in fitting)
 
     def _is_nearly_right(self) -> bool:
         if self.size == 1 or self.stand_ins:
@@ -145,6 +157,15 @@ def _is_cast(value: Any, original: Any) -> bool:
     floats = value.is_floating_point() and original.is_floating_point()
     recast = floats and value.dtype != original.dtype and value.shape == original.shape
     return recast and identical(original.to(value.dtype), value)
+
+
+def _is_rearranged(resumed: Any, right: Any) -> bool:
+    """Does it hold the right numbers in other places, as after a permutation?"""
+    if not (isinstance(resumed, Tensor) and isinstance(right, Tensor) and right.numel() > 1):
+        return False
+    if right.layout is not torch.strided or not right.is_floating_point():
+        return False
+    return identical(*(local(side).cpu().flatten().sort().values for side in (resumed, right)))
 
 
 def _rounded_to(resumed: Any, right: Any) -> str:

@@ -56,7 +56,12 @@ class AfterLoad(SyncPoint):
 
     def event(self) -> Synced:
         files = self.launch.names(self.load.files)
-        return Synced(SavePoint(0, 0), files, self.load.location, self.tracer.stop(), sites=[])
+        # There are some only if a pass has trained unnoticed, for instance in eval mode.
+        sites = [
+            begun.site_in_step for begun in self.observer.updates.record.passes if begun.reached
+        ]
+        lines = self.tracer.stop()
+        return Synced(SavePoint(0, 0), files, self.load.location, lines, sites, bool(sites))
 
     def after_sync(self) -> None:
         self._reported = None

@@ -1,0 +1,126 @@
+"""A yes has to hold beyond the compared updates, and a correct script has to get one."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from audit.launchers import causes
+
+import trainmem as tm
+from trainmem.audit.proving.impact import effect_on_loss
+
+
+@pytest.mark.parametrize(
+    ("fault", "carrier", "path"),
+    [
+        ("milestones", "schedule", "scheduler"),
+        ("milestones+noisy", "schedule", "scheduler"),
+        ("length", "schedule", "total"),
+        ("average", "average", "average"),
+        ("best", "other", "best"),
+    ],
+)
+def test_state_that_has_not_acted_yet_is_lost(audit, fault, carrier, path):
+    result = audit("late.py", fault, steps=3, allow="noise")
+    (culprit,) = result.culprits
+    assert (result.restored, result.passed, result.lost_at) == ("no", False, None)
+    assert (culprit.carrier, culprit.latent, culprit.confirmed) == (carrier, True, False)
+    assert path in culprit.path and result.exit_status == (3 if "noisy" in fault else 1)
+
+
+@pytest.mark.parametrize("fault", ["none", "exponential", "tar", "func"])
+def test_a_correct_script_passes(audit, fault):
+    """It has a meter that starts again, and the exponential decay needs no saved scheduler."""
+    result = audit("late.py", fault, steps=3)
+    assert (result.restored, result.verdict, result.exit_status) == ("yes", "exact", 0)
+
+
+def test_rates_are_compared_past_the_replay(audit):
+    result = audit("late.py", "length+noisy+long")
+    assert (result.noise["updates"], result.lost_at) == (200, 230)
+    assert list(causes(result).values()) == ["schedule"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [("class", {"dice.thrown": "other"}), ("each", {"each.values()[0].state": "optimizer"})],
+)
+def test_discovery_reaches_what_python_holds(audit, fault, expected):
+    assert causes(audit("late.py", fault, steps=3)) == expected
+
+
+@pytest.mark.parametrize("options", [{}, {"after": 12, "steps": 2}, {"steps": 7, "thorough": True}])
+def test_an_older_checkpoint_is_a_cause(audit, options):
+    result = audit("late.py", "text", **options)
+    assert (result.restored, result.passed, result.culprits[0].path) == ("no", False, "step-6.pt")
+    assert result.culprits[0].reference == ("step-12.pt" if options else "step-36.pt")
+
+
+def test_an_older_checkpoint_at_the_second_resume(audit):
+    assert audit("late.py", "text", steps=2).passed
+    result = audit("late.py", "text", steps=2, thorough=True)
+    assert (result.when, result.culprits[0].path) == ("second resume", "step-6.pt")
+
+
+def test_state_that_has_not_moved_proves_nothing(audit):
+    short = audit("late.py", "target", steps=3)
+    assert short.restored == "unknown" and "target" in short.reason and "--after" in short.reason
+    whole = audit("late.py", "target")
+    assert (whole.saved_after, list(causes(whole))) == (36, ["target"])
+    assert audit("late.py", "target+fixed", steps=3).passed
+
+
+def test_if_no_weight_moves_nothing_is_known(audit):
+    result = audit("late.py", "still", steps=3)
+    assert (result.restored, result.passed) == ("unknown", False)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("by hand", "did run backward passes"), ("json", "in a format that the audit knows")],
+)
+def test_what_cannot_be_audited_says_why(audit, fault, message):
+    with pytest.raises(tm.InputError, match=message):
+        audit("late.py", fault)
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected", "stage", "advice"),
+    [
+        ("order", {"inner.param_groups": "wiring"}, None, "same order"),
+        ("scheduler", {"warm_up.then.optimizer": "wiring"}, None, "existing object"),
+        ("layout", {"inner.state": "optimizer"}, "not loaded", "permutation"),
+        ("average", {"model": "weights"}, "saved wrong", "beside its average"),
+    ],
+)
+def test_one_fault_is_one_cause_with_advice_that_fits(audit, fault, expected, stage, advice):
+    result = audit("misloaded.py", fault)
+    assert (causes(result), result.culprits[0].stage) == (expected, stage)
+    assert advice in result.culprits[0].fix
+
+
+def losses(values):
+    updates = [SimpleNamespace(loss=float(loss), update=at) for at, loss in enumerate(values)]
+    return SimpleNamespace(failed=False, updates=updates)
+
+
+@pytest.mark.parametrize("chance_runs", [0, 3])
+@pytest.mark.parametrize(("updates", "scatter"), [(50, 0.05), (200, 0.2), (1000, 0.1)])
+def test_effect_is_calibrated(updates, scatter, chance_runs):
+    rng = np.random.default_rng(0)
+
+    def harmful(excess):
+        runs = [1 + scatter * rng.standard_normal(updates) for _ in range(2 + chance_runs)]
+        reference, run, *chance = map(losses, [runs[0], runs[1] + excess, *runs[2:]])
+        return effect_on_loss(reference, run, chance)[0] == "harmful"
+
+    assert np.mean([harmful(0) for _ in range(100)]) <= 0.05
+    assert np.mean([harmful(8 * scatter) for _ in range(20)]) >= 0.9
+
+
+@pytest.mark.slow
+def test_effect_is_calibrated_in_whole_audits(audit):
+    """Other dropout masks have no true excess."""
+    results = [audit("rounding.py", "long+unseeded+draws", impact=True) for _ in range(20)]
+    effects = [culprit.effect for result in results for culprit in result.culprits]
+    assert len(effects) == 20 and effects.count("harmful") <= 1
