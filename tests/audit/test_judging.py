@@ -9,7 +9,8 @@ from audit.stored import stored
     [
         ("exact", "", 0),
         ("optimizer", "", 1),
-        ("optimizer", "optimizer", 0),
+        ("optimizer", "optimizer", 1),
+        ("optimizer", "optimizer,schedule", 0),
         ("prefetch", "rng", 1),
         ("prefetch", "rng,data", 0),
         ("noisy", "", 3),
@@ -36,7 +37,7 @@ def test_the_gate(name, allow, status):
     [
         ("exact", "Yes.\n"),
         ("noisy", "Yes.\n"),
-        ("optimizer", "No. Not restored: the optimizer's state."),
+        ("optimizer", "No. Not restored: the optimizer's state and the schedule."),
         ("latent", "No. Not restored: the schedule."),
         ("unknown", "Cannot tell."),
     ],

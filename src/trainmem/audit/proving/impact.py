@@ -124,7 +124,10 @@ def effect_on_loss(reference: Run, run: Run, chance: list[Run]) -> tuple[Effect,
     scale = float(np.abs(right).mean())
     by_chance = [np.abs(_smoothed(_losses(other)[known] - right, window)).max() for other in chance]
     margin = max(LEAST_MARGIN * scale, _TIMES_CHANCE * float(np.nanmax([0.0, *by_chance])))
-    effect = _in_windows(excess, window).effect(margin)
+    complete = [_losses(other)[known] for other in (reference, *chance)]
+    effect = _in_windows([_losses(run)[known] - losses for losses in complete], window).effect(
+        margin
+    )
     if effect == "harmless" and margin > _WIDEST_MARGIN * scale:
         effect = "unclear"
     updates = [reference.updates[index].update for index in known[window - 1 :]]
@@ -138,11 +141,16 @@ def _smoothed(values: np.ndarray, window: int) -> np.ndarray:
     return sliding_window_view(values, window).mean(axis=1)
 
 
-def _in_windows(excess: np.ndarray, window: int) -> Excess:
-    """Each window is a step, and its updates are the units whose spread gives its error."""
-    starts = [*range(0, len(excess) - window, window), len(excess) - window]
-    table = sliding_window_view(excess, window)[starts].T
-    return Excess(units=table, parts=np.empty((0, len(starts))))
+def _in_windows(excesses: list[np.ndarray], window: int) -> Excess:
+    """From the excess over each complete run. Each window is a step.
+
+    The spread between those runs gives its error. With only one, that of its updates has to do.
+    """
+    count = len(excesses[0])
+    starts = [*range(0, count - window, window), count - window]
+    tables = sliding_window_view(np.array(excesses), window, axis=1)[:, starts]
+    units = tables.mean(axis=2) if len(excesses) > 1 else tables[0].T
+    return Excess(units, parts=np.empty((0, len(starts))))
 
 
 def _figures(updates: list[int], curve: np.ndarray) -> dict[str, Any]:

@@ -19,8 +19,8 @@ _TRAINER = {
 _ACCELERATE = {
     "data": "save_state does not keep a loader's position. Pass dataloader_config="
     "DataLoaderConfiguration(use_seedable_sampler=True) to Accelerator, and give the loader "
-    "generator=torch.Generator(). Call loader.set_epoch(epoch) in each epoch, and go through the first one with "
-    "accelerator.skip_first_batches(loader, batches_done).",
+    "generator=torch.Generator(). Call loader.set_epoch(epoch) in each epoch, and go through the "
+    "first one with accelerator.skip_first_batches(loader, batches_done).",
     "object": "Pass it to accelerator.register_for_checkpointing before save_state and load_state. "
     "It needs state_dict and load_state_dict for that.",
 }
