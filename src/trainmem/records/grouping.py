@@ -13,7 +13,7 @@ from trainmem.state.checksums import combined
 from trainmem.state.inventory import Inventory, numbered
 from trainmem.state.optimizers import held_parameters, innermost
 from trainmem.state.rng import global_generators
-from trainmem.state.values import local
+from trainmem.state.values import has_data, local
 
 # Reading memory is most of the cost. What a sample of these misses shows in the next weights.
 _SAMPLED, _SAMPLE = ("optimizer", "gradients"), 4096  # elements of each tensor
@@ -108,5 +108,7 @@ def _sample(value: Any) -> Any:
         return value
     value = local(value)
     if (size := value.numel()) < 2 * _SAMPLE or value.layout is not torch.strided:
+        return value
+    if not has_data(value):
         return value
     return value.reshape(-1)[:: (size // _SAMPLE) | 1]

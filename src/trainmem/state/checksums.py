@@ -28,6 +28,7 @@ from trainmem.state.values import (
     SEQUENCES,
     as_bytes,
     fingerprint,
+    has_data,
     inner_tensors,
     leaves,
     local,
@@ -46,15 +47,17 @@ _LOWEST_ADDRESS = 2**32
 
 
 def tensor_checksum(tensor: Tensor) -> int:
-    """Of a DTensor, that of this rank's shard."""
+    """Of a DTensor, that of this rank's shard. Without data, that of the dtype and shape."""
     tensor = local(tensor)
     dtype = tensor.dtype
     found = _start(dtype, tensor.shape)
+    if not has_data(tensor):
+        return found
     usual = dtype in _IN_NUMPY and tensor.is_cpu and tensor.layout is torch.strided
     if usual and tensor.nbytes < _FOLD_FROM and (data := _read_directly(tensor)):
         return zlib.crc32(data, found)
     if not tensor.is_cpu:
-        return found if tensor.is_meta else tensor_checksums([tensor])[0]
+        return tensor_checksums([tensor])[0]
     for piece in _folded(tensor):
         found = zlib.crc32(_read_directly(piece) or memory_of(piece), found)
     return found
@@ -72,7 +75,7 @@ def tensor_checksums(tensors: Sequence[Tensor]) -> list[int]:
     found = []
     waiting: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
     for index, tensor in enumerate(map(local, tensors)):
-        if tensor.is_cpu or tensor.is_meta:
+        if tensor.is_cpu or not has_data(tensor):
             found.append(tensor_checksum(tensor))
             continue
         found.append(_start(tensor.dtype, tensor.shape))
@@ -154,6 +157,7 @@ def _collect(
         if kind in (int, float, bool):
             first.append(item)
         elif isinstance(item, Tensor):
+            item = local(item)
             if not item.is_cpu:
                 waiting.append((first, len(first)))
             first.append(tensor_checksum(item) if item.is_cpu else item)

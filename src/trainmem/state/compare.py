@@ -15,8 +15,10 @@ from trainmem.state.values import (
     SEQUENCES,
     as_bytes,
     fingerprint,
+    has_data,
     inner_tensors,
     local,
+    local_shards,
     unresolved,
 )
 
@@ -91,8 +93,8 @@ def _identical_tensors(first: Any, second: Any) -> bool:
     first, second = local(first), local(second)
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
-    if first.is_meta or second.is_meta:  # they have no values
-        return first.is_meta == second.is_meta
+    if not (has_data(first) and has_data(second)):
+        return has_data(first) == has_data(second)
     return torch.equal(as_bytes(first), as_bytes(second).to(first.device))
 
 
@@ -150,7 +152,7 @@ def _of_tensors(first: Tensor, second: Tensor, tolerance: float) -> Difference |
         return Difference("shape", _form(first), _form(second))
     if first.dtype != second.dtype:
         return Difference("dtype", dtype_name(first), dtype_name(second))
-    if first.is_meta or second.is_meta:
+    if not (has_data(first) and has_data(second)):
         return Difference("absent", summary(first), summary(second))
     rounds = tolerance and first.is_floating_point()
     if rounds and (relative_distance(first, second) or 0.0) <= tolerance:
@@ -190,7 +192,7 @@ def _norms(first: Any, second: Any) -> tuple[float, float] | None:
     first, second = _as_tensor(first), _as_tensor(second)
     if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
         return None
-    if first.shape != second.shape or first.is_meta or second.is_meta:
+    if first.shape != second.shape or not (has_data(first) and has_data(second)):
         return None
     if inner_tensors(first) or inner_tensors(second):
         return None
@@ -240,9 +242,11 @@ def summary(value: Any) -> str:
     if value is ABSENT:
         return "absent"
     if isinstance(value, Tensor):
-        if value.is_meta:
+        if any(shard.is_meta for shard in local_shards(value)):
             return f"{_form(value)} on the meta device"
-        if value.numel() != 1:
+        if not has_data(value):
+            return f"{_form(value)} whose memory was freed"
+        if value.shape.numel() != 1 or local(value).numel() != 1:
             return _form(value)
         number = local(value).item()
         return f"{number:.9g}" if value.dtype == torch.float32 else repr(number)

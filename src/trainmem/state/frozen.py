@@ -9,6 +9,7 @@ from trainmem.errors import InputError
 from trainmem.state.carriers import Key
 from trainmem.state.checksums import tensor_checksum
 from trainmem.state.compare import identical
+from trainmem.state.in_place import write_into
 from trainmem.state.values import copied
 
 BACKUP_BYTES = 32 * 2**20
@@ -36,7 +37,7 @@ class FrozenAdapter:
 
     def write(self, values: Mapping[Key, Any]) -> None:
         for key in self.read().keys() | (self._backup.keys() & values.keys()):
-            self._frozen[key].data.copy_(values.get(key, self._backup[key]))
+            write_into(self._frozen[key], values.get(key, self._backup[key]))
 
     def check(self) -> None:
         for key, before in self._sums.items():

@@ -11,16 +11,25 @@ import torch
 from torch import Tensor
 
 from trainmem.state.compare import identical
-from trainmem.state.values import copied, inner_tensors, local, map_leaves
+from trainmem.state.values import copied, has_data, inner_tensors, local, local_shards, map_leaves
 
 
 def write_into(live: Tensor, value: Tensor) -> None:
-    # Through `.data`, so that a graph which the caller still holds stays usable.
+    """Nothing is written if either of them has no data."""
+    if not (has_data(live) and has_data(value)):
+        return
+    shards = local_shards(live)
+    if len(shards) > 1:
+        pieces = local(value).split([shard.numel() for shard in shards])
+        for shard, piece in zip(shards, pieces, strict=True):
+            write_into(shard, piece.view(shard.shape))
+        return
     live, value = local(live), local(value)
     if type(live) is type(value) and (inner := inner_tensors(live)):
         for pair in zip(inner, inner_tensors(value), strict=True):
             write_into(*pair)
     else:
+        # Through `.data`, so that a graph which the caller still holds stays usable.
         live.data.copy_(value)
 
 
@@ -46,6 +55,8 @@ def overwritten(live: Any, value: Any) -> Any:
 
 def laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
     """A copy of `value` on the parameter's device, with its strides and sharding if it fits."""
+    if not has_data(value):
+        return copied(value)
     plain = value.layout is torch.strided and not inner_tensors(local(value))
     if plain and local(value).shape == local(parameter).shape:
         placed = torch.empty_like(parameter, dtype=value.dtype, requires_grad=False)
@@ -56,10 +67,15 @@ def laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
 
 def address(tensor: Tensor) -> int:
     """Equal for two tensors that start at the same place in memory."""
-    tensor = local(tensor)
+    shards = local_shards(tensor)
+    if not shards:
+        return id(tensor)
+    tensor = shards[0]
     if inner := inner_tensors(tensor):
         return address(inner[0])
-    return (tensor.data_ptr() if tensor.layout is torch.strided else 0) or id(tensor)
+    # In a freed storage the pointer is only an offset, which unrelated tensors share.
+    in_memory = tensor.layout is torch.strided and has_data(tensor)
+    return (tensor.data_ptr() if in_memory else 0) or id(tensor)
 
 
 class Originals:

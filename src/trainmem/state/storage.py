@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainmem.state.values import HOME, copied, map_leaves, tensors
+from trainmem.state.values import HOME, copied, has_data, map_leaves, tensors
 
 PLACES = ("device", "cpu", "disk")
 _WORTH_A_FILE = 4096  # bytes; smaller tensors stay in memory
@@ -27,7 +27,7 @@ class Place:
         mapped = self._to_disk(value) if self.name == "disk" else {}
 
         def offloaded(leaf: Any) -> Any:
-            if not isinstance(leaf, Tensor):
+            if not (isinstance(leaf, Tensor) and has_data(leaf)):
                 return copied(leaf)
             kept = mapped[id(leaf)] if id(leaf) in mapped else leaf.detach().to("cpu", copy=True)
             setattr(kept, HOME, leaf.device)
@@ -40,7 +40,9 @@ class Place:
         large = [
             tensor
             for tensor in tensors(value)
-            if tensor.layout == torch.strided and tensor.nbytes >= _WORTH_A_FILE
+            if tensor.layout == torch.strided
+            and tensor.nbytes >= _WORTH_A_FILE
+            and has_data(tensor)
         ]
         if not large:
             return {}

@@ -53,7 +53,7 @@ def tensors(value: Any) -> list[Tensor]:
 
 def byte_count(value: Any) -> int:
     """The size of the tensors in `value`."""
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors(value))
+    return sum(tensor.shape.numel() * tensor.dtype.itemsize for tensor in tensors(value))
 
 
 def is_data(value: Any) -> bool:
@@ -68,6 +68,8 @@ def copied(value: Any) -> Any:
 
 def _copied_leaf(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
+        if not has_data(leaf):
+            return meta_like(leaf)
         return leaf.detach().to(getattr(leaf, HOME, leaf.device), copy=True)
     if isinstance(leaf, (*SCALARS, torch.optim.Optimizer)) or callable(leaf):
         return leaf
@@ -75,8 +77,83 @@ def _copied_leaf(leaf: Any) -> Any:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's shard of a DTensor, and any other tensor as it is. Nothing is communicated."""
-    return tensor if type(tensor) in _USUAL_LEAVES else getattr(tensor, "_local_tensor", tensor)
+    """This rank's shard of a DTensor or ShardedTensor, and any other tensor as it is.
+
+    Nothing is communicated. Several shards on one rank are joined in a flat copy.
+    """
+    if type(tensor) in _USUAL_LEAVES:
+        return tensor
+    shards = local_shards(tensor)
+    if len(shards) == 1:
+        return shards[0]
+    if shards and all(map(has_data, shards)):
+        return torch.cat([shard.reshape(-1).to(shards[0].device) for shard in shards])
+    size = sum(shard.numel() for shard in shards)
+    return torch.empty(size, dtype=tensor.dtype, device="meta" if shards else "cpu")
+
+
+def local_shards(tensor: Tensor) -> list[Tensor]:
+    """The live parts of a tensor on this rank. Only a ShardedTensor may have none, or several."""
+    if (shards := getattr(tensor, "_local_shards", None)) is not None:
+        return [shard.tensor for shard in shards]
+    return [getattr(tensor, "_local_tensor", tensor)]
+
+
+def has_data(tensor: Tensor) -> bool:
+    """False on the meta device, and if the storage is too small, as after FSDP has freed it.
+
+    Torch does not check the size of a storage, so reading such a tensor can crash the process.
+    """
+    if type(tensor) not in _USUAL_LEAVES:
+        if torch.nn.parameter.is_lazy(tensor):
+            return False
+        shards = local_shards(tensor)
+        if not shards or shards[0] is not tensor:
+            return all(map(has_data, shards))
+        if hasattr(tensor, "__tensor_flatten__"):
+            inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+            return all(map(has_data, tensors(inner)))
+    if tensor.is_meta:
+        return False
+    if tensor.layout is not torch.strided:
+        return all(map(has_data, _sparse_parts(tensor)))
+    try:
+        stored_bytes = tensor.untyped_storage().nbytes()
+    except NotImplementedError:  # inside `vmap`, a tensor shows no storage
+        return True
+    if stored_bytes >= _elements_spanned(tensor) * tensor.element_size():
+        return True
+    # Quantized types of under 8 bits report a byte for each element.
+    return stored_bytes > 0 and tensor.is_quantized
+
+
+def _elements_spanned(tensor: Tensor) -> int:
+    """From the start of the storage to the tensor's last element."""
+    count = tensor.numel()
+    if count == 0 or tensor.is_nested:
+        return count
+    offset = int(tensor.storage_offset())
+    if tensor.is_contiguous():
+        return offset + count
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return offset + sum((size - 1) * stride for size, stride in steps) + 1
+
+
+def _sparse_parts(tensor: Tensor) -> list[Tensor]:
+    if tensor.layout is torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return []
+
+
+def meta_like(tensor: Tensor) -> Tensor:
+    """What stands for a tensor without data: the shape and dtype of this rank's part."""
+    if tensor.device.type == "meta":  # a ShardedTensor may not answer `is_meta`
+        return tensor.detach().clone()
+    return torch.empty(local(tensor).shape, dtype=tensor.dtype, device="meta")
 
 
 def unresolved(value: Any) -> Any:
@@ -96,11 +173,15 @@ def inner_tensors(tensor: Any) -> list[Tensor]:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    if inner := inner_tensors(local(tensor)):
+    """Empty for a tensor without data."""
+    tensor = local(tensor)
+    if not has_data(tensor):
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    if inner := inner_tensors(tensor):
         return torch.cat([as_bytes(each) for each in inner])
     if tensor.is_quantized:
         tensor = tensor.dequantize()
-    dense = local(tensor).detach().to_dense().resolve_conj().contiguous()
+    dense = tensor.detach().to_dense().resolve_conj().contiguous()
     # A one-element tensor counts as contiguous with any stride, which `view` refuses.
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
