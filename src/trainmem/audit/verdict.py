@@ -142,7 +142,6 @@ def _repeat(
 ) -> tuple[Run, Divergence | None]:
     """The second training run, and where it differs from the first."""
     unrepeated = Unrepeated(aligned.reference)
-    impact = aligned.launcher.options.impact
 
     def enough(run: Run) -> bool:
         return not keep_details and unrepeated(run) is not None
@@ -154,7 +153,7 @@ def _repeat(
         baseline=aligned.baseline,
         merge_lines=lines,
         keep_details=keep_details,
-        keep_batches=keep_details and (other_batches or impact),
+        keep_batches=keep_details and other_batches,
     )
     run = aligned.train("training again", plan, enough)
     return run, unrepeated(run, finished=True)

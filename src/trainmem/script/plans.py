@@ -99,7 +99,8 @@ class RepairPlan(ResumingPlan):
     repair: list[str] = field(default_factory=list)  # the suspects to put back
     replay: int = 0  # updates for which to take the reference's gradients
     averages: list[str] = field(default_factory=list)  # the paths of those that move
-    redraw: int | None = None  # a seed for the global generators at the sync point
+    redraw: int | None = None  # a seed for all generators at the sync point
+    same_batches: bool = False  # redraw only within the passes
 
 
 Plan = TrainingPlan | ResumingPlan

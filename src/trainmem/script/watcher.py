@@ -72,6 +72,8 @@ class Watcher(Listener):
     def before_pass(self, module: nn.Module | None, inputs: Any) -> Any:
         if self._sync_point.is_here():
             inputs = self._sync(module, inputs)
+        if self.role.draws:
+            self.role.draws.before_pass()
         return self.role.batches.on_pass(inputs)
 
     def _sync(self, module: nn.Module | None, inputs: Any) -> Any:
@@ -95,6 +97,8 @@ class Watcher(Listener):
             cleared = self._updates.clearings > self._clearings_at_sync
             self._channel.send(events.FirstBackward(cleared))
             self._clearings_at_sync = None
+        if self.role.draws:
+            self.role.draws.before_backward()
         if self._last_labels:
             self._labels.append(self._last_labels)
 

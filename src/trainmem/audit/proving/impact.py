@@ -13,7 +13,6 @@ from trainmem.audit.proving.proof import Proof
 from trainmem.audit.proving.search import names_of
 from trainmem.audit.running.runs import BETWEEN_RANKS, Run
 from trainmem.script.events import Update
-from trainmem.script.suspect import BATCH_ORDER
 from trainmem.stats.effect import EFFECTS, LEAST_MARGIN, Effect
 from trainmem.stats.excess import Excess
 
@@ -53,16 +52,16 @@ def _chance_runs(case: Case, everything: list[str]) -> list[Run]:
     """Complete resumes on the reference's rows, with other random draws."""
     aligned = case.aligned
 
-    def redrawn(repairs: list[str], seeds: range) -> list[Run]:
+    def redrawn(seeds: range, *, same_batches: bool) -> list[Run]:
         purpose = "resuming with all put back and other random draws, for the margin"
-        plans = [replace(aligned.repair_plan(repairs), redraw=1000 * seed) for seed in seeds]
-        runs = aligned.launcher.run_all([aligned.resume(purpose, plan) for plan in plans])
+        plan = replace(aligned.repair_plan(everything), same_batches=same_batches)
+        orders = [aligned.resume(purpose, replace(plan, redraw=1000 * seed)) for seed in seeds]
+        runs = aligned.launcher.run_all(orders)
         return [run for run in runs if not run.failed and _same_rows(aligned.reference, run)]
 
-    if first := redrawn(everything, range(1)):
-        return first + redrawn(everything, range(1, _REDRAWS))
-    # The generators choose the batches too, so those have to be fed.
-    return redrawn([*everything, BATCH_ORDER], range(_REDRAWS))
+    if first := redrawn(range(1), same_batches=False):
+        return first + redrawn(range(1, _REDRAWS), same_batches=False)
+    return redrawn(range(_REDRAWS), same_batches=True)  # the generators choose the batches too
 
 
 def _rows(updates: list[Update], labelled: bool) -> list[str]:

@@ -15,6 +15,7 @@ from trainmem.observe.tracking.averages import Averages
 from trainmem.observe.tracking.records import UpdateRecord
 from trainmem.script.actions.batches import Batches
 from trainmem.script.actions.forecast import OptimizerWatch
+from trainmem.script.actions.redraw import DrawKeeper
 from trainmem.script.actions.replay import Replay
 from trainmem.script.plans import Baseline, MergeLines
 from trainmem.script.process.identity import Process
@@ -33,6 +34,7 @@ class Role:
         self.averages = Averages()
         self.replay: Replay | None = None
         self.optimizers: OptimizerWatch | None = None  # from the sync point on
+        self.draws: DrawKeeper | None = None  # likewise
         self._baseline = baseline
 
     @property

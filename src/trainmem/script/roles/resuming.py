@@ -17,6 +17,7 @@ from trainmem.script.actions.describe import described
 from trainmem.script.actions.forecast import OptimizerWatch
 from trainmem.script.actions.loop_counters import LoopCounters
 from trainmem.script.actions.outlook import Outlook
+from trainmem.script.actions.redraw import Redrawer
 from trainmem.script.actions.repair import compare, differences, repair
 from trainmem.script.actions.replay import Replayer
 from trainmem.script.actions.stage import StageFinder
@@ -170,11 +171,16 @@ class Repair(_Resuming):
             agreed = self._agreed_at_merge
             if agreed is None:
                 agreed = _agreeing_generators(self.reference)
-            self.batches.begin(live.layout, agreed if self._plan.redraw is None else set())
+            self.batches.begin(live.layout, agreed)
         if self._plan.redraw is not None:
-            generators = [*global_generators().values(), *live.of_kind("generator").values()]
-            reseed(generators, self._plan.redraw + self.process.rank)
+            self._redraw(live, self._plan.redraw + self.process.rank)
         return swapped(inputs, live.replaced) if live.replaced else inputs
+
+    def _redraw(self, live: Live, seed: int) -> None:
+        if self._plan.same_batches:
+            self.draws = Redrawer(self.process.store(self._plan.details), seed)
+        else:
+            reseed([*global_generators().values(), *live.of_kind("generator").values()], seed)
 
 
 def _agreeing_generators(snapshot: Snapshot) -> set[str]:

@@ -23,6 +23,7 @@ from trainmem.script.actions.batches import Batches
 from trainmem.script.actions.damage import WeightSnapshots
 from trainmem.script.actions.describe import source_of_batch
 from trainmem.script.actions.forecast import OptimizerWatch
+from trainmem.script.actions.redraw import DrawKeeper
 from trainmem.script.actions.repair import compare, repair, suspect_of
 from trainmem.script.actions.replay import ReplayRecorder
 from trainmem.script.actions.undo_save import SaveUndoer
@@ -151,6 +152,8 @@ class Repeat(_Training):
         self.send(Compared(compare(live, self.reference)))
         if self._plan.keep_details:
             self.keep(live)
+            if self.process.launch.options.impact:
+                self.draws = DrawKeeper(self.process.output)
         if self.batches.needed:
             self.batches.begin(live.layout, set())
         return inputs
