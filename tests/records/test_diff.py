@@ -217,3 +217,39 @@ def test_the_rows_shown_include_every_carrier(tmp_path):
     text = str(tm.diff(tmp_path / "0.pt", tmp_path / "1.pt"))
     assert "data.cursor" in text and text.count("model.layer") == 7
     assert "8 of 21 differences" in text
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("distributed", [False, True])
+def test_weights_may_lie_beside_the_rest_of_the_state(tmp_path, distributed):
+    import torch.distributed.checkpoint as dcp
+
+    carriers = {
+        "output.weight": "weights",
+        "position_embeddings.weight": "weights",
+        "layers.0.avg_gate": "weights",
+        "cls_token": "weights",
+        "norm.running_mean": "buffers",
+        "ema.output.weight": "average",
+        "rng_state": "rng",
+    }
+    for name, fill in (("a", 0.0), ("b", 1.0)):
+        state = {key: torch.full((2,), fill) for key in carriers}
+        state["rng_state"] = state["rng_state"].byte()
+        state |= {"loss": torch.tensor(fill), "train_state": {"step": 4}}
+        state["optimizer"] = {"state.output.weight.exp_avg": torch.full((2,), fill)}
+        if distributed:
+            dcp.save(state, checkpoint_id=tmp_path / name)
+        else:
+            torch.save(state, tmp_path / name)
+    differences = tm.diff(tmp_path / "a", tmp_path / "b").differences
+    others = {"loss": "other", "optimizer.state.output.weight.exp_avg": "optimizer"}
+    assert {entry.path: entry.carrier for entry in differences} == carriers | others
+
+
+def test_loose_tensors_beside_a_nested_model_are_no_weights(tmp_path):
+    for name, fill in (("a", 0.0), ("b", 1.0)):
+        loose = {key: torch.full((2,), fill) for key in ("losses", "valid.accuracy")}
+        torch.save({"model": {"weight": torch.ones(2)}, **loose}, tmp_path / name)
+    differences = tm.diff(tmp_path / "a", tmp_path / "b").differences
+    assert [entry.carrier for entry in differences] == ["other", "other"]

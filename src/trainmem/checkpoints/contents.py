@@ -118,8 +118,34 @@ def _sorted_mapping(value: Mapping[Any, Any], path: str, carrier: str | None) ->
         carrier = "average"
     elif carrier is None and is_model_state(value):
         carrier = "weights"
+    holds_weights = carrier is None and any(_is_weight(str(k), v) for k, v in value.items())
     for key, item in value.items():
-        yield from _sorted(item, _joined(path, key), carrier or _by_words(str(key), item))
+        if holds_weights and is_tensor(item):
+            inner_carrier = _beside_weights(str(key), item)
+        else:
+            inner_carrier = carrier or _by_words(str(key), item)
+        yield from _sorted(item, _joined(path, key), inner_carrier)
+
+
+def _is_weight(key: str, value: Any) -> bool:
+    """Is this plainly an entry of a model's state dict, even among entries of other kinds?"""
+    if not (is_tensor(value) and value.dtype.is_floating_point):
+        return False
+    module, _, name = key.rpartition(".")
+    return name in ("weight", "bias") or (bool(module) and len(value.shape) > 1)
+
+
+def _beside_weights(key: str, tensor: Any) -> str | None:
+    """The carrier of a tensor, where a model's state dict was merged with the rest of the state."""
+    outermost, dot, _ = key.partition(".")
+    carrier = _by_words(outermost, tensor)
+    # Generators and data positions are integers. A "position_embedding" is neither.
+    if carrier in ("rng", "data") and tensor.dtype.is_floating_point:
+        carrier = None
+    if carrier is not None:
+        return carrier
+    is_array = tensor.dtype.is_floating_point and len(tensor.shape) > 0  # unlike a loss or a step
+    return "weights" if dot or is_array else None
 
 
 def _sorted_field(carrier: str, path: str, value: Any) -> _Entries:

@@ -119,7 +119,7 @@ class _Folder:
                 requests.append(ReadItem(LoadItemType.TENSOR, index, start, index, origin, sizes))
         if sum(math.prod(request.lengths) for request in requests) < math.prod(shape):
             raise InputError(f"{self._path} holds only a part of {name}; use a complete save.")
-        return StoredTensor(dtype, partial(self._assembled, requests, shape, dtype))
+        return StoredTensor(dtype, shape, partial(self._assembled, requests, shape, dtype))
 
     def _assembled(self, requests: list[ReadItem], shape: torch.Size, dtype: torch.dtype) -> Any:
         try:

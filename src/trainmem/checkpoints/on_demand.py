@@ -10,6 +10,7 @@ import torch
 @dataclass(frozen=True)
 class StoredTensor:
     dtype: torch.dtype
+    shape: torch.Size
     load: Callable[[], torch.Tensor]
 
 
