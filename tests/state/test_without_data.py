@@ -6,6 +6,7 @@ import torch.distributed as dist
 from records import ranks
 from torch import Tensor, nn
 
+from trainmem.checkpoints.encoding import Encoder, Unencodable
 from trainmem.state import values
 from trainmem.state.checksums import checksum, tensor_checksum, tensor_checksums
 from trainmem.state.compare import difference, distance, identical, summary
@@ -116,6 +117,8 @@ def check_shards(folder, rank):
         assert byte_count(local(live)) == 12 * len(shards)
         assert address(live) == (shards[0].data_ptr() if shards else id(live))
         assert summary(live) == "float32 tensor of shape (2, 3)" and byte_count(live) == 24
+        with pytest.raises(Unencodable, match="ShardedTensor"):
+            Encoder({})(live)
         write_into(live, ones)
         assert all(shard.eq(1).all() for shard in shards)
         assert identical(live, copied(ones)) and checksum(live) == checksum(ones)

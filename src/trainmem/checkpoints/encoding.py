@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainmem.checkpoints.sharding import sharding_of
+from trainmem.checkpoints.sharding import is_dtensor, is_sharded, sharding_of
+from trainmem.state.compare import dtype_name
 from trainmem.state.optimizers import _Reference
-from trainmem.state.values import local
+from trainmem.state.values import has_data, local
 
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "Size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
@@ -53,7 +54,11 @@ class Encoder:
 
     def _array(self, value: Any) -> Any:
         name = str(len(self.tensors))
+        if isinstance(value, Tensor) and not has_data(value):  # such as a view that FSDP has freed
+            return ["meta", dtype_name(value), list(local(value).shape)]
         if isinstance(value, Tensor):
+            if is_sharded(value) and not is_dtensor(value):
+                raise Unencodable(type(value).__name__)
             dense = local(value).detach().to_dense()
             self.tensors[name] = dense.to("cpu", copy=True, memory_format=torch.contiguous_format)
             return ["tensor", name, str(value.device), value.is_sparse, sharding_of(value)]
@@ -88,6 +93,7 @@ def decode(
         "parameter": lambda: parameter(content),
         "reference": lambda: _Reference(p) if isinstance(p := parameter(content), Tensor) else p,
         "tensor": lambda: stored(*rest),
+        "meta": lambda: torch.empty(rest[0], dtype=vars(torch)[content], device="meta"),
         "array": lambda: tensor(content, "", None).numpy(),
         "scalar": lambda: tensor(content, "", None).numpy()[()],
     }

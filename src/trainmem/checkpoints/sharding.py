@@ -14,8 +14,13 @@ def is_sharded(tensor: Tensor) -> bool:
     return local(tensor) is not tensor
 
 
+def is_dtensor(tensor: Tensor) -> bool:
+    """A ShardedTensor is sharded too, but has no mesh."""
+    return is_sharded(tensor) and hasattr(tensor, "device_mesh")
+
+
 def sharding_of(tensor: Any) -> dict[str, Any] | None:
-    if not is_sharded(tensor):
+    if not is_dtensor(tensor):
         return None
     return {
         "mesh": tensor.device_mesh.mesh.tolist(),
@@ -29,7 +34,7 @@ class Meshes:
     """The device meshes and placements of the live tensors. Making a mesh would be a collective."""
 
     def __init__(self, live: Iterable[Any]) -> None:
-        sharded = [tensor for tensor in live if is_sharded(tensor)]
+        sharded = [tensor for tensor in live if is_dtensor(tensor)]
         self._meshes = {tensor.device_mesh for tensor in sharded}
         self._placements = {each for tensor in sharded for each in tensor.placements}
 

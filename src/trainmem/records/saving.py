@@ -14,7 +14,7 @@ from trainmem.checkpoints.sharding import is_sharded, sharding_of
 from trainmem.checkpoints.state_file import Header, read_state, write_state
 from trainmem.errors import InputError, warn
 from trainmem.records.placement import Placement
-from trainmem.records.ranks import distributing, is_bookkeeping
+from trainmem.records.ranks import distributing, holds_shards, is_bookkeeping, wrapper_attributes
 from trainmem.state.carriers import Key
 from trainmem.state.in_place import write_into
 from trainmem.state.inventory import Inventory, helper_adapters, numbered
@@ -22,7 +22,7 @@ from trainmem.state.objects import StateDictAdapter
 from trainmem.state.ranks import rank_and_count
 from trainmem.state.rng import generator_adapters
 from trainmem.state.snapshot import Adapter, read_all, restore
-from trainmem.state.values import copied
+from trainmem.state.values import copied, has_data
 
 if TYPE_CHECKING:
     from trainmem.engines.learner import Learner
@@ -114,6 +114,7 @@ def restore_state(path: str | Path, learner: "Learner", *, data: Any = None) -> 
     wrappers = distributing(inventory.optimizers)
     kept = {k: v for k, v in live.items() if callable(v) and k not in state}
     kept |= {key: value for key, value in live.items() if is_bookkeeping(key, wrappers)}
+    kept |= wrapper_attributes(inventory, live, state)
     # A file from an earlier release has no helpers, which then stay as they are.
     kept |= {
         k: v for k, v in read_all(helper_adapters(inventory.helpers)).items() if k not in state
@@ -154,6 +155,12 @@ def _inventory(learner: "Learner") -> Inventory:
             "The model holds gathered weights in place of its shards, as after a forward pass "
             "without a backward pass; call reshard() on it first, on every rank."
         )
+    for name, parameter in inventory.model.named_parameters():
+        if not has_data(parameter):
+            raise InputError(
+                f"The weight {name} has no data, since it is on the meta device, not yet "
+                "initialized or freed; give it its memory first."
+            )
     return inventory
 
 
@@ -170,8 +177,8 @@ def _adapters(inventory: Inventory, data: Any) -> list[Adapter]:
 
 def _header(learner: "Learner", data: Any) -> Header:
     rank, ranks = rank_and_count()
-    sharded = any(map(is_sharded, learner.model.parameters())) or distributing(learner.optimizers)
-    return Header(_parts(learner, data), _groups(learner.inventory), rank, ranks, bool(sharded))
+    sharded = holds_shards(learner.inventory)
+    return Header(_parts(learner, data), _groups(learner.inventory), rank, ranks, sharded)
 
 
 def _parts(learner: "Learner", data: Any) -> dict[str, str]:
