@@ -30,7 +30,8 @@ def run(request, tmp_path_factory):
 def test_each_rank_resumes_with_its_own_state(run, kind):
     folder, count = run[0] / kind, run[1]
     result = tm.diff(folder / "whole", folder / "resumed")
-    assert result.equal and f"(3 to 4) on ranks 0, 1{', 2' * (count - 2)}" in result.finding.answer
+    listed = {2: "0, 1", 3: "0 to 2"}[count]
+    assert result.equal and f"(3 to 4) on ranks {listed}" in result.finding.answer
     for suffix in ("", ".rank1"):
         ours, theirs = (load_file(folder / f"{name}{suffix}") for name in ("end", "resumed-end"))
         assert ours.keys() == theirs.keys() and all(ours[k].equal(theirs[k]) for k in ours)
