@@ -74,7 +74,7 @@ def become(arguments, environment, cwd, output):
     os.setsid()
     os.chdir(cwd)
     os.environ.update(environment)
-    descriptor = os.open(output, os.O_WRONLY | os.O_CREAT)
+    descriptor = os.open(output, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     torch.seed()  # as in a new process

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from signal import SIGTERM
+from signal import Signals
 from signal import signal as on_signal
 from typing import Annotated
 
@@ -77,7 +77,8 @@ def audit(
     """
     from trainmem.audit.auditing import audit_resume
 
-    on_signal(SIGTERM, lambda number, frame: sys.exit(128 + number))  # clears scratch
+    for ending in (member for member in Signals if member.name in ("SIGTERM", "SIGHUP")):
+        on_signal(ending, lambda number, frame: sys.exit(128 + number))  # clears scratch
     with working():
         check_out(out, "audit")
         result = audit_resume(

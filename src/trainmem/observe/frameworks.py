@@ -7,7 +7,7 @@ from typing import Any
 
 # Their optimizers only pass calls on to one inside, which the walk finds.
 _WRAPPING = ("lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "ignite")
-_TRAINING = ("torch", "torchdata", "transformers", "trainmem", *_WRAPPING)
+_TRAINING = ("torch", "torchdata", "transformers", "deepspeed", "trainmem", *_WRAPPING)
 _COMMAND_LINES = ("hydra", "click", "typer", "fire", "absl")
 _LIBRARIES = frozenset({*_TRAINING, *_COMMAND_LINES, *sys.stdlib_module_names})
 
@@ -100,6 +100,6 @@ def is_bookkeeping(holders: list[Any]) -> bool:
     for holder in reversed(holders):
         module = type(holder).__module__
         if package(module) not in _CONTAINERS:
-            holds_settings = module.startswith(("torch.nn.", "torch.optim."))
+            holds_settings = module.startswith(("torch.nn.modules.", "torch.optim."))
             return is_library(module) and not (holds_settings or declares_state(holder))
     return False

@@ -48,6 +48,11 @@ class Exiting(Message):
 
 
 @dataclass(frozen=True)
+class Gone(Message):
+    """A process on another machine is about to kill itself."""
+
+
+@dataclass(frozen=True)
 class Usage(Message):
     memory: int  # bytes at the peak
     cores: float  # kept busy since the sync point
@@ -157,7 +162,7 @@ class Synced(Message):
 
 @dataclass(frozen=True)
 class Holding(Message):
-    """It waits for the audit to copy {dir}."""
+    """Its part of the save is written. It changes nothing in {dir} until the audit has a copy."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from trainmem.observe.compat.pytorch import LoaderIterator
+from trainmem.observe.compat.pytorch import Engine, LoaderIterator
 from trainmem.observe.discovery.frames import is_installed, is_main, module_of, stack
 from trainmem.script.events import Watching
 from trainmem.script.plans import Launch
@@ -39,6 +39,8 @@ def install(launch: Launch, channel: Channel, guard: Guard, imports: ImportRepor
     patches = watcher.observer.patches
     patches.around(LoaderIterator, "__next__", watcher.fetch)
     patches.before(torch, "compile", lambda *_, **__: _note_compile(channel))
+    patches.after_import("torch._dynamo", lambda _: torch.compiler.set_stance("force_eager"))
+    patches.replace(*Engine.OWNER, Engine(watcher.observer.updates.backward))
     register_optimizer_step_post_hook(lambda *_: watcher.role.after_step())
     if watcher.role.replay:
         register_optimizer_step_pre_hook(watcher.before_step)

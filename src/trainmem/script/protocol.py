@@ -16,7 +16,7 @@ from trainmem.observe.places import Block, Line, Location, Reach, SavePoint
 PLAN_VARIABLE = "TRAINMEM_AUDIT_PLAN"
 SERVER_VARIABLE = "TRAINMEM_AUDIT_SERVER"
 ROOT_VARIABLE = "TRAINMEM_AUDIT_PID"  # tells the process that the audit starts from its children
-MADE = "made.jsonl"  # in scratch: the paths that the runs have created outside it
+MADE = "made"  # in scratch, with a file for each machine: the paths created outside scratch
 SKETCH = 31  # numbers that stand for one difference of tensors
 
 # Files in a run's folder.
@@ -48,6 +48,11 @@ def decoded(line: bytes) -> Any:
         return _TYPES[fields.pop("@")](**fields) if "@" in fields else fields
 
     return json.loads(line, object_hook=typed)
+
+
+def made_outside(scratch: Path) -> list[Path]:
+    lines = (line for file in (scratch / MADE).iterdir() for line in file.read_text().splitlines())
+    return [Path(json.loads(line)) for line in lines]
 
 
 def rank_output(folder: str, rank: int) -> Path:

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from trainmem.observe.compat.fsdp import as_sharded
 from trainmem.observe.listener import Listener
 from trainmem.observe.observer import Observer
 from trainmem.observe.places import Line, Load, Save
@@ -64,10 +65,12 @@ class Watcher(Listener):
 
     def on_start(self, record: UpdateRecord) -> None:
         self.process.join()
-        self._channel.send(events.Started(checksum(record.tensors()[0])))
+        with as_sharded():
+            self._channel.send(events.Started(checksum(record.tensors()[0])))
         if self._imports:
             self._imports.send()
-        self.role.at_start()
+        with as_sharded():
+            self.role.at_start()
 
     def before_pass(self, module: nn.Module | None, inputs: Any) -> Any:
         if self._sync_point.is_here():
@@ -87,7 +90,8 @@ class Watcher(Listener):
         self._clearings_at_sync = self._updates.clearings
         self._labels = []
         self._clocks = _clocks()
-        inputs = self.role.at_sync(module, inputs)
+        with as_sharded():
+            inputs = self.role.at_sync(module, inputs)
         self._sync_point.after_sync()
         return inputs
 
@@ -115,6 +119,16 @@ class Watcher(Listener):
         self.role.on_update_begun(number)
 
     def on_update(self, record: UpdateRecord) -> None:
+        with as_sharded():
+            self._report_update(record)
+        compared = self._compared
+        if compared == 1:
+            self._sync_point.after_first_update()
+        if compared and not self.process.exiting and self.role.has_enough(compared):
+            self._finish()
+            self._channel.halt(events.StoppedEarly())
+
+    def _report_update(self, record: UpdateRecord) -> None:
         synced = self._sync_point.passed
         checksums = record.checksums()
         averages = self.role.averages
@@ -132,9 +146,6 @@ class Watcher(Listener):
         number = self._updates.count
         moving = sorted(averages.moving)
         self._channel.send(events.Update(number, synced, checksums, record.loss, labels, moving))
-        if synced and not self.process.exiting and self.role.has_enough(self._compared):
-            self._finish()
-            self._channel.halt(events.StoppedEarly())
 
     def on_write(self, path: Path) -> None:
         self._sync_point.on_write(path)
@@ -163,7 +174,8 @@ class Watcher(Listener):
         usage = events.Usage(_peak_memory(), busy / wall, self._accelerated, self.process.has_group)
         self._channel.send(usage)
         if self._compared:
-            self.role.finish(self._compared)
+            with as_sharded():
+                self.role.finish(self._compared)
         self.observer.thread.finished = True
 
     def _at_exit(self) -> None:

@@ -1,7 +1,7 @@
 """The state of an optimizer: slots by parameter name, hyperparameters, a wrapper's attributes."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -105,9 +105,12 @@ class OptimizerAdapter:
     """Assigns into `optimizer.state`: `load_state_dict` casts, aliases and matches by position.
 
     `names` maps the id of a parameter to its name. Others are named by their position.
+    `released` are parameters that it steps, though its groups do not hold them now.
     """
 
-    def __init__(self, optimizer: Any, owner: str, names: Mapping[int, str]) -> None:
+    def __init__(
+        self, optimizer: Any, owner: str, names: Mapping[int, str], released: Sequence[Tensor] = ()
+    ) -> None:
         self.optimizer, self.owner = optimizer, owner
         self.inner = [
             OptimizerAdapter(inner, f"{owner}.{attribute}", names)
@@ -115,7 +118,7 @@ class OptimizerAdapter:
         ]
         self.parameters = {
             names.get(id(parameter), f"params[{index}]"): parameter
-            for index, parameter in enumerate(held_parameters(optimizer))
+            for index, parameter in enumerate([*held_parameters(optimizer), *released])
         }
         self._held = {id(parameter) for parameter in self.parameters.values()}
         self._originals = Originals(self.read)

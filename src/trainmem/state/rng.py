@@ -47,6 +47,14 @@ def global_generators() -> dict[str, Any]:
     return found
 
 
+def current_device() -> str | None:
+    """The name in `global_generators` of the device that this process uses, if it uses one."""
+    for name, backend in _backends().items():
+        if _started(backend):
+            return f"torch.{name}:{getattr(backend, 'current_device', int)()}"
+    return None
+
+
 def _backends() -> dict[str, Any]:
     names = ["cuda", "xpu", "mps"]
     with suppress(RuntimeError):  # older versions of torch raise where there is none

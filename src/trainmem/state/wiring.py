@@ -1,6 +1,6 @@
 """Adapters for what is not a value: ties, modes, and which tensors an optimizer holds."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -56,12 +56,18 @@ class OptimizerWiring:
     """The parameter at each place of each group. One that no module has is its own weight."""
 
     def __init__(
-        self, optimizer: Any, owner: str, parameters: Mapping[str, Tensor], loose: list[int]
+        self,
+        optimizer: Any,
+        owner: str,
+        parameters: Mapping[str, Tensor],
+        loose: list[int],
+        released: Sequence[Tensor] = (),
     ) -> None:
         self.optimizer, self.owner, self.parameters = optimizer, owner, parameters
         self._shared = Key(WIRING, owner, "param_groups", "shared_with")
         held = held_parameters(optimizer)
         self.loose = {f"params[{index}]": held[index] for index in loose if index < len(held)}
+        self.loose |= {f"params[{at}]": tensor for at, tensor in enumerate(released, len(held))}
 
     def read(self) -> dict[Key, Any]:
         names = {id(parameter): name for name, parameter in self.parameters.items()}

@@ -20,7 +20,7 @@ from trainmem.audit.running.runs import Run
 from trainmem.script.events import Compared, Kept
 from trainmem.script.suspect import BATCH_ORDER
 from trainmem.state.divergence import BATCH, Divergence
-from trainmem.stats.tolerances import TOO_NOISY
+from trainmem.stats.tolerances import LARGE, TOO_NOISY
 
 log = logging.getLogger(__name__)
 _READ_BY_A_STEP = ("weights", "optimizer", "gradients")
@@ -124,6 +124,13 @@ def _doubt(case: Case, judge: WithinNoise, first: Divergence | None) -> str:
         )
     if first is None:
         return _why_agreement_shows_little(case, judge)
+    unexplained = not case.suspects.likely and BATCH not in first.names
+    if unexplained and first.index == 0 and 0 < judge.largest_gap(case.resumed, 0) <= LARGE:
+        return (
+            "Nothing that training reads was seen to differ after the load, and yet the first "
+            "update differs a little. Each process may have chosen its own kernels, as with "
+            "cudnn.benchmark or an autotuner. Pass --deterministic, or audit in float32."
+        )
     if judge.noise.largest and first.index >= judge.window:
         return (
             f"The runs agree up to rounding for {judge.window} updates. Later the resume gets "

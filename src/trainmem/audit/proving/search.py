@@ -16,6 +16,7 @@ Unit = tuple[str, ...]  # suspects that are put back together or not at all
 class Outcome:
     agrees: bool
     changed: frozenset[str]  # the suspects whose repair changed anything
+    known: bool = True  # False if the run timed out, which shows neither
 
 
 class OutOfTrials(Exception):
@@ -68,7 +69,9 @@ class Search:
     def is_needed(self, unit: Unit) -> bool:
         """Was a run seen to differ that had all the rest put back?"""
         rest = set(names_of(self._best)) - set(unit)
-        differing = (names for names, outcome in self.tried.items() if not outcome.agrees)
+        differing = (
+            names for names, outcome in self.tried.items() if outcome.known and not outcome.agrees
+        )
         return not rest or any(rest <= names and names.isdisjoint(unit) for names in differing)
 
     def _grouped(self) -> list[Unit]:

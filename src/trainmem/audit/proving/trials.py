@@ -50,9 +50,15 @@ class Trials:
         self.runs[frozenset(names)] = run
         if changed:
             self.runs[changed] = run
-        self.table.append(Trial(repaired=self._case.suspects.paths(names), agrees=agrees))
+        if run.hung:
+            self._case.aligned.launcher.notes.append(
+                f"The resume with {self._case.suspects.listed(names)} put back timed out, so it "
+                "shows nothing; raise --timeout."
+            )
+        else:
+            self.table.append(Trial(repaired=self._case.suspects.paths(names), agrees=agrees))
         log.debug("With %s put back, the runs %s.", sorted(changed), _word(agrees, divergence))
-        return Outcome(agrees, changed)
+        return Outcome(agrees, changed, known=not run.hung)
 
 
 def _word(agrees: bool, divergence: object) -> str:

@@ -37,7 +37,6 @@ def invocation(command: Command, folder: Path, options: Options, seed: int | Non
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "PYTHONUNBUFFERED": "1",
         "WANDB_MODE": "disabled",
-        "TORCH_COMPILE_DISABLE": "1",
     }
     if seed is not None:
         environment.setdefault("PYTHONHASHSEED", str(seed))

@@ -17,6 +17,7 @@ from trainmem.errors import InputError
 from trainmem.script.events import (
     Broken,
     Exiting,
+    Gone,
     Holding,
     Joined,
     Refused,
@@ -29,6 +30,7 @@ from trainmem.script.plans import InterruptedPlan, Launch, TrainingPlan
 from trainmem.script.protocol import (
     COPIED,
     EVENTS,
+    LIFELINE,
     OUTPUT,
     PLAN,
     SAVE_BEGAN,
@@ -40,6 +42,7 @@ from trainmem.script.protocol import (
 _QUIET = 0.5  # seconds without a change, after which a save in the background counts as written
 _NO_WRITER = 60  # seconds that such a save may take to begin
 _GRACE = 3  # seconds for the other ranks, once one has failed
+_REMOTE_GRACE = 60  # seconds, for a shared file system to show that a file is gone
 _LEAST_FREE = 2**16  # bytes
 
 
@@ -65,6 +68,8 @@ class Job:
                 f"The disk that holds {self.launch.scratch} is full; name a folder with more room "
                 "with --scratch."
             )
+        for output in Path(self.launch.out).glob("output*.txt"):
+            processes.shorten(output)
         self._copy_checkpoint()
         if run.first(Refused) or run.first(Broken) or self._has_stopped_early():
             return True
@@ -168,6 +173,7 @@ class Job:
 
     def end(self) -> None:
         processes.end(self.process, self.launch.file(PLAN))
+        self._wait_for_other_machines()
         run = self.run
         run.output = processes.tail(self.launch.file(OUTPUT))
         if run.world_size > 1:
@@ -176,6 +182,16 @@ class Job:
             # `mp.spawn` prints a rank's traceback in the parent.
             parts = [of_rank] if "Traceback" in of_rank else [of_rank, run.output]
             run.output = "\n".join(filter(None, parts))
+
+    def _wait_for_other_machines(self) -> None:
+        """Their ranks end themselves once the lifeline is gone. The next run needs their GPUs."""
+        self.launch.file(LIFELINE).unlink()
+        run = self.run
+        remote = {event.rank for event in run.all(Joined) if event.host != self.launch.host}
+        deadline = time.monotonic() + _REMOTE_GRACE
+        while remote - {*run.by_rank(Gone), *run.by_rank(Exiting)} and time.monotonic() < deadline:
+            time.sleep(0.05)
+            self._read_events()
 
     def _first_to_fail(self) -> int:
         exits = self.run.by_rank(Exiting)

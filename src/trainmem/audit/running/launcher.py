@@ -1,7 +1,6 @@
 """Start the watched runs: cold or warm, and one at a time or side by side."""
 
 import fcntl
-import json
 import logging
 import os
 import shutil
@@ -30,6 +29,7 @@ from trainmem.script.protocol import (
     PLAN,
     PLAN_VARIABLE,
     ROOT_VARIABLE,
+    made_outside,
 )
 
 log = logging.getLogger(__name__)
@@ -74,14 +74,14 @@ class Launcher:
         self.started = 0
         self.notes: list[str] = []  # that the runs have sent
         self._warm = WarmStart(warm, options, scratch, self.dir)
-        (scratch / MADE).touch()
+        (scratch / MADE).mkdir()
 
     def close(self) -> None:
         self._warm.close()
 
     def litter(self) -> list[str]:
         """What the runs made outside scratch, caches and temporary files apart."""
-        made = (Path(json.loads(line)) for line in (self.scratch / MADE).read_text().splitlines())
+        made = made_outside(self.scratch)
         caches = (Path(tempfile.gettempdir()), Path.home() / ".cache", Path("/dev"))
         return [
             str(path)
@@ -170,7 +170,6 @@ class Launcher:
         lifeline = stack.enter_context(launch.file(LIFELINE).open("w"))
         with suppress(OSError):  # without locks the runs watch for the file's removal
             fcntl.flock(lifeline, fcntl.LOCK_EX)
-        stack.callback(launch.file(LIFELINE).unlink)
         return launch
 
 

@@ -13,13 +13,14 @@ import psutil
 
 from trainmem.script.protocol import PLAN_VARIABLE
 
+_LONGEST_OUTPUT = 2**24  # bytes
 _TAIL = 15  # lines of a failed command's output
 
 
 def spawn(
     words: list[str], environment: dict[str, str], cwd: Path, output: Path, **more: Any
 ) -> Any:
-    with output.open("wb") as file:
+    with output.open("ab") as file:
         return subprocess.Popen(
             words,
             env=environment,
@@ -63,6 +64,17 @@ def end(process: Any, plan: Path) -> None:
     deadline = time.monotonic() + 10
     while any(is_alive(other.pid) for other in doomed) and time.monotonic() < deadline:
         time.sleep(0.005)
+
+
+def shorten(path: Path) -> None:
+    """Keep only the end of a long output. Its writers append, so they go on from there."""
+    if path.stat().st_size > _LONGEST_OUTPUT:
+        with path.open("r+b") as file:
+            file.seek(-_LONGEST_OUTPUT // 4, os.SEEK_END)
+            end = file.read(_LONGEST_OUTPUT // 4)
+            file.truncate(0)
+        with path.open("ab") as file:
+            file.write(b"[trainmem has dropped the earlier output]\n" + end)
 
 
 def tail(path: Path) -> str:

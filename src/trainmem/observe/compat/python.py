@@ -33,8 +33,29 @@ def _names_in(file: str) -> dict[tuple[str, int], str]:
         return {}
 
 
+_read_frames: set[FrameType] = set()
+
+
+def frame_variables(frame: FrameType) -> Any:
+    """Call `release_variables` once done."""
+    if sys.version_info < (3, 13):
+        _read_frames.add(frame)
+    return frame.f_locals
+
+
+def release_variables() -> None:
+    """Before 3.13 a frame keeps the dict that `f_locals` gave, and so its old tensors, alive."""
+    # After a trace function, Python copies that dict back into the frame.
+    for frame in [frame for frame in _read_frames if frame.f_trace is None]:
+        _read_frames.discard(frame)
+        variables = frame.f_locals
+        is_a_copy = frame.f_code.co_flags & inspect.CO_OPTIMIZED
+        if is_a_copy and sys.getrefcount(variables) <= 3:  # else the script has it from locals()
+            variables.clear()
+
+
 def set_local(frame: FrameType, name: str, value: Any) -> None:
-    frame.f_locals[name] = value
+    frame_variables(frame)[name] = value
     if sys.version_info < (3, 13):  # until then f_locals is a copy
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 

@@ -36,7 +36,31 @@ def is_traced() -> bool:
         bool(_native._get_tracing_state())
         or _native._are_functorch_transforms_active()
         or torch.compiler.is_compiling()
+        or is_capturing()
     )
+
+
+def is_capturing() -> bool:
+    """While a CUDA graph is captured nothing runs, and a read would spoil the capture."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+class Engine:
+    """Stands in for autograd's engine, which Megatron calls without `torch.autograd.backward`."""
+
+    OWNER = (torch.autograd.Variable, "_execution_engine")
+
+    def __init__(self, around_backward: Any) -> None:
+        self._engine = getattr(*self.OWNER)
+        self._around_backward = around_backward
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("accumulate_grad"):  # and not `torch.autograd.grad`
+            return self._around_backward(self._engine.run_backward, *args, **kwargs)
+        return self._engine.run_backward(*args, **kwargs)
 
 
 def found_overflow(scaler: Any, optimizer: Any) -> bool:

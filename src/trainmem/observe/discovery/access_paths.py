@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from types import FrameType, FunctionType, GeneratorType, MethodType
 from typing import Any, Literal
 
-from trainmem.observe.compat.python import set_local
+from trainmem.observe.compat.python import frame_variables, set_local
 from trainmem.observe.discovery.frames import function_of, is_installed, is_main, module_of, stack
 from trainmem.observe.frameworks import CALL_MACHINERY, is_library, package
 
@@ -145,7 +145,7 @@ def variables(scope: Any) -> Any:
     if isinstance(scope, GeneratorType):
         scope = scope.gi_frame
     if isinstance(scope, FrameType):
-        return scope.f_locals
+        return frame_variables(scope)
     if isinstance(scope, FunctionType):
         return dict(_filled(_cells(scope)))
     return scope if isinstance(scope, dict) else {}

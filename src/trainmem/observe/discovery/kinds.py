@@ -13,7 +13,7 @@ from trainmem.observe.discovery.limits import MOST_ENTRIES, MOST_LEAVES
 from trainmem.observe.frameworks import wraps_optimizers
 from trainmem.state import inventory
 from trainmem.state.optimizers import is_optimizer
-from trainmem.state.values import SCALARS
+from trainmem.state.values import SCALARS, has_data, local
 
 Kind = Literal["module", "optimizer", "scheduler", "scaler", "generator", "loader", "variable"]
 _CONTAINERS = (list, tuple, deque, set, frozenset)
@@ -52,6 +52,8 @@ def is_plain(value: Any) -> bool:
             pending += islice(item, MOST_LEAVES)
         elif not (_is_array(kind) or is_scalar(kind)):
             return False
+        elif issubclass(kind, Tensor) and not (has_data(item) or local(item).is_meta):
+            return False  # a view of memory that FSDP has freed
         if budget < 0:
             return False
     return True

@@ -11,6 +11,7 @@ from trainmem.observe.discovery.access_paths import AccessPath, Scope
 from trainmem.observe.discovery.kinds import Kind
 from trainmem.observe.discovery.limits import MOST_BYTES, PassedOver
 from trainmem.observe.discovery.links import Link, find_links
+from trainmem.observe.discovery.released import find_released
 from trainmem.observe.discovery.walk import Entry, Walk
 from trainmem.observe.discovery.weight_copies import copied_modules, is_weight_copy
 from trainmem.state.in_place import address
@@ -32,6 +33,7 @@ class Layout:
     loose: dict[str, str] = field(default_factory=dict)  # "optimizer.params[0]": its variable
     # By optimizer and place in it: how the script reaches a parameter that is a variable itself.
     loose_paths: dict[str, dict[int, AccessPath]] = field(default_factory=dict)
+    released: dict[str, list[AccessPath]] = field(default_factory=dict)  # by optimizer
     grown: list[tuple[str, str]] = field(default_factory=list)  # owner and name; see `caches`
     passed_over: list[PassedOver] = field(default_factory=list)
 
@@ -65,10 +67,11 @@ def survey(scope: Scope, inputs: Any = ()) -> Layout:
         links=find_links(entries, live),
         loose=_loose(entries, live, optimizers, names),
         loose_paths=_loose_paths(entries, live, optimizers, names),
+        released=find_released(entries, live),
         passed_over=walk.passed_over,
     )
     owned = [t for module in modules.values() for t in (*module.parameters(), *module.buffers())]
-    owned += held.values()
+    owned += [*held.values(), *(scope.get(p) for paths in layout.released.values() for p in paths)]
     shapes = {tensor.shape for tensor in owned}
     covered = _addresses(owned, optimizers)
     dropped = set()
@@ -130,7 +133,8 @@ def _loose_paths(
 def _size(value: Any) -> int:
     arrays = (leaf for leaf in leaves(value) if isinstance(leaf, Tensor | np.ndarray))
     return sum(
-        a.nbytes if isinstance(a, np.ndarray) else local(a).numel() * a.itemsize for a in arrays
+        a.nbytes if isinstance(a, np.ndarray) else local(a).numel() * a.dtype.itemsize
+        for a in arrays
     )
 
 

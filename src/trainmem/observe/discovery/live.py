@@ -21,19 +21,21 @@ from trainmem.state.in_place import laid_out_like
 from trainmem.state.inventory import adapter_of_kind
 from trainmem.state.modules import ModuleAdapter
 from trainmem.state.optimizers import OptimizerAdapter, held_parameters, is_hyperparameter
-from trainmem.state.rng import GeneratorAdapter, global_generators
+from trainmem.state.rng import GeneratorAdapter, current_device, global_generators
 from trainmem.state.snapshot import Adapter
-from trainmem.state.values import copied, local, map_leaves, tensors
+from trainmem.state.values import copied, has_data, local, map_leaves, tensors
 from trainmem.state.wiring import ModuleWiring, OptimizerWiring
 
 TORCH_GENERATOR = "torch.default_generator"
-_GLOBAL_NAMES = {"torch": TORCH_GENERATOR, "numpy": "numpy.random"}
+DEVICE_GENERATOR = "the default generator of this rank's device"
 _PARAMETER = "<parameter> "  # marks a dict key that stands for a parameter, or for its id
 _PARAMETER_ID = "<id of> "
 
 
 def global_adapters() -> dict[str, GeneratorAdapter]:
-    named = {_GLOBAL_NAMES.get(name, name): g for name, g in global_generators().items()}
+    """Each rank has another device, but its generator goes by one name, and so is one cause."""
+    names = {"torch": TORCH_GENERATOR, "numpy": "numpy.random", current_device(): DEVICE_GENERATOR}
+    named = {names.get(name, name): generator for name, generator in global_generators().items()}
     return {name: GeneratorAdapter(generator, name) for name, generator in named.items()}
 
 
@@ -90,10 +92,12 @@ class Live:
         held = self.layout.held[path]
         # A stray tensor goes by the name of the parameter that the reference has there.
         names = {id(p): n for p, n in zip(held_parameters(live), held, strict=False) if n}
+        reached = map(self.scope.get, self.layout.released.get(path, ()))
+        released = [tensor for tensor in reached if isinstance(tensor, Tensor)]
         loose = [index for index, name in enumerate(held) if name is None]
         return [
-            adapter_of_kind(kind, live, path, names | self._markers),
-            OptimizerWiring(live, path, self.parameters, loose),
+            OptimizerAdapter(live, path, names | self._markers, released),
+            OptimizerWiring(live, path, self.parameters, loose, released),
             SharedState(path, self.of_kind("optimizer")),
             LooseParameters(live, path, self.layout.loose_paths.get(path, {}), self.scope),
         ]
@@ -142,7 +146,9 @@ class Live:
         for key, value in values.items():
             # The walk takes a module's attributes one by one, and inner optimizers by themselves.
             covered = isinstance(adapter, ModuleAdapter) and key.carrier in (WIRING, "other")
-            idle = key.carrier == "gradients" and not local(value).to_dense().any()
+            idle = key.carrier == "gradients" and not (
+                has_data(value) and local(value).to_dense().any()
+            )
             if key.owner == owner and not (covered or idle):
                 value = self.without_parameters(value)
                 if is_plain(value):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainmem.state.values import local, tensors
+from trainmem.state.values import has_data, local, tensors
 
 # Gradients and moments have the weights' shapes too, but do not point the same way.
 _LEAST_COSINE = 0.3
@@ -43,8 +43,8 @@ def _shapes(weights: Iterable[Tensor]) -> tuple[torch.Size, ...]:
 
 def is_weight_copy(value: Any, weights: list[Tensor], shapes: set[torch.Size]) -> bool:
     """`shapes` are those of all parameters and buffers, and `weights` the trained parameters."""
-    floats = [tensor for tensor in tensors(value) if tensor.is_floating_point()]
-    if not floats or not weights or any(tensor.grad_fn for tensor in floats):
+    floats = [tensor for tensor in tensors(value) if tensor.dtype.is_floating_point]
+    if not floats or not weights or any(map(_is_computed, floats)):
         return False
     if len(floats) == 1 and floats[0].shape == (sum(weight.numel() for weight in weights),):
         return _alike(floats[0], torch.cat([_flat(weight) for weight in weights]))
@@ -55,12 +55,25 @@ def is_weight_copy(value: Any, weights: list[Tensor], shapes: set[torch.Size]) -
     return any(weight.shape == largest.shape and _alike(largest, weight) for weight in weights)
 
 
+def _is_computed(tensor: Tensor) -> bool:
+    return (
+        local(tensor).requires_grad
+        and not isinstance(tensor, nn.Parameter)
+        and not _is_leaf(tensor)
+    )
+
+
+def _is_leaf(tensor: Tensor) -> bool:
+    """To ask a view for its `grad_fn` fails once FSDP has changed its base."""
+    return not local(tensor)._is_view() and local(tensor).is_leaf
+
+
 def _flat(tensor: Tensor) -> Tensor:
     return local(tensor).detach().to_dense().cpu().flatten().float()
 
 
 def _alike(first: Tensor, second: Tensor) -> bool:
-    if first.is_meta or second.is_meta:
+    if not (has_data(first) and has_data(second)):
         return False
     if local(first).numel() != local(second).numel():
         return False

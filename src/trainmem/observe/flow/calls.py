@@ -238,7 +238,7 @@ class UsersCalls(Expressions):
         if code.co_name == "<module>":
             return module
         if code not in self.running:
-            live = dict(frame.f_locals)
+            live = dict(variables(frame))
             first = [
                 live[name] for name in code.co_varnames[: min(1, code.co_argcount)] if name in live
             ]

@@ -60,10 +60,14 @@ def target_of(name: Any) -> Path | None:
     return Path(os.path.realpath(os.fsdecode(name)))
 
 
+def is_lock(path: Path) -> bool:
+    """An empty lock file holds nothing to lose."""
+    return path.suffix == ".lock" and path.is_file() and not path.stat().st_size
+
+
 def write(name: Any) -> None:
     if path := target_of(name):
-        # An empty lock file holds nothing to lose.
-        if os.path.isfile(path) and (path.suffix != ".lock" or path.stat().st_size):  # noqa: PTH113
+        if os.path.isfile(path):  # noqa: PTH113
             _tell("overwrite", path)
         _tell("write", path)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from types import FrameType
 from typing import Any
 
+from trainmem.observe.compat.python import frame_variables
 from trainmem.observe.discovery.frames import function_of, stack
 from trainmem.observe.places import Line
 
@@ -45,6 +46,7 @@ class Tracer:
             self._visits[place] += 1
             line = Line(*place, self._visits[place])
             self._lines.append((frame, line))
+            frame_variables(frame)  # tracing may have made Python take a copy of them
             self._on_line(frame, line)
         return self._on_event
 

@@ -13,6 +13,7 @@ from trainmem.observe.tracking.passes import Pass
 from trainmem.state.checksums import checksum, combined, tensor_checksum, tensor_checksums
 from trainmem.state.divergence import BATCH, BUFFERS, RNG, SCHEDULE, SKIPPED, WEIGHTS, Checksums
 from trainmem.state.optimizers import held_parameters
+from trainmem.state.rng import current_device, global_generators
 
 _NO_HYPERPARAMETERS = {"params", "param_names", "initial_lr"}
 
@@ -24,6 +25,7 @@ class UpdateRecord:
     passes: list[Pass] = field(default_factory=list)
     modules: dict[int, nn.Module] = field(default_factory=dict)  # called in training mode
     optimizers: list[Any] = field(default_factory=list)
+    stepped: list[Tensor] = field(default_factory=list)
     schedule: list[str] = field(default_factory=list)  # a checksum for each group at each step
     losses: list[Tensor] = field(default_factory=list)
     rng: int | None = None  # a checksum, at the first pass
@@ -32,12 +34,13 @@ class UpdateRecord:
 
     def add_pass(self, begun: Pass) -> None:
         if self.rng is None:
-            self.rng = tensor_checksum(torch.get_rng_state())
+            self.rng = tensor_checksum(torch.get_rng_state()) ^ _of_the_device()
         if begun.module.training:
             self.modules[id(begun.module)] = begun.module
 
     def add_step(self, optimizer: Any) -> None:
         self.optimizers.append(optimizer)
+        self.stepped += held_parameters(optimizer)  # ZeRO-3 takes them away again after the step
         for group in optimizer.param_groups:
             fields = sorted(group.keys() - _NO_HYPERPARAMETERS)
             self.schedule.append(checksum([group[name] for name in fields]))
@@ -57,8 +60,11 @@ class UpdateRecord:
         """The weights and the buffers that took part."""
         parts = [part for module in self.trained() for part in module.modules()]
         parameters, buffers = direct_tensors(parts, self.caches)
-        stepped = (p for optimizer in self.optimizers for p in held_parameters(optimizer))
-        return _distinct([*parameters, *stepped]), _distinct(buffers)
+        # If master copies are stepped, a module's own parameters may be gathered or empty now.
+        if self.stepped and set(map(id, self.stepped)).isdisjoint(map(id, parameters)):
+            parameters = []
+        trainable = [p for p in parameters if p is not None and p.requires_grad]
+        return _distinct([*trainable, *self.stepped]), _distinct(buffers)
 
     @property
     def loss(self) -> float | None:
@@ -80,6 +86,13 @@ class UpdateRecord:
             WEIGHTS: combined(weights),
             BUFFERS: combined(buffers),
         }
+
+
+def _of_the_device() -> int:
+    """A checksum of its generator's state, which is kept on the host."""
+    if (name := current_device()) is None or (generator := global_generators().get(name)) is None:
+        return 0
+    return tensor_checksum(generator.get_state().cpu())
 
 
 def _distinct(tensors: Iterable[Tensor | None]) -> list[Tensor]:

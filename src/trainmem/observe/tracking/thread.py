@@ -7,6 +7,8 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from trainmem.observe.compat.python import release_variables
+
 
 class _Nesting(threading.local):
     inside = False  # a module call, a backward pass or the observer's own work
@@ -54,4 +56,6 @@ class _Unobserved:
         if isinstance(error, Exception):
             self._thread.on_error(error)
         self._thread.nesting.inside, self._thread.nesting.in_observer = self._before
+        if not self._thread.nesting.in_observer and self._thread.is_current():
+            release_variables()
         return isinstance(error, Exception)

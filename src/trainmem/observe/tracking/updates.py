@@ -84,7 +84,7 @@ class UpdateTracker:
 
     def backward(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         thread = self._thread
-        if thread.nesting.inside or not thread.is_current():
+        if thread.nesting.inside or not thread.is_current() or pytorch.is_capturing():
             return original(*args, **kwargs)
         with thread.unobserved():
             self._before_backward(args[0] if args else kwargs.get("tensors"))
@@ -105,6 +105,8 @@ class UpdateTracker:
         self._listener.before_backward(loss)
         scaled, unscaled = self._scaled
         self._scaled = (None, None)
+        if isinstance(loss, list | tuple) and len(loss) == 1:  # as from a pipeline's last stage
+            (loss,) = loss
         loss = unscaled if loss is scaled else loss
         if isinstance(loss, Tensor) and loss.numel() == 1:
             self.record.losses.append(local(loss).detach())
@@ -132,7 +134,7 @@ class UpdateTracker:
         """With `torch.func`, or gradients set by hand, the step is the only sign of training."""
         record = self.record
         has_closure = kwargs.get("closure") or args[1:]
-        if self.sites or record.passes or record.losses or has_closure:
+        if self.sites or record.passes or record.losses or has_closure or pytorch.is_capturing():
             return
         if self._thread.is_current() and not self._thread.nesting.inside:
             with self._thread.unobserved():
@@ -142,7 +144,7 @@ class UpdateTracker:
                     self._start()
 
     def stepped(self, optimizer: Any) -> None:
-        if self._thread.nesting.in_observer:
+        if self._thread.nesting.in_observer or pytorch.is_capturing():
             return
         with self._thread.unobserved():
             if not self.record.losses and only_creates_slots(optimizer):

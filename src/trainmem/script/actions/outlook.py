@@ -7,11 +7,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from trainmem.observe import frameworks
 from trainmem.observe.discovery.access_paths import AccessPath
-from trainmem.observe.discovery.live import Live, global_adapters
+from trainmem.observe.discovery.frames import is_installed
+from trainmem.observe.discovery.kinds import kind_of
+from trainmem.observe.discovery.live import DEVICE_GENERATOR, Live, global_adapters
 from trainmem.observe.flow import source
 from trainmem.observe.flow.future import Future, Mark
 from trainmem.observe.flow.statements import Interpreter
@@ -122,7 +125,7 @@ class Outlook:
         is_setting = suspect.constant and suspect.form == "text"  # such as a path or a run's name
         if is_setting or _is_clock(right, resumed) or (is_rounding and not suspect.carrier):
             return None
-        if all(map(self._is_inside, access_paths)):
+        if all(self._is_inside(path, suspect.constant) for path in access_paths):
             return None
         counts = type(right) is int and type(resumed) is int
         starts = isinstance(right, int | None) and right in _STARTS
@@ -159,7 +162,11 @@ class Outlook:
         carrier, owner = keys[0][:2]
         if carrier == "rng":
             shared = global_adapters().get(owner)
-            return Mark(name, objects=[shared.generator if shared else self._live.objects[owner]])
+            objects = [shared.generator if shared else self._live.objects[owner]]
+            # The source does not say on which device torch draws.
+            if owner == DEVICE_GENERATOR and keys[0] not in self._unmoved:
+                objects.append(torch.default_generator)
+            return Mark(name, objects=objects)
         module = self._live.objects.get(owner)
         if carrier not in _STORED or not isinstance(module, nn.Module):
             return None
@@ -167,10 +174,20 @@ class Outlook:
         parts = [module.get_submodule(prefix) for prefix in copies] if carrier == "average" else []
         return Mark(name, objects=parts or [module], is_copy=True)
 
-    def _is_inside(self, access_path: AccessPath) -> bool:
-        """Is this a framework's own bookkeeping, such as its count of batches in this process?"""
-        holders = (self._live.scope.get(access_path[:end]) for end in range(2, len(access_path)))
-        return frameworks.is_bookkeeping(list(holders))
+    def _is_inside(self, access_path: AccessPath, is_constant: bool) -> bool:
+        """Is this a library's own affair, such as its count of batches in this process?
+
+        So is a constant in any installed code, where it may be the path that was loaded.
+        """
+        scope = self._live.scope
+        holders = [scope.get(access_path[:end]) for end in range(2, len(access_path))]
+        if any(kind_of(holder) == "scheduler" for holder in holders):
+            return False
+        installed = [
+            module for holder in holders if is_installed(module := type(holder).__module__)
+        ]
+        in_a_package = any(not frameworks.is_library(module) for module in installed)
+        return frameworks.is_bookkeeping(holders) or (is_constant and in_a_package)
 
     def untested(self, differing: Mapping[str, list[Key]]) -> list[Suspect]:
         """State that had not moved by this save, moves later, acts, and is passed to no save.
@@ -199,7 +216,7 @@ class Outlook:
         variable = self._live.variables.get(keys[0].owner)
         if variable is None:
             return self._object_mark(name, keys)
-        if not variable.users or any(map(self._is_inside, variable.access_paths)):
+        if not variable.users or any(self._is_inside(path, True) for path in variable.access_paths):
             return None
         if keys[0].carrier == "average":
             return Mark(name, variable.access_paths, is_copy=True)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainmem.observe.compat.pytorch import is_capturing
 from trainmem.observe.frameworks import only_creates_slots
 from trainmem.observe.tracking.averages import Averages
 from trainmem.observe.tracking.records import UpdateRecord
@@ -44,7 +45,7 @@ class Replay(ABC):
     def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         """An optimizer's pre-hook. With a closure, the gradients exist only once it has run."""
         closure = kwargs.get("closure") or next(iter(args[1:]), None)
-        if not self.active:
+        if not self.active or is_capturing():
             return None
         if not callable(closure):
             self._see(optimizer)

@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
-from trainmem.script.events import Logged, Note, Refused
+from trainmem.script.events import Gone, Logged, Note, Refused
 from trainmem.script.plans import Launch
 from trainmem.script.protocol import EVENTS, LIFELINE, Message
 
@@ -23,7 +23,7 @@ class Channel:
         self._launch = launch
         self._files: dict[int, int] = {}  # by process, since a fork inherits this object
         self._noted: set[str] = set()
-        _thread.start_new_thread(_die_with_the_audit, (launch,))
+        _thread.start_new_thread(_die_with_the_audit, (launch, self))
 
     def send(self, event: Message) -> None:
         line = event.encoded()
@@ -62,7 +62,7 @@ class Channel:
         self.halt(Refused(reason))
 
 
-def _die_with_the_audit(launch: Launch) -> None:
+def _die_with_the_audit(launch: Launch, channel: Channel) -> None:
     lifeline = launch.file(LIFELINE)
     if launch.host == HOST:
         with suppress(OSError):  # the lock comes free however the audit ends, `kill -9` included
@@ -71,4 +71,6 @@ def _die_with_the_audit(launch: Launch) -> None:
     # Not every shared file system has locks that hold between machines.
     while lifeline.exists():
         time.sleep(0.2)
+    if launch.file(EVENTS).exists():
+        channel.send(Gone())
     os.killpg(0, signal.SIGKILL)

@@ -10,8 +10,8 @@ from typing import Any
 from trainmem.observe.patches import Patches
 from trainmem.observe.tracking import files
 from trainmem.script.plans import Launch
-from trainmem.script.process.channel import Channel
-from trainmem.script.protocol import MADE
+from trainmem.script.process.channel import HOST, Channel
+from trainmem.script.protocol import MADE, made_outside
 
 _SYSTEM = (Path("/proc"), Path("/sys"))
 
@@ -22,7 +22,7 @@ class Guard:
         self._knows_dir = launch.knows_dir
         self._scratch = Path(launch.scratch)
         # What any run of this audit has made outside scratch is not the user's.
-        self._made = self._scratch / MADE
+        self._made = self._scratch / MADE / f"{HOST}.jsonl"
 
     def install(self, patches: Patches) -> None:
         files.subscribe(patches, self._on_file)
@@ -55,7 +55,7 @@ class Guard:
         elif operation == "append to":
             if path.is_file() and self._is_users(path):
                 self._channel.note(f"Each run appended to {path}, which is outside scratch.")
-        elif operation != "read":
+        elif operation != "read" and not files.is_lock(path):
             self._protect(path, operation)
 
     def _protect(self, path: Path, operation: files.Operation) -> None:
@@ -69,5 +69,4 @@ class Guard:
     def _is_users(self, path: Path) -> bool:
         if "__pycache__" in path.parts or any(map(path.is_relative_to, (self._scratch, *_SYSTEM))):
             return False
-        made = map(json.loads, self._made.read_text().splitlines())
-        return not any(map(path.is_relative_to, made))
+        return not any(map(path.is_relative_to, made_outside(self._scratch)))

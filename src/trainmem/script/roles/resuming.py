@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainmem.observe.compat.fsdp import as_sharded
 from trainmem.observe.discovery.live import TORCH_GENERATOR, Live, global_adapters
 from trainmem.observe.places import Line
 from trainmem.observe.tracking.lines import Tracer
@@ -142,8 +143,11 @@ class Repair(_Resuming):
             return
         at_merge = self.is_merge_line(line, self._plan.merge_lines)
         if at_merge and (snapshot := self._details("merge.pt")):
-            self.send(Repaired(self._repair(live := self.live(), snapshot)))
-            self.send(AtMerge([s for s in compare(live, snapshot) if s.users and not s.carrier]))
+            with as_sharded():
+                self.send(Repaired(self._repair(live := self.live(), snapshot)))
+                variables = {k: v for k, v in snapshot.values.items() if k.owner in live.variables}
+                differing = compare(live, replace(snapshot, values=variables))
+            self.send(AtMerge([s for s in differing if s.users and not s.carrier]))
             self._agreed_at_merge = _agreeing_generators(snapshot)
             self.batches.on_fresh_loader = self._before_shuffle
         self._counters = self._counters or LoopCounters(self.reference, self._plan.repair)

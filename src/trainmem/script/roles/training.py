@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainmem.observe.compat.fsdp import as_sharded
 from trainmem.observe.discovery import caches
 from trainmem.observe.discovery.access_paths import Scope
 from trainmem.observe.discovery.frames import users_line
@@ -137,8 +138,9 @@ class Repeat(_Training):
 
     def on_line(self, frame: FrameType, line: Line) -> None:
         if self.is_merge_line(line, self._plan.merge_lines):
-            self.graft()
-            self.process.output.put("merge.pt", self.snapshot(self.live()))
+            with as_sharded():
+                self.graft()
+                self.process.output.put("merge.pt", self.snapshot(self.live()))
             self.batches.on_fresh_loader = self._before_shuffle
 
     def _before_shuffle(self) -> None:

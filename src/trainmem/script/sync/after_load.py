@@ -12,7 +12,7 @@ from trainmem.script.events import Read, Synced
 from trainmem.script.plans import ResumingPlan
 from trainmem.script.process.identity import Process
 from trainmem.script.sync.base import SyncPoint
-from trainmem.state.values import map_leaves
+from trainmem.state.values import has_data, local, map_leaves
 
 
 class AfterLoad(SyncPoint):
@@ -70,5 +70,5 @@ class AfterLoad(SyncPoint):
 
 def _copy_on_cpu(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
-        return leaf if leaf.is_meta else leaf.detach().to("cpu", copy=True)
+        return local(leaf).detach().to("cpu", copy=True) if has_data(leaf) else leaf
     return copy.deepcopy(leaf)

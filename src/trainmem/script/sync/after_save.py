@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from trainmem.observe.places import Save
+from trainmem.observe.tracking import files
 from trainmem.observe.tracking.lines import Tracer
 from trainmem.script.events import Holding, SaveFound, StoppedEarly, Synced
 from trainmem.script.plans import InterruptedPlan, TrainingPlan, UndoneSavePlan
@@ -80,8 +81,8 @@ class AfterSave(SyncPoint):
         return False
 
     def _stop_at(self, save: Save) -> NoReturn:
-        files = self.launch.names(save.files)
-        self.process.channel.send(SaveFound(save.point, files, save.location, save.block))
+        names = self.launch.names(save.files)
+        self.process.channel.send(SaveFound(save.point, names, save.location, save.block))
         self.process.channel.halt(StoppedEarly())
 
     def event(self) -> Synced:
@@ -99,19 +100,30 @@ class AfterSave(SyncPoint):
 
     def after_sync(self) -> None:
         self.observer.saves.locating = False
+        if not (self._trigger or self._copied):
+            # It does not wait yet: a later stage of a pipeline gets here only after this pass.
+            self.process.channel.send(Holding())
+            files.subscribe(self.observer.patches, self._before_a_change)
+
+    def _before_a_change(self, operation: files.Operation, path: Path) -> None:
+        if operation != "read" and not self._copied and path.is_relative_to(self.launch.dir):
+            self._wait_for_the_copy()
+
+    def after_first_update(self) -> None:
         if not self._trigger:
-            self._hold()
+            self._wait_for_the_copy()
 
     def _hold(self) -> None:
-        """Wait until the audit has copied the checkpoint. No other rank is involved."""
-        if self._copied:
-            return
-        self._copied = True
-        if self._trigger:
+        if self._trigger and not self._copied:
             self._writers.wait()
-        self.process.channel.send(Holding())
-        while not self.launch.file(COPIED).exists():
+            self.process.channel.send(Holding())
+        self._wait_for_the_copy()
+
+    def _wait_for_the_copy(self) -> None:
+        """The audit copies {dir} once every rank has written its part."""
+        while not (self._copied or self.launch.file(COPIED).exists()):
             time.sleep(0.005)
+        self._copied = True
 
     def at_exit(self) -> None:
         if self._awaiting_save and not self._known and (save := self._writers.save_at_exit()):

@@ -40,6 +40,9 @@ class SyncPoint(ABC):
     def on_update_begun(self, number: int) -> None:  # noqa: B027
         """An optimizer has made the first step of this update."""
 
+    def after_first_update(self) -> None:  # noqa: B027
+        """The first after the sync point."""
+
     def at_exit(self) -> None:  # noqa: B027
         """The script has ended by itself."""
 
