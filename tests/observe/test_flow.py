@@ -54,7 +54,11 @@ def outlook(tmp_path, monkeypatch):
 
         def keep(_):
             live = surveyed()
-            kept["snapshot"] = Snapshot(live.layout, copied(live.read()), kept["at_start"])
+            unmoved = {
+                key for key, now in fingerprint(live).items() if kept["at_start"].get(key) == now
+            }
+            unmoved -= {key for key in unmoved if key.owner.endswith(("model", "optimizer"))}
+            kept["snapshot"] = Snapshot(live.layout, copied(live.read()), kept["at_start"], unmoved)
             raise Arrived
 
         def look(_):

@@ -81,9 +81,9 @@ class Aligned:
         updates = self.baseline.updates + self.reference.sync.point.within_update
         functions = sorted({line.function for sync in syncs for line in sync.lines})
         sites = [site for sync in syncs for site in sync.sites] + self.resume_sites
-        return replace(self.baseline, updates=updates), functions, sites, self._files_to_search()
+        return replace(self.baseline, updates=updates), functions, sites, self.files_to_search()
 
-    def _files_to_search(self) -> list[str]:
+    def files_to_search(self) -> list[str]:
         """The audited save's files, with the small ones in which scripts keep their counters."""
         files = {self.checkpoint / name for name in (*self.files, *self.read)}
         for folder in {file.parent for file in files}:
@@ -216,6 +216,8 @@ def _train(launcher: Launcher, task: Task, after: int) -> Aligned:
         save = replace(save, sites=run.sync.sites)
         run = _reference(launcher, task, "training again, now that its loop is known", save)
         checks.reference(launcher, task.train, task.after, run, run.files)
+    if run.world_size > 1:
+        save = replace(save, after=run.sync.point.update, point=run.sync.point)
     return Aligned(launcher, task, run, save, run.files, (found_late or run.sync).location)
 
 
@@ -226,7 +228,7 @@ def _interrupt(launcher: Launcher, task: Task) -> Aligned:
     cut = launcher.run(Order("training, until the signal", task.train, task.start, plan))
     checks.finished(launcher, task.train, replace(cut, status=None))
     shutil.copytree(launcher.dir, cut.checkpoint, symlinks=True)
-    writes = [write for write in cut.all(SaveFound) if _files(cut.checkpoint, write)]
+    writes = [write for write in cut.all(SaveFound) if written_files(cut.checkpoint, write)]
     if not writes:
         checks.fail(
             "The train command wrote no checkpoint under {dir} after the signal, which was due "
@@ -234,7 +236,7 @@ def _interrupt(launcher: Launcher, task: Task) -> Aligned:
             cut,
         )
     first = min(writes, key=lambda write: (write.point.update, write.point.passes))
-    files = sorted({name for write in writes for name in _files(cut.checkpoint, write)})
+    files = sorted({name for write in writes for name in written_files(cut.checkpoint, write)})
     save = plans.WhichSave(first.point.update, replace(first.point, trigger=None))
     run = _reference(launcher, task, "training, uninterrupted", save)
     if unrepeated := Unrepeated(cut)(run):
@@ -250,7 +252,7 @@ def _interrupt(launcher: Launcher, task: Task) -> Aligned:
     return Aligned(launcher, task, run, save, files, first.location, interrupted=cut)
 
 
-def _files(folder: Path, save: SaveFound) -> list[str]:
+def written_files(folder: Path, save: SaveFound) -> list[str]:
     written = [folder / name for name in save.files]
     paths = [*written, *(file for path in written if path != folder for file in path.rglob("*"))]
     return [str(p.relative_to(folder)) for p in paths if is_checkpoint(p) and not p.is_symlink()]

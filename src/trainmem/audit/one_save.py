@@ -4,7 +4,9 @@ import logging
 from dataclasses import replace
 
 from trainmem.audit.alignment import Aligned, Task, align
+from trainmem.audit.at_the_load import audit_at_the_load
 from trainmem.audit.result import Audit
+from trainmem.audit.running.checks import SavesLast
 from trainmem.audit.running.launcher import Launcher
 from trainmem.audit.running.runs import Run
 from trainmem.audit.verdict import judge
@@ -26,6 +28,10 @@ def audit_save(
         aligned, resumed = align(launcher, task)
     except ReadsAnOlderSave as error:
         return uncompared(error, offset or 0), None, offset or 0
+    except SavesLast as error:
+        if offset is not None:  # in a further audit, which may well find no save to go on from
+            raise
+        return audit_at_the_load(launcher, task, error), None, 0
     notes: list[str] = []
     if offset is None:
         offset, notes = _updates_before(aligned)

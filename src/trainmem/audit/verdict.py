@@ -1,6 +1,7 @@
 """Judge one aligned pair of runs."""
 
 import logging
+import shutil
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +22,7 @@ from trainmem.audit.result import Audit
 from trainmem.audit.running.runs import Run
 from trainmem.audit.wording import notes
 from trainmem.audit.wording.findings import in_words
-from trainmem.script.events import Compared
+from trainmem.script.events import Compared, Recorded
 from trainmem.script.plans import MergeLines, RepeatPlan
 from trainmem.state.divergence import Divergence
 
@@ -31,6 +32,8 @@ log = logging.getLogger(__name__)
 def judge(aligned: Aligned, resumed: Run, offset: int) -> Audit:
     """`offset` is the number of updates before the first of the training run."""
     result = _compared(aligned, resumed, offset)
+    for run in (aligned.reference, resumed):
+        run.drop_pool()  # it has only the weights for the damage, which is now measured
     if not aligned.launcher.options.repair:
         result = _from_two_runs(result, aligned, resumed)
         return with_doubts(result, aligned.reference, resumed, None)
@@ -99,16 +102,23 @@ def _with_repeat(result: Audit, aligned: Aligned, resumed: Run, offset: int) -> 
         reason = "The second training run made no update after a save; save at a fixed update."
         return _without_proof(result, reason)
     aligned.launcher.allow_side_by_side(resumed, aligned.checkpoint)
-    aligned = replace(aligned, details=repeat.folder, merge_lines=in_resume)
+    # Only a run's own resume shares its past, and only the repeat has kept the details.
+    aligned = replace(aligned.with_reference(repeat), details=repeat.folder, merge_lines=in_resume)
     if unrepeated or repeat.sync.point != reference.sync.point:
-        # Only a run's own resume shares its past, and only the repeat has kept the details.
         answer = diagnose_nondeterministic(
-            aligned.with_reference(repeat), repeat, reference.averages
+            aligned, reference.averages, _is_plainly_lost(resumed, repeat)
         )
     else:
-        answer = diagnose_deterministic(aligned, resumed, repeat)
+        answer = diagnose_deterministic(aligned, resumed, reference)
     result = with_latent(_with_answer(result, answer, offset), answer.case, answer.proof, schedules)
     return with_doubts(result, reference, resumed, repeat)
+
+
+def _is_plainly_lost(resumed: Run, repeat: Run) -> bool:
+    """For a large model: does the load lose what the very first step reads?"""
+    is_large = any(event.is_large for event in repeat.all(Recorded))
+    suspects = resumed.suspects(Compared).values()
+    return is_large and any(s.carrier in ("weights", "optimizer") and s.lost for s in suspects)
 
 
 def _with_answer(result: Audit, answer: Answer, offset: int) -> Audit:
@@ -144,7 +154,10 @@ def _repeat(
     unrepeated = Unrepeated(aligned.reference)
 
     def enough(run: Run) -> bool:
-        return not keep_details and unrepeated(run) is not None
+        if keep_details:
+            has_all = 0 < window_of(run) < len(run.updates) and not aligned.launcher.options.impact
+            return has_all and _is_plainly_lost(resumed, run) and unrepeated(run) is not None
+        return unrepeated(run) is not None
 
     other_batches = "data" in BitForBit(aligned.reference).carriers(resumed)
     plan = RepeatPlan(
@@ -154,8 +167,13 @@ def _repeat(
         merge_lines=lines,
         keep_details=keep_details,
         keep_batches=keep_details and other_batches,
+        suspects=list(resumed.suspects(Compared)),
     )
+    if plan.keep_checkpoint:  # its own then serves all later resumes
+        shutil.rmtree(aligned.checkpoint)
     run = aligned.train("training again", plan, enough)
+    if plan.keep_checkpoint:
+        aligned.checkpoint.symlink_to(run.checkpoint)
     return run, unrepeated(run, finished=True)
 
 

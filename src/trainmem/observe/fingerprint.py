@@ -1,5 +1,7 @@
 """Checksums of all of a script's live state, and their comparison."""
 
+from collections.abc import Callable
+
 from trainmem.observe.discovery.live import Live
 from trainmem.state.carriers import Key
 from trainmem.state.checksums import checksums
@@ -7,9 +9,9 @@ from trainmem.state.checksums import checksums
 Fingerprint = dict[Key, str]
 
 
-def fingerprint(live: Live) -> Fingerprint:
+def fingerprint(live: Live, wanted: Callable[[Key], bool] = lambda key: True) -> Fingerprint:
     """It holds no value, and equal states give equal fingerprints in every process."""
-    values = live.read()
+    values = {key: value for key, value in live.read().items() if wanted(key)}
     return dict(zip(values, checksums(list(values.values())), strict=True))
 
 

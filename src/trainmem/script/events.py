@@ -253,6 +253,7 @@ class Recorded(Message):
     """The gradients and weights of this many updates are on the disk."""
 
     updates: int
+    is_large: bool  # so that each run counts
 
 
 @dataclass(frozen=True)

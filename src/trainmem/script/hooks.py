@@ -18,6 +18,7 @@ from trainmem.script.process.guard import Guard
 from trainmem.script.process.imports import ImportReport
 from trainmem.script.process.seeding import seed_torch
 from trainmem.script.sync.after_load import AfterLoad
+from trainmem.script.sync.after_save import AfterSave
 from trainmem.script.watcher import Watcher
 
 _NOT_COMPILED = (
@@ -64,6 +65,10 @@ def _check_destinations(watcher: Watcher, guard: Guard) -> None:
     def check(obj: Any, f: Any, *_: Any, **__: Any) -> None:
         if not watcher.observer.thread.nesting.in_observer:
             guard.check_destination(f)
+            sync_point = watcher.role.sync_point
+            if isinstance(sync_point, AfterSave) and watcher.observer.thread.is_current():
+                with watcher.process.unobserved():
+                    sync_point.on_torch_save(obj, f)
 
     watcher.observer.patches.before(torch, "save", check)
     watcher.observer.patches.replace(torch.serialization, "save", torch.save)

@@ -59,11 +59,12 @@ class RepeatPlan(TrainingPlan):
     merge_lines: MergeLines
     keep_details: bool  # the snapshot at the merge line, and the gradients
     keep_batches: bool
+    suspects: list[str]  # whose values to keep in full
 
 
 @dataclass(frozen=True)
 class InterruptedPlan(TrainingPlan):
-    signal: int  # to send after update `save.after`
+    signal: int | None  # to send after update `save.after`, unless the script ends there
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,7 @@ class Suspect(Message):
     link: BrokenLink | None = None  # for wiring
     users: bool = True  # held by the user's code, not inside a library
     is_variable: bool = False  # and not a module, an optimizer or the like
+    in_scheduler: bool = False
     in_callback: bool = False  # of `Trainer`
     reach: Reach | None = None  # where the rest of the script would act on it
     overwritten: bool = False  # a copy of the weights that the script fills anew

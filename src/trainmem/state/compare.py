@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainmem.state.digests import Digest
 from trainmem.state.values import (
     SCALARS,
     SEQUENCES,
@@ -48,6 +49,8 @@ def identical(first: Any, second: Any) -> bool:
 def _identical(first: Any, second: Any, open_pairs: dict[tuple[int, int], Any]) -> bool:
     if first is second:
         return True
+    if type(first) is Digest or type(second) is Digest:
+        return first.stands_for(second) if type(first) is Digest else second.stands_for(first)
     if isinstance(first, Tensor) or isinstance(second, Tensor):
         return _identical_tensors(first, second)
     if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
@@ -241,6 +244,8 @@ def summary(value: Any) -> str:
     """A value in a few words."""
     if value is ABSENT:
         return "absent"
+    if isinstance(value, Digest):
+        return f"{value.dtype} tensor of shape {value.shape} with other values"
     if isinstance(value, Tensor):
         if any(shard.is_meta for shard in local_shards(value)):
             return f"{_form(value)} on the meta device"

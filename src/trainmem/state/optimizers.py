@@ -178,7 +178,7 @@ class OptimizerAdapter:
         for key, value in values.items():
             if key[:2] == ("optimizer", self.owner) and key.name in self.parameters:
                 parameter = self.parameters[key.name]
-                on_device = any(map(groups[id(parameter)].get, ("fused", "capturable")))
+                on_device = any(map(groups.get(id(parameter), {}).get, ("fused", "capturable")))
                 if key.slot != "step" or on_device:
                     placed[key] = map_leaves(partial(_beside, parameter), value)
         for inner in self.inner:

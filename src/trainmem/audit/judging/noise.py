@@ -116,6 +116,7 @@ class WithinNoise:
     reference: Run  # the one that recorded the gradients
     averages: list[str]
     noise: Noise = field(default_factory=Noise)
+    in_brief: bool = False  # compare only the replayed updates
 
     @property
     def window(self) -> int:
@@ -123,6 +124,8 @@ class WithinNoise:
 
     def adapted(self, plan: RepairPlan) -> RepairPlan:
         averages = sorted(set(map(average_path, self.averages)))
+        if self.in_brief:
+            plan = replace(plan, baseline=replace(plan.baseline, updates=self.window, ends=False))
         return replace(plan, replay=self.window, averages=averages)
 
     def early_stop(self) -> Callable[[Run], bool]:
@@ -147,6 +150,8 @@ class WithinNoise:
             return first
         if late := self._past_the_replay(run):
             return late
+        if self.in_brief:
+            return in_length(self.window, self._replayed(run))
         if self.noise.same_length or len(run.updates) < self.window:
             return in_length(len(self.reference.updates), len(run.updates))
         return None
@@ -170,6 +175,11 @@ class WithinNoise:
         if late := self._past_the_replay(run):
             carriers += carriers_of(late.names)
         return list(dict.fromkeys(carriers))
+
+    def differs_at_once(self, run: Run) -> bool:
+        """In its weights, after a first step with the reference's gradients."""
+        gaps = _gaps(run, 0) if self._replayed(run) else ()
+        return any(gap.carrier == "weights" and gap.distance > gap.slack for gap in gaps)
 
     def largest_gap(self, run: Run, index: int) -> float:
         """At one update, as a part of the tensors' norm."""

@@ -18,14 +18,17 @@ from trainmem.state.divergence import BATCH
 from trainmem.stats.tolerances import ROUNDING, TOO_NOISY
 
 log = logging.getLogger(__name__)
+_BRIEF = 3  # updates, as few as show whether a gap comes again
 
 
 def case_under_noise(
-    aligned: Aligned, repeat: Run, averages: list[str]
+    aligned: Aligned, averages: list[str], *, in_brief: bool = False
 ) -> tuple[Case, WithinNoise]:
-    """`repeat` is the training run whose gradients every resume replays."""
-    judge = WithinNoise(repeat, averages)
+    """Every resume replays the reference's gradients. `in_brief`, none goes past that replay."""
+    judge = WithinNoise(aligned.reference, averages, in_brief=in_brief)
     resumed, second = _two_resumes(aligned, judge, [])
+    if in_brief and not judge.differs_at_once(resumed):
+        return case_under_noise(aligned, averages)
     for run in (resumed, second):
         checks.finished(aligned.launcher, aligned.task.resume, run)
     noise = noise_between(resumed, second, judge.window)
@@ -57,6 +60,9 @@ def case_under_noise(
 
 def _two_resumes(aligned: Aligned, judge: WithinNoise, repairs: list[str]) -> tuple[Run, Run]:
     plan = judge.adapted(aligned.repair_plan(repairs))
+    if judge.in_brief:
+        baseline = replace(plan.baseline, updates=min(_BRIEF, judge.window), ends=False)
+        plan = replace(plan, baseline=baseline, look_in=[])
     order = aligned.resume("resuming, to measure the noise", plan)
     first, second = aligned.launcher.run_all([order, order])
     for run in (first, second):

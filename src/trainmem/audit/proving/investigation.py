@@ -2,7 +2,8 @@
 
 If two training runs agree bit for bit, a complete resume should too, and `diagnose_deterministic`
 looks for the repair that makes it. If they do not, `diagnose_nondeterministic` allows for the
-rounding noise that it measures. `repeat` is always the second of the two training runs.
+rounding noise that it measures. In both, `aligned.reference` is the second training run, which has
+kept what repairs need.
 """
 
 import logging
@@ -41,10 +42,10 @@ class Answer:
         return self.proof.culprits or self.case.unconfirmed()
 
 
-def diagnose_deterministic(aligned: Aligned, resumed: Run, repeat: Run) -> Answer:
-    reference = aligned.reference
+def diagnose_deterministic(aligned: Aligned, resumed: Run, reference: Run) -> Answer:
+    """`reference` is the first training run, from whose checkpoint `resumed` has started."""
     # What differs even between the two training runs, which agree, has no effect: a timer, say.
-    idle = repeat.suspects(Compared)
+    idle = aligned.reference.suspects(Compared)
     case = open_case(aligned, BitForBit(reference), resumed, idle, reference.averages)
     first = case.judge.divergence(resumed)
     assert first is not None
@@ -57,7 +58,7 @@ def diagnose_deterministic(aligned: Aligned, resumed: Run, repeat: Run) -> Answe
 
     # The bits may differ by rounding alone. Compare again, allowing for that.
     log.debug("No lost state explains the other bits, so the runs are compared up to rounding.")
-    noisy_case, judge = case_under_noise(aligned, repeat, reference.averages)
+    noisy_case, judge = case_under_noise(aligned, reference.averages)
     has_noise = judge.noise.largest > 0
     # Search again, unless the first search found nothing and this one would see the same runs.
     search = has_noise or buckets_rebuilt or bool(proof.culprits)
@@ -77,9 +78,12 @@ def diagnose_deterministic(aligned: Aligned, resumed: Run, repeat: Run) -> Answe
     return replace(answer, restored="unknown", reason=reason)
 
 
-def diagnose_nondeterministic(aligned: Aligned, repeat: Run, averages: list[str]) -> Answer:
-    """`averages` name the moving averages of the weights, which are compared too."""
-    case, judge = case_under_noise(aligned, repeat, averages)
+def diagnose_nondeterministic(aligned: Aligned, averages: list[str], in_brief: bool) -> Answer:
+    """`averages` name the moving averages of the weights, which are compared too.
+
+    `in_brief` says that a loss is as good as certain, so that short runs will do to prove it.
+    """
+    case, judge = case_under_noise(aligned, averages, in_brief=in_brief)
     return _answer_under_noise(case, judge, search=True)
 
 

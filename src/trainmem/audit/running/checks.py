@@ -18,6 +18,14 @@ class NoSave(InputError):
     """Training wrote no checkpoint that an update follows."""
 
 
+class SavesLast(NoSave):
+    """Its checkpoint follows its last update."""
+
+    def __init__(self, message: str, update: int) -> None:
+        super().__init__(message)
+        self.update = update
+
+
 def fail(message: str, run: Run, kind: type[InputError] = InputError) -> NoReturn:
     ending = "".join(f"\n  | {line}" for line in run.output.splitlines())
     whose = "Its output" if run.failed_rank is None else f"The output of rank {run.failed_rank}"
@@ -112,11 +120,10 @@ def reference(launcher: Launcher, train: Command, after: int, run: Run, files: l
             run,
             NoSave,
         )
-    fail(
+    raise SavesLast(
         f"{command} made no update after its checkpoint at update {max(saves)}, so there is "
         "nothing to compare; let it save earlier or train for longer.",
-        run,
-        NoSave,
+        max(saves),
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from trainmem.audit.running import processes
+from trainmem.audit.running import disk, processes
 from trainmem.audit.running.runs import Run
 from trainmem.checkpoints.formats import is_checkpoint
 from trainmem.errors import InputError
@@ -21,6 +21,7 @@ from trainmem.script.events import (
     Holding,
     Joined,
     Refused,
+    SaveFound,
     StoppedEarly,
     Synced,
     Update,
@@ -47,11 +48,18 @@ _LEAST_FREE = 2**16  # bytes
 
 
 class Job:
-    def __init__(self, launch: Launch, process: Any, enough: Callable[[Run], bool]) -> None:
+    def __init__(
+        self,
+        launch: Launch,
+        process: Any,
+        enough: Callable[[Run], bool],
+        before_copy: Callable[[Run], None],
+    ) -> None:
         self.launch = launch
         self.process = process
         self.run = Run(launch.out)
         self._enough = enough
+        self._before_copy = before_copy
         self._signalled = isinstance(launch.plan, InterruptedPlan)
         self._read: dict[Path, int] = {}  # bytes of each process's events
         self._ranks: dict[Path, int] = {}
@@ -99,7 +107,7 @@ class Job:
         run = self.run
         if not (stopped := set(run.by_rank(StoppedEarly))):
             return False
-        if not run.first(Synced):
+        if run.first(SaveFound) or not run.first(Synced):
             return not self._signalled or self._is_written(since=0)
         return len(stopped | set(run.by_rank(Exiting))) >= run.world_size
 
@@ -116,7 +124,11 @@ class Job:
             run.add(0, Written(sorted(self._checkpoints(began))))
         elif not run.on_all_ranks(Holding):
             return
-        shutil.copytree(launch.dir, run.checkpoint, symlinks=True)
+        self._before_copy(run)
+        if point and point.trigger:  # its writer does not wait, and may have the next save open
+            shutil.copytree(launch.dir, run.checkpoint, symlinks=True)
+        else:
+            disk.copy_folder(Path(launch.dir), run.checkpoint)
         launch.file(COPIED).touch()
         self._heard = time.monotonic()
 

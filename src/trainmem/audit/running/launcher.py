@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainmem.audit.running import processes, side_by_side
+from trainmem.audit.running import disk, processes, side_by_side
 from trainmem.audit.running.commands import DIR, Command
 from trainmem.audit.running.debug import keep_run
 from trainmem.audit.running.environment import invocation, seed_for
@@ -73,6 +73,7 @@ class Launcher:
         self.width = 1  # how many resumes may run side by side
         self.started = 0
         self.notes: list[str] = []  # that the runs have sent
+        self._has_forecast = False
         self._warm = WarmStart(warm, options, scratch, self.dir)
         (scratch / MADE).mkdir()
 
@@ -109,9 +110,16 @@ class Launcher:
         return runs
 
     def _together(self, orders: Sequence[Order]) -> list[Run]:
+        kept = orders[0].contents if orders[0].contents != self.dir else None
+        times = disk.modification_times(kept)
         with ExitStack() as stack:
             jobs = [self._start(order, index, stack) for index, order in enumerate(orders)]
             self._follow(orders[0], jobs)
+        if disk.modification_times(kept) != times:
+            raise InputError(
+                "A program that the audit cannot watch, such as cp, has written into a checkpoint "
+                "file in place, and so into the audit's copy; have it write anew and rename."
+            )
         first = jobs[0].run
         self._warm.learn(orders[0].command, first)
         if self._warm.in_use and orders[0].resuming and first.failed and not first.first(Synced):
@@ -147,11 +155,16 @@ class Launcher:
             raise InputError(
                 f"The {order.command.role} command cannot start {words[0]!r}: {error.strerror}."
             ) from None
-        job = Job(launch, process, order.enough)
+        job = Job(launch, process, order.enough, self._forecast)
         if self.options.debug:
             stack.callback(keep_run, job.run, Path(self.options.debug))
         stack.callback(job.end)
         return job
+
+    def _forecast(self, run: Run) -> None:
+        if not self._has_forecast:
+            self._has_forecast = True
+            self.announce(disk.forecast(self.dir, run.files, self.options))
 
     def _launch(self, order: Order, folder: Path, stack: ExitStack) -> Launch:
         """Make the run's folder, with its plan and its lifeline."""
@@ -181,4 +194,4 @@ def _refill(folder: Path, contents: Path | None) -> None:
     if contents is None:
         folder.mkdir()
     else:
-        shutil.copytree(contents, folder, symlinks=True)
+        disk.copy_folder(contents, folder)

@@ -1,12 +1,13 @@
 """What one watched run reported, on all of its ranks."""
 
+import shutil
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from trainmem.script.events import Joined, StoppedEarly, Synced, Update, Written
-from trainmem.script.protocol import CHECKPOINT
+from trainmem.script.protocol import CHECKPOINT, POOL
 from trainmem.script.suspect import Suspect
 
 Event = TypeVar("Event")
@@ -78,6 +79,9 @@ class Run:
     @property
     def checkpoint(self) -> Path:
         return Path(self.folder, CHECKPOINT)
+
+    def drop_pool(self) -> None:
+        shutil.rmtree(Path(self.folder, POOL), ignore_errors=True)
 
     @property
     def failed(self) -> bool:

@@ -65,6 +65,8 @@ def _not_restored(audit: Outcome) -> tuple[str, str]:
         answer += f" Not restored: {listed(_IN_WORDS.get(name, name) for name in lost)}."
     if any(culprit.wrong_checkpoint for culprit in audit.culprits):
         return answer, "The resume does not pick the newest checkpoint."
+    if not audit.compared:
+        return answer, f"{_source(audit)}, its state at the load is not that at the save."
     if audit.lost_at is None:
         return answer, f"{_agreement(audit)[0]} But what is lost would act later."
     beyond = " by more than rounding" if audit.noise else ""
@@ -89,6 +91,8 @@ def _agreement(audit: Outcome) -> list[str]:
 def _verdict(audit: Outcome) -> Finding:
     question = "Does the script resume exactly?"
     what = listed(_NAMES.get(name, name) for name in audit.differs if name not in _ENDINGS)
+    if not audit.compared:
+        return Finding(question, "No update could be compared.")
     if audit.verdict == "exact":
         whole = audit.restored == "yes"
         return Finding(question, "Yes: exact." if whole else "In the compared updates: exact.")

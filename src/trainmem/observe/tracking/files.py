@@ -6,7 +6,9 @@ Python raises an audit event before each such call. Libraries that open files na
 import functools
 import os
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,6 +29,17 @@ Operation = Literal[
 ]
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 _subscribers: list[Callable[[Operation, Path], None]] = []
+_untold: set[int] = set()  # threads
+
+
+@contextmanager
+def untold() -> Iterator[None]:
+    """For a subscriber's own work on files."""
+    _untold.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        _untold.discard(threading.get_ident())
 
 
 def subscribe(patches: Patches, subscriber: Callable[[Operation, Path], None]) -> None:
@@ -39,7 +52,7 @@ def subscribe(patches: Patches, subscriber: Callable[[Operation, Path], None]) -
 @functools.cache  # an audit hook cannot be removed, so there is one for the life of the process
 def _add_audit_hook() -> None:
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in _HANDLERS and _subscribers:
+        if event in _HANDLERS and _subscribers and threading.get_ident() not in _untold:
             _HANDLERS[event](*arguments)
 
     sys.addaudithook(hook)

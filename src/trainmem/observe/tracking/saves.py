@@ -31,6 +31,11 @@ class SaveTracker:
         earlier = [path for path, update in self._touched.items() if update < count]
         return SavePoint(count, self._updates.passes, bool(self._checkpoints(earlier)))
 
+    @property
+    def has_written(self) -> bool:
+        """Anything, since the last training pass."""
+        return bool(self._touched)
+
     def on_write(self, path: Path) -> None:
         if self._thread.is_current():
             self._touched.setdefault(path, self._updates.count)

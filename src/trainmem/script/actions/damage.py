@@ -13,14 +13,15 @@ from trainmem.observe.discovery.kinds import is_plain
 from trainmem.observe.tracking.records import UpdateRecord
 from trainmem.script.events import DamageMeasured
 from trainmem.script.process.identity import Process
-from trainmem.script.process.store import Store
+from trainmem.script.process.store import SMALL, Store, size_of
 from trainmem.state import distances
 from trainmem.state.compare import distance
 from trainmem.state.in_place import write_into
+from trainmem.state.storage import Place
 from trainmem.state.values import copied, local, tensors
 
 _ORDINARY = 5  # the size of an ordinary update is the median over the reference's first updates
-_LARGE = 2**28  # bytes of weights, beyond which fewer snapshots are kept
+_MOST_OUTPUTS = 2**22  # numbers of a prediction that are compared, in whole rows
 _LAST_OPERATIONS = 30  # of the loss, among which to look for a softmax
 
 
@@ -37,7 +38,7 @@ class WeightSnapshots:
 
     def begin(self, module: nn.Module | None, inputs: Any) -> None:
         self._model = module
-        self._inputs = copied(inputs) if is_plain(inputs) else None
+        self._inputs = Place("cpu").copy(inputs) if is_plain(inputs) else None
 
     def see_loss(self, loss: Any) -> None:
         """Outputs are logits if a softmax or a likelihood is among the loss's last operations."""
@@ -54,10 +55,11 @@ class WeightSnapshots:
             # pieces has no one call that gives the predictions.
             if models != [self._model] or self.process.world_size > 1:
                 self._model = None
-            trained = [p for model in models for p in model.parameters()]
-            self._weights = list({id(p): p for p in trained}.values()) or record.tensors()[0]
+            self._weights = record.tensors()[0]
+            if not set(map(id, self._weights)) & {id(p) for m in models for p in m.parameters()}:
+                self._model = None  # it computes with copies of the weights that are stepped
             self._buffers = [(m, n) for m in models for n, _ in m.named_buffers()]
-        large = sum(local(weight).nbytes for weight in self._weights) > _LARGE
+        large = size_of(self._weights) > SMALL
         usual = number <= _ORDINARY or number.bit_count() == 1
         if number == last or (number <= 2 if large else usual):
             self.keep(number)
@@ -66,13 +68,20 @@ class WeightSnapshots:
         return [*self._weights, *(module.get_buffer(name) for module, name in self._buffers)]
 
     def keep(self, number: int) -> None:
-        self.process.output.put(f"weights-{number}.pt", self._tensors())
+        self.process.output.put(f"weights-{number}.pt", self._tensors(), pooled_as="weights")
 
     def keep_inputs(self) -> None:
         self.process.output.put("inputs.pt", self._inputs)
 
-    def damage(self, reference: Store) -> DamageMeasured:
+    def report_damage(self, reference: Store, updates: int) -> None:
         """Overwrites the model, so it is the last thing that the process does."""
+        try:
+            self.keep(updates)
+            self.process.channel.send(self._damage(reference))
+        except Exception as error:  # the verdict does not depend on this figure
+            self.process.channel.note(f"The distance between the runs was not measured: {error!r}")
+
+    def _damage(self, reference: Store) -> DamageMeasured:
         resumed = self.process.output
         numbers = _numbers(reference)
         inputs = reference.get("inputs.pt")
@@ -96,7 +105,10 @@ class WeightSnapshots:
         self, first: tuple[Store, int], second: tuple[Store, int], inputs: Any
     ) -> dict[str, float | None]:
         """The squares of the ranks' distances in weights add up to that of the whole model."""
-        pair = [store.get(f"weights-{number}.pt") for store, number in (first, second)]
+        pair = [
+            store.get(f"weights-{number}.pt", pooled_as="weights")
+            for store, number in (first, second)
+        ]
         shapes = [local(tensor).shape for tensor in self._tensors()]
         if any([tensor.shape for tensor in snapshot] != shapes for snapshot in pair):
             return {"weights": None, "predictions": None}
@@ -137,7 +149,9 @@ class WeightSnapshots:
         # Beyond (batch, position, class) the classes' axis is anyone's guess.
         if not floats or (self.classifies and floats[0].ndim not in (2, 3)):
             return None
-        return distances.widened(floats[0].reshape(-1, 1) if floats[0].ndim == 1 else floats[0])
+        # On the CPU: a device has no room for several float64 copies of a batch's logits.
+        rows = floats[0].reshape(-1, floats[0].shape[-1] if floats[0].ndim > 1 else 1)
+        return rows[: max(1, _MOST_OUTPUTS // rows.shape[1])].cpu().double()
 
 
 def _numbers(store: Store) -> list[int]:

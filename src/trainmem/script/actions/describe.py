@@ -22,9 +22,11 @@ from trainmem.script.suspect import BATCH_IN_HAND, BrokenLink, Form, Suspect
 from trainmem.state.carriers import WIRING, Key
 from trainmem.state.checksums import checksum
 from trainmem.state.compare import ABSENT, Difference, difference, identical, summary
-from trainmem.state.values import tensors
+from trainmem.state.digests import Digest
+from trainmem.state.values import has_data, leaves
 
 _EXAMPLES = 64  # values of one suspect, among which the one to show is chosen
+_ELEMENTS = 2**16  # of each
 _STEPPED = ("optimizer", "schedule")
 _SLOT_NAMES = {"exp_avg": "moments", "momentum_buffer": "momentum"}
 _LINKS: dict[str, BrokenLink] = {
@@ -82,11 +84,12 @@ def described(
         form=_form(right),
         link=link,
         users=variable.users if variable else True,
-        constant=at_start is not None and at_start == checksum(right),
+        constant=at_start is not None and key in snapshot.unmoved,
         reset=at_start is not None and at_start == checksum(resumed),
         absent=resumed is ABSENT,
         parts=list(dict.fromkeys(map(optimizer_part, keys))) if key.carrier in _STEPPED else [],
         in_callback=len(access_path) > 2 and is_trainer_callback(live.scope.get(access_path[:-1])),
+        in_scheduler=any(entry.path == key.owner for entry in live.layout.of_kind("scheduler")),
         is_variable=variable is not None,
         bookkeeping=all(_is_bookkeeping(key, live) for key in keys),
     )
@@ -103,13 +106,20 @@ def optimizer_part(key: Key) -> str:
     return "" if key.name else key.slot
 
 
+def arrays_in(value: Any) -> list[Any]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor | Digest)]
+
+
 def _flushed(right: Any, resumed: Any) -> Any:
     """The flat indices at which a value has become 0. That is what does the harm in a cast."""
     if not (type(right) is type(resumed) is Tensor and right.shape == resumed.shape):
         return ()
     if right.layout is not torch.strided or not (right.is_floating_point() and right.ndim):
         return ()
-    return ((resumed.cpu() == 0) & (right.cpu() != 0)).flatten().nonzero()[:, 0]
+    if not (has_data(right) and has_data(resumed)):
+        return ()
+    before, after = (side.reshape(-1)[:_ELEMENTS].cpu() for side in (right, resumed))
+    return ((after == 0) & (before != 0)).nonzero()[:, 0]
 
 
 def _example(key: Key, right: Any, resumed: Any, flushed: Any) -> Difference:
@@ -167,7 +177,7 @@ def _path_of_all(keys: list[Key], live: Live) -> str:
 
 def _what(keys: list[Key], live: Live, values: Mapping[Key, Any]) -> str:
     carrier, owner = keys[0][:2]
-    count = sum(len(tensors(values.get(key))) for key in keys)
+    count = sum(len(arrays_in(values.get(key))) for key in keys)
     size = f", {counted(count, 'tensor')}" if count else ""
     if owner in live.variables:
         return f"a copy of the weights{size}" if carrier == "average" else "a variable"
@@ -195,8 +205,8 @@ def _what(keys: list[Key], live: Live, values: Mapping[Key, Any]) -> str:
 def _form(value: Any) -> Form:
     if isinstance(value, int | np.integer):
         return "count"
-    if isinstance(value, Tensor | np.ndarray):
-        return "array" if value.ndim else "number"
+    if isinstance(value, Tensor | np.ndarray | Digest):
+        return "array" if value.shape else "number"
     if isinstance(value, float | np.floating):
         return "number"
     return "text" if isinstance(value, str | bytes) else "collection"

@@ -15,14 +15,16 @@ _STEPS_AHEAD = 1000  # some hundredths of a second
 
 
 class OptimizerWatch:
-    def __init__(self, process: Process, live: Live) -> None:
+    def __init__(self, process: Process, live: Live, *, settling: bool = True) -> None:
+        """`settling` is False if no optimizer differs, so that none has to be looked at."""
+        self._updates = _SETTLING if settling else 0
         self._channel = process.channel
         self._optimizers = live.of_kind("optimizer")
         self._schedulers = live.of_kind("scheduler")
 
     def after_update(self, number: int) -> None:
         """What a step overwrites, such as a scratch buffer or a rate set by hand, is equal now."""
-        if number > _SETTLING:
+        if number > self._updates or not self._optimizers:
             return
         by_part = defaultdict(list)
         for path, optimizer in self._optimizers.items():

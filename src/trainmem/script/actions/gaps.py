@@ -2,6 +2,7 @@
 
 import base64
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,32 @@ from torch import Tensor
 
 from trainmem.script.events import Replayed
 from trainmem.script.protocol import SKETCH
-from trainmem.state.compare import identical
+from trainmem.state.checksums import tensor_checksum
 from trainmem.state.sketches import sketch
 from trainmem.state.values import local
 from trainmem.stats import tolerances
+
+_SMALLEST = 1e-60  # squared gap
+_SMALL = 2**16  # elements
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What is kept of a large weight."""
+
+    shape: torch.Size
+    checksum: int
+    norm: float
+    sketch: np.ndarray
+
+    @classmethod
+    def of(cls, weight: Tensor) -> "Outline":
+        flat = _flat(weight)
+        return cls(local(weight).shape, tensor_checksum(weight), _norm(flat), sketch(flat, SKETCH))
+
+
+def _norm(flat: Tensor) -> float:
+    return float(torch.linalg.vector_norm(flat))
 
 
 class Gap:
@@ -33,23 +56,47 @@ class Gap:
             self.squares = math.inf
         for tensor, right in zip(live, recorded, strict=False):
             self._count += 1
-            if tensor is not None and right is not None and local(tensor).shape == right.shape:
+            if tensor is None or right is None or local(tensor).shape != right.shape:
+                present = [side for side in (tensor, right) if side is not None]
+                if any(isinstance(s, Outline) or local(s).to_dense().any() for s in present):
+                    self.squares = math.inf
+            elif isinstance(right, Outline):
+                self._add_outlined(tensor, right)
+            else:
                 self._add_pair(tensor, right)
-            elif any(local(side).to_dense().any() for side in (tensor, right) if side is not None):
-                self.squares = math.inf
         return self
 
     def _add_pair(self, tensor: Tensor, right: Tensor) -> None:
         reference = _flat(right)
-        if right.is_floating_point():
-            size = float(reference.nan_to_num(0, 0, 0).square().sum())
-            self.size += size
-            self.slack += size * self._roundings(right) ** 2
-        if not identical(right, tensor):
-            flat = _flat(tensor)
-            gap = (flat - reference).masked_fill_(flat.isclose(reference, 0, 0, equal_nan=True), 0)
-            self.squares += float(gap.square().sum().nan_to_num(math.inf, math.inf))
-            self.sketch += sketch(gap.nan_to_num(0, 0, 0), SKETCH, seed=self._count)
+        gap = _flat(tensor) - reference
+        size = _norm(reference)
+        distance = _norm(gap)
+        if not math.isfinite(distance):
+            if self.carrier == "gradients" and not (
+                math.isfinite(size) or _flat(tensor).isfinite().all()
+            ):
+                return  # both have overflowed, so a scaler skips this update
+            gap.masked_fill_(_flat(tensor).isclose(reference, 0, 0, equal_nan=True), 0)
+            size = _norm(reference.nan_to_num(0, 0, 0))
+            distance = _norm(gap.nan_to_num(math.inf, math.inf, math.inf))
+            gap.nan_to_num_(0, 0, 0)
+        self._add_size(size, tensor)
+        if distance:
+            self.squares += distance**2
+            self.sketch += sketch(gap, SKETCH, seed=self._count)
+
+    def _add_outlined(self, tensor: Tensor, right: "Outline") -> None:
+        self._add_size(right.norm, tensor)
+        if tensor_checksum(tensor) != right.checksum:
+            gap = np.nan_to_num(Outline.of(tensor).sketch - right.sketch)
+            # A few last bits may vanish in a sketch, but they are a gap all the same.
+            self.squares += max(float(gap @ gap), _SMALLEST)
+            self.sketch += gap
+
+    def _add_size(self, norm: float, tensor: Tensor) -> None:
+        if tensor.is_floating_point():
+            self.size += norm**2
+            self.slack += (norm * self._roundings(local(tensor))) ** 2
 
     def _roundings(self, tensor: Tensor) -> float:
         """The relative gap of a few last bits in a weight, or of a sum taken in another order."""
@@ -73,4 +120,9 @@ def replayed(gaps: list[Gap]) -> Replayed:
 
 def _flat(tensor: Tensor) -> Tensor:
     dense = local(tensor).detach().to_dense().cpu()
-    return (torch.view_as_real(dense) if dense.is_complex() else dense).double().reshape(-1)
+    real = torch.view_as_real(dense) if dense.is_complex() else dense
+    # The difference of two near numbers is exact in their own precision. Small ones get more room.
+    is_small = real.numel() <= _SMALL or not real.is_floating_point()
+    return real.to(
+        torch.float64 if is_small else torch.promote_types(real.dtype, torch.float32)
+    ).reshape(-1)

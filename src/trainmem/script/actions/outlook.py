@@ -24,7 +24,6 @@ from trainmem.script.process.channel import Channel
 from trainmem.script.process.store import Snapshot
 from trainmem.script.suspect import BATCH_IN_HAND, Suspect
 from trainmem.state.carriers import Key
-from trainmem.state.checksums import checksum
 from trainmem.state.compare import relative_distance
 from trainmem.stats.tolerances import ROUNDING
 
@@ -43,18 +42,11 @@ class Outlook:
         self._channel = channel
         self._log = channel.log
         self._values = live.read()
-        self._unmoved = {
-            key
-            for key, value in snapshot.values.items()
-            if self._may_stand_still(key) and snapshot.at_start.get(key) == checksum(value)
-        }
+        self._unmoved = snapshot.unmoved
 
     @property
     def _grown(self) -> list[str]:
         return [f"{owner}.{name}" for owner, name in self._live.layout.grown]
-
-    def _may_stand_still(self, key: Key) -> bool:
-        return key.carrier in ("rng", "average") or key.owner in self._live.variables
 
     def _future(self) -> Future:
         unmoved = {key.owner for key in self._unmoved}

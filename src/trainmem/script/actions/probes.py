@@ -1,5 +1,6 @@
 """One lost value, matched against each entry of the checkpoint: by value, and not by name."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,10 +15,12 @@ from trainmem.script.process.store import Snapshot
 from trainmem.script.suspect import Lost
 from trainmem.state.carriers import Key
 from trainmem.state.compare import ABSENT, dtype_name, identical, relative_distance, summary
+from trainmem.state.digests import Digest
 from trainmem.state.values import SEQUENCES, inner_tensors, leaves, local, tensors
 from trainmem.stats.tolerances import NEARLY_RIGHT
 
 NamedNumbers = set[tuple[str, Any]]  # the last word of each number's name, with its value
+_GLANCE = 1024  # elements, which nearly always show that a tensor is not constant
 _BY_CHANCE_DIGITS = 7  # a number with no more may be a setting or a counter
 _BY_CHANCE_ITEMS = 3  # likewise for a short list, such as betas or a shape
 
@@ -35,7 +38,7 @@ class Probe:
 
     @property
     def size(self) -> int:
-        return self.right.numel() if isinstance(self.right, Tensor) else 1
+        return math.prod(self.right.shape) if isinstance(self.right, Tensor | Digest) else 1
 
     def see(self, path: str, entry: Any, numbers: NamedNumbers) -> None:
         related = self._is_related(path)
@@ -51,7 +54,7 @@ class Probe:
                 self.has_part |= not is_another
         elif _is_cast(entry, self.right) and (related or is_distinctive(entry)):
             self.cast = dtype_name(entry)
-        elif isinstance(entry, Tensor | np.ndarray) and not isinstance(self.right, Tensor):
+        elif isinstance(entry, Tensor | np.ndarray) and not isinstance(self.right, Tensor | Digest):
             self.has_part |= any(identical(entry, leaf) for leaf in leaves(self.right))
         elif related and isinstance(entry, int | float) and isinstance(self.right, int | float):
             self.has_part = True  # a counter may be saved before it is raised
@@ -117,9 +120,10 @@ class Probe:
         is_weight = self.key.carrier == "weights" and not self.cast
         if is_weight or not (isinstance(resumed, Tensor) and is_distinctive(resumed)):
             return 0
-        weights = tensors([v for key, v in snapshot.values.items() if key.carrier == "weights"])
+        weights = [value for key, value in snapshot.values.items() if key.carrier == "weights"]
         fitting = (weight for weight in weights if weight.shape == local(resumed).shape)
-        return sum(identical(weight.to(resumed.dtype), resumed) for weight in fitting)
+        alike = (w.to(resumed.dtype) if isinstance(w, Tensor) else w for w in fitting)
+        return sum(identical(weight, resumed) for weight in alike)
 
 
 def named_numbers(snapshot: Snapshot) -> NamedNumbers:
@@ -134,11 +138,13 @@ def is_packed(value: Any) -> bool:
 
 def is_distinctive(value: Any) -> bool:
     """Would an equal value in the file be more than chance? Counters and zeros are everywhere."""
+    if isinstance(value, Digest):
+        return True
     if isinstance(value, Tensor | np.ndarray):
         flat: Any = (local(value).to_dense() if isinstance(value, Tensor) else value).reshape(-1)
         if len(flat) == 1:
             return is_distinctive(flat.tolist()[0])
-        return bool((flat != flat[:1]).any())
+        return bool((flat[:_GLANCE] != flat[:1]).any() or (flat != flat[:1]).any())
     if isinstance(value, (Mapping, *SEQUENCES)):
         items = list(leaves(value))
         return len(items) > _BY_CHANCE_ITEMS or any(map(is_distinctive, items))

@@ -14,6 +14,8 @@ from trainmem.script.process.store import Snapshot
 from trainmem.script.suspect import BATCH_IN_HAND, Suspect
 from trainmem.state.carriers import WIRING, Key
 from trainmem.state.compare import differing
+from trainmem.state.digests import Digest
+from trainmem.state.values import leaves
 
 # Wiring is repaired first, from the outside in, since it decides which objects the rest is about.
 _LINKS, _INNER_WIRING, _VALUES = range(3)
@@ -74,6 +76,8 @@ def repair(
 
 def _write(live: Live, keys: list[Key], snapshot: Snapshot) -> str:
     """Returns the error, if the reference's values do not fit here."""
+    if any(isinstance(leaf, Digest) for key in keys for leaf in leaves(snapshot.values.get(key))):
+        return "It did not differ in the first resume, so only its checksum was kept."
     try:
         live.write(keys, snapshot.values)
     except (RuntimeError, LookupError, AttributeError, TypeError, ValueError) as error:

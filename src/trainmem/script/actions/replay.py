@@ -16,18 +16,19 @@ from trainmem.observe.compat.pytorch import is_capturing
 from trainmem.observe.frameworks import only_creates_slots
 from trainmem.observe.tracking.averages import Averages
 from trainmem.observe.tracking.records import UpdateRecord
-from trainmem.script.actions.gaps import Gap, replayed
+from trainmem.script.actions.gaps import Gap, Outline, replayed
 from trainmem.script.events import Recorded
 from trainmem.script.plans import RepairPlan
 from trainmem.script.process.identity import Process
-from trainmem.state.compare import identical
+from trainmem.script.process.store import SMALL, size_of
 from trainmem.state.divergence import average_path
 from trainmem.state.in_place import write_into
 from trainmem.state.optimizers import held_parameters
 from trainmem.state.values import local
 
 # What the reference keeps for the replay, on each rank. The result says how many updates that was.
-MOST_BYTES = 2**30
+_TIMES_THE_STATE = 2.4  # of the weights and the optimizer: seven updates' gradients, with Adam
+_LEAST_BYTES = 2**25  # so that a small model gets many updates
 LEAST_UPDATES = 3  # whatever they take: a gap must be able to come again
 MOST_UPDATES = 200
 
@@ -95,18 +96,24 @@ class ReplayRecorder(Replay):
     """In the training run: keeps what a resume will replay, until the disk budget is spent."""
 
     _bytes = 0
+    optimizer_bytes = 0  # of its state, set at the sync point
 
     def on_gradients(self, name: str, parameters: list[Tensor], gradients: list[Any]) -> None:
-        self._bytes += self.process.output.put(name, gradients)
+        self._bytes += self.process.output.put(name, gradients, pooled_as=name)
 
     def on_update(
         self, number: int, weights: list[Tensor], buffers: list[Tensor], averages: dict[str, Any]
     ) -> None:
         by_path = {average_path(name): values for name, values in reversed(averages.items())}
-        self._bytes += self.process.output.put(f"update-{number}.pt", (weights, buffers, by_path))
-        spent = self._bytes > MOST_BYTES and number >= LEAST_UPDATES
-        self.active = number < MOST_UPDATES and not spent
-        self.process.channel.send(Recorded(number))
+        is_large = size_of(weights) > SMALL
+        # Equal gradients give equal weights unless the step is noisy, which a sketch shows too.
+        kept = [Outline.of(weight) for weight in weights] if is_large else weights
+        name = f"update-{number}.pt"
+        self._bytes += self.process.output.put(name, (kept, buffers, by_path), pooled_as=name)
+        budget = max(_LEAST_BYTES, _TIMES_THE_STATE * (self.optimizer_bytes + size_of(weights)))
+        has_room = self._bytes / number * (number + 1) <= budget or number < LEAST_UPDATES
+        self.active = number < MOST_UPDATES and has_room
+        self.process.channel.send(Recorded(number, is_large))
 
 
 class Replayer(Replay):
@@ -118,7 +125,7 @@ class Replayer(Replay):
         self._gradients = Gap("gradients")
 
     def _recorded(self, name: str) -> Any:
-        return self.process.store(self._plan.details).get(name)
+        return self.process.store(self._plan.details).get(name, pooled_as=name)
 
     def on_gradients(self, name: str, parameters: list[Tensor], gradients: list[Any]) -> None:
         recorded = self._recorded(name) or []
@@ -161,5 +168,5 @@ def _close_average(copies: list[list[Tensor]], recorded: list[Tensor]) -> Gap:
 def _overwrite(live: list[Tensor], recorded: list[Tensor]) -> None:
     if [local(tensor).shape for tensor in live] == [tensor.shape for tensor in recorded]:
         for tensor, value in zip(live, recorded, strict=True):
-            if not identical(value, tensor):
+            if isinstance(value, Tensor):
                 write_into(tensor, value)

@@ -10,7 +10,7 @@ from torch import Tensor
 from trainmem.errors import InputError
 from trainmem.observe.discovery.live import Live, global_adapters
 from trainmem.observe.places import Location
-from trainmem.script.actions.describe import resumed_value
+from trainmem.script.actions.describe import arrays_in, resumed_value
 from trainmem.script.actions.probes import Probe, is_distinctive, is_packed, named_numbers
 from trainmem.script.process.store import Snapshot
 from trainmem.script.suspect import Lost
@@ -115,7 +115,7 @@ def _probes(
         if (right := snapshot.values.get(key, ABSENT)) is ABSENT:
             continue
         resumed = resumed_value(key, live, right, values)
-        rights = tensors(right)
+        rights = arrays_in(right)
         others = tensors(resumed)
         if any(map(is_packed, [*rights, *others])):
             continue

@@ -64,7 +64,7 @@ class SaveUndoer:
         self._frame = frame
         self._calls_seen = self._module_calls
         self.wrote = False
-        self._before = Snapshot(live.layout, _on_cpu(live.read()), {})
+        self._before = Snapshot(live.layout, _on_cpu(live.read()))
 
     def _excuse_evaluation(self, before: Snapshot) -> None:
         self._calls_seen = self._module_calls

@@ -4,6 +4,7 @@ import builtins
 import io
 import json
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ class Guard:
     def __init__(self, launch: Launch, channel: Channel) -> None:
         self._channel = channel
         self._knows_dir = launch.knows_dir
+        self._dir = Path(launch.dir)
         self._scratch = Path(launch.scratch)
         # What any run of this audit has made outside scratch is not the user's.
         self._made = self._scratch / MADE / f"{HOST}.jsonl"
@@ -48,6 +50,8 @@ class Guard:
             )
 
     def _on_file(self, operation: files.Operation, path: Path) -> None:
+        if operation in ("write", "truncate") and path.is_relative_to(self._dir):
+            _part_from_its_links(path)
         if operation == "write":
             if not os.path.lexists(path) and self._is_users(path):
                 with self._made.open("a") as file:
@@ -70,3 +74,11 @@ class Guard:
         if "__pycache__" in path.parts or any(map(path.is_relative_to, (self._scratch, *_SYSTEM))):
             return False
         return not any(map(path.is_relative_to, made_outside(self._scratch)))
+
+
+def _part_from_its_links(path: Path) -> None:
+    """The audit's copy of a large checkpoint is a hard link to this very file."""
+    if path.is_file() and path.stat().st_nlink > 1:
+        with files.untold():
+            shutil.copy2(path, apart := path.with_name(f".{path.name}.{os.getpid()}"))
+            apart.replace(path)

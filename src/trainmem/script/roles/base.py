@@ -45,7 +45,9 @@ class Role:
     @cached_property
     def reference(self) -> Snapshot:
         # Not loaded at start-up: it may name the script's own classes.
-        return self.reference_store.get("state.pt")
+        snapshot = self.reference_store.get_snapshot("state.pt")
+        assert snapshot
+        return snapshot
 
     def live(self) -> Live:
         """This process's state, along the reference's layout."""

@@ -62,7 +62,9 @@ class _Resuming(Role):
             suspects = [replace(suspect, lost=lost.get(suspect.name)) for suspect in suspects]
             self.send(Untested(outlook.untested(keys)))
         self.send(Compared(suspects))
-        self.optimizers = OptimizerWatch(self.process, live)
+        self.optimizers = OptimizerWatch(
+            self.process, live, settling=any(s.parts for s in suspects)
+        )
         owners = [suspect.owner for suspect in suspects if suspect.carrier == "rng"]
         self._generators = {owner: live.adapters[owner][0] for owner in owners}
         self._states_at_sync = self._generator_states()
@@ -100,10 +102,9 @@ class Resume(_Resuming):
         self._weights.see_update(number, record, self._plan.baseline.updates)
 
     def finish(self, updates: int) -> None:
-        self._weights.keep(updates)
         if self.optimizers:
             self.optimizers.run_ahead()
-        self.send(self._weights.damage(self.reference_store))
+        self._weights.report_damage(self.reference_store, updates)
 
 
 class Choice(_Resuming):
@@ -142,7 +143,9 @@ class Repair(_Resuming):
         if not self._plan.repair:
             return
         at_merge = self.is_merge_line(line, self._plan.merge_lines)
-        if at_merge and (snapshot := self._details("merge.pt")):
+        if at_merge and (
+            snapshot := self.process.store(self._plan.details).get_snapshot("merge.pt")
+        ):
             with as_sharded():
                 self.send(Repaired(self._repair(live := self.live(), snapshot)))
                 variables = {k: v for k, v in snapshot.values.items() if k.owner in live.variables}

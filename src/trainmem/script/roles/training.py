@@ -1,5 +1,6 @@
 """The roles of runs that train from the start."""
 
+import functools
 import os
 from pathlib import Path
 from types import FrameType
@@ -12,7 +13,7 @@ from trainmem.observe.compat.fsdp import as_sharded
 from trainmem.observe.discovery import caches
 from trainmem.observe.discovery.access_paths import Scope
 from trainmem.observe.discovery.frames import users_line
-from trainmem.observe.discovery.layout import survey
+from trainmem.observe.discovery.layout import Layout, survey
 from trainmem.observe.discovery.live import Live, surveyed
 from trainmem.observe.fingerprint import Fingerprint, fingerprint
 from trainmem.observe.frameworks import rebuilds_buckets
@@ -30,13 +31,19 @@ from trainmem.script.actions.replay import ReplayRecorder
 from trainmem.script.actions.undo_save import SaveUndoer
 from trainmem.script.events import Compared, Kept, SaveFound
 from trainmem.script.process.identity import Process
-from trainmem.script.process.store import Snapshot
+from trainmem.script.process.store import Snapshot, size_of
 from trainmem.script.roles.base import Role
 from trainmem.script.sync.after_save import AfterSave
-from trainmem.state.checksums import checksum
+from trainmem.state.carriers import WIRING, Key
+from trainmem.state.checksums import checksums
 
 # What rounding noise reaches, and what does not move between a save and the next forward pass.
 _GRAFTED = ("weights", "buffers", "optimizer", "average", "scaler")
+
+
+def _may_stand_still(key: Key) -> bool:
+    """Is it worth knowing whether it has moved since training began?"""
+    return key.carrier in ("rng", "average", "other")
 
 
 class _Training(Role):
@@ -54,29 +61,41 @@ class _Training(Role):
 
     def at_start(self) -> None:
         live = surveyed()
-        self._at_start = fingerprint(live)
+        self._at_start = fingerprint(live, _may_stand_still)
         self._shapes_at_start = caches.unsaved_shapes(live)
 
     def graft(self) -> None:
         """Go on from an interrupted run's state, which noise has made differ from this run's."""
-        if self._graft_from and (snapshot := self.process.store(self._graft_from).get("state.pt")):
+        if self._graft_from and (
+            snapshot := self.process.store(self._graft_from).get_snapshot("state.pt")
+        ):
             keys = [key for key in snapshot.values if key.carrier in _GRAFTED]
             names = {suspect_of(key, snapshot.layout) for key in keys}
             repair(Live(snapshot.layout, Scope()), snapshot, names)
 
     def snapshot(self, live: Live) -> Snapshot:
-        return Snapshot(live.layout, live.read(), self._at_start)
+        values = live.read()
+        keys = [key for key in values if _may_stand_still(key)]
+        now = zip(keys, checksums([values[key] for key in keys]), strict=True)
+        unmoved = {key for key, value in now if self._at_start.get(key) == value}
+        return Snapshot(live.layout, values, self._at_start, unmoved)
+
+    def keeps_in_full(self, key: Key, layout: Layout) -> bool:
+        """Does a later run need the value itself, and not only its digest?"""
+        return False
+
+    def put(self, name: str, snapshot: Snapshot) -> None:
+        in_full = functools.partial(self.keeps_in_full, layout=snapshot.layout)
+        self.process.output.put_snapshot(name, snapshot, in_full)
 
     def keep(self, live: Live) -> None:
         snapshot = self.snapshot(live)
-        self.process.output.put("state.pt", snapshot)
+        self.put("state.pt", snapshot)
         self.process.output.put("averages.pt", self.averages.access_paths)
         self.optimizers = OptimizerWatch(self.process, live)
         source = self.feeding_loader(live) or source_of_batch(live)
-        draws = any(
-            key.owner in ("random", "numpy.random") and checksum(value) != self._at_start[key]
-            for key, value in snapshot.values.items()
-        )
+        moved = snapshot.values.keys() - snapshot.unmoved
+        draws = any(key.owner in ("random", "numpy.random") for key in moved)
         rebuilds = rebuilds_buckets(live.of_kind("module").values())
         self.send(Kept(source, draws, live.layout.passed_over, rebuilds))
         for entry in live.layout.entries:
@@ -140,8 +159,20 @@ class Repeat(_Training):
         if self.is_merge_line(line, self._plan.merge_lines):
             with as_sharded():
                 self.graft()
-                self.process.output.put("merge.pt", self.snapshot(self.live()))
+                self.put("merge.pt", self.snapshot(self.live()))
             self.batches.on_fresh_loader = self._before_shuffle
+
+    def keeps_in_full(self, key: Key, layout: Layout) -> bool:
+        carriers = {name.partition(":")[0] for name in self._plan.suspects}
+        if WIRING in carriers:  # once a link is mended, other values may turn out to differ
+            return True
+        # The average shows whether it has become the weights.
+        is_evidence = key.carrier == "average" and "weights" in carriers
+        return (
+            is_evidence
+            or key.owner in layout.batch
+            or suspect_of(key, layout) in self._plan.suspects
+        )
 
     def _before_shuffle(self) -> None:
         self.process.output.put("shuffle.pt", torch.get_rng_state())
@@ -152,8 +183,10 @@ class Repeat(_Training):
         live = self.live()
         self.track_like_the_reference(live)
         self.send(Compared(compare(live, self.reference)))
-        if self._plan.keep_details:
+        if isinstance(self.replay, ReplayRecorder):
             self.keep(live)
+            slots = [value for key, value in live.read().items() if key.carrier == "optimizer"]
+            self.replay.optimizer_bytes = size_of(slots)
             if self.process.launch.options.impact:
                 self.draws = DrawKeeper(self.process.output)
         if self.batches.needed:
@@ -170,12 +203,16 @@ class Interrupted(_Training):
         self._signalled = False
         self._kept_at: SavePoint | None = None
 
+    def keeps_in_full(self, key: Key, layout: Layout) -> bool:
+        return bool(self._plan.signal) and key.carrier in _GRAFTED
+
     def after_step(self) -> None:
         if self.process.observer.updates.count >= self._plan.save.after and not self._signalled:
             self._signalled = True
             with self.process.unobserved():
                 self.keep(surveyed())  # for a rank that writes nothing
-            os.kill(os.getpid(), self._plan.signal)
+            if self._plan.signal:
+                os.kill(os.getpid(), self._plan.signal)
 
     def on_write(self, path: Path) -> None:
         if self._signalled:

@@ -42,7 +42,11 @@ class AfterLoad(SyncPoint):
         """The audit unpickles no file of the script's, but may look at what the script got."""
         content = original(*args, **kwargs)
         files = self.observer.loads.files
-        if files and not (self.passed or self.observer.thread.nesting.in_observer):
+        # What torch loads safely, the audit can read by itself.
+        is_safe = (
+            original.__module__.startswith("torch") and kwargs.get("weights_only") is not False
+        )
+        if files and not (is_safe or self.passed or self.observer.thread.nesting.in_observer):
             with self.process.unobserved():
                 (name,) = self.launch.names(files[-1:])
                 try:  # a copy, since the script goes on to change what it got

@@ -1,8 +1,8 @@
 """In a training run the sync point follows the audited save.
 
-A save by the one thread that trains is found as it happens. One in the background is seen too late
-for a snapshot, and a rank that writes nothing does not see one at all. Then this run only locates
-the save, and a second run takes the snapshot there.
+A save by the thread that trains is found as it happens, and rank 0 tells the others of it. One in
+the background is seen too late for a snapshot. Then this run only locates the save, and a second
+run takes the snapshot there.
 """
 
 import time
@@ -11,12 +11,15 @@ from typing import NoReturn
 
 from trainmem.observe.places import Save
 from trainmem.observe.tracking import files
+from trainmem.observe.tracking.background import HAND_OFF
 from trainmem.observe.tracking.lines import Tracer
 from trainmem.script.events import Holding, SaveFound, StoppedEarly, Synced
 from trainmem.script.plans import InterruptedPlan, TrainingPlan, UndoneSavePlan
 from trainmem.script.process.identity import Process
 from trainmem.script.protocol import COPIED, SAVE_BEGAN
+from trainmem.script.sync import followers
 from trainmem.script.sync.base import SyncPoint
+from trainmem.script.sync.strays import StraySaves
 from trainmem.script.sync.writers import Writers
 
 
@@ -27,6 +30,7 @@ class AfterSave(SyncPoint):
         self._known = plan.save.point  # where an earlier run has found the save
         self._trigger = self._known.trigger if self._known else None
         self._writers = Writers(process, plan.save.after)
+        self.strays = StraySaves(process)
         self._save: Save | None = None  # made since the last training pass
         self._traces = not isinstance(plan, UndoneSavePlan)  # which traces lines by itself
         self._copied = not plan.keep_checkpoint
@@ -40,10 +44,14 @@ class AfterSave(SyncPoint):
     def on_write(self, path: Path) -> None:
         if self._writers.is_writing():
             self._writers.on_write(path)
-        elif self._awaiting_save and self._traces:
+            return
+        self.strays.on_progress()
+        if self._awaiting_save and self._traces:
             self.tracer.start()
 
     def on_hand_off(self, call: str) -> None:
+        if call == HAND_OFF:
+            self.strays.on_progress()
         if self.passed and call == self._trigger:
             self._hold()  # the next save begins
 
@@ -53,12 +61,15 @@ class AfterSave(SyncPoint):
 
     def on_update_begun(self, number: int) -> None:
         self.observer.saves.locating = self._awaiting_save
-        if self._known and number == self._known.update:
+        is_the_one = self._known is not None and number == self._known.update
+        if is_the_one:
             self.launch.file(SAVE_BEGAN).touch()
-            if self._traces:
-                self.tracer.start()
             if self._trigger:
                 self._writers.hold_back()
+        # A rank that writes nothing cannot tell in time whether a save follows.
+        may_be = self._awaiting_save and not self._known and self.process.world_size > 1
+        if self._traces and (is_the_one or may_be):
+            self.tracer.start()
 
     def is_here(self) -> bool:
         updates = self.observer.updates
@@ -66,19 +77,41 @@ class AfterSave(SyncPoint):
             if self._known and updates.count > self._known.update:
                 self._writers.let_go()
             return False
+        self.strays.check()
         if self._known:
             if (updates.count, updates.passes) >= (self._known.update, self._known.passes):
                 return True
             self._save = None
             return False
-        if self._save:
-            if isinstance(self._plan, InterruptedPlan) or self.process.world_size > 1:
-                self._stop_at(self._save)
+        if self._awaiting_save and self._has_just_saved():
             return True
-        if self._awaiting_save and (save := self._writers.first_save()):
+        if self._awaiting_save and (save := self._save or self._writers.first_save()):
             self._stop_at(save)
         self.tracer.stop()
         return False
+
+    def _has_just_saved(self) -> bool:
+        """So that every rank can take its snapshot now."""
+        here = self.observer.saves.here
+        if isinstance(self._plan, InterruptedPlan):
+            return False
+        if self.process.world_size == 1:
+            return self._save is not None
+        if here.passes or (self._save and self._save.point.within_update):
+            return False
+        if self.process.rank:
+            return followers.has_saved(self.launch, here.update)
+        if self._save:
+            return followers.tell_save(self.launch, here.update)
+        followers.tell_no_save(self.launch, here.update)
+        return False
+
+    def on_torch_save(self, content: object, destination: object) -> None:
+        # A file that is open under {dir} is still empty, so it is not known for a checkpoint yet.
+        path = files.target_of(getattr(destination, "name", destination))
+        is_inside = path is not None and path.is_relative_to(self.launch.dir)
+        if self._awaiting_save and not (is_inside or self.observer.saves.has_written):
+            self.strays.on_torch_save(content)
 
     def _stop_at(self, save: Save) -> NoReturn:
         names = self.launch.names(save.files)
@@ -126,6 +159,7 @@ class AfterSave(SyncPoint):
         self._copied = True
 
     def at_exit(self) -> None:
+        self.strays.on_progress()
         if self._awaiting_save and not self._known and (save := self._writers.save_at_exit()):
             self._stop_at(save)
 
