@@ -1,7 +1,10 @@
 """Launchers with their rendezvous in a file: the default store listens on every interface."""
 
+import os
 import sys
 from pathlib import Path
+
+import pytest
 
 import trainmem as tm
 
@@ -23,3 +26,9 @@ def launched(launcher, script, fault, **options):
 def causes(result):
     assert all(culprit.confirmed for culprit in result.culprits), result
     return {culprit.path: culprit.carrier for culprit in result.culprits}
+
+
+def python_named(variable):
+    if not (python := os.environ.get(variable)):
+        pytest.skip(f"{variable} names no interpreter; scripts/other-environments makes one")
+    return python

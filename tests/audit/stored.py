@@ -46,6 +46,7 @@ def stored(name, command="python train.py --out {dir}", **options):
         def _together(self, orders):
             self.started += len(orders)
             run = Run(str(self.scratch / f"run-{self.started}"))
+            run.checkpoint.mkdir(parents=True)
             for line in heard:
                 if isinstance(line.event, events.Ended):
                     return [replace(run, status=line.event.status)]

@@ -1,12 +1,11 @@
 """The folder of --debug, and what the audit says of the things that it leaves out."""
 
 import json
-import os
 import subprocess
 import sys
 
 import pytest
-from audit.launchers import SCRIPTS
+from audit.launchers import SCRIPTS, python_named
 
 import trainmem as tm
 
@@ -45,12 +44,6 @@ def test_what_is_cut_off_or_fails_is_in_the_notes(audit):
     notes = " ".join(audit("out_of_reach.py").notes)
     assert "table (too many entries)" in notes
     assert "failed to put back" in notes and "read-only" in notes
-
-
-def python_named(variable):
-    if not (python := os.environ.get(variable)):
-        pytest.skip(f"{variable} names no interpreter; scripts/other-pythons makes one")
-    return python
 
 
 @pytest.mark.slow

@@ -68,8 +68,10 @@ def test_the_script_is_stopped_before_it_destroys_a_file(tmp_path, code):
     assert (tmp_path / "kept/a").read_text() == "precious"
 
 
-def test_the_script_may_handle_files_of_its_own():
+def test_the_script_may_handle_files_of_its_own(tmp_path):
+    (tmp_path / "cache.lock").touch()
     code = (
+        "import os; os.fchmod(os.open('cache.lock', os.O_RDWR | os.O_TRUNC), 0o644);"
         "import os, tempfile; open('new', 'w').write('x'); open('new', 'w'); os.remove('new');"
         "open(os.devnull, 'w'); tempfile.TemporaryDirectory().cleanup()"
     )
@@ -118,7 +120,8 @@ def test_a_hang_is_ended_with_its_detached_children(tmp_path):
     assert not alive(int((tmp_path / "pid").read_text()))
 
 
-def test_the_script_dies_with_a_killed_audit(tmp_path):
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGHUP])
+def test_the_script_dies_with_a_killed_audit(tmp_path, ending):
     code = (
         "import os, time; open('p', 'w').write(str(os.getpid()));"
         "os.rename('p', 'pid'); time.sleep(300)"
@@ -130,8 +133,9 @@ def test_the_script_dies_with_a_killed_audit(tmp_path):
     while not (tmp_path / "pid").exists():
         assert process.poll() is None
         time.sleep(0.05)
-    process.send_signal(signal.SIGKILL)
+    process.send_signal(ending)
     process.wait()
+    assert ending == signal.SIGKILL or not list(tmp_path.glob("trainmem-*"))
     assert not alive(int((tmp_path / "pid").read_text()))
 
 

@@ -77,17 +77,13 @@ def runs_a_loop(module: str) -> bool:
     return package(module) in _LOOPS
 
 
-def has_hooks(value: Any) -> bool:
-    return any(runs_a_loop(kind.__module__) for kind in type(value).__mro__)
-
-
-def is_called_in_training(value: Any, name: str) -> bool:
-    bases = [kind for kind in type(value).__mro__ if runs_a_loop(kind.__module__)]
-    return any(name in vars(kind) for kind in bases) and not _BEFORE_TRAINING.fullmatch(name)
+def is_called_in_training(hook: str) -> bool:
+    return not _BEFORE_TRAINING.fullmatch(hook)
 
 
 def is_trainer_callback(value: Any) -> bool:
-    return hasattr(type(value), "on_step_end") and has_hooks(value)
+    kinds = type(value).__mro__ if hasattr(type(value), "on_step_end") else ()
+    return any(runs_a_loop(kind.__module__) for kind in kinds)
 
 
 def declares_state(value: Any) -> bool:

@@ -10,7 +10,7 @@ from torch.optim.optimizer import (
 )
 
 from trainmem.observe.compat.pytorch import Engine, LoaderIterator
-from trainmem.observe.discovery.frames import is_installed, is_main, module_of, stack
+from trainmem.observe.discovery.frames import is_local, module_of, stack
 from trainmem.script.events import Watching
 from trainmem.script.plans import Launch
 from trainmem.script.process.channel import Channel
@@ -57,7 +57,7 @@ def install(launch: Launch, channel: Channel, guard: Guard, imports: ImportRepor
 def _note_compile(channel: Channel) -> None:
     """Libraries decorate functions as they are imported, whether or not the script uses them."""
     imported = (module_of(frame) for frame in stack() if frame.f_code.co_name == "<module>")
-    if all(is_main(module) or not is_installed(module) for module in imported):
+    if all(map(is_local, imported)):
         channel.note(_NOT_COMPILED)
 
 

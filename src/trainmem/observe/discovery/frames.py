@@ -45,6 +45,11 @@ def is_installed(module: str) -> bool:
     return not isinstance(file, str) or file.startswith(_INSTALLED) or "site-packages" in file
 
 
+def is_local(module: str) -> bool:
+    """Is this the script, or a module of the user's that is not installed?"""
+    return is_main(module) or not (is_library(module) or is_installed(module))
+
+
 def running_lines() -> list[tuple[FrameType, int]]:
     return [(frame, frame.f_lineno) for frame in stack()]
 
@@ -54,7 +59,7 @@ def users_line(lines: list[tuple[FrameType, int]] | None = None) -> Location | N
     lines = running_lines() if lines is None else lines
     modules = [module_of(frame) for frame, _ in lines]
     foreign = [at for at, module in enumerate(modules) if not is_library(module)]
-    local = [at for at in foreign if is_main(modules[at]) or not is_installed(modules[at])]
+    local = [at for at in foreign if is_local(modules[at])]
     if not foreign:
         return None
     frame, line = lines[index := (local or foreign)[0]]

@@ -24,7 +24,7 @@ from trainmem.observe.discovery.access_paths import (
     label,
     variables,
 )
-from trainmem.observe.discovery.frames import module_of
+from trainmem.observe.discovery.frames import is_local, module_of
 from trainmem.observe.discovery.iterators import is_iterator
 from trainmem.observe.discovery.kinds import Kind, is_plain, is_scalar, kind_of
 from trainmem.observe.frameworks import is_trainer_callback, package
@@ -103,6 +103,7 @@ class Walk:
         return [((*access_path, *steps), child, holds_users) for steps, child in children]
 
     def _pass_over(self, path: AccessPath, value: Any, reason: limits.Reason, users: bool) -> None:
+        users = users and is_local(path[0].partition(":")[0])
         self.passed_over.append(limits.PassedOver(label(path), reason, type(value).__name__, users))
 
 

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from trainmem.observe.discovery.access_paths import attributes, variables
+from trainmem.observe.discovery.frames import is_local
 from trainmem.observe.flow import source
 from trainmem.observe.flow.expressions import Expressions
 from trainmem.observe.flow.library import loader_parts, shuffling_generator
@@ -99,7 +100,7 @@ class UsersCalls(Expressions):
         return either(results) if results else None
 
     def is_followed(self, module: str, function: Any) -> bool:
-        return self.memory.scope.is_users(module) or function in self.followed_hooks
+        return is_local(module) or function in self.followed_hooks
 
     def around(self, function: FunctionType) -> Namespace:
         """The variables that a live function sees beside its own."""
@@ -149,7 +150,10 @@ class UsersCalls(Expressions):
         result = self.call_method(this, "forward", arguments, keywords)
         inputs = derived([*arguments, *keywords.values()])
         if result is None:  # a library's, which may have layers of the user's inside it
-            parts = [self.memory.read(module, name) for name in self.memory.marked_in(module)]
+            # What a layer of torch's reads, it reads at every call. The rest is not its own.
+            is_stock = type(module).forward.__module__.startswith("torch.")
+            names = [] if is_stock else self.memory.marked_in(module)
+            parts = [self.memory.read(module, name) for name in names]
             parts += [self._forward(child, [inputs], {}) for child in self._to_enter(module)]
             result = derived([inputs, *parts])
         for name in ("_forward_pre_hooks", "_forward_hooks"):
@@ -217,7 +221,7 @@ class UsersCalls(Expressions):
 
     def continue_generator(self, generator: Any) -> Value:
         frame = generator.gi_frame
-        if frame is None or not self.memory.scope.is_users(frame.f_globals.get("__name__", "")):
+        if frame is None or not is_local(frame.f_globals.get("__name__", "")):
             return NOTHING
         if frame in self.entered:
             return NOTHING

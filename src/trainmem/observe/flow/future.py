@@ -6,7 +6,7 @@ from typing import Any
 
 from trainmem.observe import frameworks
 from trainmem.observe.discovery.access_paths import MISSING, AccessPath, follow, step_key
-from trainmem.observe.discovery.frames import module_of, stack
+from trainmem.observe.discovery.frames import is_local, module_of, stack
 from trainmem.observe.discovery.live import Live
 from trainmem.observe.flow.machine import Call
 from trainmem.observe.flow.memory import CONTENTS, NEWEST, Location, is_mutable, live_value
@@ -33,7 +33,7 @@ class Future:
     def __init__(self, live: Live, moving: list[AccessPath], loader: Any = None) -> None:
         self._live = live
         self._loader = loader
-        self.flow = Interpreter(live.scope)
+        self.flow = Interpreter()
         optimizers = live.of_kind("optimizer").values()
         self.flow.stepped = {id(p) for optimizer in optimizers for p in held_parameters(optimizer)}
         self._frames = stack()
@@ -43,7 +43,12 @@ class Future:
         self.flow.moving = {location for path in moving if (location := self.location(path))}
 
     def _is_users(self, frame: FrameType) -> bool:
-        return self._live.scope.is_users(module_of(frame))
+        return is_local(module_of(frame))
+
+    def _runs_a_loop(self, module: str) -> bool:
+        """Any installed package that is running is taken for a framework."""
+        is_running = self._live.scope.is_users(module) and not is_local(module)
+        return is_running or frameworks.runs_a_loop(module)
 
     def _last_step(self, access_path: AccessPath) -> list[tuple[Any, Any]]:
         """The holder and the key at which it ends. A closure's variable has two holders."""
@@ -103,7 +108,7 @@ class Future:
         for frame in self._frames:
             if self._is_users(frame):
                 flow.returned = derived([flow.continue_frame(frame)])
-            elif frameworks.runs_a_loop(module_of(frame)) and not in_framework:
+            elif self._runs_a_loop(module_of(frame)) and not in_framework:
                 in_framework = True
                 flow.changes_training((flow.returned or NOTHING).labels)
                 flow.repeat(self._framework_round)
@@ -119,9 +124,12 @@ class Future:
         flow = self.flow
         if self._loader is not None:
             flow.changes_training(flow.batch_of(self._loader).labels)
-        for item in filter(frameworks.has_hooks, self._live.walk.objects):
-            for name, function in flow.hooks_of(item):
-                if frameworks.is_called_in_training(item, name):
+        for item in self._live.walk.objects:
+            bases = [kind for kind in type(item).__mro__ if self._runs_a_loop(kind.__module__)]
+            for name, function in flow.hooks_of(item) if bases else ():
+                if any(name in vars(kind) for kind in bases) and frameworks.is_called_in_training(
+                    name
+                ):
                     self._call_hook(Bound(function, (live_value(item),)), name)
         for module in self._live.of_kind("module").values():
             if module.training and not flow.memory.is_users(type(module)):

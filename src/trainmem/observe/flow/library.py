@@ -27,6 +27,7 @@ READ_ONLY = re.compile(
     r"values|get|compute|is_\w+|get_\w+|named_\w+|getstate|initial_seed|__len__"
 )
 OF_ANY_MODULE = ("zero_grad", "requires_grad_", "apply")  # these read none of its attributes
+COPIES = ("vars", "asdict", "astuple", "replace", "copy", "deepcopy", "dumps")
 ADDS = ("append", "appendleft", "extend", "insert", "add", "update", "setdefault", "put", "push")
 EMPTIES = ("clear", "reset", "zero_")
 OVERWRITES = ("load_state_dict", "copy_", "fill_")

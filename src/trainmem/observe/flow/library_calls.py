@@ -126,7 +126,9 @@ class Calls(UsersCalls):
         if (part := self._part_of(name, receiver, arguments)) is not None:
             return part
         passed = derived([*inputs, *self._call_back(inputs)])
-        passed = passed.with_labels(frozenset().union(*map(self.memory.inside, inputs)))
+        whole = name in library.COPIES or bool(library.SAVES.fullmatch(name))
+        for value in inputs:
+            passed = passed.with_labels(self.memory.inside(value, whole=whole))
         result = derived([passed, receiver]).with_labels(
             self._draw(name, receiver, inputs, passed, "generator" in keywords)
         )
@@ -135,7 +137,7 @@ class Calls(UsersCalls):
         if changes_its_argument and arguments:  # as clip_grad_norm_ does
             self.add_to(node.args[0], arguments[0], result)
         if is_function or not isinstance(node.func, ast.Attribute):
-            return result.with_labels(self.memory.inside(receiver))
+            return result
         return self._method(node.func.value, name, receiver, passed, result)
 
     def _part_of(self, name: str, receiver: Value, arguments: list[Value]) -> Value | None:

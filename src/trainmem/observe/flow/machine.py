@@ -1,6 +1,7 @@
 """What the three parts of the interpreter share: the path that is followed, and what it has met."""
 
 import ast
+import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,14 +9,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from trainmem.observe.discovery.access_paths import Scope
 from trainmem.observe.discovery.frames import shown_line
 from trainmem.observe.flow.memory import Memory, State
 from trainmem.observe.flow.source import Body
 from trainmem.observe.flow.values import Function, Labels, Namespace, Value
 from trainmem.observe.places import Reach, Sink
 
-_MOST_NODES = 400_000  # about three seconds
+_MOST_SECONDS = 15  # of CPU time; an ordinary script takes a small part of one
 _SINKS = get_args(Sink)
 Jump = Literal["return", "break", "continue"]
 
@@ -36,13 +36,13 @@ class Call:
 
 
 class Machine(ABC):
-    def __init__(self, scope: Scope) -> None:
-        self.memory = Memory(scope)
+    def __init__(self) -> None:
+        self.memory = Memory()
         self.calls: list[Call] = []
         self.line = 0
         self.read_here: Labels = frozenset()  # by the value that is being stored, as in `n = n + 1`
         self._conditions: Labels = frozenset()
-        self._budget = _MOST_NODES
+        self._deadline = time.thread_time() + _MOST_SECONDS
         self._modules: dict[int, Namespace] = {}
         self.running: dict[Any, Namespace] = {}  # by code: the variables of each running frame
         self.closures: dict[Any, Namespace] = {}  # by function
@@ -85,8 +85,7 @@ class Machine(ABC):
 
     def visit(self, node: ast.AST) -> None:
         self.line = getattr(node, "lineno", self.line)
-        self._budget -= 1
-        if self._budget < 0:
+        if isinstance(node, ast.stmt) and time.thread_time() > self._deadline:
             raise TooLong("The script has too much code to follow.")
 
     def module_names(self, live: dict[str, Any], file: str) -> Namespace:

@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainmem.observe.discovery.access_paths import MISSING, Scope, attributes
+from trainmem.observe.discovery.access_paths import MISSING, attributes
+from trainmem.observe.discovery.frames import is_local
 from trainmem.observe.discovery.kinds import kind_of
 from trainmem.observe.flow.values import NOTHING, Labels, Namespace, Repeated, Value, either
 from trainmem.observe.frameworks import package
@@ -25,8 +26,7 @@ _IMMUTABLE = (bool, int, float, str, bytes, type(None), tuple, enum.Enum, type, 
 
 
 class Memory:
-    def __init__(self, scope: Scope) -> None:
-        self.scope = scope
+    def __init__(self) -> None:
         self.state: State = {}  # what has been stored, on the path that is being followed
         self.initial: State = {}  # the live value of each location that was looked at
         self.stored: dict[Location, set[int]] = defaultdict(set)  # with the lines that do it
@@ -36,7 +36,7 @@ class Memory:
 
     def is_users(self, kind: Any) -> bool:
         """Is this class or function the user's own?"""
-        return self.scope.is_users(str(getattr(kind, "__module__", "")))
+        return is_local(str(getattr(kind, "__module__", "")))
 
     def location(self, holder: Any, key: Any) -> Location:
         if isinstance(holder, ModuleType):
@@ -117,15 +117,19 @@ class Memory:
             if location[1] in (CONTENTS, NEWEST) and live.labels & labels:
                 self.state[location] = NOTHING
 
-    def inside(self, value: Value, depth: int = _DEEPEST) -> Labels:
-        """Its labels, and those of all that it holds. A module's attributes go their own ways."""
+    def inside(self, value: Value, depth: int = _DEEPEST, *, whole: bool = True) -> Labels:
+        """Its labels, and those of all that it holds. A module's attributes go their own ways.
+
+        So do those of the user's other objects, unless they are copied or saved `whole`.
+        """
         labels = value.labels
         for item in value.objects if depth else ():
             if type(item) is Repeated:
                 labels |= item.element.labels
-            if not issubclass(type(item), nn.Module | ModuleType | type):
+            is_open = whole or not self.is_users(type(item))
+            if is_open and not issubclass(type(item), nn.Module | ModuleType | type):
                 for key in list(self._keys.get(id(item), ())):
-                    labels |= self.inside(self.read(item, key), depth - 1)
+                    labels |= self.inside(self.read(item, key), depth - 1, whole=whole)
         return labels
 
     def joined(self, states: Iterable[State]) -> State:

@@ -12,7 +12,7 @@ from torch import nn
 
 from trainmem.observe import frameworks
 from trainmem.observe.discovery.access_paths import AccessPath
-from trainmem.observe.discovery.frames import is_installed
+from trainmem.observe.discovery.frames import is_local
 from trainmem.observe.discovery.kinds import kind_of
 from trainmem.observe.discovery.live import DEVICE_GENERATOR, Live, global_adapters
 from trainmem.observe.flow import source
@@ -135,9 +135,7 @@ class Outlook:
         """An optimizer of the user's own may count its calls, for instance, only to print them."""
         entries = {entry.path: entry for entry in self._live.layout.of_kind("optimizer")}
         optimizer = self._live.objects.get(suspect.owner)
-        if suspect.owner not in entries or not self._live.scope.is_users(
-            type(optimizer).__module__
-        ):
+        if suspect.owner not in entries or not is_local(type(optimizer).__module__):
             return []
         starts = entries[suspect.owner].access_paths
         return [
@@ -175,11 +173,11 @@ class Outlook:
         holders = [scope.get(access_path[:end]) for end in range(2, len(access_path))]
         if any(kind_of(holder) == "scheduler" for holder in holders):
             return False
-        installed = [
-            module for holder in holders if is_installed(module := type(holder).__module__)
-        ]
-        in_a_package = any(not frameworks.is_library(module) for module in installed)
-        return frameworks.is_bookkeeping(holders) or (is_constant and in_a_package)
+        modules = [access_path[0].partition(":")[0], *(type(h).__module__ for h in holders)]
+        packages = [m for m in modules if not (is_local(m) or frameworks.is_library(m))]
+        if packages and (is_constant or any(map(scope.is_users, packages))):
+            return True  # a package that is running is a framework
+        return frameworks.is_bookkeeping(holders)
 
     def untested(self, differing: Mapping[str, list[Key]]) -> list[Suspect]:
         """State that had not moved by this save, moves later, acts, and is passed to no save.
