@@ -4,6 +4,7 @@ python benchmarks/audit_overhead.py [--seconds 30] [--script TRAIN.py --fault NA
 
 The watched run is the audit's reference, which does the most: it copies the checkpoint, takes a
 snapshot, and keeps weights for the damage. It saves early, so nearly every update is compared.
+It ends with `audit_scale.py`: scratch and time at 10M and 100M parameters, on one rank and two.
 """
 
 import argparse
@@ -59,25 +60,20 @@ def timed(function, *arguments, **options):
 def watched_run(name, ranks, trial_updates, seconds):
     from trainmem.audit.running.commands import Command
     from trainmem.audit.running.launcher import Launcher, Order
-    from trainmem.script.protocol import SavePoint
+    from trainmem.script.plans import Options, ReferencePlan, WhichSave
 
     def words(updates, folder):
         return [sys.executable, __file__, "--train", name, str(ranks), str(updates), folder]
 
     with tempfile.TemporaryDirectory() as folder:
         updates = int(seconds / float(subprocess.check_output(words(trial_updates, folder))))
-    # On several ranks, a short run before this one has found the save.
-    plan = {
-        "keep_checkpoint": True,
-        "after": 2,
-        "save_point": SavePoint(2, 0) if ranks > 1 else None,
-    }
+    plan = ReferencePlan(WhichSave(), keep_checkpoint=True, steps=None)
     order = Order("watched", Command.parse("train", words(updates, "{dir}")), None, plan)
     ratios = []
     for _ in range(ROUNDS):
         with tempfile.TemporaryDirectory() as folder:
             plain, _ = timed(subprocess.check_output, words(updates, folder))
-            launcher = Launcher(Path(folder).resolve(), ".", 600, {}, lambda text: None)
+            launcher = Launcher(Path(folder).resolve(), Options(), lambda text: None)
             watched, run = timed(launcher.run, order)
         assert len(run.updates) == updates - 2, run.output
         ratios.append(watched / plain)
@@ -100,7 +96,7 @@ def whole_audit(script, fault):
         )
         assert "confirmed by repair" in done.stdout, done.stderr
         ratios.append(audit / plain)
-    runs = done.stderr.count("run ")
+    runs = done.stderr.count("\nrun ") + 1
     print(f"{fault}: {plain:.1f} s plain, audit in {runs} runs {spread(ratios)}", flush=True)
 
 
@@ -125,3 +121,5 @@ if __name__ == "__main__":
         models = [("resnet18", 1, 6), ("resnet18", 2, 6), ("mlp-512", 1, 200), ("mlp-32", 1, 2000)]
         for model in models if options.seconds else ():
             watched_run(*model, options.seconds)
+        if options.seconds:
+            subprocess.run([sys.executable, Path(__file__).with_name("audit_scale.py")], check=True)

@@ -99,6 +99,12 @@ def test_one_fault_is_one_cause_with_advice_that_fits(audit, fault, expected, st
     assert advice in result.culprits[0].fix
 
 
+def test_a_buffer_of_rollouts_is_blamed_with_its_counter(audit):
+    (culprit,) = audit("rollouts.py").culprits
+    assert (culprit.path, culprit.stage, culprit.confirmed) == ("feed.block", "not saved", True)
+    assert "feed.used" in culprit.what
+
+
 def losses(values):
     updates = [SimpleNamespace(loss=float(loss), update=at) for at, loss in enumerate(values)]
     return SimpleNamespace(failed=False, updates=updates)

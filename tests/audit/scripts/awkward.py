@@ -65,6 +65,7 @@ def main():
             file, weights_only="8bit" not in words and "float8" not in words
         )
         model.load_state_dict(weights)
+        os.environ["OTHER_KERNEL"] = "1"
         if "lost" not in words:
             optimizer.load_state_dict(moments)
     last = start + 3 if "end" in words else 13 if "large" in words else 7
@@ -75,7 +76,7 @@ def main():
 
             x = flex_attention(*[x[None, None]] * 3)[0, 0]
         output = run(x)
-        if "kernel" in words and "--resume" in sys.argv:
+        if "kernel" in words and os.environ.get("OTHER_KERNEL"):
             output = output.bfloat16().float()
         assert not any(earlier() is not None for earlier in outputs[:-1]), "an old output is alive"
         outputs.append(weakref.ref(output))

@@ -5,6 +5,7 @@ this one left out. To "put back" is to give a resumed run the reference's value.
 """
 
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 from trainmem.audit.outcome import Culprit, Trial
 from trainmem.audit.proving.case import Case
@@ -13,7 +14,7 @@ from trainmem.audit.proving.search import Search, Unit, names_of
 from trainmem.audit.proving.trials import Trials
 from trainmem.audit.running.runs import Run
 from trainmem.report.text import first_few
-from trainmem.script.events import AtMerge, Repaired
+from trainmem.script.events import AtMerge, Compared, Repaired
 from trainmem.script.suspect import BATCH_ORDER, Suspect
 from trainmem.state.divergence import BATCH
 
@@ -30,17 +31,27 @@ class Proof:
 
 def prove(case: Case) -> Proof:
     proof = _prove(case, trials := Trials(case), [])
-    if proof.culprits:
-        return proof
-    # Repairs are made before the batch is drawn. A variable may differ there, and yet be equal by
-    # the forward pass, where the suspects were listed. Then search again with those too.
-    early = {name: s for run in trials.runs.values() for name, s in run.suspects(AtMerge).items()}
-    more = [s for name, s in early.items() if name not in case.suspects.by_name and not s.constant]
-    if not more:
+    if proof.culprits or not (more := _set_on_the_way(case, trials)):
         return proof
     case = replace(case, suspects=case.suspects.with_more(more))
     second = _prove(case, Trials(case), [suspect.name for suspect in more])
     return replace(second, trials=[*proof.trials, *second.trials])
+
+
+def _set_on_the_way(case: Case, trials: Trials) -> list[Suspect]:
+    """Variables that are lost, though the plain resume has them right by its first forward pass.
+
+    It works them out on the way, say on finding a buffer empty. With the buffer put back it does
+    not, so they show only in a trial.
+    """
+    more = {}
+    for run in trials.runs.values():
+        still_differ = run.suspects(Compared).keys() - case.suspects.by_name.keys()
+        at_merge = run.suspects(AtMerge)
+        more |= {name: at_merge[name] for name in sorted(still_differ & at_merge.keys())}
+    return [
+        suspect for suspect in more.values() if not (suspect.constant or suspect.form == "number")
+    ]
 
 
 def _prove(case: Case, trials: Trials, set_on_the_way: list[str]) -> Proof:
@@ -48,7 +59,11 @@ def _prove(case: Case, trials: Trials, set_on_the_way: list[str]) -> Proof:
     search = Search(trials.attempt, lambda name: by_name[name].parent, case.aligned.launcher.width)
     first = case.judge.divergence(case.resumed)
     wrong_from_first_batch = first is not None and first.index == 0 and BATCH in first.names
-    least = search.least(case.suspects.candidates(wrong_from_first_batch))
+    candidates = case.suspects.candidates(wrong_from_first_batch)
+    # Once a trial shows that the list of suspects is incomplete, larger sets would be in vain.
+    least = search.least(
+        takewhile(lambda _: set_on_the_way or not _set_on_the_way(case, trials), candidates)
+    )
     if least is None:
         return Proof(trials=trials.table)
 

@@ -35,6 +35,6 @@ def _copy(value: Any) -> Any:
     copy = make(*map(_copy, arguments))
     if state and isinstance(state[0], tuple):  # a cycle adds to its list as it goes
         copy.__setstate__((list(state[0][0]), *state[0][1:]))
-    elif state:
+    elif state and state[0] is not None:
         copy.__setstate__(state[0])
     return copy
