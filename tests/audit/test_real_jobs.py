@@ -137,7 +137,9 @@ def test_each_ranks_device_generator_goes_by_one_name(monkeypatch):
         names |= {name for name, a in live.global_adapters().items() if a.generator is generator}
     for seed in range(2):
         generator.manual_seed(seed)
-        (record := UpdateRecord()).add_pass(SimpleNamespace(module=torch.nn.Identity()))
+        (record := UpdateRecord()).add_pass(
+            SimpleNamespace(module=torch.nn.Identity(), on_device=True)
+        )
         checksums.add(record.rng)
     assert (len(names), len(checksums)) == (1, 2)
 

@@ -14,13 +14,19 @@ if "--resume" in sys.argv:
     weights, rng, start = torch.load(path)
     model.load_state_dict(weights)
     torch.set_rng_state(rng)
-for step in range(start, 12):
+
+
+def next_batch(step):
     if feed.block is None:
         feed.used = step
     if feed.block is None or feed.used % 4 == 0:
         feed.block = [{"x": x} for x in model(torch.randn(4, 5, 3)).detach()]
-    x = feed.block[feed.used % 4]["x"]
     feed.used += 1
+    return feed.block[(feed.used - 1) % 4]["x"]
+
+
+for step in range(start, 12):
+    x = next_batch(step)
     optimizer.zero_grad()
     (model(x) - 1).square().mean().backward()
     optimizer.step()

@@ -44,7 +44,7 @@ def _set_on_the_way(case: Case, trials: Trials) -> list[Suspect]:
     It works them out on the way, say on finding a buffer empty. With the buffer put back it does
     not, so they show only in a trial.
     """
-    more = {}
+    more: dict[str, Suspect] = {}
     for run in trials.runs.values():
         still_differ = run.suspects(Compared).keys() - case.suspects.by_name.keys()
         at_merge = run.suspects(AtMerge)

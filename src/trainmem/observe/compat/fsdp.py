@@ -2,18 +2,25 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+_REGISTRY = "torch.distributed._composable_state"
 
-@contextmanager
-def as_sharded() -> Iterator[None]:
+
+def as_sharded() -> AbstractContextManager[None]:
     """Let modules show the shards that the optimizer steps. Nothing is freed or communicated.
 
     After an evaluation, the outermost module still holds its gathered parameters.
     """
+    states = getattr(sys.modules.get(_REGISTRY), "_module_state_mapping", None)
+    return _swapped(list(states.values())) if states else nullcontext()
+
+
+@contextmanager
+def _swapped(states: list[Any]) -> Iterator[None]:
     gathered = []
-    for parameter in _managed_parameters():
+    for parameter in _managed_parameters(states):
         info = parameter._module_info
         shared = zip(info.shared_modules, info.shared_param_names, strict=True)
         for module, name in ((info.module, info.param_name), *shared):
@@ -27,9 +34,8 @@ def as_sharded() -> Iterator[None]:
             module._parameters[name] = tensor
 
 
-def _managed_parameters() -> Iterator[Any]:
-    registry = sys.modules.get("torch.distributed._composable_state")
-    for entry in list(getattr(registry, "_module_state_mapping", {}).values()):
+def _managed_parameters(states: list[Any]) -> Iterator[Any]:
+    for entry in states:
         state = vars(entry() if callable(entry) else entry)  # a weak reference in newer versions
         groups = state.get("_fsdp_param_groups") or [state.get("_fsdp_param_group")]
         for group in filter(None, groups):

@@ -33,21 +33,21 @@ def _names_in(file: str) -> dict[tuple[str, int], str]:
         return {}
 
 
-_read_frames: set[FrameType] = set()
+READ_FRAMES: set[FrameType] = set()
 
 
 def frame_variables(frame: FrameType) -> Any:
     """Call `release_variables` once done."""
     if sys.version_info < (3, 13):
-        _read_frames.add(frame)
+        READ_FRAMES.add(frame)
     return frame.f_locals
 
 
 def release_variables() -> None:
     """Before 3.13 a frame keeps the dict that `f_locals` gave, and so its old tensors, alive."""
     # After a trace function, Python copies that dict back into the frame.
-    for frame in [frame for frame in _read_frames if frame.f_trace is None]:
-        _read_frames.discard(frame)
+    for frame in [frame for frame in READ_FRAMES if frame.f_trace is None]:
+        READ_FRAMES.discard(frame)
         variables = frame.f_locals
         is_a_copy = frame.f_code.co_flags & inspect.CO_OPTIMIZED
         if is_a_copy and sys.getrefcount(variables) <= 3:  # else the script has it from locals()

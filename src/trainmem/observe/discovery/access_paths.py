@@ -5,9 +5,11 @@ An access path is a root, which names a running function or a module, and then s
 
 import functools
 import gc
+import operator
 import sys
 from collections import deque
 from collections.abc import Iterator
+from itertools import compress, repeat
 from types import FrameType, FunctionType, GeneratorType, MethodType
 from typing import Any, Literal
 
@@ -53,7 +55,8 @@ class Scope:
     @functools.cached_property
     def suspended(self) -> dict[str, Any]:
         """The user's generators, by root. The one that a `for` runs over has no other name."""
-        generators = (value for value in gc.get_objects() if type(value) is GeneratorType)
+        objects = gc.get_objects()
+        generators = compress(objects, map(operator.is_, map(type, objects), repeat(GeneratorType)))
         by_root: dict[str, list[Any]] = {}
         for generator in generators:
             frame = generator.gi_frame

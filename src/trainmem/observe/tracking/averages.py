@@ -50,6 +50,8 @@ class Averages:
         return checksums
 
     def _values(self) -> Iterator[tuple[str, Any]]:
+        if not self.access_paths:
+            return
         scope = Scope()
         for path, access_paths in self.access_paths.items():
             for index, (root, *steps) in enumerate(access_paths):

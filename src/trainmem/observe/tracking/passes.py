@@ -22,6 +22,7 @@ class Pass:
     batch: str | None  # a checksum of its inputs that are data
     site: Site
     frames: list[int]  # the id of each frame of the site
+    on_device: bool  # does it get a tensor that is not on the CPU?
     reached: bool = False  # by a backward pass
     carried: bool = False  # over a step, as a GAN's generator is over its critic's
     depth: int = 0  # how much of the site lies inside the training step
@@ -54,7 +55,8 @@ def begin(module: nn.Module, inputs: Any, *, locate: bool) -> Pass:
     frames = [frame for frame in stack() if module_of(frame) != CALL_MACHINERY] if locate else []
     site = [f"{type(module).__name__}, training={module.training}"]
     site += [f"{function_of(frame)}:{frame.f_lineno}" for frame in frames]
-    return Pass(module, checksum(data) if data else None, site, list(map(id, frames)))
+    on_device = not all(tensor.is_cpu for tensor in data)
+    return Pass(module, checksum(data) if data else None, site, list(map(id, frames)), on_device)
 
 
 def mark_depths(passes: list[Pass]) -> None:

@@ -34,7 +34,9 @@ class UpdateRecord:
 
     def add_pass(self, begun: Pass) -> None:
         if self.rng is None:
-            self.rng = tensor_checksum(torch.get_rng_state()) ^ _of_the_device()
+            self.rng = tensor_checksum(torch.get_rng_state())
+            if begun.on_device:
+                self.rng ^= _of_the_device()
         if begun.module.training:
             self.modules[id(begun.module)] = begun.module
 

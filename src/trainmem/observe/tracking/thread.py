@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from trainmem.observe.compat.python import release_variables
+from trainmem.observe.compat.python import READ_FRAMES, release_variables
 
 
 class _Nesting(threading.local):
@@ -56,6 +56,6 @@ class _Unobserved:
         if isinstance(error, Exception):
             self._thread.on_error(error)
         self._thread.nesting.inside, self._thread.nesting.in_observer = self._before
-        if not self._thread.nesting.in_observer and self._thread.is_current():
+        if READ_FRAMES and not self._thread.nesting.in_observer and self._thread.is_current():
             release_variables()
         return isinstance(error, Exception)

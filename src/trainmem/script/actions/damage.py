@@ -31,6 +31,7 @@ class WeightSnapshots:
     def __init__(self, process: Process) -> None:
         self.process = process
         self.classifies = False
+        self._is_large = False
         self._inputs: Any = None
         self._model: nn.Module | None = None
         self._weights: list[Tensor] = []
@@ -59,9 +60,9 @@ class WeightSnapshots:
             if not set(map(id, self._weights)) & {id(p) for m in models for p in m.parameters()}:
                 self._model = None  # it computes with copies of the weights that are stepped
             self._buffers = [(m, n) for m in models for n, _ in m.named_buffers()]
-        large = size_of(self._weights) > SMALL
+            self._is_large = size_of(self._weights) > SMALL
         usual = number <= _ORDINARY or number.bit_count() == 1
-        if number == last or (number <= 2 if large else usual):
+        if number == last or (number <= 2 if self._is_large else usual):
             self.keep(number)
 
     def _tensors(self) -> list[Tensor]:

@@ -133,7 +133,9 @@ class Reference(_Training):
         self._weights.see_update(number, record, None)
         # An average may be created late, so look again, ever more rarely.
         if number > 1 and number.bit_count() == 1 and not self.process.exiting:
-            self.averages.add(survey(Scope()))
+            scope = Scope()
+            scope.suspended = {}  # finding those takes long, and they hold no average
+            self.averages.add(survey(scope))
             self.process.output.put("averages.pt", self.averages.access_paths)
 
     def finish(self, updates: int) -> None:

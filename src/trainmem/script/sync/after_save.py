@@ -108,7 +108,7 @@ class AfterSave(SyncPoint):
 
     def on_torch_save(self, content: object, destination: object) -> None:
         # A file that is open under {dir} is still empty, so it is not known for a checkpoint yet.
-        path = files.target_of(getattr(destination, "name", destination))
+        path = files.target_of(destination) or files.target_of(getattr(destination, "name", None))
         is_inside = path is not None and path.is_relative_to(self.launch.dir)
         if self._awaiting_save and not (is_inside or self.observer.saves.has_written):
             self.strays.on_torch_save(content)

@@ -19,20 +19,20 @@ class StraySaves:
     def __init__(self, process: Process) -> None:
         self._process = process
         self._line: str | None = None  # of a save that has not reached {dir} yet
-        self._profile: Any = None
 
     def on_torch_save(self, content: Any) -> None:
         if self._line is None and _has_optimizer_state(content, _DEEPEST):
             location = users_line()
             self._line = location.line if location else "an unknown line"
-            self._profile = sys.getprofile()
-            sys.setprofile(self._on_call)
+            if sys.getprofile() is None:  # the script's own profiler could not be put back
+                sys.setprofile(self._on_call)
 
     def on_progress(self) -> None:
         """The script writes under {dir}, or hands the save to another thread."""
         if self._line is not None:
             self._line = None
-            sys.setprofile(self._profile)
+            if sys.getprofile() == self._on_call:
+                sys.setprofile(None)
 
     def check(self) -> None:
         """As training goes on."""
@@ -46,7 +46,7 @@ class StraySaves:
                 self._refuse("and was stopped before it could send it to a server or a database")
 
     def _refuse(self, then: str) -> NoReturn:
-        sys.setprofile(self._profile)
+        sys.setprofile(None)
         self._process.channel.refuse(
             f"The script made a checkpoint at {self._line} that did not reach {{dir}}, {then}. The "
             "audit needs a copy for each run, and must not replace a real one; let the script "
