@@ -23,6 +23,7 @@ SHARDED = ("zero", "fsdp") if FSDP_ON_CPU else ("zero",)
 
 
 def _main(function, folder, ranks, rank):
+    torch.set_num_threads(1)  # an earlier test may have started OpenMP threads, which a fork lacks
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=120), ranks, rank)
     function(folder, rank)
