@@ -58,6 +58,7 @@ def test_first_step_carrier_and_settings(tmp_path):
 def test_readable_after_a_kill_and_a_torn_line(tmp_path):
     train(tmp_path / "whole")
     if not (pid := os.fork()):
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
         try:
             train(
                 tmp_path / "cut",

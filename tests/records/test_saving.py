@@ -94,6 +94,7 @@ def test_a_kill_during_a_save_leaves_the_previous_one(tmp_path):
     learner, path = build(0), tmp_path / "state"
     before = tm.save_state(path, learner, step=1).read_bytes()
     if not (pid := os.fork()):
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
 
         def half_then_die(tensors, draft, metadata):
             draft.write_bytes(before[: len(before) // 2])
