@@ -105,6 +105,12 @@ def test_a_buffer_of_rollouts_is_blamed_with_its_counter(audit):
     assert "feed.used" in culprit.what
 
 
+def test_a_value_that_changes_how_much_is_drawn_is_no_generator(audit):
+    (culprit,) = audit("rollouts.py", "targets").culprits
+    assert (culprit.path, culprit.carrier) == ("feed.block", "other")
+    assert "generator" not in culprit.fix
+
+
 def losses(values):
     updates = [SimpleNamespace(loss=float(loss), update=at) for at, loss in enumerate(values)]
     return SimpleNamespace(failed=False, updates=updates)

@@ -16,11 +16,17 @@ if "--resume" in sys.argv:
     torch.set_rng_state(rng)
 
 
+def sample():
+    if "targets" in sys.argv:
+        return torch.randn(4, 5, 3)
+    return model(torch.randn(4, 5, 3))
+
+
 def next_batch(step):
     if feed.block is None:
         feed.used = step
     if feed.block is None or feed.used % 4 == 0:
-        feed.block = [{"x": x} for x in model(torch.randn(4, 5, 3)).detach()]
+        feed.block = [{"x": x} for x in sample().detach()]
     feed.used += 1
     return feed.block[(feed.used - 1) % 4]["x"]
 
@@ -28,7 +34,8 @@ def next_batch(step):
 for step in range(start, 12):
     x = next_batch(step)
     optimizer.zero_grad()
-    (model(x) - 1).square().mean().backward()
+    inputs, targets = (torch.ones(5, 3), x) if "targets" in sys.argv else (x, 1)
+    (model(inputs) - targets).square().mean().backward()
     optimizer.step()
     if step == 5:
         torch.save([model.state_dict(), torch.get_rng_state(), step + 1], path)

@@ -30,6 +30,8 @@ class Case:
             world_size=self.resumed.world_size,
             latent=latent,
         )
+        if carrier == "rng" and not suspect.carrier and suspect.form not in ("number", "text"):
+            carrier = "other"  # It is no seed: it only changes how much is drawn.
         return culprit_of(suspect, carrier, confirmed, circumstances)
 
     def carrier_changed(self, without: Run, repaired: Run | None = None) -> str:

@@ -73,6 +73,8 @@ class Walk:
             if len(self._seen) >= limits.MOST_OBJECTS:
                 self._pass_over(access_path, value, "too many objects", users)
                 return
+            if value is sys.argv:
+                continue  # the command line of a resume differs on purpose
             if kind := kind_of(value):
                 identity = _identity(value, access_path) if kind == "variable" else id(value)
                 entry = Entry(kind, type(value).__name__, [], users)
