@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 # A target is "module" or "module:name".
 _EXPORTS = {
     "Learner": "engines.learner:Learner",
+    "capture": "tapes.block:capture",
     "Phase": "engines.phase:Phase",
     "backflow": "measure.backflow:backflow",
     "attribute": "measure.attribution:attribute",

@@ -1,15 +1,20 @@
 """`trainmem audit`."""
 
-import sys
 from pathlib import Path
-from signal import Signals
-from signal import signal as on_signal
 from typing import Annotated
 
 import typer
 from typer import Option
 
-from trainmem.cli.common import Json, Out, check_out, show, working, write_out
+from trainmem.cli.common import (
+    Json,
+    Out,
+    check_out,
+    end_cleanly_on_signals,
+    show,
+    working,
+    write_out,
+)
 
 
 def audit(
@@ -77,8 +82,7 @@ def audit(
     """
     from trainmem.audit.auditing import audit_resume
 
-    for ending in (member for member in Signals if member.name in ("SIGTERM", "SIGHUP")):
-        on_signal(ending, lambda number, frame: sys.exit(128 + number))  # clears scratch
+    end_cleanly_on_signals()
     with working():
         check_out(out, "audit")
         result = audit_resume(

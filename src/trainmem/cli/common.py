@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import traceback
 import warnings
@@ -13,10 +14,13 @@ from typing import Annotated, Any
 import typer
 
 from trainmem.errors import InputError, TrainmemWarning
-from trainmem.files import to_json, write_atomically
+from trainmem.files import check_writable, to_json, write_atomically
 from trainmem.report.page import PAGE_FILE, is_page
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
+Words = Annotated[
+    list[str], typer.Argument(metavar="-- COMMAND", help="The training command, unedited.")
+]
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Write report.html and the JSON here.")
 ]
@@ -62,6 +66,12 @@ def working() -> Iterator[None]:
         yield
 
 
+def end_cleanly_on_signals() -> None:
+    """So that scratch is cleared, and no run is left behind."""
+    for ending in (member for member in signal.Signals if member.name in ("SIGTERM", "SIGHUP")):
+        signal.signal(ending, lambda number, frame: sys.exit(128 + number))
+
+
 def check_out(folder: Path | None, command: str) -> None:
     """Refuse an --out that cannot be written, or that would replace a file of the user's.
 
@@ -69,9 +79,7 @@ def check_out(folder: Path | None, command: str) -> None:
     """
     if folder is None:
         return
-    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise InputError(f"{nearest} is not a folder that you can write to; choose another --out.")
+    check_writable(folder)
     page, data = folder / PAGE_FILE, folder / f"{command}.json"
     for file, is_ours in ((page, is_page(page)), (data, _is_result(data, command))):
         if os.path.lexists(file) and not is_ours:

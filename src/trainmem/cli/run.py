@@ -82,7 +82,7 @@ def run(
             text, fields = _dry_run(plan, workers)
         else:
             result = run_study(plan, out, workers=workers, scheduler=scheduler, cache=cache)
-            text, fields = _described(result, out)
+            text, fields = described(result, out)
     show(text, fields, as_json)
     raise typer.Exit(int(bool(fields.get("failures"))))
 
@@ -100,7 +100,7 @@ def report(
 
         result = load(folder, interval=interval)
         result.write_derived(folder)
-    show(*_described(result, folder), as_json)
+    show(*described(result, folder), as_json)
 
 
 def _from_here(data: str) -> str:
@@ -110,7 +110,7 @@ def _from_here(data: str) -> str:
     return data if data in BUILT_IN else str(Path(data).expanduser().absolute())
 
 
-def _described(result: "Report", folder: Path) -> tuple[str, dict[str, Any]]:
+def described(result: "Report", folder: Path) -> tuple[str, dict[str, Any]]:
     page = folder / "report.html"
     return f"{result}\n\nReport: {page}", {**result.to_dict(), "report": page}
 

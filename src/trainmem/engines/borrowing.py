@@ -26,10 +26,7 @@ def borrowed(
     `sample` holds a training batch, if one is at hand, to show what the loss expects.
     """
     with ExitStack() as stack:
-        # The caller may be inside any of these, as a callback often is.
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(_outside_autocast(learner.device.type))
+        stack.enter_context(as_in_training(learner.device.type))
         stack.enter_context(preserved(learner.generators))
         stack.enter_context(attributes_restored(all_modules(learner)))
         stack.enter_context(measuring())
@@ -46,6 +43,13 @@ def borrowed(
         engine.probe, engine.first_reading = engine.examine(probe)
         yield engine
         engine.frozen.check()
+
+
+@contextmanager
+def as_in_training(device: str) -> Iterator[None]:
+    """The caller may be inside any of these, as a callback often is."""
+    with torch.inference_mode(False), torch.enable_grad(), _outside_autocast(device):
+        yield
 
 
 @contextmanager

@@ -66,6 +66,10 @@ class Learner:
         >>> learner = tm.Learner(model, torch.optim.AdamW(model.parameters()), clip=1.0)
     """
 
+    # Set where the step is a replay of a script's own updates.
+    on_all_ranks = False
+    capture: Mapping[str, Any] | None = None
+
     def __init__(
         self,
         model: nn.Module,

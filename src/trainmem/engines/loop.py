@@ -25,10 +25,11 @@ from trainmem.state.carriers import Key
 from trainmem.state.compare import identical
 from trainmem.state.frozen import FrozenAdapter
 from trainmem.state.optimizers import OptimizerAdapter, with_modes
+from trainmem.state.ranks import gathered, is_in_lockstep, lockstep_rank
 from trainmem.state.rng import generator_adapters, reseed, seed_for
 from trainmem.state.snapshot import Adapter, State, capture, read_all, restore
 from trainmem.state.storage import Place
-from trainmem.state.values import tensors
+from trainmem.state.values import local, tensors
 from trainmem.stats.excess import PARTS
 
 _NOT_READ_BY_A_GRADIENT = ("optimizer", "schedule")
@@ -155,7 +156,7 @@ class LoopEngine(Engine):
                     table[:, index] = self._scores(watch.scorers)
                     self.load(state)
             except Exception:  # a loss or an optimizer may refuse what is not finite
-                if not self._has_diverged():
+                if is_in_lockstep() or not self._has_diverged():
                     raise
                 break
             if np.isnan(table[0, index, :, 0]).all() and self._has_diverged():
@@ -177,7 +178,8 @@ class LoopEngine(Engine):
 
     def _has_diverged(self) -> bool:
         live = [t for p in self.stepper.trained for t in (p, p.grad) if t is not None]
-        return not all(tensor.detach().to_dense().isfinite().all() for tensor in live)
+        finite = all(local(tensor).detach().to_dense().isfinite().all() for tensor in live)
+        return not all(gathered(finite))
 
     def changed_by(self, scorer: Scorer) -> bool:
         """Does scoring change the state, as a loss that fills a queue does?"""
@@ -188,7 +190,8 @@ class LoopEngine(Engine):
     def seeded_batch(self, step: Step, draw: Draw) -> Any:
         """Keyed by step, so that batches of other shapes do not shift later dropout masks."""
         (repeat,) = draw.repeats
-        reseed(self.generators, seed_for(draw.seed, repeat, draw.phase, step.index_in_phase))
+        seed = seed_for(draw.seed, repeat, draw.phase, step.index_in_phase)
+        reseed(self.generators, (seed + lockstep_rank()) % 2**32)
         return private_copy(next(self._feed) if step.batch is NEXT else step.batch, self.device)
 
     def with_gradient(self, state: State, step: Step, draw: Draw) -> State:

@@ -10,10 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from trainmem.engines.learner import Learner
 from trainmem.errors import InputError
 from trainmem.state.optimizers import held_parameters
-from trainmem.state.ranks import rank_and_count
+from trainmem.state.ranks import is_in_lockstep, rank_and_count
 from trainmem.state.values import local
 
-_CURE = "save a checkpoint, and measure it in one process with Learner.from_checkpoint"
+_CURE = "run the whole job under `trainmem measure`, or record it with tm.capture on every rank"
 
 
 class _NoCollectives(TorchDispatchMode):
@@ -29,6 +29,9 @@ class _NoCollectives(TorchDispatchMode):
 @contextmanager
 def on_one_rank(learner: Learner, modules: Sequence[nn.Module]) -> Iterator[list[str]]:
     """Run DDP's inner module in its place, and refuse any other collective. Yields cautions."""
+    if is_in_lockstep():
+        yield []
+        return
     held = [p for optimizer in learner.optimizers for p in held_parameters(optimizer)]
     if any(local(p) is not p for p in (*held, *learner.model.parameters())):
         raise InputError(f"The model is sharded, and a measurement needs all of it; {_CURE}.")

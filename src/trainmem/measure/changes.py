@@ -19,13 +19,11 @@ from trainmem.runner.measurement import Branches
 from trainmem.state.carriers import Key
 from trainmem.state.inventory import helper_adapters, source_helpers
 from trainmem.state.objects import adapter_for
-from trainmem.state.optimizers import is_stock
+from trainmem.state.optimizers import FIRST_MOMENTS, SECOND_MOMENTS, is_stock
 from trainmem.state.rng import seed_for
 from trainmem.state.snapshot import State, capture, restore
 from trainmem.state.values import copied, map_leaves, tensors
 
-FIRST_MOMENTS = ("exp_avg", "momentum_buffer")
-SECOND_MOMENTS = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "exp_inf", "sum")
 REBUILD_BATCHES = 10
 DATA = "data"  # the name of the phase
 

@@ -129,8 +129,9 @@ class Impact(Paired):
         if self.asked is None:
             self.changes = {name: c for name, c in CHANGES.items() if c.applies(loop)}
             if parts := left_out(loop.learner, self.changes):
+                how = "call tm.impact with" if loop.learner.capture else "pass"
                 loop.remarks.append(
-                    f"No built-in change drops {' or '.join(parts)}; to price that, pass a "
+                    f"No built-in change drops {' or '.join(parts)}; to price that, {how} a "
                     "function in changes=."
                 )
             return []

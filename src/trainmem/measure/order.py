@@ -19,10 +19,11 @@ from trainmem.engines.loop import LoopEngine
 from trainmem.engines.phase import Draw, Phase, as_phase, steps
 from trainmem.errors import InputError, check_phase_length
 from trainmem.measure.paired import PLACEBO, POINTS, Paired
-from trainmem.results.order import MIMIC, OrderResult
+from trainmem.results.order import MIMIC, WHOLE_UPDATES, OrderResult
 from trainmem.results.result import checked_margin
 from trainmem.runner.driver import Seeds, Source, measure
 from trainmem.runner.measurement import Branches, Cost, Drawn, Histories, Row
+from trainmem.state.ranks import is_in_lockstep
 from trainmem.state.rng import seed_for
 from trainmem.state.sketches import sketch
 from trainmem.state.snapshot import State
@@ -151,6 +152,30 @@ class _Rows:
         return np.argsort(keys, kind="stable"), hash((np.sort(keys).tobytes(), *self._sizes))
 
 
+class _WholeUpdates:
+    """Recorded updates whose rows cannot be moved, so that only their order can change."""
+
+    labels = None
+
+    def __init__(self, phase: Phase) -> None:
+        self._phase = phase
+
+    def dealt(self, order: np.ndarray) -> Phase:
+        return Phase([self._phase.batches[index] for index in order], **self._phase.overrides)
+
+    def canonical(self) -> tuple[np.ndarray, int]:
+        numbers = [int(update["update"]) for update in self._phase]
+        return np.argsort(numbers, kind="stable"), hash(tuple(sorted(numbers)))
+
+
+def _rows_of(name: str, phase: Phase) -> _Rows | _WholeUpdates:
+    if not hasattr(phase.batches[0], "as_rows"):
+        return _Rows(name, phase)
+    if not all(update.as_rows for update in phase):
+        return _WholeUpdates(phase)
+    return _Rows(name, Phase([update.as_rows(update) for update in phase], **phase.overrides))
+
+
 class OrderCost(Paired):
     name = "order_cost"
 
@@ -178,28 +203,28 @@ class OrderCost(Paired):
         references: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray]] = {}
         for key in filter(lambda key: key != PLACEBO, run.drawn[0]):
             name, phases = key.removeprefix(_PREFIX), [drawn[key] for drawn in run.drawn]
-            rows = [_Rows(name, phase) for phase in phases]
+            rows = [_rows_of(name, phase) for phase in phases]
             rngs = [np.random.default_rng(seed_for(run.seed, r, "order")) for r in run.repeats]
             # Candidates with the same rows get the same reshuffle, which is then trained once.
             orders, contents = zip(*(own.canonical() for own in rows), strict=True)
             shuffles = list(map(np.random.Generator.permutation, rngs, orders))
             if contents not in references:
-                references[contents] = self.reference(
-                    run, list(map(_Rows.dealt, rows, shuffles)), key
-                )
+                shuffled = [each.dealt(order) for each, order in zip(rows, shuffles, strict=True)]
+                references[contents] = self.reference(run, shuffled, key)
             reference, stalled = references[contents]
             branches = {name: phases}
+            note = WHOLE_UPDATES if isinstance(rows[0], _WholeUpdates) else ""
             if self.mimic and all(own.labels is not None for own in rows):
                 branches[name + MIMIC] = list(map(_mimicked, rows, rngs))
             for branch, own in branches.items():
                 row = self.row(self.losses(run, run.start, own), reference)
                 times = [_correlated(run, r, p) for r, p in zip(run.repeats, own, strict=True)]
-                about = {"correlated": np.array(times), "stalled": stalled, "note": ""}
+                about = {"correlated": np.array(times), "stalled": stalled, "note": note}
                 table.append({"order": branch, "mimic": branch != name, **row, **about})
         return table
 
 
-def _mimicked(rows: _Rows, rng: np.random.Generator) -> Phase:
+def _mimicked(rows: _Rows | _WholeUpdates, rng: np.random.Generator) -> Phase:
     assert rows.labels is not None
     return rows.dealt(markov_order(rows.labels, rng))
 
@@ -208,7 +233,8 @@ def _correlated(run: Branches, repeat: int, phase: Phase) -> float:
     """Of the gradients at the starting weights, so that learning is not taken for correlation."""
     loop: LoopEngine = run.engine.loop
     learner, draw = loop.learner, Draw(run.seed, [repeat], "b")
-    if repeat >= TIMED_REPEATS or (learner.step and not has_losses(loop.probe)):
+    has_loss = learner.step is None or has_losses(loop.probe)
+    if repeat >= TIMED_REPEATS or not has_loss or is_in_lockstep():
         return np.nan
     loop.load(loop.base)
     trained, sketches = [p for p in loop.stepper.trained if p.requires_grad], []

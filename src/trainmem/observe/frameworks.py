@@ -8,6 +8,7 @@ from typing import Any
 # Their optimizers only pass calls on to one inside, which the walk finds.
 _WRAPPING = ("lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "ignite")
 _TRAINING = ("torch", "torchdata", "transformers", "deepspeed", "trainmem", *_WRAPPING)
+_LOGGERS = ("torchmetrics", "tqdm", "wandb", "tensorboard", "tensorboardX", "mlflow", "rich")
 _COMMAND_LINES = ("hydra", "click", "typer", "fire", "absl")
 _LIBRARIES = frozenset({*_TRAINING, *_COMMAND_LINES, *sys.stdlib_module_names})
 
@@ -27,6 +28,10 @@ def is_library(module: str) -> bool:
 def is_plumbing(module: str) -> bool:
     """Does it only move bytes, so that a fault in a save never lies there?"""
     return package(module) in ("torch", "safetensors", "numpy", "fsspec", *sys.stdlib_module_names)
+
+
+def only_logs(module: str) -> bool:
+    return package(module) in _LOGGERS
 
 
 def wraps_optimizers(module: str) -> bool:

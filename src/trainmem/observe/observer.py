@@ -1,6 +1,5 @@
 """The observer: it hooks torch, and tells a listener of each update, save and load."""
 
-import functools
 import multiprocessing.process
 import multiprocessing.queues
 import queue
@@ -8,6 +7,7 @@ import random
 import threading
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,12 +54,16 @@ _GENERATOR_SETTERS = (
 class Observer:
     """Use it in a `with` block, or call `attach` and `detach`. No hook draws a random number.
 
-    Checkpoints are looked for in and below `folder`.
+    Checkpoints are looked for in and below `folder`, if there is one. Without `passes` no
+    module's call is hooked, and an update is whole only at the next backward pass.
     """
 
-    def __init__(self, listener: Listener, folder: str | Path) -> None:
+    def __init__(
+        self, listener: Listener, folder: str | Path | None, *, passes: bool = True
+    ) -> None:
         self._listener = listener
-        self._folder = Path(folder).resolve()
+        self._folder = Path(folder).resolve() if folder else None
+        self._passes = passes
         self.patches = Patches()
         self.thread = TrainingThread(self._on_error)
         self.updates = UpdateTracker(self.thread, listener, self.report_checkpoints)
@@ -75,10 +79,11 @@ class Observer:
 
     def attach(self) -> None:
         self._hook_training()
-        self._hook_saves()
-        self._hook_loads()
-        files.subscribe(self.patches, self._on_file)
-        files.hook_safetensors(self.patches)
+        if self._folder:
+            self._hook_saves()
+            self._hook_loads()
+            files.subscribe(self.patches, partial(self._on_file, self._folder))
+            files.hook_safetensors(self.patches)
 
     def detach(self) -> None:
         """Report the last update and save, and undo every hook."""
@@ -98,8 +103,8 @@ class Observer:
             self._listener.on_error(error)
             self.patches.undo()
 
-    def _on_file(self, operation: files.Operation, path: Path) -> None:
-        if path.is_relative_to(self._folder) and not self.thread.nesting.in_observer:
+    def _on_file(self, folder: Path, operation: files.Operation, path: Path) -> None:
+        if path.is_relative_to(folder) and not self.thread.nesting.in_observer:
             with self.thread.unobserved():
                 if operation == "write":
                     self.saves.on_write(path)
@@ -108,7 +113,8 @@ class Observer:
 
     def _hook_training(self) -> None:
         updates = self.updates
-        self.patches.around(*pytorch.MODULE_CALL, updates.call)
+        if self._passes:
+            self.patches.around(*pytorch.MODULE_CALL, updates.call)
         self.patches.around(torch.autograd, "backward", updates.backward)
         self.patches.before(nn.Module, "zero_grad", updates.on_zero_grad)
         self.patches.before(torch.optim.Optimizer, "zero_grad", updates.on_zero_grad)
@@ -140,7 +146,7 @@ class Observer:
         for kind in _LOADABLE:
             self.patches.before(kind, "load_state_dict", self.loads.on_load)
         for owner, name, generator in _GENERATOR_SETTERS:
-            self.patches.before(owner, name, functools.partial(self.loads.on_load, generator))
+            self.patches.before(owner, name, partial(self.loads.on_load, generator))
 
     def _tell(self, owner: Any, name: str, tracker: Callable[[str], None], call: str) -> None:
         self.patches.before(owner, name, lambda *_, **__: tracker(call))

@@ -53,7 +53,7 @@ class Patches:
                 setattr(owner, name, stored)
 
         setattr(owner, name, value)
-        self.add(f"{owner.__name__}.{name}", undo)
+        self.add(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}", undo)
 
     def before(self, owner: Any, name: str, action: Callable[..., None]) -> None:
         def hook(original: Any, /, *args: Any, **kwargs: Any) -> Any:

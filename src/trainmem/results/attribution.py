@@ -10,6 +10,7 @@ from trainmem.report.plots import dot_plot
 from trainmem.results.result import Result, Table, number
 
 MOST_PLOTTED = 20
+_NO_LEADER = "No one carrier is shown to hold the largest share."
 _QUESTION = "Where does the memory live?"
 
 
@@ -110,7 +111,13 @@ class AttributionResult(Result):
         lead = self.estimate(top.assign(lead=top["share"] - second["share"]), "lead")
         if lead.low > self.noise_floor[self.metric]:
             return f"The largest share is in: {first}.", detail
-        return "No one carrier is shown to hold the largest share.", detail
+        if np.isfinite(lead.high):
+            detail += f" The lead of {first} is at most {number(lead.high, False)}."
+        return _NO_LEADER, detail
+
+    @property
+    def is_open(self) -> bool:
+        return self._where()[0] == _NO_LEADER
 
     def doubts(self) -> list[str]:
         doubts = super().doubts()

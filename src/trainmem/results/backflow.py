@@ -128,6 +128,12 @@ class BackflowResult(Result):
         rounding = not row["noise_floor"] and row["high"] <= self.resolution(self.metric)
         return "no" if row["verdict"] == "negligible" or rounding else "cannot tell"
 
+    @property
+    def is_open(self) -> bool:
+        carry = self.headline("carry")
+        undecided = carry is not None and carry["verdict"] == "inconclusive"
+        return undecided or self.hidden_memory == "cannot tell"
+
     def findings(self) -> list[Finding]:
         return [
             Finding("Does training remember (back-flow)?", *self._backflow()),
@@ -153,6 +159,8 @@ class BackflowResult(Result):
         )
         if self.metric == "rms" and row["verdict"] == "amplifies":
             return "The two branches moved apart, but rms certifies nothing.", detail
+        if row["verdict"] == "inconclusive" and np.isfinite(row["high"]):
+            detail += f" So back-flow, if there is any, is at most {number(row['high'], False)}."
         if row["verdict"] == "inconclusive" and row["noise_floor"] >= abs(row["mean"]) > 0:
             return "Cannot tell: the effect is within the noise floor.", detail
         return _BACKFLOW[row["verdict"]], detail

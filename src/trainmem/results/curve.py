@@ -10,6 +10,7 @@ from trainmem.report.plots import curve_plot
 from trainmem.results.result import Result, Table
 from trainmem.stats.decay import Decay, decay
 
+_SETTLED = 1.5  # the ratio of the ends of a half-life's interval
 _REPEAT = ["seed", "repeat"]
 
 
@@ -59,9 +60,9 @@ class CurveResult(Result):
         rows = rows.assign(unit=self.unit_of(rows))
         units = rows.pivot_table("influence", "unit", "lag").dropna(axis="columns").to_numpy()
         visible = units.size and units[:, 0].mean() / 2 > self.resolution(metric)
-        return decay(units) if visible and not self.unsound(self._whole) else Decay(math.nan), len(
-            units
-        )
+        return decay(units, self.level) if visible and not self.unsound(self._whole) else Decay(
+            math.nan
+        ), len(units)
 
     @cached_property
     def summary(self) -> pd.DataFrame:
@@ -89,6 +90,11 @@ class CurveResult(Result):
             lives.append({**where, **figures, "noise_floor": self.noise_floor[metric]})
         table = self.summarised(long, ["statistic", "condition", "metric"], "value")
         return pd.concat([table, pd.DataFrame(lives)], ignore_index=True)
+
+    @property
+    def is_open(self) -> bool:
+        life, low, high, _ = self._decays[self.metric][0]
+        return math.isfinite(life) and high > _SETTLED * low
 
     def brief(self) -> pd.DataFrame:
         table = self._in_metric(self.summary)

@@ -11,6 +11,7 @@ from scipy.special import bdtr
 
 from trainmem.report.page import Finding, Section
 from trainmem.report.plots import excess_plot
+from trainmem.report.text import listed, sentences
 from trainmem.results.result import Result, Table, number
 from trainmem.stats.effect import EFFECTS, LEAST_MARGIN, Effect
 from trainmem.stats.excess import PARTS, Excess, default_margin, recovery
@@ -83,7 +84,8 @@ class ExcessResult(Result):
         table, unit = np.where(lost.sum(0)[:, None], 0, table), self.unit_of(rows)[:: len(steps)]
         units = np.array([table[unit == each].mean(axis=0) for each in np.unique(unit)])
         parts = units[..., 1:].mean(axis=0).T
-        excess = Excess(units[..., 0], parts[np.isfinite(parts).all(1)], self._shared_chance(rows))
+        parts = parts[np.isfinite(parts).all(1)]
+        excess = Excess(units[..., 0], parts, self._shared_chance(rows), level=self.level)
         notes = rows["note"].unique()
         note = notes[0] if len(notes) == 1 else ""
         return Curve(steps, excess, lost.sum(0), "" if note == UNREAD and table.any() else note)
@@ -150,6 +152,16 @@ class ExcessResult(Result):
     def _with(self, effect: Effect) -> list[dict[str, Any]]:
         return self.verdicts[self.verdicts["effect"] == effect].to_dict("records")
 
+    @property
+    def is_open(self) -> bool:
+        curves = (self._curves[row[self.key]] for row in self._with("unclear"))
+        helped = (
+            c.excess.is_helped_by_units(self._margin, self._floor)
+            for c in curves
+            if c.note != UNREAD
+        )
+        return not self._no_verdict and any(helped)
+
     def brief(self) -> pd.DataFrame:
         urgency = self.verdicts["effect"].map(EFFECTS.index)
         table = self.verdicts.iloc[np.argsort(urgency, kind="stable")]
@@ -206,12 +218,22 @@ class ExcessResult(Result):
         rows, cures = self._with("unclear"), {}  # type: ignore[var-annotated]
         for row in rows:
             cures.setdefault(self._cure(self._curves[row[self.key]]), []).append(row)
+        if not rows:
+            return []
         detail = " ".join(f"{self._listed(own)}: {cure}." for cure, own in cures.items())
-        return (
-            [Finding("Which have no verdict yet?", f"{self._listed(rows)}.", detail)]
-            if rows
-            else []
-        )
+        detail = sentences(self._at_most(rows), detail)
+        return [Finding("Which have no verdict yet?", f"{self._listed(rows)}.", detail)]
+
+    def _at_most(self, rows: list[dict[str, Any]]) -> str:
+        highs = self.summary.groupby(self.key)["high"].agg(lambda high: high.max(skipna=False))
+        names = [row[self.key] for row in rows if row["note"] != UNREAD]
+        bounds = [
+            f"{number(highs[name])} for {name}" for name in names if math.isfinite(highs[name])
+        ]
+        if not bounds:
+            return ""
+        margin = number(self._margin, False)
+        return f"Against a margin of {margin}, the excess is at most {listed(bounds)}."
 
     def _cure(self, curve: Curve) -> str:
         if curve.note == UNREAD:

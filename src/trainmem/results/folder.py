@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from trainmem.errors import InputError
-from trainmem.files import to_json, write_atomically
+from trainmem.files import check_writable, to_json, write_atomically
 
 FORMAT, VERSION = "trainmem-run", 1
 MANIFEST, SUMMARY, REPORT = "manifest.json", "summary.csv", "report.html"
@@ -77,6 +77,17 @@ def check_free(
             raise InputError(
                 f"{folder} already holds a {name} that would be lost; use another folder."
             )
+
+
+def check_usable(folder: Path) -> None:
+    """Before a long run: can it be written, and does it hold nothing but a run to continue?"""
+    check_writable(folder)
+    if (folder / JOURNAL).exists():
+        return
+    if (folder / MANIFEST).exists() and read_data(folder)[1][MEASUREMENTS].empty:
+        for name in (MANIFEST, MEASUREMENTS, SUMMARY, REPORT):  # it says that nothing was measured
+            (folder / name).unlink(missing_ok=True)
+    check_free(folder)
 
 
 def check_replaceable(folder: Path) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from trainmem.errors import InputError
 from trainmem.results.folder import DIAGNOSTICS, MEASUREMENTS, read_data
 from trainmem.results.registry import RESULTS
-from trainmem.results.result import Report, checked_analysis
+from trainmem.results.result import Report, Unmeasured, checked_analysis
 from trainmem.results.study import StudyResult
 
 
@@ -34,6 +34,8 @@ def load(path: str | Path, *, interval: str | None = None) -> Report:
         True
     """
     manifest, tables = read_data(Path(path))
+    if "capture" in manifest and tables[MEASUREMENTS].empty:
+        return Unmeasured(tables[MEASUREMENTS], manifest)
     study = manifest["measurement"] == "study"
     for own in [cell["manifest"] for cell in manifest["cells"]] if study else [manifest]:
         if own["measurement"] not in RESULTS:
@@ -51,4 +53,6 @@ def load(path: str | Path, *, interval: str | None = None) -> Report:
 def _use_interval(manifest: dict[str, Any], interval: str) -> None:
     if manifest["measurement"] != "backflow":
         raise InputError(f"Only back-flow has a choice of interval, not {manifest['measurement']}.")
-    manifest["analysis"] = checked_analysis(interval, manifest["analysis"]["margin"])
+    if "level" in manifest["analysis"] and interval != "t":
+        raise InputError("Only t intervals allow for repeats that stopped once they had an answer.")
+    manifest["analysis"] |= checked_analysis(interval, manifest["analysis"]["margin"])

@@ -13,6 +13,7 @@ from trainmem.stats.effect import Effect
 from trainmem.stats.excess import Excess, unaveraged_variance
 
 MIMIC = " (Markov mimic)"
+WHOLE_UPDATES = "whole updates reshuffled"
 
 
 class OrderResult(ExcessResult):
@@ -58,6 +59,8 @@ class OrderResult(ExcessResult):
 
     def _answer(self, rows: list[dict[str, Any]]) -> str:
         effects, best = [row["effect"] for row in rows], self.recommendation
+        if effects == ["harmless"] and rows[0]["note"] == WHOLE_UPDATES:
+            return "The order of the updates is; which rows share an update was not tested."
         if len(rows) == 1:
             return {
                 "harmless": "Yes: shuffling better would gain nothing that matters.",
@@ -107,4 +110,10 @@ class OrderResult(ExcessResult):
         return f"This tests the order of the rows, not their selection. {mimic}{super()._limits()}"
 
     def own_cautions(self) -> list[str]:
-        return []
+        if not (self.frame["note"] == WHOLE_UPDATES).any():
+            return []
+        return [
+            "Rows could not be moved between the recorded updates, which differ in their shapes or "
+            "in more than their rows. So the reference has the same updates in another order, and "
+            "the cost of like rows in one batch is left out."
+        ]

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -13,10 +14,11 @@ import pandas as pd
 from trainmem.errors import InputError, check_choice
 from trainmem.files import write_atomically
 from trainmem.report.base import BaseResult
-from trainmem.report.page import Finding, Section, listing
+from trainmem.report.page import Finding, Page, Section, listing
 from trainmem.report.tables import csv_text, table_text
 from trainmem.report.text import counted
 from trainmem.results import folder
+from trainmem.results.capture import faithfulness, with_faithfulness
 from trainmem.stats.arguments import check_positive
 from trainmem.stats.excess import Excess
 from trainmem.stats.intervals import Estimate, pooled_bootstrap, t_interval
@@ -60,10 +62,23 @@ class Report(BaseResult):
         """The part of the summary that is printed."""
 
     def _findings_and_cautions(self) -> tuple[list[Finding], list[str]]:
-        return self.findings(), self.cautions()
+        capture = self.manifest.get("capture")
+        if capture is None:
+            return self.findings(), self.cautions()
+        if not self._holds:
+            return [faithfulness(capture)], []
+        return with_faithfulness(self.findings(), capture), [*self.cautions(), *capture["remarks"]]
+
+    @property
+    def _holds(self) -> bool:
+        return bool(self.manifest.get("capture", {}).get("faithful") != "no")
 
     def _footer(self) -> str:
-        return f"\n\n{table_text(self.brief())}"
+        return f"\n\n{table_text(self.brief())}" if self._holds else ""
+
+    def page(self) -> Page:
+        page = super().page()
+        return page if self._holds else replace(page, sections=(), passed=False)
 
     def _page_settings(self) -> dict[str, object]:
         return self.settings()
@@ -86,12 +101,40 @@ class Report(BaseResult):
         return {folder.MEASUREMENTS: self.frame}
 
     def to_dict(self) -> dict[str, Any]:
+        findings, cautions = self._findings_and_cautions()
+        capture = {"capture": self.manifest["capture"]} if "capture" in self.manifest else {}
         return {
             "measurement": self.manifest["measurement"],
-            "findings": [vars(finding) for finding in self.findings()],
-            "cautions": self.cautions(),
+            **capture,
+            "findings": [vars(finding) for finding in findings],
+            "cautions": cautions,
             "summary": self.summary.to_dict("records"),
         }
+
+
+class Unmeasured(Report):
+    """What is left of a measurement whose replay is not the script's own step."""
+
+    title = "Not measured"
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        return pd.DataFrame(columns=["mean", "low", "high"])
+
+    def findings(self) -> list[Finding]:
+        return [faithfulness(self.manifest["capture"])]
+
+    def cautions(self) -> list[str]:
+        return []
+
+    def settings(self) -> dict[str, object]:
+        return {"versions": listing(self.manifest["versions"])}
+
+    def brief(self) -> pd.DataFrame:
+        return self.summary
+
+    def sections(self) -> list[Section]:
+        return []
 
 
 class Result(Report):
@@ -119,7 +162,9 @@ class Result(Report):
         units, rows = (max(factors) for factors in zip(*filter(None, needs), strict=True))
         wanted = [f"{units * count} {self.unit}s"] * (units > 1)
         wanted += [f"{rows * self.manifest['probe']['rows']:,} probe rows"] * (rows > 1)
-        return f"about {' and '.join(wanted)} would settle it, if the gap stays this size"
+        cure = f"about {' and '.join(wanted)} would settle it, if the gap stays this size"
+        grows = rows > 1 and "capture" in self.manifest
+        return f"{cure} (the probe grows with the recorded updates)" if grows else cure
 
     @cached_property
     def _models(self) -> dict[int, str]:
@@ -183,7 +228,17 @@ class Result(Report):
         return self.interval(self.units(rows, column))
 
     def interval(self, units: np.ndarray) -> Estimate:
-        return (pooled_bootstrap if self._pooled else t_interval)(units)
+        return pooled_bootstrap(units) if self._pooled else t_interval(units, self.level)
+
+    @property
+    def level(self) -> float:
+        """Of each interval. It is above 95% where the data decided when to stop."""
+        return float(self.manifest["analysis"].get("level", 0.95))
+
+    @property
+    def is_open(self) -> bool:
+        """Is there a verdict left that more repeats could settle?"""
+        return False
 
     def figures_for(self, rows: pd.DataFrame, column: str) -> dict[str, Any]:
         """The columns that every summary has."""
@@ -233,11 +288,18 @@ class Result(Report):
             return f"The intervals are over {models} separately trained models ({repeats} repeats)."
         if repeats == 1:
             return "One repeat gives no interval, and holds for this one checkpoint only."
-        few = f" With under {FEW_REPEATS} repeats, those of distances cover nearer 90% than 95%."
-        return (
+        parts = [
             f"The intervals are over {repeats} repeats, and hold for this one checkpoint only."
-            + few * (repeats < FEW_REPEATS and self.metric in MARGINS)
-        )
+        ]
+        if "capture" in self.manifest:
+            parts.append("All repeats draw on the same recorded updates.")
+        if "level" in self.manifest["analysis"]:
+            parts.append("They are widened, so that they hold wherever the repeats stopped.")
+        elif repeats < FEW_REPEATS and self.metric in MARGINS:
+            parts.append(
+                f"With under {FEW_REPEATS} repeats, those of distances cover nearer 90% than 95%."
+            )
+        return " ".join(parts)
 
     @staticmethod
     def _count(rows: pd.DataFrame) -> int:
@@ -245,6 +307,8 @@ class Result(Report):
 
     def unsound(self, rows: pd.DataFrame) -> str:
         """Why these rows support no verdict, or ""."""
+        if not self._holds:
+            return "the replay is not the script's own step"
         if 2 * rows[self.value].isna().sum() > len(rows):
             return "most repeats were not finite"
         if "stalled" in rows and 2 * (rows["stalled"] != "").sum() >= len(rows):

@@ -52,6 +52,8 @@ def assemble(
         ],
         "remarks": list(dict.fromkeys(r for f in seeds.values() for r in f.get("remarks", ()))),
     }
+    if job.capture:
+        manifest["capture"] = job.capture
     frame = pd.concat([part.frame for part in parts], ignore_index=True)
     return frame, json.loads(to_json(manifest))
 

@@ -8,17 +8,24 @@ import torch
 
 from trainmem import __version__
 from trainmem.engines.loop import LoopEngine
-from trainmem.state.values import SCALARS, fingerprint, leaves
+from trainmem.state.ranks import gathered
+from trainmem.state.values import SCALARS, fingerprint, leaves, local
 
 _USUAL_FIELDS = ("lr", "momentum", "betas", "weight_decay", "eps", "dampening", "nesterov", "alpha")
 
 
 def model_fingerprint(loop: LoopEngine) -> str:
     """Equal for two builds that give the same trained state. Frozen weights are sampled."""
-    frozen = [
-        p.detach().reshape(-1)[:: 1 + p.numel() // 4096] for p in loop.learner.frozen.values()
-    ]
-    return fingerprint([loop.base.only(("weights", "buffers", "optimizer", "average")), frozen])
+    shards = map(local, loop.learner.frozen.values())
+    frozen = [shard.detach().reshape(-1)[:: 1 + shard.numel() // 4096] for shard in shards]
+    trained = loop.base.only(("weights", "buffers", "optimizer", "average"))
+    return joint_fingerprint([trained, frozen])
+
+
+def joint_fingerprint(value: Any) -> str:
+    """Of all ranks' values, if they measure together."""
+    first, *others = gathered(fingerprint(value))
+    return fingerprint([first, *others]) if others else first
 
 
 def describe(loop: LoopEngine) -> dict[str, Any]:
@@ -42,7 +49,7 @@ def describe(loop: LoopEngine) -> dict[str, Any]:
         clip=learner.clip,
         accumulate=learner.accumulate > 1 and learner.accumulate,
         autocast=learner.autocast and str(learner.autocast),
-        step=learner.step and "custom",
+        step="replayed" if learner.capture else learner.step and "custom",
         outputs=loop.outputs,
     )
     return {name: value for name, value in described.items() if value}

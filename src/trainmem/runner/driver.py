@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,15 +14,16 @@ from trainmem.progress import progress
 from trainmem.results.result import Result
 from trainmem.runner.assembly import assemble
 from trainmem.runner.counts import Counts, Work, as_seeds
-from trainmem.runner.description import versions
+from trainmem.runner.description import joint_fingerprint, versions
 from trainmem.runner.engine_choice import ENGINES, Choice
-from trainmem.runner.journal import Journal, opened
+from trainmem.runner.journal import Journal, opened_together
 from trainmem.runner.measurement import Measurement
 from trainmem.runner.resume import check_same_run, check_seeds_kept
 from trainmem.runner.seeds import Build, Facts, Job, Part, probe_cautions, threads
+from trainmem.runner.sequential import until_settled
 from trainmem.runner.work import built, carry_out
+from trainmem.state.ranks import in_lockstep
 from trainmem.state.rng import global_state_preserved
-from trainmem.state.values import fingerprint
 
 Source = Learner | Build
 Seeds = int | Iterable[int] | None
@@ -45,26 +47,39 @@ def measure(
     metrics: Sequence[str] | None = None,
     precision: float | None = None,
     analysis: Mapping[str, Any] | None = None,
+    budget: float | None = None,
 ) -> R:
+    """With a `budget` in seconds, repeats are added until the verdicts are settled."""
     check_choice("engine", engine, ENGINES)
     if not callable(measurement.histories):
         raise InputError("histories must be a function of a numpy Generator: histories(rng).")
     build, counts = _as_build(source), Counts(_seeds_for(source, seeds), repeats, precision)
     metrics = [metrics] if isinstance(metrics, str) else metrics
-    with global_state_preserved():
+    together = isinstance(source, Learner) and source.on_all_ranks
+    with global_state_preserved(), in_lockstep(together):
         job = Job(measurement, materialised(probe), engine, metrics)
         _check_histories(job, counts)
         identity = {
             "measurement": measurement.name,
             **measurement.settings(),
             **{"repeats": repeats, "precision": precision, "engine": engine, "metrics": metrics},
-            "probe": fingerprint(job.probe),
+            "probe": joint_fingerprint(job.probe),
             "torch": versions()["torch"],
         }
-        with opened(out, identity) as journal:
-            _Run(job, counts, build, journal).finish()
-            result = kind(*assemble(job, counts, journal, analysis or {}))
-            if out is not None:
+        with opened_together(out, identity) as journal:
+            run = _Run(job, counts, build, journal)
+
+            def result_with(count: int, more: Mapping[str, Any]) -> R:
+                run.counts = replace(counts, repeats=count)
+                run.finish()
+                return kind(*assemble(job, run.counts, journal, {**(analysis or {}), **more}))
+
+            if budget is None:
+                result = result_with(repeats, {})
+            else:
+                done = max((part.stop for part in journal.parts()), default=0)
+                result = until_settled(result_with, done, budget)
+            if out is not None and journal.writes:
                 result.write(Path(out))
     for caution in result.doubts():
         warn(caution)
@@ -83,7 +98,7 @@ class _Run:
 
     def finish(self) -> None:
         with threads(self.job.choice and self.job.choice.threads):
-            if self.journal.parts():
+            if self.journal.parts() and not self.remaining:
                 check_seeds_kept(self.counts, self.journal)
                 check_same_run(self.job, self.counts, self.build, self.journal)
             while remaining := self.counts.remaining(self.journal):

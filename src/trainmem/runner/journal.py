@@ -3,7 +3,7 @@
 import io
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from trainmem.errors import InputError
 from trainmem.files import to_json, write_atomically
 from trainmem.results.folder import JOURNAL, check_free, read_versioned
 from trainmem.runner.seeds import Part
+from trainmem.state.ranks import gathered, lockstep_rank
 
 FORMAT, VERSION = "trainmem-journal", 1
 
@@ -24,6 +25,7 @@ class Journal:
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder
+        self.writes = True  # of ranks that measure together, only the first does
         self.identity: dict[str, Any] = {}
         self.notes: dict[str, Any] = {}
         self._parts: dict[str, list[Part]] = {}
@@ -33,7 +35,7 @@ class Journal:
         self.flush()
 
     def flush(self) -> None:
-        if self.folder is not None:
+        if self.folder is not None and self.writes:
             header = {"format": FORMAT, "format_version": VERSION}
             content = {**header, "identity": self.identity, "notes": self.notes}
             write_atomically(self.folder / JOURNAL, to_json(content))
@@ -46,7 +48,7 @@ class Journal:
 
     def add(self, part: Part, cell: str = "") -> None:
         self.parts(cell)
-        if self.folder is not None:
+        if self.folder is not None and self.writes:
             if not (self.folder / JOURNAL).exists():
                 self.flush()
             write_atomically(self._file(part, cell), _part_bytes(part))
@@ -55,7 +57,7 @@ class Journal:
     def drop(self, seed: int, cell: str = "") -> None:
         # From the end, so that an interruption leaves no gap.
         for part in reversed(self.parts(cell)):
-            if part.seed == seed and self.folder is not None:
+            if part.seed == seed and self.folder is not None and self.writes:
                 self._file(part, cell).unlink()
         self._parts[cell] = [part for part in self._parts[cell] if part.seed != seed]
 
@@ -65,6 +67,24 @@ class Journal:
 
     def _file(self, part: Part, cell: str) -> Path:
         return self._home(cell) / f"seed-{part.seed}-from-{part.start}.parquet"
+
+
+@contextmanager
+def opened_together(out: str | Path | None, identity: Mapping[str, Any]) -> Iterator[Journal]:
+    """The first rank opens it, and the others get a copy of its journal, or of its error."""
+    with ExitStack() as stack:
+        outcome: Journal | Exception | None = None
+        if not lockstep_rank():
+            try:
+                outcome = stack.enter_context(opened(out, identity))
+                outcome.parts()
+            except (InputError, OSError) as error:
+                outcome = error
+        first = gathered(outcome)[0]
+        if not isinstance(first, Journal):
+            raise first or AssertionError
+        first.writes = not lockstep_rank()
+        yield first
 
 
 @contextmanager

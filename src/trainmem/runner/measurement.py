@@ -14,8 +14,10 @@ from trainmem.engines.loop import LoopEngine
 from trainmem.engines.phase import Draw, Phase, as_phase, changes, steps, window
 from trainmem.errors import InputError
 from trainmem.state.distances import widened
+from trainmem.state.ranks import gathered
 from trainmem.state.rng import global_generators, reseed, seed_for
 from trainmem.state.snapshot import State
+from trainmem.state.values import local
 
 Drawn = dict[str, Phase]  # the phases of one repeat, by name
 # A value is one for all replicas, or an array with one for each. A second axis makes several rows.
@@ -68,19 +70,22 @@ class Branches:
     def moved(self, before: State, after: State) -> np.ndarray:
         moved = np.zeros(len(self.repeats), dtype=bool)
         for key, weight in reversed(after.only("weights").items()):
-            changed = weight != before[key] if key in before else torch.ones_like(weight).bool()
-            moved |= changed.reshape(len(moved), -1).any(1).cpu().numpy()
+            shard = local(weight)
+            changed = (
+                shard != local(before[key]) if key in before else torch.ones_like(shard).bool()
+            )
+            moved |= _by_replica(changed, len(moved)).any(1).cpu().numpy()
             if moved.all():
                 break
-        return moved
+        return np.any(gathered(moved), axis=0)
 
     def displacement(self, before: State, after: State) -> np.ndarray:
         """The Euclidean length of the change in the weights."""
         squares = np.zeros(len(self.repeats))
         for key, weight in before.only("weights").items():
-            change = (after.get(key, weight) - weight).reshape(len(squares), -1)
+            change = _by_replica(local(after.get(key, weight)) - local(weight), len(squares))
             squares += widened(change.abs()).square().sum(1).cpu().numpy()
-        return np.sqrt(squares)
+        return np.sqrt(np.sum(gathered(squares), axis=0))
 
     def stalled(self, before: Sequence[State], after: Sequence[State], name: str) -> np.ndarray:
         """For each replica, why the phase moved no weight in any of these branches, or ""."""
@@ -89,6 +94,10 @@ class Branches:
             moved = moved if moved.all() else moved | self.moved(start, end)
         cause = "" if moved.all() else _stall_cause(before[0], after[0], self.drawn[0][name])
         return np.where(moved, "", cause)
+
+
+def _by_replica(values: torch.Tensor, replicas: int) -> torch.Tensor:
+    return values.reshape(replicas, values.numel() // replicas)  # a rank's shard may be empty
 
 
 def _stall_cause(before: State, after: State, phase: Phase) -> str:

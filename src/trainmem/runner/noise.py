@@ -12,7 +12,9 @@ from torch import Tensor
 from trainmem.engines.loop import LoopEngine
 from trainmem.runner.measurement import Branches
 from trainmem.state.compare import differing, distance
+from trainmem.state.ranks import gathered
 from trainmem.state.snapshot import State
+from trainmem.state.values import local
 
 MOST_STEPS = 8
 ROUNDING = 1e-3  # the largest relative difference that counts as rounding, in float32 or wider
@@ -43,19 +45,23 @@ def diagnose(run: Branches, path: Sequence[str]) -> Diagnosis:
                 ends += run.train([state], name, part=range(index, index + 1))
             runs.append(gradients)
         first, second, third = map(_flat, runs)
-        if not first.shape == second.shape == third.shape:
+        if not all(gathered(first.shape == second.shape == third.shape)):
             return Diagnosis("state")
-        if first.isfinite().all() and (norm := float(first.norm())):
-            change = float((second - first).norm()) / norm
+        if 0 < (norm := _norm(first)) < math.inf:
+            change = _norm(second - first) / norm
             if not change <= limit:
                 return Diagnosis("state")
             largest, changes = max(largest, change), changes + change
-            curvature += float((third - second - (second - first)).norm()) / norm
-        if not (gap := _update_gap(state, ends[0], ends[1], limit)) <= limit:
+            curvature += _norm(third - second - (second - first)) / norm
+        if not (gap := max(gathered(_update_gap(state, ends[0], ends[1], limit)))) <= limit:
             return Diagnosis("update")
         largest, state = max(largest, gap), ends[0]
     steady = curvature < changes / 5
     return Diagnosis("rounding", largest) if largest and not steady else Diagnosis("state")
+
+
+def _norm(values: Tensor) -> float:
+    return math.hypot(*gathered(float(values.norm())))
 
 
 def rounding_limit(loop: LoopEngine) -> float:
@@ -73,9 +79,9 @@ def _recorded(loop: LoopEngine, replay: Gradients) -> Iterator[Gradients]:
     def record(parameter: Tensor) -> None:
         assert parameter.grad is not None
         own = found.setdefault(id(parameter), [])
-        own.append(parameter.grad.detach().to("cpu", copy=True))
+        own.append(local(parameter.grad).detach().to("cpu", copy=True))
         if len(own) <= len(earlier := replay.get(id(parameter), [])):
-            parameter.grad.detach().copy_(earlier[len(own) - 1])
+            local(parameter.grad).detach().copy_(earlier[len(own) - 1])
 
     with ExitStack() as hooks:
         for parameter in loop.stepper.trained:

@@ -1,7 +1,7 @@
 """Measuring one trained model: the controls, then its repeats block by block."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,10 +18,10 @@ from trainmem.engines.loop import LoopEngine
 from trainmem.errors import InputError
 from trainmem.runner import controls
 from trainmem.runner.cautions import setup_cautions
-from trainmem.runner.description import describe, model_fingerprint
+from trainmem.runner.description import describe, joint_fingerprint, model_fingerprint
 from trainmem.runner.engine_choice import Choice, Trial, choose, largest_floor, refusal
 from trainmem.runner.measurement import Branches, Drawn, Measurement
-from trainmem.state.values import byte_count, fingerprint
+from trainmem.state.values import byte_count
 
 Facts = dict[str, Any]  # about one model and its controls; plain JSON
 
@@ -48,6 +48,7 @@ class Job:
     choice: Choice | None = None  # made on the first seed
     outputs: str | None = None  # their kind, as found on the first seed
     cautions: Sequence[str] = ()
+    capture: Mapping[str, Any] | None = None  # of a Learner that replays a script
     # Drawn before any training to check them. A loader may not give the same twice.
     drawn_early: dict[tuple[int, int], Drawn] = field(default_factory=dict)
 
@@ -89,7 +90,9 @@ class SeedRun:
         return {
             "model": model_fingerprint(loop),
             "learner": describe(loop),
-            "data": fingerprint([(phase.batches, phase.overrides) for phase in drawn.values()]),
+            "data": joint_fingerprint(
+                [(phase.batches, phase.overrides) for phase in drawn.values()]
+            ),
             "phases": {name: {"steps": len(p), **p.overrides} for name, p in drawn.items()},
             "device": str(loop.device),
             "snapshots": loop.place.name,
@@ -171,6 +174,8 @@ def seed_run(
     first = job.draw(seed, repeats[0])
     with borrowed(learner, job.probe, job.metrics, next(iter(first.values())).batches[:1]) as loop:
         job.outputs = job.outputs or loop.outputs
+        if not job.capture or job.capture["faithful"] == "yes":  # of several seeds, the worst
+            job.capture = learner.capture
         if loop.outputs != job.outputs:
             raise InputError(
                 f"The outputs seem to be {job.outputs} for one seed and {loop.outputs} for "

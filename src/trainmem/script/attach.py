@@ -2,12 +2,13 @@
 
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
 
 from trainmem.observe.patches import Patches
 from trainmem.observe.tracking import files
 from trainmem.script.events import Attached
-from trainmem.script.plans import Launch
+from trainmem.script.plans import Launch, RecordingPlan
 from trainmem.script.process import seeding
 from trainmem.script.process.channel import Channel
 from trainmem.script.process.guard import Guard
@@ -38,8 +39,8 @@ def attach() -> None:
         patches.after_import("numpy.random", lambda _: seeding.seed_numpy(seed))
 
     def watch_torch(_: object) -> None:
-        from trainmem.script.hooks import install
-
-        install(launch, channel, guard, imports)
+        measures = isinstance(launch.plan, RecordingPlan)
+        hooks = "trainmem.tapes.command.inside" if measures else "trainmem.script.hooks"
+        import_module(hooks).install(launch, channel, guard, imports)
 
     patches.after_import("torch", watch_torch)

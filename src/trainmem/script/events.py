@@ -292,3 +292,22 @@ class Ended(Message):
 class Heard(Message):
     rank: int
     event: Message
+
+
+# A run of `trainmem measure`
+
+
+@dataclass(frozen=True)
+class Progress(Message):
+    text: str  # empty for a mere sign of life
+
+
+@dataclass(frozen=True)
+class Taped(Message):
+    tapes: int
+    ended: bool  # the script did, before there were enough
+
+
+@dataclass(frozen=True)
+class Finished(Message):
+    """This rank has done its part, and waits to be ended."""

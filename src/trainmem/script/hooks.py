@@ -46,8 +46,7 @@ def install(launch: Launch, channel: Channel, guard: Guard, imports: ImportRepor
     if watcher.role.replay:
         register_optimizer_step_pre_hook(watcher.before_step)
     _check_destinations(watcher, guard)
-    if torch.distributed.is_available():
-        _join_with_the_group(watcher)
+    watcher.process.join_with_the_group()
     sync_point = watcher.role.sync_point
     if isinstance(sync_point, AfterLoad) and sync_point.plan.look_in:
         for library in (torch, pickle):
@@ -72,16 +71,3 @@ def _check_destinations(watcher: Watcher, guard: Guard) -> None:
 
     watcher.observer.patches.before(torch, "save", check)
     watcher.observer.patches.replace(torch.serialization, "save", torch.save)
-
-
-def _join_with_the_group(watcher: Watcher) -> None:
-    """So that the audit knows every rank, also one that fails before it trains."""
-
-    def init_process_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        if torch.distributed.get_world_size() > 1 and not watcher.observer.thread.identity:
-            with watcher.process.unobserved():
-                watcher.process.join()
-        return result
-
-    watcher.observer.patches.around(torch.distributed, "init_process_group", init_process_group)

@@ -104,7 +104,29 @@ class RepairPlan(ResumingPlan):
     same_batches: bool = False  # redraw only within the passes
 
 
-Plan = TrainingPlan | ResumingPlan
+@dataclass(frozen=True)
+class Question(Message):
+    """As `trainmem measure` was asked it."""
+
+    name: str
+    repeats: int | None
+    budget: float
+    margin: float | None
+    out: str
+
+
+@dataclass(frozen=True)
+class RecordingPlan(Message):
+    """A run of `trainmem measure`. The one without a question has its state changed, as a check."""
+
+    at: int
+    updates: int
+    most: int | None = None  # that can be recorded before the script ends
+    question: Question | None = None
+    changed_run: str | None = None  # its folder
+
+
+Plan = TrainingPlan | ResumingPlan | RecordingPlan
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ PLAN_VARIABLE = "TRAINMEM_AUDIT_PLAN"
 SERVER_VARIABLE = "TRAINMEM_AUDIT_SERVER"
 ROOT_VARIABLE = "TRAINMEM_AUDIT_PID"  # tells the process that the audit starts from its children
 MADE = "made"  # in scratch, with a file for each machine: the paths created outside scratch
+MADE_IN_TRAINING = ".training.jsonl"  # ends the name of such a file, for `trainmem measure`
 SKETCH = 31  # numbers that stand for one difference of tensors
 
 # Files in a run's folder.

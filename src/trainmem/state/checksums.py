@@ -5,14 +5,12 @@ is all that a record of format 1 holds. The second, after a "+", covers the keys
 content of objects, if the value has any.
 """
 
-import copyreg
 import ctypes
 import hashlib
 import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import is_dataclass
 from enum import Enum
 from functools import lru_cache
@@ -27,6 +25,7 @@ from trainmem.state.values import (
     SCALARS,
     SEQUENCES,
     as_bytes,
+    fields_of,
     fingerprint,
     has_data,
     inner_tensors,
@@ -203,7 +202,7 @@ def _content(item: Any, nested: bool) -> dict[str, Any]:
     plain = is_dataclass(type(item)) or type(item) is SimpleNamespace
     if not plain and (nested or isinstance(item, torch.optim.Optimizer)):
         return {}
-    fields = dict(sorted(_fields(item).items()))
+    fields = dict(sorted(fields_of(item).items()))
     if plain:
         return fields
     arrays = {
@@ -211,17 +210,6 @@ def _content(item: Any, nested: bool) -> dict[str, Any]:
         for name, value in fields.items()
     }
     return {name: found for name, found in arrays.items() if found}
-
-
-def _fields(item: Any) -> dict[str, Any]:
-    """What its `__dict__` and its `__slots__` hold, whatever its own `__getstate__` says."""
-    fields = {}
-    with suppress(AttributeError):
-        fields.update(object.__getattribute__(item, "__dict__"))
-    for name in copyreg._slotnames(type(item)):  # type: ignore[attr-defined]
-        with suppress(AttributeError):
-            fields[name] = getattr(item, name)
-    return fields
 
 
 def _stable(key: Any) -> Any:

@@ -11,6 +11,8 @@ from trainmem.state.carriers import Key
 from trainmem.state.in_place import Originals, laid_out_like, overwritten
 from trainmem.state.values import is_data, map_leaves
 
+FIRST_MOMENTS = ("exp_avg", "momentum_buffer")
+SECOND_MOMENTS = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "exp_inf", "sum")
 _NOT_STATE = frozenset({"defaults", "param_groups", "state", "_params"})
 # Bookkeeping of torch.optim, of its schedulers and of GradScaler.
 _TORCH_OWN = ("_optimizer_", "_opt_called", "_zero_grad_", "_warned_", "_numel_cache", "_need_dev")
@@ -159,7 +161,7 @@ class OptimizerAdapter:
         for name, value in self.attributes().items():
             values[Key("optimizer", self.owner, slot=name)] = map_leaves(self._referenced, value)
         for index, group in enumerate(self.groups):
-            for field in _fields(group):
+            for field in group_fields(group):
                 values[Key("schedule", self.owner, f"param_groups[{index}]", field)] = group[field]
         for adapter in self.inner:
             values.update(adapter.read())
@@ -217,12 +219,12 @@ def _beside(parameter: Tensor, leaf: Any) -> Any:
     return laid_out_like(parameter, leaf) if isinstance(leaf, Tensor) else leaf
 
 
-def _fields(group: Mapping[str, Any]) -> list[str]:
+def group_fields(group: Mapping[str, Any]) -> list[str]:
     return [field for field in group if field not in ("params", "param_names")]
 
 
 def _write_group(group: dict[str, Any], fields: Mapping[str, Any]) -> None:
-    for field in _fields(group):
+    for field in group_fields(group):
         if field not in fields:
             del group[field]
     for field, value in fields.items():

@@ -7,6 +7,7 @@ import torch
 
 from trainmem.state.carriers import Key, select
 from trainmem.state.compare import differing
+from trainmem.state.ranks import gathered
 from trainmem.state.values import copied
 
 
@@ -58,7 +59,9 @@ class State(Mapping[Key, Any]):
         return State(values)
 
     def differences(self, other: "State") -> list[Key]:
-        return differing(self._values, other._values)
+        """In lockstep, where they differ on any rank."""
+        of_ranks = gathered(differing(self._values, other._values))
+        return list(dict.fromkeys(key for keys in of_ranks for key in keys))
 
 
 def read_all(adapters: Iterable[Adapter]) -> dict[Key, Any]:

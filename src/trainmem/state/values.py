@@ -1,10 +1,12 @@
 """Copying and hashing the nested values that a state is made of."""
 
 import copy
+import copyreg
 import hashlib
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -45,6 +47,17 @@ def leaves(value: Any) -> Iterator[Any]:
             yield item
         else:
             yield from leaves(item)
+
+
+def fields_of(item: Any) -> dict[str, Any]:
+    """What its `__dict__` and its `__slots__` hold, whatever its own `__getstate__` says."""
+    fields = {}
+    with suppress(AttributeError):
+        fields.update(object.__getattribute__(item, "__dict__"))
+    for name in copyreg._slotnames(type(item)):  # type: ignore[attr-defined]
+        with suppress(AttributeError):
+            fields[name] = getattr(item, name)
+    return fields
 
 
 def tensors(value: Any) -> list[Tensor]:

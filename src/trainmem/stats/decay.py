@@ -21,8 +21,8 @@ class Decay(NamedTuple):
     shape: str = "exponential"
 
 
-def decay(curves: np.ndarray) -> Decay:
-    """The half-life of the mean of independent curves, given as rows, with a 95% interval.
+def decay(curves: np.ndarray, level: float = 0.95) -> Decay:
+    """The half-life of the mean of independent curves, given as rows, with its interval.
 
     Noise makes a curve cross half of its start too early, so an exponential is fitted. Where none
     fits, the crossing counts if the curve stays below it, and else there is no half-life.
@@ -35,7 +35,7 @@ def decay(curves: np.ndarray) -> Decay:
         crossing = half_life(mean)
         stays = math.isinf(crossing) or (mean[np.arange(len(mean)) > crossing] <= mean[0] / 2).all()
         return Decay(crossing if stays else math.nan, shape="other")
-    rate = bootstrap_t(curves, lambda curve: _rate(curve[: _span(curve)]))
+    rate = bootstrap_t(curves, lambda curve: _rate(curve[: _span(curve)]), level)
     life, low, high = (
         math.inf if each <= 0 else math.log(2) / each for each in (rate.mean, rate.high, rate.low)
     )

@@ -94,6 +94,12 @@ class Excess:
         low, high = self.shown_harm(margin), self.interval()[1]
         return effect_of(low - noise_floor, high + noise_floor, margin)
 
+    def is_helped_by_units(self, margin: float, noise_floor: float = 0.0) -> bool:
+        """Not once the probe's error is all that is left, and the excess stays open even so."""
+        endless = replace(self, more=(_FACTORS[-1] ** 2, 1))
+        narrows = (endless._error()[0] < 0.9 * self._error()[0]).any()
+        return bool(narrows) or endless.effect(margin, noise_floor) != "unclear"
+
     def settled_by(self, margin: float, noise_floor: float = 0.0) -> tuple[int, int] | None:
         """The least multiples of the units and probe rows that decide, if the means stay."""
         for more in sorted(product(_FACTORS, _FACTORS), key=lambda m: (m[0] * m[1], m[1])):

@@ -45,7 +45,9 @@ def welch_interval(first: ArrayLike, second: ArrayLike, level: float = 0.95) -> 
     return _student(gap, math.sqrt(variances.sum()), freedom, level)
 
 
-def bootstrap_t(units: ArrayLike, statistic: Callable[[np.ndarray], float]) -> Estimate:
+def bootstrap_t(
+    units: ArrayLike, statistic: Callable[[np.ndarray], float], level: float = 0.95
+) -> Estimate:
     """A t interval for a function of the units' mean, with the bootstrap's standard error.
 
     Unlike the jackknife's, that error also holds for a function with jumps.
@@ -56,7 +58,7 @@ def bootstrap_t(units: ArrayLike, statistic: Callable[[np.ndarray], float]) -> E
         return Estimate(whole) if n < 2 else _certain(whole)
     weights = np.random.default_rng(0).multinomial(n, np.full(n, 1 / n), ERROR_SAMPLES) / n
     resampled = np.array([statistic(mean) for mean in weights @ values])
-    return _student(whole, math.sqrt(resampled.var(ddof=1) * n / (n - 1)), n - 1, 0.95)
+    return _student(whole, math.sqrt(resampled.var(ddof=1) * n / (n - 1)), n - 1, level)
 
 
 def pooled_bootstrap(repeats: ArrayLike) -> Estimate:
@@ -90,7 +92,7 @@ def _student(mean: float, error: float, freedom: float, level: float) -> Estimat
         return _certain(mean)
     half = float(stdtrit(freedom, (1 + level) / 2)) * error
     p = 2 * float(stdtr(freedom, -abs(mean) / error))
-    reach = abs(mean) + float(stdtrit(freedom, 0.95)) * error
+    reach = abs(mean) + float(stdtrit(freedom, level)) * error
     return Estimate(mean, mean - half, mean + half, p, reach)
 
 

@@ -58,12 +58,12 @@ def finished(launcher: Launcher, command: Command, run: Run) -> None:
         fail(f"The {command.role} command failed with exit status {run.status}.{first}", run)
 
 
-def _why_no_step(run: Run) -> str:
+def why_no_step(run: Run) -> str:
     if run.first(Started):
         return (
             "It did run backward passes, so it updates its weights in another way, as Keras or a "
-            "hand-written rule does. The audit counts updates by torch.optim.Optimizer.step, so it "
-            "needs the update to be in a subclass of that."
+            "hand-written rule does. Updates are counted by torch.optim.Optimizer.step, so "
+            "the update has to be in a subclass of that."
         )
     if run.first(Watching):
         return "It imported torch, but ran no backward pass either; check that it trains."
@@ -90,9 +90,7 @@ def _why_no_save(folder: Path) -> str:
 def reference(launcher: Launcher, train: Command, after: int, run: Run, files: list[str]) -> None:
     command = f"The {train.role} command"
     if not run.first(FirstUpdate):
-        fail(
-            f"{command} ended without stepping a torch optimizer. {_why_no_step(run)}", run, NoSave
-        )
+        fail(f"{command} ended without stepping a torch optimizer. {why_no_step(run)}", run, NoSave)
     if not run.on_all_ranks(FirstUpdate):
         fail(
             f"{command} has {run.world_size} ranks, but only {len(run.by_rank(FirstUpdate))} were "

@@ -130,11 +130,14 @@ class Launcher:
 
     def _follow(self, order: Order, jobs: list[Job]) -> None:
         announced = time.monotonic()
+        last = 0
         while jobs := [job for job in jobs if not job.is_over()]:
             run = jobs[0].run
             self._warm.prepare(order.command, run)
-            if time.monotonic() - announced > _PROGRESS and (seen := run.updates or run.early):
-                self.announce(f"  at update {seen[-1].update}")
+            seen = run.updates or run.early
+            if time.monotonic() - announced > _PROGRESS and seen and seen[-1].update != last:
+                last = seen[-1].update
+                self.announce(f"  at update {last}")
                 announced = time.monotonic()
             time.sleep(0.01)
 

@@ -36,7 +36,24 @@ def _swapped(states: list[Any]) -> Iterator[None]:
 
 def _managed_parameters(states: list[Any]) -> Iterator[Any]:
     for entry in states:
-        state = vars(entry() if callable(entry) else entry)  # a weak reference in newer versions
-        groups = state.get("_fsdp_param_groups") or [state.get("_fsdp_param_group")]
-        for group in filter(None, groups):
+        # A weak reference in newer versions.
+        for group in _groups(entry() if callable(entry) else entry):
             yield from group.fsdp_params
+
+
+def _groups(state: Any) -> list[Any]:
+    groups = vars(state).get("_fsdp_param_groups") or [vars(state).get("_fsdp_param_group")]
+    return list(filter(None, groups))
+
+
+def parameter_groups(module: Any) -> list[Any]:
+    """FSDP2 keeps its switches in these, such as whether gradients are reduced now."""
+    return _groups(module._get_fsdp_state()) if hasattr(type(module), "_get_fsdp_state") else []
+
+
+def reshard(root: Any) -> None:
+    """Drop the gathered parameters, which a change to the shards would not reach."""
+    if _REGISTRY in sys.modules:
+        for module in root.modules():
+            if hasattr(type(module), "_get_fsdp_state"):
+                module.reshard()

@@ -1,6 +1,8 @@
 """The private names of torch that the observer depends on."""
 
+import sys
 from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -105,3 +107,58 @@ def shard_of(whole: Tensor, like: Any) -> Tensor:
         like.shape, like.device_mesh, like.placements
     )
     return whole[tuple(slice(at, at + size) for at, size in zip(starts, sizes, strict=True))]
+
+
+def push_mode(mode: Any) -> None:
+    _native._push_on_torch_function_stack(mode)
+
+
+def remove_mode(mode: Any) -> None:
+    """Wherever it is on the stack of torch function modes."""
+    modes = [
+        _native._pop_torch_function_stack() for _ in range(_native._len_torch_function_stack())
+    ]
+    for other in reversed(modes):
+        if other is not mode:
+            push_mode(other)
+
+
+@contextmanager
+def without_mode(mode: Any) -> Iterator[None]:
+    """With a mode on the stack, every op is slower and some take another path."""
+    depth = _native._len_torch_function_stack()
+    if not depth or _native._get_function_stack_at(depth - 1) is not mode:
+        yield
+        return
+    _native._pop_torch_function_stack()
+    try:
+        yield
+    finally:
+        push_mode(mode)
+
+
+def is_checkpointed() -> bool:
+    """Is the caller inside `torch.utils.checkpoint`? Older versions of torch cannot tell."""
+    top = getattr(_native._autograd, "_top_saved_tensors_default_hooks", None)
+    hooks = top and top(True)
+    return bool(hooks) and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def saves_tensors_plainly() -> AbstractContextManager[Any]:
+    """Overrides the hooks of a checkpointed block that the caller is inside."""
+    if not is_checkpointed():
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+
+
+def autocasts() -> tuple[tuple[str, torch.dtype], ...]:
+    """The kinds of device on which autocast is on, each with its dtype."""
+    enabled = filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu"))
+    return tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
+
+
+def eager() -> AbstractContextManager[Any]:
+    """Compiled code runs as it is written, until the block ends. This imports no compiler."""
+    if "torch._dynamo" not in sys.modules:
+        return nullcontext()
+    return torch.compiler.set_stance("force_eager")

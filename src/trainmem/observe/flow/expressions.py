@@ -31,15 +31,27 @@ from trainmem.observe.flow.values import (
 )
 
 Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
+_CONVERSIONS = ("item", "tolist", "numpy", "float", "int", "array", "asarray")  # of a tensor
 
 
 class Expressions(Machine):
     def evaluate(self, node: ast.expr) -> Value:
         self.visit(node)
         if handler := getattr(self, f"_on_{type(node).__name__}", None):
-            return handler(node)
-        parts = (part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr))
-        return derived(map(self.evaluate, parts))
+            value = handler(node)
+        else:
+            parts = (part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr))
+            value = derived(map(self.evaluate, parts))
+        return self._labelled(node, value) if self.sources else value
+
+    def _labelled(self, node: ast.expr, value: Value) -> Value:
+        for line in range(node.lineno, (node.end_lineno or node.lineno) + 1):
+            label, by_calls = self.sources.get((self.names.file, line), ("", False))
+            is_conversion = isinstance(node, ast.Call) and last_name(node.func) in _CONVERSIONS
+            if label and (is_conversion or not by_calls):
+                self.met.add(label)
+                value = value.with_labels(frozenset({label}))
+        return value
 
     def _on_Constant(self, node: ast.Constant) -> Value:
         return constant(node.value)

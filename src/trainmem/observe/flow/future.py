@@ -30,13 +30,21 @@ class Mark:
 class Future:
     """`moving` are the variables that training changes, and `loader` feeds it, if one does."""
 
-    def __init__(self, live: Live, moving: list[AccessPath], loader: Any = None) -> None:
+    def __init__(
+        self,
+        live: Live,
+        moving: list[AccessPath],
+        loader: Any = None,
+        outermost: FrameType | None = None,
+    ) -> None:
         self._live = live
         self._loader = loader
         self.flow = Interpreter()
         optimizers = live.of_kind("optimizer").values()
         self.flow.stepped = {id(p) for optimizer in optimizers for p in held_parameters(optimizer)}
         self._frames = stack()
+        if outermost in self._frames:
+            del self._frames[self._frames.index(outermost) + 1 :]
         for frame in reversed(self._frames):
             if self._is_users(frame):
                 self.flow.names_of(frame)

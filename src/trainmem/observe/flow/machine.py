@@ -54,7 +54,11 @@ class Machine(ABC):
         self.copies: Labels = frozenset()  # of the weights, so that any use of one counts
         self.stepped: set[int] = set()  # the ids of the parameters that some optimizer holds
         self.moving: set[Any] = set()  # the locations of the variables that training changes
+        # By file and line: a label for what is computed there, and whether only by its calls.
+        self.sources: dict[tuple[str, int], tuple[str, bool]] = {}
         # What was found.
+        self.met: set[str] = set()  # the labels of the sources that were come across
+        self.sinks: dict[str, set[Sink]] = defaultdict(set)  # all that each label reaches
         self.reached: dict[str, Reach] = {}
         self.saved: set[str] = set()
         self.moved_by_a_save: set[str] = set()  # may hold another value when the script saves
@@ -93,6 +97,7 @@ class Machine(ABC):
 
     def reach(self, labels: Labels, sink: Sink) -> None:
         for label in labels:
+            self.sinks[label].add(sink)
             known = self.reached.get(label)
             if known is None or _SINKS.index(sink) < _SINKS.index(known.sink):
                 file = self.names.file

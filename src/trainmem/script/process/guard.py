@@ -12,7 +12,7 @@ from trainmem.observe.patches import Patches
 from trainmem.observe.tracking import files
 from trainmem.script.plans import Launch
 from trainmem.script.process.channel import HOST, Channel
-from trainmem.script.protocol import MADE, made_outside
+from trainmem.script.protocol import MADE, MADE_IN_TRAINING, made_outside
 
 _SYSTEM = (Path("/proc"), Path("/sys"))
 
@@ -40,6 +40,10 @@ class Guard:
 
         # As a staticmethod it is not bound when a class keeps it, like the built-in.
         builtins.open = io.open = staticmethod(open_guarded)
+
+    def training_begins(self) -> None:
+        """List what is made from now on apart."""
+        self._made = self._made.with_name(f"{HOST}{MADE_IN_TRAINING}")
 
     def check_destination(self, file: Any) -> None:
         """Without {dir} anywhere, a save would only litter the user's folder."""

@@ -67,6 +67,21 @@ class Process:
         atexit.register(self._at_exit)
         multiprocessing.util.Finalize(None, self._at_exit, exitpriority=100)  # skips atexit
 
+    def join_with_the_group(self) -> None:
+        """So that the audit knows every rank, also one that fails before it trains."""
+
+        def init_process_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            if torch.distributed.get_world_size() > 1 and not self.observer.thread.identity:
+                with self.unobserved():
+                    self.join()
+            return result
+
+        if torch.distributed.is_available():
+            self.observer.patches.around(
+                torch.distributed, "init_process_group", init_process_group
+            )
+
     def _separate_output(self) -> None:
         """So that a failure can show the output of the rank on which it began."""
         output = rank_output(self.launch.out, self.rank)

@@ -1,0 +1,46 @@
+"""What a result says of the recorded updates that it was measured on."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trainmem.report.page import Finding
+from trainmem.report.text import sentences
+
+_ANSWERS = {
+    "yes": "Yes.",
+    "no": "No, so there is no finding.",
+    "unknown": "Cannot tell. What follows holds only if it is.",
+}
+
+
+def faithfulness(capture: Mapping[str, Any]) -> Finding:
+    detail = capture["reason"]
+    if capture["faithful"] != "no":
+        detail += f"\n{_what_was_recorded(capture)}"
+    return Finding("Is the replay the script's own step?", _ANSWERS[capture["faithful"]], detail)
+
+
+def with_faithfulness(findings: list[Finding], capture: Mapping[str, Any]) -> list[Finding]:
+    """A doubt comes first."""
+    if capture["faithful"] != "yes":
+        return [faithfulness(capture), *findings]
+    return [*findings[:-1], faithfulness(capture), *findings[-1:]]
+
+
+def _what_was_recorded(capture: Mapping[str, Any]) -> str:
+    at = capture["at"]
+    first, last = capture["probe"]
+    ranks = ""
+    if capture["ranks"] > 1:
+        ranks = (
+            f"All {capture['ranks']} ranks replayed their own batches, and those of "
+            f"{capture['probe_ranks']} make the probe."
+        )
+    return sentences(
+        f"Branches start after update {at} and train on updates {at + 1} to "
+        f"{at + capture['updates']}. The probe is the data of updates {first} to {last}, on which "
+        "no branch trains, though an earlier epoch may have.",
+        f"The loss is that at {capture['loss']}, and the predictions are the {capture['outputs']} "
+        f"from {capture['predictions']}.",
+        ranks,
+    )

@@ -1,0 +1,1 @@
+"""`trainmem measure`: start the user's command, and measure inside it."""

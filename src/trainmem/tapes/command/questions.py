@@ -1,0 +1,77 @@
+"""The questions of `trainmem measure`, each as a measurement on recorded updates."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from trainmem.measure.attribution import Attribution
+from trainmem.measure.backflow import Backflow
+from trainmem.measure.curve import Curve
+from trainmem.measure.impact import Impact
+from trainmem.measure.order import OrderCost
+from trainmem.results.registry import RESULTS
+from trainmem.results.result import Unmeasured, checked_analysis, checked_margin
+from trainmem.runner.description import versions
+from trainmem.runner.driver import measure
+from trainmem.runner.measurement import Histories, Measurement
+from trainmem.runner.sequential import FEWEST
+from trainmem.script.plans import Question
+from trainmem.state.ranks import rank_and_count
+from trainmem.tapes.captured import Captured
+
+_HISTORY = 3  # updates in A, in A′ and in B, as in the published protocol
+_POINTS = 12  # readings of the probe along a branch; each costs about three updates
+
+
+def answer(question: Question, captured: Captured) -> None:
+    """Write the run folder."""
+    name = question.name.replace("-", "_")
+    if captured.verdict.faithful == "no":
+        manifest = {
+            "measurement": name,
+            "capture": captured.learner.capture,
+            "versions": versions(),
+        }
+        if not rank_and_count()[0]:
+            Unmeasured(pd.DataFrame({"repeat": []}), manifest).save(Path(question.out))
+        return
+    prices = name in ("impact", "order_cost")
+    measure(
+        RESULTS[name],
+        _measurement(name, captured.updates),
+        captured.learner,
+        captured.probe,
+        seeds=None,
+        repeats=question.repeats or FEWEST,
+        engine="loop",
+        out=question.out,
+        analysis=checked_margin(question.margin)
+        if prices
+        else checked_analysis("t", question.margin),
+        budget=None if question.repeats else question.budget,
+    )
+
+
+def _measurement(name: str, updates: Sequence[Any]) -> Measurement:
+    def shuffled(rng: np.random.Generator) -> list[Any]:
+        return [updates[index] for index in rng.permutation(len(updates))]
+
+    def histories(horizon: int) -> Histories:
+        size = min(_HISTORY, len(updates) // 3)
+
+        def recorded_updates(rng: np.random.Generator) -> tuple[list[Any], ...]:
+            drawn = shuffled(rng)
+            return drawn[:size], drawn[size : 2 * size], drawn[2 * size :][:horizon]
+
+        return recorded_updates
+
+    if name == "impact":
+        return Impact(shuffled, points=_POINTS)
+    if name == "order_cost":
+        return OrderCost(lambda rng: {"the script's order": updates}, True, None, _POINTS)
+    if name == "memory_curve":
+        return Curve(histories(len(updates)))
+    return (Backflow if name == "backflow" else Attribution)(histories(_HISTORY))

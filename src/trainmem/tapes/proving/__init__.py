@@ -1,0 +1,1 @@
+"""Is the replay the script's own step, as it is and after a change of state?"""

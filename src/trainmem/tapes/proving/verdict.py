@@ -1,0 +1,21 @@
+"""Whether a replay is the script's own step, and why."""
+
+from typing import Literal, NamedTuple
+
+from trainmem.state.ranks import gathered
+
+Faithful = Literal["no", "unknown", "yes"]
+
+
+class Verdict(NamedTuple):
+    faithful: Faithful
+    reason: str = ""
+    line: str | None = None  # at fault
+
+
+YES = Verdict("yes")
+
+
+def agreed(verdict: Verdict) -> Verdict:
+    """The worst of all ranks', so that they go on alike."""
+    return min(gathered(verdict), key=lambda each: ("no", "unknown", "yes").index(each.faithful))

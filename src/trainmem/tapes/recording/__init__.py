@@ -1,0 +1,1 @@
+"""Turn the calls that a live script makes into tapes."""

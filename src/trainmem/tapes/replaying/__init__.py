@@ -1,0 +1,1 @@
+"""The Learner whose batches are tapes."""
