@@ -11,6 +11,7 @@ from .audit.auditing import assert_resumes_exactly as assert_resumes_exactly
 from .measure.attribution import attribute as attribute
 from .audit.auditing import audit_resume as audit_resume
 from .measure.backflow import backflow as backflow
+from .tapes.block import capture as capture
 from .results.comparison import compare as compare
 from .records.comparing import diff as diff
 from . import histories as histories

@@ -124,9 +124,8 @@ def test_a_short_script_gives_a_shorter_probe_or_a_clear_error():
     with tm.capture(at=2, updates=3) as run:
         train(*objects(), 7)
     assert (run.faithful, len(run.probe)) == ("yes", 2)
-    with pytest.raises(tm.InputError, match="made 5 updates, which is too few to record 3 after"):
-        with tm.capture(at=2, updates=3):
-            train(*objects(), 5)
+    with pytest.raises(tm.InputError, match="made 5 updates"), tm.capture(at=2, updates=3):
+        train(*objects(), 5)
     with pytest.raises(tm.InputError, match="stepped no torch optimizer"), tm.capture(at=2):
         pass
 
@@ -143,3 +142,12 @@ def test_mistakes_get_a_sentence(twins):
         train(*objects(), 3)
         _ = 1 / 0
     assert not torch._C._len_torch_function_stack()
+
+
+def test_values_by_token_are_rows_of_their_own():
+    model, optimizer = parts(nn.Sequential(nn.Linear(2, 1), nn.Flatten()))
+    with tm.capture(at=1, updates=2) as run:
+        for length in range(2, 100):
+            descend(optimizer, model(torch.randn(3, length, 2)).square().mean())
+    assert run.learner.predict(model, run.probe[0])[0].shape == (3, 5, 1)
+    assert run.learner.outputs == "values"

@@ -14,11 +14,10 @@ from torch.nn import functional as F
 import trainmem as tm
 
 
-def recorded(step, **window):
-    with pytest.warns(tm.TrainmemWarning, match="the script's own step"):
-        with tm.capture(**{"at": 3, "updates": 5, **window}) as run:
-            for update in range(1, 100):
-                step(update)
+def recorded(step):
+    with pytest.warns(tm.TrainmemWarning, match="own step"), tm.capture(at=3, updates=5) as run:
+        for update in range(1, 100):
+            step(update)
     return run
 
 
@@ -186,7 +185,7 @@ def test_a_result_on_an_unfaithful_replay_has_no_finding(tmp_path, undrawn):
 
 def test_updates_that_cannot_be_replayed_refuse_a_measurement():
     run = recorded(a_state_is_handed_on(*parts()))
-    with pytest.raises(tm.InputError, match="cannot be replayed. A tensor from"):
+    with pytest.raises(tm.InputError, match="A tensor from"):
         tm.impact(run.learner, lambda rng: run.updates, run.probe)
 
 

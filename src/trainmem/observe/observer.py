@@ -129,8 +129,7 @@ class Observer:
         background = self.saves.background
         self.patches.around(torch, "save", background.writing)
         self.patches.replace(torch.serialization, "save", torch.save)  # so that it can be pickled
-        for owner, name in pytorch.NATIVE_WRITERS:
-            self.patches.before(owner, name, lambda _, file=None, *rest, **named: files.write(file))
+        hook_native_writers(self.patches)
         self._tell(torch.optim.Optimizer, "state_dict", self.saves.on_call, OPTIMIZER_STATE)
         self._tell(nn.Module, "state_dict", self.saves.on_call, MODULE_STATE)
         for owner, name in _HAND_OFFS:
@@ -150,3 +149,9 @@ class Observer:
 
     def _tell(self, owner: Any, name: str, tracker: Callable[[str], None], call: str) -> None:
         self.patches.before(owner, name, lambda *_, **__: tracker(call))
+
+
+def hook_native_writers(patches: Patches) -> None:
+    """So that those who subscribe to file operations hear of `torch.save` too."""
+    for owner, name in pytorch.NATIVE_WRITERS:
+        patches.before(owner, name, lambda _, file=None, *rest, **named: files.write(file))

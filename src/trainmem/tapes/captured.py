@@ -142,7 +142,8 @@ class Recording:
                 )
         if min(len(self.signatures), len(changed_run)) <= feedback.UNCHANGED + 2:
             return None
-        if suspects := self.session.suspects:
+        own = feedback.users_own(self.recorder.escapes)
+        if suspects := [line for line in self.session.suspects if line in own]:
             self.remarks.append(
                 f"A value leaves the model at {first_few(suspects, 3)}. It changed no update in "
                 "either run, but if the script acts on it in a rare case, no branch does."
@@ -192,7 +193,9 @@ class Recording:
         for batch, (_, each) in zip(probe, later, strict=False):
             batch.passes = [each]
         with evaluating(learner.modules.values()), predictor.reading():
-            predictor.source = find_source(later[0][1], self.holdings.trained)
+            predictor.source = find_source(
+                [batch.passes[0] for batch in probe], self.holdings.trained
+            )
             values = later[0][1].outputs(Player(evaluating=True), predictor.source).numel()
             predictor.ranks = max(1, MOST_GATHERED // max(gathered(values)))
             for batch in (*probe, *(updates if rank_and_count()[1] == 1 else ())):

@@ -141,7 +141,7 @@ def is_checkpointed() -> bool:
     """Is the caller inside `torch.utils.checkpoint`? Older versions of torch cannot tell."""
     top = getattr(_native._autograd, "_top_saved_tensors_default_hooks", None)
     hooks = top and top(True)
-    return bool(hooks) and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+    return getattr(hooks and hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
 def saves_tensors_plainly() -> AbstractContextManager[Any]:

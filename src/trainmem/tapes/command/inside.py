@@ -12,6 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from trainmem.errors import InputError
 from trainmem.observe.compat.pytorch import saves_tensors_plainly
+from trainmem.observe.observer import hook_native_writers
+from trainmem.observe.patches import Patches
 from trainmem.observe.tracking import files
 from trainmem.observe.tracking.records import UpdateRecord
 from trainmem.script import events
@@ -32,6 +34,7 @@ _BEAT = 1  # seconds between two signs of life
 def install(launch: Launch, channel: Channel, guard: Guard, imports: object) -> None:
     if launch.seed is not None:
         seed_torch(launch.seed)
+    hook_native_writers(Patches())  # for the guard
     _Inside(launch, channel, guard).attach()
     channel.send(events.Watching())
 

@@ -99,6 +99,10 @@ def of_the_script(escapes: Iterable[Escape]) -> list[Escape]:
     return [each for each in escapes if not (is_library(each.module) or only_logs(each.module))]
 
 
+def users_own(escapes: Iterable[Escape]) -> set[str]:
+    return {shown_line(each.file, each.number) for each in escapes if is_local(each.module)}
+
+
 def may_come_back(escapes: Sequence[Escape], outermost: FrameType | None) -> list[str]:
     """The lines of those that the source does not show to stay out of training.
 

@@ -151,7 +151,7 @@ class Rerun:
         return Verdict("yes")
 
     def _at_mark(self, index: int, courses: list[Course]) -> list[tuple[float, float, float]]:
-        """By carrier: the gap, its limit and the noise, as parts of how far the script has moved."""
+        """By carrier: the gap, its limit and the noise, as parts of the script's own change."""
         script = self.script.marks[index]
         marks = [course.marks[index] for course in courses]
         pairs = [

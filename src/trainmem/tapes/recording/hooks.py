@@ -38,7 +38,7 @@ def hook_torch(recorder: Recorder, patches: Patches) -> None:
     pytorch.push_mode(recorder)
 
 
-def _subclasses(kind: type) -> set[type]:
+def _subclasses(kind: Any) -> set[type]:
     return {each for direct in kind.__subclasses__() for each in (direct, *_subclasses(direct))}
 
 

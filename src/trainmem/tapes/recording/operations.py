@@ -25,7 +25,9 @@ COLLECTIVES = (
 _SELECTIONS = frozenset({"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive"})
 _AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 _IN_PLACE = frozenset({"__setitem__", *(f"__i{name}__" for name in _AUGMENTED.split())})
-_NO_COMPUTATION = frozenset({"detach", "grad", "data", "requires_grad_", *SIZES})
+_NO_COMPUTATION = frozenset(
+    {"detach", "requires_grad_", "dim", "element_size", "data_ptr", "stride", "__hash__", *SIZES}
+)
 
 
 def name_of(function: Any) -> str:
@@ -67,6 +69,11 @@ def selects(name: str, args: Sequence[Any], learned: Sequence[Tensor]) -> bool:
 def may_train(name: str, function: Any, inputs: Sequence[Tensor]) -> bool:
     """Could it be the first call of a forward pass that uses weights outside any module?"""
     is_property = getattr(function, "__name__", "") in ("__get__", "__set__")
-    if is_property or name in _NO_COMPUTATION or not torch.is_grad_enabled():
+    if (
+        is_property
+        or name.startswith("is_")
+        or name in _NO_COMPUTATION
+        or not torch.is_grad_enabled()
+    ):
         return False
     return any(tensor.requires_grad and tensor.is_leaf for tensor in inputs)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from trainmem.observe.places import Location
+from trainmem.state.ranks import gathered
 from trainmem.state.values import leaves, tensors
 from trainmem.tapes.calls import Call, Player, Program, Slot
 from trainmem.tapes.containers import held_tensors
@@ -27,6 +28,7 @@ class Source:
     line: str
     inner: nn.Module | None = None  # if the call returns nothing but its loss
     channels_first: bool = False
+    is_ragged: bool = False  # its last axis varies in length, as log-probabilities by token do
     labels: int | None = None  # which of the pass's data
 
 
@@ -41,6 +43,10 @@ class Pass:
     @cached_property
     def data(self) -> list[Call]:
         return [call for call in self.calls if call.constant]
+
+    @property
+    def shapes(self) -> tuple[torch.Size, ...]:
+        return tuple(call.constant.value.shape for call in self.calls if call.constant)
 
     @cached_property
     def _differentiates(self) -> bool:
@@ -82,6 +88,8 @@ class Pass:
             result = player.play(Program(calls[: calls.index(call) + 1]))
         chosen = _chosen(inner[-1]) if inner else _chosen(result, self.used_results(call))
         outputs = (held_tensors(result)[0] if chosen is None else chosen).detach()
+        if source.is_ragged:
+            return outputs.reshape(*outputs.shape, 1)
         if source.channels_first:
             return outputs.movedim(1, -1)
         return outputs.reshape(-1, 1) if outputs.ndim < 2 else outputs
@@ -164,7 +172,16 @@ def _chosen(result: Any, used: Collection[int] = ()) -> Tensor | None:
     return next((each for each in ranked if each.ndim > 1 and each.is_floating_point()), None)
 
 
-def find_source(first: Pass, trained: Collection[int]) -> Source:
+def find_source(passes: Sequence[Pass], trained: Collection[int]) -> Source:
+    source = _find_source(passes[0], trained)
+    # Every rank makes as many passes, whatever shapes it has.
+    if any(gathered(len({each.shapes for each in passes}) > 1)):
+        widths = {each.outputs(Player(evaluating=True), source).shape[-1] for each in passes}
+        return replace(source, is_ragged=len(set().union(*gathered(widths))) > 1)
+    return source
+
+
+def _find_source(first: Pass, trained: Collection[int]) -> Source:
     """The last call on the way to the loss that applies trained weights to data."""
     shapes: dict[Call, torch.Size] = {}
     inner: dict[Call, tuple[nn.Module, torch.Size]] = {}
@@ -230,4 +247,4 @@ def _source(
         i for i in fitting if isinstance(named, Slot) and first.data[i].results[0] == named.number
     ]
     labels = (given or fitting)[-1] if fitting else None
-    return Source(call.name, call.line, inner, channels_first, labels)
+    return Source(call.name, call.line, inner, channels_first, labels=labels)

@@ -1,0 +1,136 @@
+"""`trainmem measure`, on scripts that know nothing of it."""
+
+import json
+import socket
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import trainmem as tm
+from trainmem.cli import app
+
+SCRIPTS = Path(__file__).parent / "scripts"
+LOOP = SCRIPTS / "loop.py"
+
+
+@pytest.fixture
+def measure(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setattr("trainmem.cli.measure.end_cleanly_on_signals", lambda: None)
+
+    def run(asked, *words, ranks=1):
+        launcher = []
+        if ranks > 1:
+            with socket.create_server(("127.0.0.1", 0)) as free:
+                address = f"--master-addr 127.0.0.1 --master-port {free.getsockname()[1]}"
+            launcher = f"-m torch.distributed.run --nproc-per-node {ranks} {address}".split()
+        command = [sys.executable, *launcher, *map(str, words)]
+        done = CliRunner().invoke(app, ["measure", *asked.split(), "--json", "--", *command])
+        return done.exit_code, json.loads(done.stdout) if done.stdout else done.stderr
+
+    return run
+
+
+def line_of(text):
+    return 1 + next(n for n, line in enumerate(LOOP.read_text().splitlines()) if text in line)
+
+
+def test_an_unseeded_script_is_measured_until_it_is_settled(measure, tmp_path):
+    status, result = measure("backflow --at 3 --updates 9 --out run", LOOP, "unseeded", "save")
+    assert (status, result["capture"]["faithful"], result["hidden_memory"]) == (0, "yes", "yes")
+    assert "second run" in result["capture"]["reason"]
+    assert {row["n"] for row in result["summary"]} <= {8, 16, 32, 64, 128}
+    assert tm.load("run").to_dict()["findings"] == result["findings"]
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]  # and none of its checkpoints
+
+
+def test_feedback_gives_no_finding_and_names_both_lines(measure):
+    status, result = measure("impact --at 3 --updates 6 --out run", LOOP, "feedback")
+    assert (status, result["capture"]["faithful"], result["summary"]) == (1, "no", [])
+    (finding,) = result["findings"]
+    for text in ("weight * loss", "weight = 1 / loss"):
+        assert f"loop.py:{line_of(text)}" in finding["detail"]
+    assert str(tm.load("run")).startswith("Is the replay the script's own step? No")
+
+
+@pytest.mark.parametrize(
+    ("asked", "message"),
+    [
+        ("inpact --at 1", "did you mean 'impact'"),
+        ("impact --at -1", "at must be a whole number"),
+        ("impact --at 1 --updates 2", "at least 3"),
+        ("impact --at 1 --updates 1000000", "At most 10,000"),
+        ("impact --at 1 --budget 0", "budget"),
+        ("impact --at 1 --out .", "already holds a summary.csv"),
+    ],
+)
+def test_a_bad_request_is_refused_before_any_run(measure, tmp_path, asked, message):
+    (tmp_path / "summary.csv").write_text("mine")
+    status, error = measure(asked, "absent.py")
+    assert status == 2 and message in error and "run 1" not in error
+
+
+@pytest.mark.slow
+def test_a_file_of_the_users_is_never_overwritten(measure, tmp_path):
+    (tmp_path / "saves").mkdir()
+    (tmp_path / "saves" / "5.pt").write_text("mine")
+    status, error = measure("impact --at 3 --repeats 1", LOOP, "save")
+    assert status == 2 and "before it could overwrite" in error
+    assert [path.read_text() for path in (tmp_path / "saves").iterdir()] == ["mine"]
+
+
+@pytest.mark.slow
+def test_a_short_resume_is_measured_from_its_checkpoint(measure):
+    model = torch.nn.Sequential(torch.nn.Linear(6, 16), torch.nn.Tanh(), torch.nn.Linear(16, 3))
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.ones(6)).sum().backward()
+    optimizer.step()
+    torch.save([model.state_dict(), optimizer.state_dict()], "start.pt")
+    status, result = measure("impact --at 0 --repeats 2", LOOP, "resume", "short")
+    assert (status, result["capture"]["at"], result["capture"]["updates"]) == (0, 0, 8)
+    assert "moments zeroed" in {row["change"] for row in result["verdicts"]}
+    status, error = measure("impact --at 10", LOOP, "short")
+    assert status == 2 and "made 12 updates, which is too few" in error
+
+
+@pytest.mark.slow
+def test_a_script_that_never_repeats_is_judged_by_its_source(measure):
+    asked = "order-cost --at 2 --updates 6 --repeats 2"
+    assert measure(asked, LOOP, "clock", "feedback")[0] == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("wrapper", "question"), [("ddp", "memory-curve"), ("fsdp", "attribute"), ("fsdp", "impact")]
+)
+def test_two_ranks_give_the_figures_of_one_process(measure, wrapper, question):
+    asked = f"{question} --at 4 --updates 4 --repeats 1"
+    (_, alone), (status, together) = measure(asked, LOOP), measure(asked, LOOP, wrapper, ranks=2)
+    assert (status, together["capture"]["ranks"]) == (0, 2), together
+    means = [[row["mean"] or 0 for row in result["summary"]] for result in (alone, together)]
+    np.testing.assert_allclose(*means, rtol=0.02, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_one_ranks_fault_ends_all_ranks(measure):
+    status, result = measure("backflow --at 2 --updates 6", LOOP, "ddp", "feedback", ranks=2)
+    assert (status, result["capture"]["faithful"]) == (1, "no")
+    status, error = measure("backflow --at 2 --updates 6", LOOP, "ddp", "crash", ranks=2)
+    assert status == 2 and "Rank 1 was the first" in error and "the data is gone" in error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", [["trainer"], ["lightning"], ["lightning", "2"]], ids=" ".join)
+def test_a_frameworks_step_is_faithful(measure, words):
+    status, result = measure(
+        "impact --at 3 --updates 6 --repeats 2", SCRIPTS / "frameworks.py", *words
+    )
+    assert status == 0, result
+    assert result["capture"]["outputs"] == "logits" and "bit for bit" in result["capture"]["reason"]
+    assert not any("placebo" in caution for caution in result["cautions"])
