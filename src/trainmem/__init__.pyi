@@ -26,5 +26,6 @@ from .records.saving import save_state as save_state
 from .streams.analysis import stream as stream
 from .measure.switch import switch as switch
 from .measure.tomography import tomography as tomography
+from .records.watching.starting import watch as watch
 
 __version__: str

@@ -1,13 +1,13 @@
 """`trainmem measure`, on scripts that know nothing of it."""
 
 import json
-import socket
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from audit.launchers import torchrun
 from typer.testing import CliRunner
 
 import trainmem as tm
@@ -25,12 +25,7 @@ def measure(tmp_path, monkeypatch):
     monkeypatch.setattr("trainmem.cli.measure.end_cleanly_on_signals", lambda: None)
 
     def run(asked, *words, ranks=1):
-        launcher = []
-        if ranks > 1:
-            with socket.create_server(("127.0.0.1", 0)) as free:
-                address = f"--master-addr 127.0.0.1 --master-port {free.getsockname()[1]}"
-            launcher = f"-m torch.distributed.run --nproc-per-node {ranks} {address}".split()
-        command = [sys.executable, *launcher, *map(str, words)]
+        command = map(str, [*(torchrun(ranks) if ranks > 1 else [sys.executable]), *words])
         done = CliRunner().invoke(app, ["measure", *asked.split(), "--json", "--", *command])
         return done.exit_code, json.loads(done.stdout) if done.stdout else done.stderr
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from trainmem import __version__
-from trainmem.cli import audit, diff, measure, run, simulate, stream
+from trainmem.cli import audit, diff, measure, run, simulate, stream, watch
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -34,6 +34,7 @@ app.command()(run.demo)
 app.command()(run.run)
 app.command()(run.report)
 app.command()(audit.audit)
+app.command()(watch.watch)
 app.command()(measure.measure)
 app.command()(diff.diff)
 app.command()(stream.stream)

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from trainmem.cli.common import Json, show, working
+from trainmem.cli.common import Json, check_page, show, working
 from trainmem.cli.demo_audit import demo_audit
 from trainmem.report.text import counted
 
 if TYPE_CHECKING:
+    from trainmem.report.base import BaseResult
     from trainmem.results.result import Report
     from trainmem.study.plan import Plan
 
@@ -88,18 +89,27 @@ def run(
 
 
 def report(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or a record.")],
     interval: Annotated[
         str | None, typer.Option(metavar="NAME", help="t, or pooled-bootstrap.")
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Rebuild a run folder's summary and page from its measurements."""
+    """Rebuild a run folder's summary and page, or show a job's life from its record."""
     with working():
+        from trainmem.records.log import folder_of
+        from trainmem.records.watching.life import Life
         from trainmem.results.loading import load
 
-        result = load(folder, interval=interval)
-        result.write_derived(folder)
+        result: Report | Life
+        if record := folder_of(folder):
+            folder = record
+            check_page(folder)
+            result = Life(folder)
+            result.report(folder)
+        else:
+            result = load(folder, interval=interval)
+            result.write_derived(folder)
     show(*described(result, folder), as_json)
 
 
@@ -110,7 +120,7 @@ def _from_here(data: str) -> str:
     return data if data in BUILT_IN else str(Path(data).expanduser().absolute())
 
 
-def described(result: "Report", folder: Path) -> tuple[str, dict[str, Any]]:
+def described(result: "BaseResult", folder: Path) -> tuple[str, dict[str, Any]]:
     page = folder / "report.html"
     return f"{result}\n\nReport: {page}", {**result.to_dict(), "report": page}
 

@@ -34,6 +34,11 @@ def only_logs(module: str) -> bool:
     return package(module) in _LOGGERS
 
 
+def partitions_state(module: str) -> bool:
+    """Does an optimizer from this module give each rank a share of the state?"""
+    return module.startswith("deepspeed.runtime.") and "fp16" not in module
+
+
 def wraps_optimizers(module: str) -> bool:
     return package(module) in _WRAPPING
 

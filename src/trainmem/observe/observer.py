@@ -20,6 +20,7 @@ from torch.optim.optimizer import (
 )
 
 from trainmem.observe.compat import pytorch
+from trainmem.observe.compat.compiling import UncompiledPatches
 from trainmem.observe.listener import Listener
 from trainmem.observe.patches import Patches
 from trainmem.observe.tracking import files
@@ -29,7 +30,7 @@ from trainmem.observe.tracking.saves import SaveTracker
 from trainmem.observe.tracking.thread import TrainingThread
 from trainmem.observe.tracking.updates import UpdateTracker
 
-_HAND_OFFS = (
+HAND_OFFS = (
     (threading.Thread, "start"),
     (multiprocessing.process.BaseProcess, "start"),
     (ThreadPoolExecutor, "submit"),
@@ -37,6 +38,7 @@ _HAND_OFFS = (
     (queue.Queue, "put"),
     (multiprocessing.queues.Queue, "put"),
 )
+_STEP_HOOKS = ("before Optimizer.step", "after Optimizer.step")
 _LOADABLE = (
     nn.Module,
     torch.optim.Optimizer,
@@ -55,7 +57,8 @@ class Observer:
     """Use it in a `with` block, or call `attach` and `detach`. No hook draws a random number.
 
     Checkpoints are looked for in and below `folder`, if there is one. Without `passes` no
-    module's call is hooked, and an update is whole only at the next backward pass.
+    module's call is hooked, torch.compile can stay on, and an update is whole only at the next
+    backward pass.
     """
 
     def __init__(
@@ -64,7 +67,7 @@ class Observer:
         self._listener = listener
         self._folder = Path(folder).resolve() if folder else None
         self._passes = passes
-        self.patches = Patches()
+        self.patches = Patches() if passes else UncompiledPatches()
         self.thread = TrainingThread(self._on_error)
         self.updates = UpdateTracker(self.thread, listener, self.report_checkpoints)
         self.saves = SaveTracker(self.thread, self.updates, listener)
@@ -101,7 +104,8 @@ class Observer:
         if not self.thread.finished:
             self.thread.finished = True
             self._listener.on_error(error)
-            self.patches.undo()
+            # Torch may be going through its hooks just now, so those stay, and do nothing.
+            self.patches.undo(but=_STEP_HOOKS)
 
     def _on_file(self, folder: Path, operation: files.Operation, path: Path) -> None:
         if path.is_relative_to(folder) and not self.thread.nesting.in_observer:
@@ -115,15 +119,15 @@ class Observer:
         updates = self.updates
         if self._passes:
             self.patches.around(*pytorch.MODULE_CALL, updates.call)
+            self.patches.before(nn.Module, "zero_grad", updates.on_zero_grad)
+            self.patches.before(torch.optim.Optimizer, "zero_grad", updates.on_zero_grad)
         self.patches.around(torch.autograd, "backward", updates.backward)
-        self.patches.before(nn.Module, "zero_grad", updates.on_zero_grad)
-        self.patches.before(torch.optim.Optimizer, "zero_grad", updates.on_zero_grad)
         self.patches.around(torch.amp.GradScaler, "scale", updates.scale)
         self.patches.around(torch.amp.GradScaler, "step", updates.scaler_step)
-        handle = register_optimizer_step_post_hook(lambda optimizer, *_: updates.stepped(optimizer))
-        self.patches.add("after Optimizer.step", handle.remove)
-        handle = register_optimizer_step_pre_hook(updates.before_step)
-        self.patches.add("before Optimizer.step", handle.remove)
+        after = self.patches.uncompiled(lambda optimizer, *_: updates.stepped(optimizer))
+        self.patches.add("after Optimizer.step", register_optimizer_step_post_hook(after).remove)
+        before = self.patches.uncompiled(updates.before_step)
+        self.patches.add("before Optimizer.step", register_optimizer_step_pre_hook(before).remove)
 
     def _hook_saves(self) -> None:
         background = self.saves.background
@@ -132,7 +136,7 @@ class Observer:
         hook_native_writers(self.patches)
         self._tell(torch.optim.Optimizer, "state_dict", self.saves.on_call, OPTIMIZER_STATE)
         self._tell(nn.Module, "state_dict", self.saves.on_call, MODULE_STATE)
-        for owner, name in _HAND_OFFS:
+        for owner, name in HAND_OFFS:
             self._tell(owner, name, self.saves.on_call, HAND_OFF)
 
         def hook_distributed(checkpoint: Any) -> None:

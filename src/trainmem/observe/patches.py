@@ -3,13 +3,14 @@
 import functools
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 
 class Patches:
     def __init__(self) -> None:
         self._undo: list[tuple[str, Callable[[], object]]] = []
+        self._waiting: dict[str, _AfterImport] = {}
 
     @property
     def names(self) -> list[str]:
@@ -18,9 +19,11 @@ class Patches:
     def add(self, name: str, undo: Callable[[], object]) -> None:
         self._undo.append((name, undo))
 
-    def undo(self) -> None:
-        while self._undo:
-            self._undo.pop()[1]()
+    def undo(self, but: Collection[str] = ()) -> None:
+        undone = [undo for name, undo in self._undo if name not in but]
+        self._undo = [pair for pair in self._undo if pair[0] in but]
+        for undo in reversed(undone):
+            undo()
 
     def around(self, owner: Any, name: str, hook: Callable[..., Any]) -> None:
         """Call `hook(original, *args, **kwargs)` in place of this function."""
@@ -55,6 +58,10 @@ class Patches:
         setattr(owner, name, value)
         self.add(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}", undo)
 
+    def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """As it is, for those who turn torch.compile off."""
+        return function
+
     def before(self, owner: Any, name: str, action: Callable[..., None]) -> None:
         def hook(original: Any, /, *args: Any, **kwargs: Any) -> Any:
             action(*args, **kwargs)
@@ -66,15 +73,18 @@ class Patches:
         """Call `action(module)` once the script has imported it, which may be now."""
         if name in sys.modules:
             action(sys.modules[name])
+        elif name in self._waiting:
+            self._waiting[name].actions.append(action)
         else:
-            sys.meta_path.insert(0, finder := _AfterImport(name, action))
-            self.add(f"import {name}", finder.remove)
+            finder = self._waiting[name] = _AfterImport(name, action)
+            sys.meta_path.insert(0, finder)
+            self.add(f"import {name}", lambda: self._waiting.pop(name).remove())
 
 
 class _AfterImport:
     def __init__(self, name: str, action: Callable[[Any], None]) -> None:
         self._name = name
-        self._action = action
+        self.actions = [action]
         self._searching = False
 
     def remove(self) -> None:
@@ -95,7 +105,8 @@ class _AfterImport:
             def execute_then_act(module: Any) -> None:
                 execute(module)
                 self.remove()
-                self._action(module)
+                for action in self.actions:
+                    action(module)
 
             spec.loader.exec_module = execute_then_act
         return spec

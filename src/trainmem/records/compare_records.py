@@ -20,6 +20,11 @@ _MOST_NOTES = 9  # each rank may have its own
 def compare_records(a: Path, b: Path) -> Diff:
     ours, theirs = ({rank: read_record(f) for rank, f in rank_folders(p).items()} for p in (a, b))
     pairs = _by_rank(a, b, ours, theirs)
+    if len({bool(_last_start(side[min(side)]).get("watched")) for side in (ours, theirs)}) > 1:
+        raise InputError(
+            "One record is a Recorder's and the other a watched job's, which take their checksums "
+            "at different moments; record both runs in the same way."
+        )
     found = {rank: compare(*pair) for rank, pair in pairs.items()}
     origin = _origin(found)
     shown = origin[0] if origin else min(pairs, key=lambda rank: len(found[rank].steps))

@@ -38,7 +38,7 @@ class Grouping:
                 if key.slot == "attributes":
                     attributes[name] += value.items()
                 elif name:
-                    groups[name][label] = _sample(value) if key.carrier in _SAMPLED else value
+                    groups[name][label] = sample(value) if key.carrier in _SAMPLED else value
         for name, pairs in attributes.items():
             groups[f"{name}.attributes"], groups[f"{name}.settings"] = _split(pairs)
         return {**groups, **self._wiring}
@@ -103,7 +103,8 @@ def _has_tensor(value: Any) -> bool:
     return any(map(_has_tensor, value)) if type(value) is tuple else isinstance(value, Tensor)
 
 
-def _sample(value: Any) -> Any:
+def sample(value: Any) -> Any:
+    """Of a large tensor, a few thousand evenly spread elements."""
     if not isinstance(value, Tensor):
         return value
     value = local(value)

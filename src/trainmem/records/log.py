@@ -67,19 +67,29 @@ def folder_of(path: Path) -> Path | None:
 
 
 def read_record(folder: Path) -> Record:
-    starts, torn_starts = _lines(folder / STARTS, {"format": int})
+    starts, torn_starts = _starts(folder)
+    rows, torn = read_lines(folder / STEPS, {"step": int, "start": int, "state": dict})
+    return Record(folder, starts, rows, torn + torn_starts)
+
+
+def read_starts(folder: Path) -> dict[int, dict[str, Any]]:
+    return _starts(folder)[0]
+
+
+def _starts(folder: Path) -> tuple[dict[int, dict[str, Any]], int]:
+    starts, torn = read_lines(folder / STARTS, {"format": int})
     for start in starts:
         if not 1 <= start["format"] <= FORMAT:
             raise InputError(
                 f"{folder} has format {start['format']}, and this trainmem reads {FORMAT}; "
                 "upgrade it."
             )
-    starts, _ = _lines(folder / STARTS, {"start": int, "settings": dict, "before": dict})
-    rows, torn = _lines(folder / STEPS, {"step": int, "start": int, "state": dict})
-    return Record(folder, {start["start"]: start for start in starts}, rows, torn + torn_starts)
+    starts, _ = read_lines(folder / STARTS, {"start": int, "settings": dict, "before": dict})
+    return {start["start"]: start for start in starts}, torn
 
 
-def _lines(path: Path, fields: dict[str, type]) -> tuple[list[dict[str, Any]], int]:
+def read_lines(path: Path, fields: dict[str, type]) -> tuple[list[dict[str, Any]], int]:
+    """The entries, which must have these fields, and how many lines were cut short."""
     entries, torn = [], 0
     for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else (), 1):
         if not line.strip():

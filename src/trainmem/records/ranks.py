@@ -31,10 +31,10 @@ def holds_shards(inventory: Inventory) -> bool:
     """Does this rank have only a part of the weights or of the optimizer state?"""
     if distributing(inventory.optimizers):
         return True
-    return any(map(_has_sharded_weights, inventory.modules.values()))
+    return any(map(has_sharded_weights, inventory.modules.values()))
 
 
-def _has_sharded_weights(module: nn.Module) -> bool:
+def has_sharded_weights(module: nn.Module) -> bool:
     if any(map(is_sharded, module.parameters())):
         return True
     # The shards of FullyShardedDataParallel are ordinary tensors, so its wrappers are asked.

@@ -14,7 +14,7 @@ from trainmem.engines.learner import Learner
 from trainmem.errors import InputError
 from trainmem.records import log
 from trainmem.records.grouping import Grouping
-from trainmem.records.settings import settings_of
+from trainmem.records.settings import rates_of, settings_of
 from trainmem.state.carriers import WIRING
 from trainmem.state.checksums import checksums
 from trainmem.state.inventory import Inventory, as_list
@@ -114,8 +114,8 @@ class Recorder:
         groups = self._grouping.read()
         if batch is not None:
             groups["data:batch"] = batch
-        rates = [g.get("lr") for each in self._inventory.optimizers for g in each.param_groups]
-        row = {"step": int(step), "start": self._start, **columns, "lr": _numbers(rates)}
+        rates = rates_of(self._inventory.optimizers)
+        row = {"step": int(step), "start": self._start, **columns, "lr": rates}
         log.append(self._own / log.STEPS, {**row, "state": _checksums(groups)})
         self._last = int(step)
 
@@ -142,16 +142,6 @@ def _readable(part: Any) -> Any:
 
 def _checksums(groups: Mapping[str, Any]) -> dict[str, str]:
     return dict(zip(groups, checksums(list(groups.values())), strict=True))
-
-
-def _numbers(rates: list[Any]) -> list[float | None]:
-    """Rates that are tensors on an accelerator are read together."""
-    far = [rate for rate in rates if isinstance(rate, torch.Tensor) and not rate.is_cpu]
-    if far:
-        read = torch.stack([rate.reshape(()).to(far[0].device) for rate in far]).cpu()
-        near = dict(zip(map(id, far), read, strict=True))
-        rates = [near.get(id(rate), rate) for rate in rates]
-    return [None if rate is None else float(rate) for rate in rates]
 
 
 def _column(name: str, value: Any) -> Any:

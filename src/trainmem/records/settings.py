@@ -3,6 +3,7 @@
 import os
 import platform
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -51,3 +52,14 @@ def settings_of(inventory: Inventory) -> dict[str, Any]:
             fixed = (i for i in vars(part).items() if i[0][0] != "_" and i[0] != "last_epoch")
             found |= {f"{owner}.{name}": value for name, value in fixed if is_data(value)}
     return found
+
+
+def rates_of(optimizers: Sequence[Any]) -> list[float | None]:
+    """Rates that are tensors on an accelerator are read together."""
+    rates = [group.get("lr") for each in optimizers for group in each.param_groups]
+    far = [rate for rate in rates if isinstance(rate, torch.Tensor) and not rate.is_cpu]
+    if far:
+        read = torch.stack([rate.reshape(()).to(far[0].device) for rate in far]).cpu()
+        near = dict(zip(map(id, far), read, strict=True))
+        rates = [near.get(id(rate), rate) for rate in rates]
+    return [None if rate is None else float(rate) for rate in rates]

@@ -1,7 +1,9 @@
 """Training that a framework runs: python frameworks.py lightning|trainer [RANKS]."""
 
+import runpy
 import sys
 import tempfile
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -62,5 +64,6 @@ def trainer():
 
 
 if __name__ == "__main__":
+    runpy.run_path(Path(__file__).parents[2] / "audit" / "scripts" / "loopback.py")
     torch.manual_seed(0)
     globals()[sys.argv[1]](*sys.argv[2:])

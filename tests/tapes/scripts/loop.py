@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import runpy
 import sys
 import time
 from pathlib import Path
@@ -16,6 +17,7 @@ if "unseeded" not in words:
     torch.manual_seed(0)
 model = net = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 3))
 if ranks > 1:
+    runpy.run_path(Path(__file__).parents[2] / "audit" / "scripts" / "loopback.py")
     dist.init_process_group("gloo")
 if "ddp" in words:
     model = nn.parallel.DistributedDataParallel(net)

@@ -8,8 +8,6 @@ from trainmem.audit.running.commands import DIR, Command
 from trainmem.script import protocol
 from trainmem.script.plans import Options
 
-_BOOT = Path(protocol.__file__).parent / "boot"
-
 
 class Invocation(NamedTuple):
     words: list[str]
@@ -32,7 +30,7 @@ def invocation(command: Command, folder: Path, options: Options, seed: int | Non
     if moved:
         cwd.mkdir(parents=True, exist_ok=True)
     environment = {**os.environ, **settings}
-    paths = [str(_BOOT), environment.get("PYTHONPATH"), str(Path.cwd()) if moved else None]
+    paths = [str(protocol.BOOT), environment.get("PYTHONPATH"), str(Path.cwd()) if moved else None]
     environment |= {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "PYTHONUNBUFFERED": "1",

@@ -95,6 +95,16 @@ def has_yielded(iterator: Any) -> bool:
     return bool(iterator._num_yielded)
 
 
+def progress_of(iterator: Any) -> tuple[int, int | None, Any]:
+    """The batches that it has given, how many it has if that is known, and their sampler."""
+    sampler = iterator._index_sampler
+    try:
+        length = len(sampler)
+    except TypeError:
+        length = None
+    return iterator._num_yielded, length, sampler
+
+
 def dataset_of(iterator: Any) -> Any:
     return iterator._dataset
 

@@ -11,7 +11,10 @@ from trainmem.observe.compat.python import qualified_name
 from trainmem.observe.frameworks import is_library, is_plumbing
 from trainmem.observe.places import Location
 
-_OUR_CODE = tuple(str(Path(__file__).parents[2] / name) for name in ("observe", "script", "tapes"))
+_OUR_CODE = tuple(
+    str(Path(__file__).parents[2] / name)
+    for name in ("observe", "script", "tapes", "records/watching")
+)
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 

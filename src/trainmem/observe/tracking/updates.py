@@ -144,7 +144,7 @@ class UpdateTracker:
                     self._start()
 
     def stepped(self, optimizer: Any) -> None:
-        if self._thread.nesting.in_observer or pytorch.is_capturing():
+        if self._thread.finished or self._thread.nesting.in_observer or pytorch.is_capturing():
             return
         with self._thread.unobserved():
             if not self.record.losses and only_creates_slots(optimizer):

@@ -1,0 +1,130 @@
+"""The job comes first: watching changes nothing, and no error of ours reaches it."""
+
+import gc
+import inspect
+import shutil
+import tracemalloc
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+from watching.jobs import apart, run, train, watched
+
+from trainmem.observe.tracking.updates import UpdateTracker
+from trainmem.records.watching import comparing, hooks, job, rows, saves, store, views
+
+
+def same(first, second):
+    return all(map(torch.equal, first, second))
+
+
+def two_starts(folder, start, *words):
+    folder.mkdir()
+    start(folder, *words, until=5)
+    return start(folder, *words, resume=4, until=9)
+
+
+def methods(kind):
+    return [(kind, name) for name, value in vars(kind).items() if inspect.isfunction(value)]
+
+
+HOOKS = [
+    *(
+        pair
+        for pair in methods(job.Watch)
+        if pair[1].startswith(("on_", "before_")) and pair[1] != "on_error"
+    ),
+    *((job.Watch, name) for name in ("_view_at_pass", "_tell", "_begin")),
+    *((UpdateTracker, name) for name in ("_before_backward", "close", "_start")),
+    (hooks.Hooks, "_keep_iterator"),
+    (hooks, "_name"),
+    (rows.Sampler, "read"),
+    (saves.Saves, "keep_pass"),
+    (store.Store, "_write"),
+    (views.Viewer, "view"),
+    (comparing._Comparison, "of_this_rank"),
+]
+
+
+@pytest.fixture(scope="module")
+def unwatched(tmp_path_factory):
+    return two_starts(tmp_path_factory.mktemp("plain") / "job", train, "loader", "background")
+
+
+@pytest.mark.parametrize(("owner", "name"), HOOKS, ids=[name for _, name in HOOKS])
+def test_a_failure_in_any_hook_costs_one_warning(
+    tmp_path, monkeypatch, capsys, unwatched, owner, name
+):
+    def fail(*args, **kwargs):
+        monkeypatch.undo()
+        raise RuntimeError("injected")
+
+    monkeypatch.setattr(owner, name, fail)
+    assert same(two_starts(tmp_path / "job", run, "loader", "background"), unwatched)
+    assert capsys.readouterr().err.count("injected") == 1
+
+
+def test_a_vanished_disk_costs_one_warning(tmp_path, capsys):
+    def vanish(model):
+        def remove(*_):
+            if (tmp_path / "record" / "saves").exists():
+                shutil.rmtree(tmp_path / "record")
+
+        model.register_forward_hook(remove)
+        return model
+
+    assert same(run(tmp_path, wrap=vanish), train(tmp_path))
+    assert capsys.readouterr().err.count("trainmem:") == 1
+
+
+@pytest.mark.parametrize("compiled", ["model", "whole step"])
+def test_compiled_code_is_compiled_as_often_and_gives_the_same(tmp_path, compiled):
+    def job_with(counter):
+        torch._dynamo.reset()
+        torch.manual_seed(0)
+        net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1))
+        optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9)
+        model = torch.compile(net, backend=counter, fullgraph=True) if compiled == "model" else net
+
+        def step(x):
+            model(x).sum().backward()
+            optimizer.step()
+            net.zero_grad()
+
+        step = step if compiled == "model" else torch.compile(step, backend=counter)
+        for update in range(1, 7):
+            step(torch.randn(3, 4))
+            if update % 2 == 0:
+                torch.save([net.state_dict(), optimizer.state_dict()], tmp_path / "last.pt")
+                with torch.no_grad():
+                    model(torch.ones(3, 4))
+        return list(net.parameters()), (counter.frame_count, counter.op_count)
+
+    weights, counts = job_with(CompileCounter())
+    watched_weights, watched_counts = apart(watched(tmp_path)(job_with), CompileCounter())
+    assert same(weights, watched_weights) and counts == watched_counts
+    assert len((tmp_path / "record" / "steps.jsonl").read_text().splitlines()) == 6
+    assert len(list((tmp_path / "record" / "saves").glob("*-pass.json"))) == 2
+
+
+def test_memory_stays_flat_and_a_state_dict_at_every_update_is_no_save(tmp_path):
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    sizes = []
+
+    @watched(tmp_path)
+    def job():
+        for update in range(1, 501):
+            model(torch.ones(2)).square().backward()
+            optimizer.step()
+            optimizer.state_dict()
+            if update == 50:
+                tracemalloc.start()
+            if update in (100, 500):
+                gc.collect()
+                sizes.append(tracemalloc.get_traced_memory()[0])
+
+    apart(job)
+    tracemalloc.stop()
+    assert sizes[1] - sizes[0] < 400 * 24  # less than one number for each update
+    assert len(list((tmp_path / "record" / "saves").glob("*-save.json"))) == 1

@@ -1,0 +1,97 @@
+"""What a watched job says of its resumes."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import studies
+from watching.jobs import run, train
+
+import trainmem as tm
+from trainmem.records.watching.life import Life
+
+FIXTURE = Path(__file__).with_name("record-1")
+
+
+def resumes(folder):
+    found = Life(folder / "record").to_dict()["resumes"]
+    return [(each["restored"], {loss["carrier"] for loss in each["lost"]}) for each in found]
+
+
+@pytest.mark.parametrize("until", [4, 6], ids=["ends at the save", "lives on"])
+@pytest.mark.parametrize(
+    ("word", "carriers"),
+    [
+        ("complete", set()),
+        ("optimizer", {"optimizer", "schedule"}),
+        ("schedule", {"schedule"}),
+        ("weights", {"weights", "buffers"}),
+        ("rng", {"rng"}),
+        ("position", {"data"}),
+        ("loader", {"data"}),
+    ],
+)
+def test_what_the_load_leaves_out_is_named(tmp_path, capsys, until, word, carriers):
+    run(tmp_path, word, until=until)
+    assert not capsys.readouterr().err
+    run(tmp_path, word, resume=4)
+    assert resumes(tmp_path) == [("no" if carriers else "yes", carriers)]
+    said = capsys.readouterr().err
+    assert said.count("Resumed from the save after update 4") == 1 and len(said.splitlines()) <= 6
+
+
+@pytest.mark.parametrize("storage", ["bucket", "pickle", "background"])
+def test_any_storage_works(tmp_path, storage):
+    run(tmp_path, storage, until=6)
+    run(tmp_path, storage, resume=4, until=9)
+    run(tmp_path, storage, "rng", resume=8)
+    assert resumes(tmp_path) == [("yes", set()), ("no", {"rng"})]
+
+
+def test_the_report_has_the_whole_life(tmp_path, capsys):
+    run(tmp_path, until=10)
+    run(tmp_path, resume=4, until=6)
+    run(tmp_path, until=2)
+    said = capsys.readouterr().err
+    assert "A later save, after update 8" in said and "starts over" in said and "total" in said
+    life = json.loads(studies.trainmem("report", tmp_path / "record", "--json").stdout)
+    assert [save["step"] for save in life["saves"]] == [4, 8]
+    assert (life["updates"], life["repeated_updates"], life["started_over"]) == (14, 4, [3])
+    assert (life["resumes"][0]["restored"], life["resumes"][0]["later_save"]) == ("yes", 8)
+    assert "done twice" in (tmp_path / "record" / "report.html").read_text()
+
+
+def test_a_save_that_was_not_watched_is_never_called_restored(tmp_path):
+    train(tmp_path, until=4)
+    run(tmp_path, resume=4, until=6)
+    assert resumes(tmp_path) == [("unknown", set())]
+    assert "To update 6." in str(Life(tmp_path / "record"))
+
+
+def test_diff_and_stream_read_the_record(tmp_path):
+    folders = [tmp_path / name for name in ("whole", "right", "wrong")]
+    for folder, words in zip(folders, [None, (), ("rng",)], strict=True):
+        folder.mkdir()
+        run(folder, until=60 if words is None else 6)
+        if words is not None:
+            run(folder, *words, resume=4)
+    whole, right, wrong = (folder / "record" for folder in folders)
+    assert tm.diff(whole, right).equal
+    assert (tm.diff(whole, wrong).first_step, tm.diff(whole, wrong).carrier) == (5, "rng")
+    assert studies.trainmem("stream", whole, "--column", "loss").exit_code == 0
+
+
+def test_the_record_holds_no_text_of_the_script_or_its_environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKEN", "hunter2")
+    run(tmp_path)
+    files = [path for path in (tmp_path / "record").rglob("*") if path.is_file()]
+    assert len(files) > 5 and not any(b"hunter2" in path.read_bytes() for path in files)
+
+
+def test_a_record_of_format_1_opens_and_goes_on(tmp_path):
+    shutil.copytree(FIXTURE, tmp_path / "record")
+    assert resumes(tmp_path) == [("no", {"rng"})]
+    run(tmp_path, until=4)
+    run(tmp_path, resume=4, until=5)
+    assert resumes(tmp_path) == [("no", {"rng"}), ("yes", set())]
