@@ -18,6 +18,7 @@ _EXPORTS = {
     "tomography": "measure.tomography:tomography",
     "impact": "measure.impact:impact",
     "order_cost": "measure.order:order_cost",
+    "spike": "measure.spikes.spike:spike",
     "compare": "results.comparison:compare",
     "switch": "measure.switch:switch",
     "probe_sensitivity": "measure.sensitivity:probe_sensitivity",

@@ -23,6 +23,7 @@ from .measure.sensitivity import probe_sensitivity as probe_sensitivity
 from .records.saving import restore_state as restore_state
 from . import sa as sa
 from .records.saving import save_state as save_state
+from .measure.spikes.spike import spike as spike
 from .streams.analysis import stream as stream
 from .measure.switch import switch as switch
 from .measure.tomography import tomography as tomography

@@ -12,15 +12,20 @@ from trainmem.audit.running import checks
 from trainmem.audit.running.commands import Command
 from trainmem.audit.running.launcher import Launcher, Order, to_the_end
 from trainmem.audit.running.runs import Run
-from trainmem.audit.wrong_save import ReadsAnOlderSave, WrongSave, kind_of, passed_over, series
+from trainmem.audit.wrong_save import ReadsAnOlderSave, WrongSave, passed_over, series
 from trainmem.checkpoints.formats import is_checkpoint
 from trainmem.errors import InputError
 from trainmem.observe.places import Line, Location, Site
 from trainmem.script import plans
-from trainmem.script.events import Saved, SaveFound, Synced
+from trainmem.script.events import Joined, Saved, SaveFound, Synced
+from trainmem.script.process.copies import kind_of
 
 log = logging.getLogger(__name__)
 _ATTEMPTS = 3  # at finding the save that the resume reads; a script seldom has more kinds
+
+
+class OtherLayout(Exception):
+    """The resume has other ranks or another micro-batch, though nobody said so."""
 
 
 @dataclass(frozen=True)
@@ -58,17 +63,19 @@ class Aligned:
 
     @property
     def resume_command(self) -> Command:
-        """With the save's largest file, or its folder, in place of {checkpoint}."""
         if not self.task.resume.takes_checkpoint:
             return self.task.resume
+        return self.task.resume.with_checkpoint(self.checkpoint_name)
+
+    @property
+    def checkpoint_name(self) -> str:
+        """What {checkpoint} stands for: the save's largest file, or its folder."""
         sizes = {name: (self.checkpoint / name).stat().st_size for name in self.files}
         largest = max(reversed(self.files), key=sizes.__getitem__)
         folder = os.path.commonpath([str(Path(name).parent) for name in self.files]) or "."
         has_parts = len(set(sizes.values())) > 1 and folder != "."
         folder_first = has_parts or self.files[0].endswith(".metadata")
-        return self.task.resume.with_checkpoint(
-            folder if folder_first != self.second_choice else largest
-        )
+        return folder if folder_first != self.second_choice else largest
 
     @property
     def baseline(self) -> plans.Baseline:
@@ -176,14 +183,30 @@ def _has_loaded(run: Run) -> bool:
     return run.on_all_ranks(Synced)
 
 
+def _has_other_ranks(aligned: Aligned, run: Run) -> bool:
+    if aligned.launcher.options.resize or not run.first(Joined):
+        return False
+    return run.world_size != aligned.reference.world_size
+
+
+def _has_other_passes(aligned: Aligned, run: Run) -> bool:
+    """Does every update accumulate another number of micro-batches than every one before?"""
+    reference = aligned.reference
+    before = {update.passes for update in (*reference.early, *reference.updates)}
+    after = {update.passes for update in run.updates}
+    is_steady = len(before) == len(after) == 1 and len(run.updates) > 1
+    return is_steady and before != after and not aligned.launcher.options.resize
+
+
 def _resume(aligned: Aligned) -> tuple[Aligned, Run]:
     def has_read_nothing(run: Run) -> bool:
-        return _has_loaded(run) and not run.files
+        return (_has_loaded(run) and not run.files) or _has_other_ranks(aligned, run)
 
     def attempt(choice: Aligned) -> Run:
-        return choice.launcher.run(
-            choice.resume("resuming", choice.resume_plan(), has_read_nothing)
-        )
+        run = choice.launcher.run(choice.resume("resuming", choice.resume_plan(), has_read_nothing))
+        if _has_other_ranks(aligned, run) or _has_other_passes(aligned, run):
+            raise OtherLayout
+        return run
 
     resumed = attempt(aligned)
     if sites := [site for sync in resumed.all(Synced) if sync.new_site for site in sync.sites]:

@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from trainmem.audit.outcome import NOISE
+from trainmem.audit.outcome import NOISE, Crash
 from trainmem.audit.result import Audit
 from trainmem.audit.running.commands import DIR, Command
 from trainmem.audit.running.debug import keep_result, log, logging_to
@@ -21,6 +21,7 @@ from trainmem.state.carriers import CARRIERS, WIRING
 if os.name == "posix":  # the rest needs what only POSIX has, and `_check` says so
     from trainmem.audit import thorough as further
     from trainmem.audit.alignment import Task
+    from trainmem.audit.crash import caution_on_only_copy, try_kills
     from trainmem.audit.one_save import audit_save
     from trainmem.audit.running.launcher import Launcher
 
@@ -47,6 +48,8 @@ def audit_resume(
     scratch: str | Path | None = None,
     fork: bool = True,
     debug: str | Path | None = None,
+    resize: bool = False,
+    crash: bool = False,
 ) -> Audit:
     """Does a script's resume restore all of its state, and if not, what is lost? Runs its code.
 
@@ -72,6 +75,8 @@ def audit_resume(
         scratch: Make the scratch folder in here. On several machines, all must see it.
         fork: False starts every resume as a new process, and imports its libraries anew.
         debug: A new folder, for each run's output and events and a log of every decision.
+        resize: The resume has other ranks, micro-batches or workers on purpose.
+        crash: Also resume from the folder as a kill would leave it, at each moment of a save.
 
     Returns:
         The result, which prints as a report. `restored` is "yes", "no" or "unknown", `culprits`
@@ -92,6 +97,8 @@ def audit_resume(
         repair=repair,
         thorough=thorough,
         impact=impact,
+        resize=resize,
+        crash=crash,
         debug=str(debug_folder) if debug_folder else None,
     )
     _check(after, steps, options, scratch)
@@ -130,7 +137,14 @@ def audit_resume(
 
 def _audit(launcher: "Launcher", task: "Task") -> Audit:
     result, aligned, offset = audit_save(launcher, task)
-    if launcher.options.thorough and aligned and result.restored == "yes":
+    if launcher.options.crash:
+        crash = Crash("unknown", [], "It takes two saves in a row that a run trains on from.")
+        result = replace(result, crash=try_kills(aligned) if aligned else crash)
+    elif aligned:
+        result = replace(result, notes=[*result.notes, *caution_on_only_copy(aligned)])
+    if result.resize and (launcher.options.thorough or launcher.options.impact):
+        result = result.with_note("--thorough and --impact need one layout, so they were left out.")
+    elif launcher.options.thorough and aligned and result.restored == "yes":
         result = further.saving(aligned, result, offset)
         if result.when != "save":
             result = further.second_resume(aligned, result)
@@ -160,6 +174,8 @@ def assert_resumes_exactly(
     scratch: str | Path | None = None,
     fork: bool = True,
     debug: str | Path | None = None,
+    resize: bool = False,
+    crash: bool = False,
 ) -> Audit:
     """For a test suite: `audit_resume`, failing with its report unless the result has `passed`.
 
@@ -170,7 +186,7 @@ def assert_resumes_exactly(
         resume: The command that continues from the checkpoint under `{dir}`.
         allow: Carriers, and "noise", whose loss does not fail the test.
         after, steps, start_from, signal: Which save to audit, as in `audit_resume`.
-        seed, deterministic, thorough, repair, impact: What to test, as there.
+        seed, deterministic, thorough, repair, impact, resize, crash: What to test, as there.
         cwd, timeout, announce, scratch, fork, debug: How to run the commands, as there.
 
     Returns:

@@ -3,16 +3,19 @@
 import logging
 from dataclasses import replace
 
-from trainmem.audit.alignment import Aligned, Task, align
+from trainmem.audit.alignment import Aligned, OtherLayout, Task, align
 from trainmem.audit.at_the_load import audit_at_the_load
+from trainmem.audit.resize import judge_resize
 from trainmem.audit.result import Audit
 from trainmem.audit.running.checks import SavesLast
 from trainmem.audit.running.launcher import Launcher
 from trainmem.audit.running.runs import Run
 from trainmem.audit.verdict import judge
-from trainmem.audit.wrong_save import ReadsAnOlderSave, kind_of, uncompared, with_wrong_save
+from trainmem.audit.wrong_save import ReadsAnOlderSave, uncompared, with_wrong_save
+from trainmem.errors import InputError
 from trainmem.report.text import first_few
 from trainmem.script.events import FirstUpdate, Saved, Untested
+from trainmem.script.process.copies import kind_of
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +27,16 @@ def audit_save(
 
     That is the number of updates before the training run's first. It is worked out if not given.
     """
+    if launcher.options.resize and task.signal:
+        raise InputError(
+            "A resume on another layout cannot be audited with --signal; leave it out."
+        )
     try:
         aligned, resumed = align(launcher, task)
+    except OtherLayout:
+        launcher.announce("The resume has another layout, so the audit begins anew with --resize.")
+        launcher.options = replace(launcher.options, resize=True)
+        return audit_save(launcher, task, offset, may_move_on=may_move_on)
     except ReadsAnOlderSave as error:
         return uncompared(error, offset or 0), None, offset or 0
     except SavesLast as error:
@@ -35,7 +46,7 @@ def audit_save(
     notes: list[str] = []
     if offset is None:
         offset, notes = _updates_before(aligned)
-    result = judge(aligned, resumed, offset)
+    result = (judge_resize if launcher.options.resize else judge)(aligned, resumed, offset)
     if result.restored == "yes" and resumed.suspects(Untested):
         # Only once: with --steps, each later save would bring yet later ones into view.
         later = _last_save(aligned) if may_move_on and not task.signal else None

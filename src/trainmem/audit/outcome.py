@@ -9,6 +9,7 @@ from trainmem.stats.effect import Effect
 Verdict = Literal["exact", "diverged", "nondeterministic"]
 Restored = Literal["yes", "no", "unknown"]
 When = Literal["resume", "save", "second resume"]
+CrashOutcome = Literal["old", "new", "cannot start", "starts over", "mixed"]
 NOISE = "noise"  # beside the carriers, what --allow takes
 
 
@@ -40,6 +41,37 @@ class Culprit:
     wrong_checkpoint: bool = False  # `path` is a file that the resume picks over a newer one
     saved_in: str | None = None  # the library's own line, where `saved_at` only calls it
     loaded_in: str | None = None
+    seen: bool = False  # on another layout: the comparison itself shows it, with no repair
+
+    @property
+    def is_certain(self) -> bool:
+        return self.confirmed or self.latent or self.seen
+
+
+@dataclass(frozen=True)
+class Resize:
+    """Each list has the figure in training, and then that in the resume."""
+
+    ranks: list[int]
+    passes: list[int]  # on each rank, in one update
+    global_batch: list[int]  # distinct rows
+    repeated: int | None  # rows; None if the two runs' rows cannot be matched
+    skipped: int | None
+    first_update_gap: float | None  # as a part of its length
+
+
+@dataclass(frozen=True)
+class CrashPoint:
+    at: str  # a file and a line
+    outcome: CrashOutcome
+    during: str
+
+
+@dataclass(frozen=True)
+class Crash:
+    safe: Restored
+    points: list[CrashPoint]
+    reason: str = ""  # why it is unknown, or that the points are a sample
 
 
 @dataclass(frozen=True)
@@ -91,10 +123,14 @@ class Outcome:
     world_size: int = 1
     loss: dict[str, list[Any]] | None = None  # update, reference, resumed
     allow: tuple[str, ...] = ()
+    resize: Resize | None = None
+    crash: Crash | None = None
 
     @property
     def is_noisy(self) -> bool:
         """Do the bits differ for another reason than lost state?"""
+        if self.resize:  # its sums are taken in another order, as the user knows
+            return False
         rounds_otherwise = self.verdict == "diverged" and self.lost_at is None
         return self.verdict == "nondeterministic" or rounds_otherwise
 
@@ -103,13 +139,16 @@ class Outcome:
         """Was everything restored, or is all that was not allowed?"""
         if self.restored == "unknown" or self.when == "save":
             return False
+        if self.crash and self.crash.safe != "yes":
+            return False
         if self.is_noisy and NOISE not in self.allow:
             return False
-        allowed = [(c.confirmed or c.latent) and c.carrier in self.allow for c in self.culprits]
+        allowed = [c.is_certain and c.carrier in self.allow for c in self.culprits]
         return self.restored == "yes" or (bool(allowed) and all(allowed))
 
     @property
     def exit_status(self) -> int:
         if self.passed:
             return 0
-        return 3 if self.verdict == "nondeterministic" else 1
+        is_unsafe = self.crash is not None and self.crash.safe == "no"
+        return 3 if self.verdict == "nondeterministic" and not is_unsafe else 1

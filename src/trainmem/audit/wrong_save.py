@@ -9,6 +9,7 @@ from trainmem.audit.result import Audit
 from trainmem.audit.running.commands import Command
 from trainmem.audit.running.runs import Run
 from trainmem.script.events import Read, Saved, Synced
+from trainmem.script.process.copies import kind_of
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +28,6 @@ class ReadsAnOlderSave(Exception):
     def __init__(self, wrong: WrongSave, world_size: int) -> None:
         self.wrong = wrong
         self.world_size = world_size
-
-
-def kind_of(name: str) -> str:
-    """What the files of successive saves have in common, such as "step-.pt"."""
-    return "".join(character for character in name if not character.isdigit())
 
 
 def series(reference: Run, files: list[str], folder: Path) -> list[Saved]:

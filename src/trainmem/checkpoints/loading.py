@@ -1,10 +1,13 @@
 """Load a model, optimizers and schedulers from a checkpoint, whatever their keys in it."""
 
+import math
+from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import lr_scheduler
 
 from trainmem.checkpoints.contents import is_optimizer_state, is_scheduler_state
 from trainmem.checkpoints.groups import check_fit, in_order_of, rebuilt_groups
@@ -55,7 +58,38 @@ def load_training(
         _load_optimizer(live, state)  # after the schedulers are built, as they set the rate
     for live, state in others:
         live.load_state_dict(copied(state))
+    if options.get("step") is None:
+        _check_schedule(schedulers, len(_found(content, is_scheduler_state)))
     return optimizers, {**options, "scheduler": schedulers}
+
+
+def _check_schedule(schedulers: list[Any], saved: int) -> None:
+    """A file holds a scheduler's position and its last rate, but no function that it calls."""
+    if saved and not schedulers:
+        warn(
+            "The checkpoint holds a scheduler's state, and none was given, so the rate stays at "
+            "its saved value; pass scheduler=, a function of the optimizer."
+        )
+    for scheduler in map(_active, schedulers):
+        if isinstance(scheduler, lr_scheduler.LambdaLR):
+            groups = scheduler.optimizer.param_groups
+            for function, base, group in zip(
+                scheduler.lr_lambdas, scheduler.base_lrs, groups, strict=True
+            ):
+                rate = float(base * function(scheduler.last_epoch))
+                if not math.isclose(rate, float(group["lr"]), rel_tol=1e-3):
+                    return warn(
+                        f"The scheduler gives a rate of {rate:.3g} at step {scheduler.last_epoch}, "
+                        f"where the checkpoint has {float(group['lr']):.3g}; check its length and "
+                        "its warm-up."
+                    )
+    return None
+
+
+def _active(scheduler: Any) -> Any:
+    if not isinstance(scheduler, lr_scheduler.SequentialLR):
+        return scheduler
+    return _active(scheduler._schedulers[bisect_right(scheduler._milestones, scheduler.last_epoch)])
 
 
 def _one_save(checkpoint: Checkpoint) -> Any:

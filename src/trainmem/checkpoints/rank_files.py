@@ -1,14 +1,19 @@
 """The files of a `save_state` on several ranks: rank 0 writes PATH, and rank N writes PATH.rankN.
 
-No rank waits for another. So a restore checks that the files which it can see belong to one save.
+No rank waits for another. So each keeps its previous file until all have written their new one, and
+a restore takes the newest save that every rank has.
 """
 
+import glob
+import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
 from trainmem.checkpoints.reader import Checkpoint
 from trainmem.checkpoints.state_file import Header, SavedState, read_header
 from trainmem.errors import InputError, warn
+from trainmem.files import replacing
 from trainmem.report.text import counted
 
 _serials: dict[Path, int] = {}  # of this process's last save to, or restore from, each path
@@ -21,6 +26,43 @@ def file_of(path: Path, rank: int) -> Path:
 def next_serial(path: Path) -> int:
     _serials[path.absolute()] = serial = _serials.get(path.absolute(), 0) + 1
     return serial
+
+
+def _kept(file: Path) -> list[Path]:
+    return sorted(file.parent.glob(f"{glob.escape(file.name)}.previous-*"))
+
+
+def _versions(file: Path) -> dict[int, Path]:
+    """By serial. Another rank may remove an old one just now."""
+    versions = {}
+    for version in (*_kept(file), file):
+        with suppress(InputError, OSError):
+            versions[read_header(version).serial] = version
+    return versions
+
+
+def keep_previous(path: Path, rank: int, ranks: int) -> None:
+    """Before this rank's file is replaced."""
+    file = file_of(path, rank)
+    if ranks > 1 and file.is_file() and not file.is_symlink():
+        with suppress(InputError):  # it is no saved state
+            kept = file.with_name(f"{file.name}.previous-{read_header(file).serial}")
+            try:
+                os.link(file, kept)
+            except FileExistsError:
+                return
+            except OSError:  # a mounted bucket has no links
+                with replacing(kept) as draft:
+                    shutil.copyfile(file, draft)
+
+
+def drop_previous(path: Path, ranks: int, serial: int) -> None:
+    """The last rank to finish a save does it for all."""
+    files = [file for file in (file_of(path, rank) for rank in range(ranks)) if file.exists()]
+    if all(serial in _versions(file) for file in files):
+        for old in (old for file in files for old in _kept(file)):
+            if not old.name.endswith(f".previous-{serial}"):  # the next save may have begun
+                old.unlink(missing_ok=True)
 
 
 def mark_as_saved(path: Path, rank: int) -> None:
@@ -48,10 +90,7 @@ def file_to_restore(path: Path, rank: int, ranks: int) -> Path:
         _check_other_count(path, header, ranks)
     elif header.ranks is not None and header.rank != rank:
         _check_can_stand_in(header, own, rank)
-    if ranks > 1:
-        _check_one_save(path, header, min(ranks, header.ranks or ranks))
-    _serials[path.absolute()] = header.serial
-    return found
+    return _of_a_whole_save(path, found, header)
 
 
 def _check_other_count(path: Path, header: Header, ranks: int) -> None:
@@ -63,8 +102,8 @@ def _check_other_count(path: Path, header: Header, ranks: int) -> None:
             "torch.distributed.checkpoint."
         )
     warn(
-        f"{counts}. The weights and the optimizer are whole, but this rank gets the generators, "
-        f"buffers and data position of rank {header.rank}, so the run will not continue exactly."
+        f"{counts}. The weights and the optimizer are whole, but each rank has other batches "
+        "and random draws, so the run will not continue exactly."
     )
 
 
@@ -78,11 +117,20 @@ def _check_can_stand_in(header: Header, own: Path, rank: int) -> None:
     )
 
 
-def _check_one_save(path: Path, header: Header, ranks: int) -> None:
-    for file in (file_of(path, rank) for rank in range(ranks)):
-        other = read_header(file) if file.exists() else header
-        if other.ranks is not None and other.serial != header.serial:
-            raise InputError(
-                f"{file} is from another save than this rank's file, so one save did not finish "
-                "on every rank; go back to an earlier checkpoint."
-            )
+def _of_a_whole_save(path: Path, found: Path, header: Header) -> Path:
+    """`found`, or its previous version if a kill came before every rank had saved."""
+    files = (file_of(path, rank) for rank in range(header.ranks or 1))
+    alike = [f for f in files if f.exists() and read_header(f).ranks == header.ranks is not None]
+    serials = [set(_versions(file)) for file in {found, *alike}]
+    if not (whole := set.intersection(*serials)):
+        raise InputError(
+            f"The files beside {path} are from different saves, so one save did not finish on "
+            "every rank; go back to an earlier checkpoint."
+        )
+    # Beyond every serial on the disk, so that what a killed save left never passes for the next.
+    _serials[path.absolute()] = newest = max(set.union(*serials))
+    if max(whole) < newest:
+        warn(
+            f"The last save to {path} did not finish on every rank, so the one before is restored."
+        )
+    return _versions(found)[max(whole)]

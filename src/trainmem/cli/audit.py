@@ -72,6 +72,12 @@ def audit(
         Path | None,
         Option(metavar="DIR", help="Keep each run's output and a log of every decision here."),
     ] = None,
+    resize: Annotated[
+        bool, Option("--resize", help="The resume has other ranks, micro-batches or workers.")
+    ] = False,
+    crash: Annotated[
+        bool, Option("--crash", help="Also test a kill at each moment of a save.")
+    ] = False,
     out: Out = None,
     as_json: Json = False,
 ) -> None:
@@ -104,6 +110,8 @@ def audit(
             scratch=scratch,
             fork=not no_fork,
             debug=debug,
+            resize=resize,
+            crash=crash,
         )
         write_out(result, out, "audit")
     show("" if as_json else str(result), result.to_dict(), as_json)

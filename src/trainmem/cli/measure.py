@@ -11,7 +11,7 @@ from trainmem.cli.common import Json, Words, end_cleanly_on_signals, show, worki
 from trainmem.cli.run import described
 from trainmem.errors import InputError, check_choice, check_count
 
-QUESTIONS = ("backflow", "attribute", "memory-curve", "impact", "order-cost")
+QUESTIONS = ("backflow", "attribute", "memory-curve", "impact", "order-cost", "spike")
 _STATUS = {"yes": 0, "no": 1, "unknown": 3}
 
 
@@ -20,7 +20,8 @@ def measure(
     command: Words,
     at: Annotated[int, Option(metavar="N", help="Branch after the command's Nth update.")],
     updates: Annotated[
-        int | None, Option(metavar="K", help="Record K updates to train on. [default: 32]")
+        int | None,
+        Option(metavar="K", help="Record K updates to train on. [default: 32, or 64 for a spike]"),
     ] = None,
     repeats: Annotated[
         int | None, Option(metavar="R", help="Make R repeats. [default: until it is settled]")
@@ -61,11 +62,12 @@ def measure(
         from trainmem.script.plans import Options, Question
         from trainmem.stats.arguments import check_positive
         from trainmem.tapes.command.running import Request, measure_command
-        from trainmem.tapes.window import LEAST_FOR_A_COMMAND, USUAL_UPDATES, check_window
+        from trainmem.tapes.window import check_window, sizes_for
 
         name = question.lower().replace("_", "-")
         check_choice("question", name, QUESTIONS)
-        check_window(at, USUAL_UPDATES if updates is None else updates, LEAST_FOR_A_COMMAND)
+        usual, least = sizes_for(name)
+        check_window(at, usual if updates is None else updates, least)
         check_count("repeats", 1 if repeats is None else repeats)
         for option, value in {"budget": budget, "timeout": timeout, "margin": margin}.items():
             check_positive(option, 1 if value is None else value)
@@ -74,7 +76,7 @@ def measure(
                 raise InputError(f"There is no folder {place}; check the path.")
         asked = repr((command, updates, repeats, cwd)).encode()
         out = out or Path("runs", f"{name}-at-{at}-{zlib.crc32(asked):08x}")
-        folder.check_usable(out)
+        folder.check_usable(out, continues=name != "spike")
         request = Request(
             Command.parse("train", command),
             Question(name, repeats, budget, margin, str(out.absolute())),

@@ -11,7 +11,7 @@ from trainmem.errors import InputError
 
 def stream(
     file: Annotated[
-        Path, typer.Argument(help="CSV, TSV, Parquet, JSON, JSON Lines, .xlsx, .npy or a record.")
+        Path, typer.Argument(help="A table, a record, a Trainer checkpoint or TensorBoard events.")
     ],
     column: Annotated[
         list[str] | None,
@@ -42,6 +42,9 @@ def stream(
     numeric: Annotated[
         bool, typer.Option("--numeric", help="Treat whole numbers as measurements, not labels.")
     ] = False,
+    labels: Annotated[
+        bool, typer.Option("--labels", help="Treat floats as labels, not measurements.")
+    ] = False,
     out: Out = None,
     as_json: Json = False,
 ) -> None:
@@ -64,6 +67,7 @@ def stream(
             max_order=max_order,
             seed=seed,
             numeric=numeric,
+            labels=labels,
         )
         text, data = str(result), result.to_dict()
         write_out(result, out, "stream")

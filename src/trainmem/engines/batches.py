@@ -96,6 +96,13 @@ def default_loss(model: nn.Module, batch: Any) -> Tensor:
     if logits.shape[-1] == 1 or logits.ndim == 1:
         targets = labels.to(logits.dtype).reshape(logits.shape)
         return functional.binary_cross_entropy_with_logits(logits, targets)
+    if labels.shape not in (logits.shape, logits.shape[:-1]) or (
+        labels.is_floating_point() and labels.shape != logits.shape
+    ):
+        raise InputError(
+            f"The default loss is a cross-entropy, which cannot take {labels.dtype} labels of "
+            f"shape {tuple(labels.shape)} for outputs of shape {tuple(logits.shape)}; pass loss=."
+        )
     if logits.ndim > 2:
         logits, labels = logits.flatten(0, -2), labels.flatten(0, logits.ndim - 2)
     return functional.cross_entropy(logits, labels)

@@ -10,6 +10,7 @@ from trainmem.engines.learner import Learner, all_modules
 from trainmem.engines.live import attributes_restored, measuring
 from trainmem.engines.loop import LoopEngine
 from trainmem.engines.one_rank import on_one_rank
+from trainmem.engines.probe import check_is_a_batch, explaining_failures
 from trainmem.engines.source import NEXT, loader_preserved
 from trainmem.state.rng import preserved
 
@@ -38,9 +39,11 @@ def borrowed(
         engine.sample = [
             engine.batch_after(engine.base, 1) if batch is NEXT else batch for batch in sample
         ]
-        engine.choose_metrics(metrics, probe)
+        check_is_a_batch(learner, probe[0])
+        with explaining_failures(learner):
+            engine.choose_metrics(metrics, probe)
+            engine.probe, engine.first_reading = engine.examine(probe)
         engine.remarks += remarks
-        engine.probe, engine.first_reading = engine.examine(probe)
         yield engine
         engine.frozen.check()
 

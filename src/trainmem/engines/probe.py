@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from trainmem.engines.batches import (
     IGNORED_LABEL,
     default_loss,
+    default_predict,
     labels_of,
     listed,
     next_token_labels,
@@ -36,7 +38,34 @@ def materialised(probe: Any, what: str = "The probe") -> list[Any]:
         probe = DataLoader(probe, batch_size=DATASET_BATCH)
     with preserved(global_generators()):
         reseed(global_generators().values(), 0)
-        return listed(probe, what)
+        batches = listed(probe, what)
+    filled = [each for each in batches if not any(t.ndim and not len(t) for t in tensors(each)[:1])]
+    if not filled:
+        raise InputError(f"{what} is empty: none of its batches has a row.")
+    return filled
+
+
+def check_is_a_batch(learner: Learner, batch: Any) -> None:
+    parts = batch if isinstance(batch, tuple | list) else ()
+    is_a_row = len(parts) > 1 and isinstance(parts[0], Tensor) and not getattr(parts[1], "ndim", 0)
+    if is_a_row and learner.predict is default_predict:
+        raise InputError(
+            "The probe is a list of rows, and not of batches; pass the Dataset itself, or a "
+            "DataLoader over it."
+        )
+
+
+@contextmanager
+def explaining_failures(learner: Learner) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, TypeError, AttributeError, IndexError) as error:
+        if learner.predict is not default_predict or isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise InputError(
+            f"The model failed on the probe ({error}). The probe must be a list of batches, and "
+            "a model that takes more than their first tensor needs predict= and loss=."
+        ) from error
 
 
 def cache_sized(learner: Learner, batches: Sequence[Any]) -> Sequence[Any]:

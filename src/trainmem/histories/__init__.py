@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -36,12 +36,12 @@ def rows(
 
     Args:
         dataset: A `Dataset` with a length and rows by index.
-        k: Steps in A and in A′.
+        k: Updates in A and in A′.
         batch_size: Rows in a batch.
         overlap: The share of each batch of B that comes from the batch of A at the same step.
             B's other rows come from outside A and A′.
         match: Give each batch of B the classes of that batch of A.
-        b_steps: Steps in B, if not `k`.
+        b_steps: Updates in B, if not `k`.
         reuse: Train on one batch for all of a phase's steps, as the published protocol does.
         collate: Makes a batch of a list of rows. By default torch's `default_collate`.
 
@@ -75,12 +75,12 @@ def order(
 
     Args:
         dataset: A `Dataset` with a length and rows by index.
-        k: Steps in A and in A′.
+        k: Updates in A and in A′.
         batch_size: Rows in a batch.
         overlap: The share of each batch of B that comes from the batch of A at the same step.
             B's other rows come from outside A and A′.
         match: Give each batch of B the classes of that batch of A.
-        b_steps: Steps in B, if not `k`.
+        b_steps: Updates in B, if not `k`.
         reuse: Train on one batch for all of a phase's steps, as the published protocol does.
         collate: Makes a batch of a list of rows. By default torch's `default_collate`.
 
@@ -124,12 +124,12 @@ def augmentation(
         a_prime: That of A′.
         b: That of B, if not `a`.
         per_row: Whether a transform takes one row's input, or a batch's.
-        k: Steps in A and in A′.
+        k: Updates in A and in A′.
         batch_size: Rows in a batch.
         overlap: The share of each batch of B that comes from the batch of A at the same step.
             B's other rows come from outside A and A′.
         match: Give each batch of B the classes of that batch of A.
-        b_steps: Steps in B, if not `k`.
+        b_steps: Updates in B, if not `k`.
         reuse: Train on one batch for all of a phase's steps, as the published protocol does.
         collate: Makes a batch of a list of rows. By default torch's `default_collate`.
 
@@ -167,12 +167,12 @@ def datasets(
         first: The `Dataset` of A.
         second: That of A′.
         then: That of B, if not `first`.
-        k: Steps in A and in A′.
+        k: Updates in A and in A′.
         batch_size: Rows in a batch.
         overlap: The share of each batch of B that comes from the batch of A at the same step.
             B's other rows come from outside A and A′.
         match: Give each batch of B the classes of that batch of A.
-        b_steps: Steps in B, if not `k`.
+        b_steps: Updates in B, if not `k`.
         reuse: Train on one batch for all of a phase's steps, as the published protocol does.
         collate: Makes a batch of a list of rows. By default torch's `default_collate`.
 
@@ -200,7 +200,7 @@ def batches(
 
     Args:
         dataset: A `Dataset` with a length and rows by index.
-        steps: How many batches. An epoch leaves out its last, smaller one.
+        steps: How many updates. An epoch leaves out its last, smaller batch.
         batch_size: Rows in a batch.
         collate: Makes a batch of a list of rows. By default torch's `default_collate`.
 
@@ -252,6 +252,11 @@ class _Histories:
         names = [getattr(f, "__name__", type(f).__name__) if f else "none" for f in self.augments]
         transforms = f"{', '.join(names)}, " if any(self.augments) else ""
         return f"{self.kind}({transforms}{options})"
+
+    def accumulated(self, batches: int) -> "_Histories":
+        """For a Learner that makes one update of so many batches."""
+        b_steps = self.shape.b_steps and self.shape.b_steps * batches
+        return replace(self, shape=replace(self.shape, k=self.shape.k * batches, b_steps=b_steps))
 
     def cautions(self, probe: Sequence[Any]) -> list[str]:
         found = max(data.count_in(probe) for data in {id(d): d for d in self.data}.values())
@@ -321,7 +326,7 @@ class _Histories:
     def _batch(self, loaded: list[Any], augment: Augment, key: tuple[Any, ...]) -> Any:
         if augment and self.per_row:
             loaded = [_augmented(row, augment, (*key, index)) for index, row in enumerate(loaded)]
-        batch = loaded if self._whole_batches else (self.shape.collate or default_collate)(loaded)
+        batch = loaded if self._whole_batches else (self.shape.collate or _collated)(loaded)
         return _augmented(batch, augment, key) if augment and not self.per_row else batch
 
 
@@ -337,6 +342,16 @@ class _Epochs(_Histories):
         counts = [min(per_epoch, steps - first) for first in range(0, steps, per_epoch)]
         chosen = np.concatenate([data.choose(rng, count * size, _NONE) for count in counts])
         return [self._batch(self._load([(data, r)]), None, ()) for r in chosen.reshape(-1, size)]
+
+
+def _collated(rows: list[Any]) -> Any:
+    try:
+        return default_collate(rows)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(
+            f"The rows cannot be stacked into a batch ({error}); pass collate=, a function that "
+            "pads a list of rows."
+        ) from None
 
 
 def _augmented(rows: Any, augment: Callable[[Any], Any], key: tuple[Any, ...]) -> Any:

@@ -44,9 +44,9 @@ class Change(NamedTuple):
     needs: str = ""  # completes "... needs"
 
 
-def warmed_up(phase: Phase, warmup: int | None) -> Phase:
-    ramp = warmup or max(2, len(phase) // 10)
-    return scaled(phase, [min(1, (step + 1) / ramp) for step in range(len(phase))])
+def warmed_up(phase: Phase, warmup: int | None, accumulate: int) -> Phase:
+    ramp = warmup or max(2, len(phase) // accumulate // 10)
+    return scaled(phase, [min(1, (batch // accumulate + 1) / ramp) for batch in range(len(phase))])
 
 
 def by_function(function: Callable[[Learner], Any], run: Branches) -> Start:

@@ -108,9 +108,10 @@ class Curve(Measurement):
         del a, a_prime  # they would stay in memory for the whole horizon
         curve = [{c: grafted if c == "transplant" else before for c in self.conditions}]
         stalled = np.full(len(run.repeats), "not yet")
-        for step in range(len(run.drawn[0]["b"])):
+        size = self.per_step(len(run.drawn[0]["b"]))
+        for step in range(0, len(run.drawn[0]["b"]) - size + 1, size):
             starts = [state for pair in pairs.values() for state in pair]
-            ends = run.train(starts, "b", part=range(step, step + 1))
+            ends = run.train(starts, "b", part=range(step, step + size))
             if np.any(stalled != ""):
                 stalled = np.where(stalled == "", "", run.stalled(starts[-2:], ends[-2:], "b"))
             del starts

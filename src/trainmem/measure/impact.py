@@ -5,6 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from trainmem.engines.editing import Unfit, checkpoint_bytes
 from trainmem.engines.learner import Learner, OnBatch
 from trainmem.engines.loop import LoopEngine
@@ -12,6 +14,7 @@ from trainmem.engines.phase import Phase, as_phase
 from trainmem.errors import InputError, check_choice, check_count
 from trainmem.measure.changes import CHANGES, DATA, Change, by_function, left_out, warmed_up
 from trainmem.measure.paired import POINTS, Paired
+from trainmem.results.excess import LATER
 from trainmem.results.impact import ImpactResult
 from trainmem.results.result import checked_margin
 from trainmem.runner.driver import Seeds, Source, measure
@@ -23,7 +26,7 @@ Changes = str | Sequence[str] | Mapping[str, str | Callable[[Learner], Any]] | N
 
 def impact(
     source: Source,
-    data: Histories | Phase | int,
+    data: Histories | Phase | int | DataLoader[Any],
     probe: Any,
     *,
     changes: Changes = None,
@@ -44,8 +47,8 @@ def impact(
 
     Args:
         source: A `Learner`, or a function `build(seed)` that returns a trained one.
-        data: `data(rng)` returns the batches to train on, in an order drawn from `rng`. Or the
-            number of batches to draw from the Learner's own `data`.
+        data: `data(rng)` returns the batches to train on, in an order drawn from `rng`. Or a
+            `DataLoader`; or the number of batches from the Learner's own `data`.
         probe: Labelled, held-out batches, or a `Dataset`.
         changes: Names of built-in changes; or a dict whose values are such names, or functions
             `change(learner)` that edit the live objects. By default every built-in one that
@@ -78,7 +81,7 @@ def impact(
         [1, 2, 3]
     """
     given = data
-    if isinstance(given, int | Phase):
+    if isinstance(given, int | Phase | DataLoader):
         data = lambda rng: given  # noqa: E731
     elif not callable(data):
         raise InputError(
@@ -156,13 +159,27 @@ class Impact(Paired):
                 state, saved, warm, redraws, note = change.start(run)
             except Unfit as reason:
                 raise InputError(f"The change {name!r} cannot be measured: {reason}.") from None
-            own = [warmed_up(phase, self.warmup) for phase in phases] if warm else phases
+            own = (
+                [warmed_up(phase, self.warmup, self.accumulate) for phase in phases]
+                if warm
+                else phases
+            )
             same = state is run.start and not (warm or redraws)
             losses = kept if same else self.losses(run, state, own, "redrawn" if redraws else "b")
+            note = note or (LATER if _moves_the_schedule(run.start, state) else "")
             about = {"bytes_saved": saved, "note": note, **common}
             rows.append({"change": name, **self.row(losses, kept), **about})
             del state  # before the next one is made
         return rows
+
+
+def _moves_the_schedule(kept: State, changed: State) -> bool:
+    """A scheduler's own state decides rates far beyond any branch."""
+    own = [
+        State({key: v for key, v in state.only("schedule").items() if not key.slot})
+        for state in (kept, changed)
+    ]
+    return bool(own[0].differences(own[1]))
 
 
 def _named(changes: Any) -> dict[str, Any]:

@@ -1,8 +1,7 @@
 """What does the order of the data cost? The user's stream, beside the same rows reshuffled."""
 
 import copy
-import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from numbers import Real
 from pathlib import Path
@@ -12,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainmem.engines.batches import labels_of
 from trainmem.engines.engine import has_losses
 from trainmem.engines.learner import OnBatch
 from trainmem.engines.loop import LoopEngine
 from trainmem.engines.phase import Draw, Phase, as_phase, steps
 from trainmem.errors import InputError, check_phase_length
+from trainmem.measure.dealing import Collate, Collated, Dealer, dealer_for
 from trainmem.measure.paired import PLACEBO, POINTS, Paired
-from trainmem.results.order import MIMIC, WHOLE_UPDATES, OrderResult
+from trainmem.results.order import MIMIC, OrderResult
 from trainmem.results.result import checked_margin
 from trainmem.runner.driver import Seeds, Source, measure
 from trainmem.runner.measurement import Branches, Cost, Drawn, Histories, Row
@@ -27,12 +26,12 @@ from trainmem.state.ranks import is_in_lockstep
 from trainmem.state.rng import seed_for
 from trainmem.state.sketches import sketch
 from trainmem.state.snapshot import State
-from trainmem.state.values import as_bytes, leaves, map_leaves
 from trainmem.stats.orders import correlation_time, markov_order
 
 Stream = Iterable[Any] | Callable[[np.random.Generator], Iterable[Any]]
 TIMED_REPEATS, TIMED_BATCHES = 2, 2000  # on which the gradients' correlation is measured
 SKETCH = 509  # values that a gradient is folded into; a prime, so that no layer's rows line up
+_PLACES = 32
 _PREFIX = "order "  # of the phases' names, so that none is the placebo's
 
 
@@ -43,6 +42,7 @@ def order_cost(
     *,
     steps: int | None = None,
     mimic: bool = True,
+    collate: Collate | None = None,
     metric: OnBatch | None = None,
     margin: float | None = None,
     points: int = POINTS,
@@ -64,6 +64,8 @@ def order_cost(
         steps: Take only this many batches of the stream.
         mimic: Where rows have class labels, also train on a random order with the stream's
             transitions from label to label. It shows whether those alone explain the cost.
+        collate: Makes a batch of a list of rows, as a padding collator does. The stream may then
+            give such lists.
         metric: `metric(model, batch)`, a number to judge by in place of the loss. Lower is better.
         margin: The excess that matters. By default the spread of the loss between reshuffles,
             and at least 1% of that loss.
@@ -104,7 +106,7 @@ def order_cost(
 
     return measure(
         OrderResult,
-        OrderCost(streams, mimic, metric, points),
+        OrderCost(streams, mimic, metric, points, collate),
         source,
         probe,
         analysis=checked_margin(margin),
@@ -115,75 +117,20 @@ def order_cost(
     )
 
 
-class _Rows:
-    """A stream's rows, which can be dealt into batches of the same sizes in another order."""
-
-    def __init__(self, name: str, phase: Phase) -> None:
-        self._phase, columns = phase, [list(leaves(batch)) for batch in phase]
-        forms = {tuple(getattr(leaf, "shape", (0, None))[1:] for leaf in own) for own in columns}
-        counts = [{len(x) if getattr(x, "ndim", 0) else 0 for x in own} for own in columns]
-        whole = all(isinstance(leaf, Tensor) for own in columns for leaf in own)
-        if not whole or len(forms) > 1 or any(len(own) != 1 or 0 in own for own in counts):
-            raise InputError(
-                f"The rows of {name!r} cannot be reshuffled; its batches must hold only tensors, "
-                "with the rows on the first axis, and padded to one shape."
-            )
-        self._sizes = [own.pop() for own in counts]
-        self._columns = [torch.cat(column) for column in zip(*columns, strict=True)]
-        labels = labels_of(self._batch(self._columns))
-        classes = labels is not None and labels[0].numel() == 1 and not labels.is_floating_point()
-        self.labels = labels.reshape(-1).cpu().numpy() if classes and labels is not None else None
-
-    def __len__(self) -> int:
-        return sum(self._sizes)
-
-    def _batch(self, parts: Sequence[Tensor]) -> Any:
-        remaining = iter(parts)
-        return map_leaves(lambda leaf: next(remaining), self._phase.batches[0])
-
-    def dealt(self, order: np.ndarray) -> Phase:
-        columns = [column[torch.from_numpy(order)].split(self._sizes) for column in self._columns]
-        return Phase(map(self._batch, zip(*columns, strict=True)), **self._phase.overrides)
-
-    def canonical(self) -> tuple[np.ndarray, int]:
-        """An order that depends on the rows' content alone, and a hash of that content."""
-        flat = [as_bytes(column).reshape(len(self), -1).cpu() for column in self._columns]
-        keys = np.array([zlib.crc32(row) for row in torch.cat(flat, dim=1).numpy()])
-        return np.argsort(keys, kind="stable"), hash((np.sort(keys).tobytes(), *self._sizes))
-
-
-class _WholeUpdates:
-    """Recorded updates whose rows cannot be moved, so that only their order can change."""
-
-    labels = None
-
-    def __init__(self, phase: Phase) -> None:
-        self._phase = phase
-
-    def dealt(self, order: np.ndarray) -> Phase:
-        return Phase([self._phase.batches[index] for index in order], **self._phase.overrides)
-
-    def canonical(self) -> tuple[np.ndarray, int]:
-        numbers = [int(update["update"]) for update in self._phase]
-        return np.argsort(numbers, kind="stable"), hash(tuple(sorted(numbers)))
-
-
-def _rows_of(name: str, phase: Phase) -> _Rows | _WholeUpdates:
-    if not hasattr(phase.batches[0], "as_rows"):
-        return _Rows(name, phase)
-    if not all(update.as_rows for update in phase):
-        return _WholeUpdates(phase)
-    return _Rows(name, Phase([update.as_rows(update) for update in phase], **phase.overrides))
-
-
 class OrderCost(Paired):
     name = "order_cost"
 
     def __init__(
-        self, streams: Histories, mimic: bool, metric: OnBatch | None, points: int
+        self,
+        streams: Histories,
+        mimic: bool,
+        metric: OnBatch | None,
+        points: int,
+        collate: Collate | None = None,
     ) -> None:
         super().__init__(streams, metric, points)
         self.mimic = mimic
+        self.collate = collate
 
     def settings(self) -> dict[str, Any]:
         return {"mimic": self.mimic, **super().settings()}
@@ -192,6 +139,8 @@ class OrderCost(Paired):
         drawn = {
             _PREFIX + name: as_phase(own, f"The stream {name!r}") for name, own in given.items()
         }
+        if self.collate:
+            drawn = {name: Collated.of(phase, self.collate) for name, phase in drawn.items()}
         return self.with_placebo(drawn)
 
     def cost(self, drawn: Drawn, trained: State) -> Cost:
@@ -203,7 +152,7 @@ class OrderCost(Paired):
         references: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray]] = {}
         for key in filter(lambda key: key != PLACEBO, run.drawn[0]):
             name, phases = key.removeprefix(_PREFIX), [drawn[key] for drawn in run.drawn]
-            rows = [_rows_of(name, phase) for phase in phases]
+            rows = [dealer_for(name, phase) for phase in phases]
             rngs = [np.random.default_rng(seed_for(run.seed, r, "order")) for r in run.repeats]
             # Candidates with the same rows get the same reshuffle, which is then trained once.
             orders, contents = zip(*(own.canonical() for own in rows), strict=True)
@@ -213,18 +162,29 @@ class OrderCost(Paired):
                 references[contents] = self.reference(run, shuffled, key)
             reference, stalled = references[contents]
             branches = {name: phases}
-            note = WHOLE_UPDATES if isinstance(rows[0], _WholeUpdates) else ""
+            places = np.array([_places(order) for order in orders])
             if self.mimic and all(own.labels is not None for own in rows):
                 branches[name + MIMIC] = list(map(_mimicked, rows, rngs))
             for branch, own in branches.items():
                 row = self.row(self.losses(run, run.start, own), reference)
                 times = [_correlated(run, r, p) for r, p in zip(run.repeats, own, strict=True)]
-                about = {"correlated": np.array(times), "stalled": stalled, "note": note}
+                about: dict[str, Any] = {
+                    "correlated": np.array(times),
+                    "stalled": stalled,
+                    "note": rows[0].note,
+                }
+                about["places"] = places if branch == name else ""
                 table.append({"order": branch, "mimic": branch != name, **row, **about})
         return table
 
 
-def _mimicked(rows: _Rows | _WholeUpdates, rng: np.random.Generator) -> Phase:
+def _places(canonical: np.ndarray) -> str:
+    """Where some rows come in the stream, in thousandths, to tell how repeats differ in order."""
+    some = canonical[np.linspace(0, len(canonical) - 1, _PLACES).astype(int)]
+    return " ".join(map(str, 1000 * some // len(canonical)))
+
+
+def _mimicked(rows: Dealer, rng: np.random.Generator) -> Phase:
     assert rows.labels is not None
     return rows.dealt(markov_order(rows.labels, rng))
 

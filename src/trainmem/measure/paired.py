@@ -68,6 +68,11 @@ class Paired(Measurement):
         name = getattr(self.metric, "__name__", "metric").replace("<lambda>", "metric")
         return {"metric": self.metric and name, "points": self.points}
 
+    def count_in_updates(self, accumulate: int) -> None:
+        super().count_in_updates(accumulate)
+        if hasattr(self.histories, "accumulated"):
+            self.lengths = set()
+
     def with_placebo(self, drawn: Drawn) -> Drawn:
         self.lengths.update(map(len, drawn.values()))
         if len(self.lengths) > 1:
@@ -86,7 +91,9 @@ class Paired(Measurement):
 
     @property
     def steps(self) -> list[int]:
-        return readings(max(self.lengths), self.points)
+        """In batches."""
+        size = self.per_step(max(self.lengths))
+        return [size * step for step in readings(max(self.lengths) // size, self.points)]
 
     def losses(
         self, run: Branches, state: State, phases: Sequence[Phase], key: str = "b"
@@ -120,7 +127,7 @@ class Paired(Measurement):
     def row(self, losses: np.ndarray, reference: np.ndarray) -> Row:
         whole, *parts = np.moveaxis(losses - reference, -1, 0)
         return {
-            "step": np.array([self.steps]),
+            "step": np.array([self.steps]) // self.per_step(max(self.lengths)),
             **{"loss": losses[..., 0], "reference": reference[..., 0], "excess": whole},
             **dict(zip(EXCESS_PARTS, parts, strict=True)),
         }

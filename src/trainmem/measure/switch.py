@@ -141,9 +141,12 @@ class Switch(Paired):
         return drawn
 
     def _at_rate(self, phase: Phase, warm: bool) -> Phase:
-        factors = [self.schedule(step) if self.schedule else 1 for step in range(len(phase))]
+        updates = (batch // self.accumulate for batch in range(len(phase)))
+        factors = [self.schedule(step) if self.schedule else 1 for step in updates]
         own = Phase(phase.batches, **{**phase.overrides, "lr": self.lr})
-        return scaled(warmed_up(own, self.warmup) if warm else own, factors, scheduled=False)
+        return scaled(
+            warmed_up(own, self.warmup, self.accumulate) if warm else own, factors, scheduled=False
+        )
 
     def placebo_path(self, drawn: Drawn) -> list[str]:
         return list(drawn)[:1]
@@ -163,7 +166,10 @@ class Switch(Paired):
 
     def rows(self, run: Branches) -> list[Row]:
         steps = len(next(iter(run.drawn[0].values())))
-        readings = np.unique(np.linspace(0, steps, self.points + 1).round().astype(int))
+        size = self.per_step(steps)
+        readings = size * np.unique(
+            np.linspace(0, steps // size, self.points + 1).round().astype(int)
+        )
         tasks = ["new", "old"] if self.old_batches else ["new"]
         rows: list[Row] = []
         for choice in run.drawn[0]:
@@ -179,7 +185,7 @@ class Switch(Paired):
                 {
                     "choice": choice,
                     "task": np.tile(tasks, (1, len(readings))),
-                    "step": readings.repeat(len(tasks))[None],
+                    "step": readings.repeat(len(tasks))[None] // size,
                     **{"loss": whole, "stalled": stalled},
                     **dict(zip(PROBE_PARTS, parts, strict=True)),
                 }

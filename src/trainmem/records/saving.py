@@ -15,12 +15,14 @@ from trainmem.checkpoints.state_file import Header, read_state, write_state
 from trainmem.errors import InputError, warn
 from trainmem.records.placement import Placement
 from trainmem.records.ranks import distributing, holds_shards, is_bookkeeping, wrapper_attributes
+from trainmem.report.text import counted
 from trainmem.state.carriers import Key
+from trainmem.state.checksums import checksum
 from trainmem.state.in_place import write_into
 from trainmem.state.inventory import Inventory, helper_adapters, numbered
 from trainmem.state.objects import StateDictAdapter
 from trainmem.state.ranks import rank_and_count
-from trainmem.state.rng import generator_adapters
+from trainmem.state.rng import generator_adapters, global_generators, reseed, seed_for
 from trainmem.state.snapshot import Adapter, read_all, restore
 from trainmem.state.values import copied, has_data
 
@@ -74,7 +76,9 @@ def save_state(path: str | Path, learner: "Learner", *, data: Any = None, **valu
                     "arrays, numbers, text, and lists and dicts of them."
                 ) from None
     header = replace(_header(learner, data), serial=rank_files.next_serial(path))
+    rank_files.keep_previous(path, *rank_and_count())
     write_state(rank_files.file_of(path, header.rank), header, entries, encode.tensors)
+    rank_files.drop_previous(path, header.ranks or 1, header.serial)
     rank_files.mark_as_saved(path, header.rank)
     return path
 
@@ -107,7 +111,9 @@ def restore_state(path: str | Path, learner: "Learner", *, data: Any = None) -> 
     live = read_all(inventory.adapters) | inventory.frozen
     parameters, placement = dict(inventory.model.named_parameters()), Placement(inventory, live)
     saved = read_state(file, lambda name: parameters.get(name, name), placement.on_reading)
-    _check_parts(file, saved.header.parts, _parts(learner, data))
+    is_resized = saved.header.ranks not in (None, rank_and_count()[1])
+    parts = _resized_parts(file, saved.header, learner, data) if is_resized else saved.header.parts
+    _check_parts(file, parts, _parts(learner, data))
     _check_shapes(file, saved, live)
     _check_groups(file, saved.header.groups or {}, _groups(inventory))
     state = _from_format_1(saved, inventory) if saved.header.groups is None else saved
@@ -128,7 +134,23 @@ def restore_state(path: str | Path, learner: "Learner", *, data: Any = None) -> 
             # draw a seed from the restored generator, which the uninterrupted run never drew.
             loader.state_dict()  # type: ignore[attr-defined]
     restore([each for each in generator_adapters(inventory.generators) if each.key in state], state)
+    if is_resized and saved.header.rank != (rank := rank_and_count()[0]):
+        # A new rank would otherwise draw the very numbers of rank 0.
+        reseed(global_generators().values(), seed_for(checksum(torch.get_rng_state()), rank))
     return copied({key.name: value for key, value in saved.items() if key.owner == _VALUES})
+
+
+def _resized_parts(file: Path, header: Header, learner: "Learner", data: Any) -> dict[str, str]:
+    """What must fit on another number of ranks, where the accumulation may make up for them."""
+    if any(isinstance(each, torch.utils.data.DataLoader) for each in (data, learner.data)):
+        raise InputError(
+            f"{file} was saved on {counted(header.ranks or 1, 'rank')}, and a loader's position "
+            "would repeat or skip rows on another number. Leave data= out of restore_state, and "
+            "set the position from the saved step."
+        )
+    live = _parts(learner, data)
+    parts = {name: kind for name, kind in header.parts.items() if name != "data" or name in live}
+    return parts | {"accumulate": live["accumulate"]}
 
 
 def _from_format_1(saved: Mapping[Key, Any], inventory: Inventory) -> dict[Key, Any]:

@@ -80,7 +80,8 @@ def curve_plot(
     from trainmem.report.style import logarithmic
 
     with _curves(table, x, by, labels, floor) as axes:
-        if log:
+        if log:  # a band that reaches 0 would fill the axis
+            axes.set_ylim(table["mean"].min() / 3, max(table["mean"].max() * 3, floor))
             logarithmic(axes, "y")
     return axes.figure.figure
 

@@ -15,11 +15,14 @@ from trainmem.report.page import Finding, Section
 from trainmem.report.plots import curve_plot, dot_plot
 from trainmem.report.tables import table_text
 from trainmem.report.text import listed
+from trainmem.results.curve import CurveResult
 from trainmem.results.loading import load
 from trainmem.results.result import Result, number
+from trainmem.stats.decay import fitted_half_life
 from trainmem.stats.intervals import t_interval, welch_interval
 
 MOST_PLOTS, MOST_NAMED = 12, 4
+HALF_LIFE = "half-life"  # among the conditions of memory curves
 
 
 def compare(results: Mapping[Any, "Result | str | Path"]) -> "Comparison":
@@ -92,6 +95,10 @@ class Comparison(BaseResult):
         steps = [set(table.rows[self._along]) for table in self._tables.values()]
         return max(set.intersection(*steps), default=None)
 
+    @property
+    def _curve_results(self) -> dict[str, CurveResult]:
+        return {name: r for name, r in self.results.items() if isinstance(r, CurveResult)}
+
     @cached_property
     def _units(self) -> dict[tuple[Any, ...], dict[str, pd.Series]]:
         """For each figure and result, the mean of each unit, by the unit's number."""
@@ -101,6 +108,9 @@ class Comparison(BaseResult):
             for key, own in rows.groupby(self._keys, sort=False):
                 means = own[self._column].groupby(self.results[name].unit_of(own)).mean()
                 found.setdefault(key, {})[name] = means.dropna()
+        lives = {name: _half_lives(result) for name, result in self._curve_results.items()}
+        if len(known := {name: each for name, each in lives.items() if len(each)}) > 1:
+            found = {(HALF_LIFE,): known, **found}
         return found
 
     @cached_property
@@ -131,7 +141,7 @@ class Comparison(BaseResult):
     def findings(self) -> list[Finding]:
         own = [(name, result.findings()[0]) for name, result in self.results.items()]
         leads = [Finding(f"{name}: {lead.question}", lead.answer) for name, lead in own]
-        return [self._differences(), *leads, self._limits()]
+        return [*self._half_lives(), self._differences(), *leads, self._limits()]
 
     def cautions(self) -> list[str]:
         own = [f"In {n}: {c}" for n, result in self.results.items() for c in result.cautions()]
@@ -140,8 +150,29 @@ class Comparison(BaseResult):
     def _findings_and_cautions(self) -> tuple[list[Finding], list[str]]:
         return self.findings(), self.cautions()
 
+    def _half_lives(self) -> list[Finding]:
+        if not self._curve_results:
+            return []
+        question = f"Do their half-lives differ from that of {self._first}?"
+        table = self.contrasts[self.contrasts[self._keys[0]] == HALF_LIFE]
+        if not len(table):
+            return [Finding(question, "Cannot tell: not all have one within the horizon.")]
+        lives = listed(
+            f"{r.half_life or math.nan:.3g} for {n}" for n, r in self._curve_results.items()
+        )
+        gaps = "; ".join(
+            f"{row.result}: {number(row.mean)} ({number(row.low)} to {number(row.high)})"
+            for row in table.itertuples()
+        )
+        shown = table.loc[(table["low"] > 0) | (table["high"] < 0), "result"]
+        answer = f"Yes: {', '.join(shown)}." if len(shown) else "Not shown."
+        return [Finding(question, answer, f"In steps, they are {lives}. The differences: {gaps}.")]
+
     def _differences(self) -> Finding:
-        question, table = f"Do they differ from {self._first}?", self.contrasts
+        question = f"Do they differ from {self._first}?"
+        if self._curve_results:
+            question = f"Do their distances differ from those of {self._first}?"
+        table = self.contrasts[self.contrasts[self._keys[0]] != HALF_LIFE]
         if not len(table):
             return Finding(question, "They have no figure in common.")
         floor = max(
@@ -208,10 +239,23 @@ class Comparison(BaseResult):
         }
 
     def _figure(self) -> Any:
+        if not self._curve_results:
+            return self._dots()
+        tables = {
+            n: r.influence[r.influence["metric"] == r.metric]
+            for n, r in self._curve_results.items()
+        }
+        table = self._stacked(tables)
+        labels = ("Influence of hidden state", "lag", self.results[self._first].metric)
+        table = table.assign(low=table["low"].clip(lower=0))
+        return curve_plot(table, "lag", "result", labels, log=bool((table["mean"] > 0).all()))
+
+    def _dots(self) -> Any:
         lines = {
             f"{self._name(key)}: {name}": (units.to_numpy(), t_interval(units))
             for key, named in list(self._units.items())[:MOST_PLOTS]
             for name, units in named.items()
+            if key != (HALF_LIFE,)
         }
         title = f"At step {self._step}" if self._along else self.results[self._first].title
         return dot_plot(lines, title, self._label)
@@ -236,7 +280,8 @@ class Comparison(BaseResult):
 
     def sections(self) -> list[Section]:
         caption = "Each dot is one seed or repeat; the diamond is the mean, with its 95% interval."
-        figures = [(self._figure(), caption), *(self._curves() if self._along else [])]
+        figures = [(self._figure(), "Its fall gives the half-life.")] if self._curve_results else []
+        figures += [(self._dots(), caption), *(self._curves() if self._along else [])]
         setups = pd.DataFrame(
             {"result": name, **{key: result.settings()[key] for key in ("learner", "histories")}}
             for name, result in self.results.items()
@@ -247,3 +292,16 @@ class Comparison(BaseResult):
             Section(f"Differences from {self._first}", table=self.contrasts),
             Section("Set-ups", table=setups),
         ]
+
+
+def _half_lives(result: CurveResult) -> pd.Series:
+    """The jackknife's pseudo-values by unit, which can be paired. Their mean is the half-life."""
+    curves, whole = result.influence_by_unit(result.metric), result.half_life
+    if whole is None or math.isinf(whole) or len(curves) < 2:
+        return pd.Series(dtype=float)
+    without = pd.Series(
+        {unit: fitted_half_life(curves.drop(unit).mean().to_numpy()) for unit in curves.index}
+    )
+    if not np.isfinite(without).all():
+        return pd.Series(dtype=float)
+    return whole + (len(curves) - 1) * (without.mean() - without)

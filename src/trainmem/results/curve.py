@@ -2,13 +2,14 @@
 
 import math
 from functools import cached_property
+from typing import Any
 
 import pandas as pd
 
 from trainmem.report.page import Finding, Section
 from trainmem.report.plots import curve_plot
 from trainmem.results.result import Result, Table
-from trainmem.stats.decay import Decay, decay
+from trainmem.stats.decay import Decay, Tail, decay, tail_of
 
 _SETTLED = 1.5  # the ratio of the ends of a half-life's interval
 _REPEAT = ["seed", "repeat"]
@@ -55,10 +56,28 @@ class CurveResult(Result):
     def _decays(self) -> dict[str, tuple[Decay, int]]:
         return {metric: self._decay(metric) for metric in self.frame["metric"].unique()}
 
-    def _decay(self, metric: str) -> tuple[Decay, int]:
+    def influence_by_unit(self, metric: str) -> pd.DataFrame:
+        """With a column for each lag."""
         rows = self._lags[self._lags["metric"] == metric].dropna(subset="influence")
         rows = rows.assign(unit=self.unit_of(rows))
-        units = rows.pivot_table("influence", "unit", "lag").dropna(axis="columns").to_numpy()
+        return rows.pivot_table("influence", "unit", "lag").dropna(axis="columns")
+
+    @cached_property
+    def tail(self) -> Tail | None:
+        """The share of the influence that is left at the last lag, and any slower time scale."""
+        if self.half_life is None or math.isinf(self.half_life):
+            return None
+        return tail_of(
+            self.influence_by_unit(self.metric).to_numpy(),
+            self.half_life,
+            self.resolution(self.metric),
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**super().to_dict(), "tail": self.tail and self.tail._asdict()}
+
+    def _decay(self, metric: str) -> tuple[Decay, int]:
+        units = self.influence_by_unit(metric).to_numpy()
         visible = units.size and units[:, 0].mean() / 2 > self.resolution(metric)
         return decay(units, self.level) if visible and not self.unsound(self._whole) else Decay(
             math.nan
@@ -135,7 +154,21 @@ class CurveResult(Result):
                 f"{first} Its influence is largest at lag {peak['lag']}, and above half of that "
                 f"as late as lag {late['lag'].max()}, of {len(own) - 1} measured.",
             )
-        return self._fading(self._decays[self.metric][0], len(own) - 1, first)
+        last = len(own) - 1
+        if self.tail is None:
+            return self._fading(self._decays[self.metric][0], last, first)
+        left = f"At lag {last}, {self.tail.share_left:.0%} of it is left."
+        if self.tail.slow is None:
+            return self._fading(self._decays[self.metric][0], last, f"{first} {left}")
+        slow = f"about {self.tail.slow:.2g}" if self.tail.slow <= last else f"over {last}"
+        is_adam = "betas" in self.manifest["learner"]
+        cause = " Adam's first moment fades fast, and its second slowly." if is_adam else ""
+        return (
+            f"It has two time scales, with half-lives of about {self.tail.fast:.2g} and {slow} "
+            "steps.",
+            f"{first} {left} One half-life would leave "
+            f"{0.5 ** (last / self.half_life):.0%}.{cause}",
+        )
 
     @staticmethod
     def _fading(found: Decay, last: int, first: str) -> tuple[str, str]:
@@ -171,7 +204,10 @@ class CurveResult(Result):
 
     def sections(self) -> list[Section]:
         floor, band = self.noise_floor[self.metric], f"Bands are 95% intervals over {self.unit}s."
-        curves, lags = (self._in_metric(t) for t in (self.curves, self.influence))
+        curves, lags = (
+            self._in_metric(table.assign(low=table["low"].clip(lower=0)))  # as every distance is
+            for table in (self.curves, self.influence)
+        )
         distance = curve_plot(
             curves, "step", "condition", ("Distance along B", "steps of B", self.metric), floor
         )

@@ -11,14 +11,15 @@ from scipy.special import bdtr
 
 from trainmem.report.page import Finding, Section
 from trainmem.report.plots import excess_plot
-from trainmem.report.text import listed, sentences
+from trainmem.report.text import counted, listed, sentences
 from trainmem.results.result import Result, Table, number
 from trainmem.stats.effect import EFFECTS, LEAST_MARGIN, Effect
 from trainmem.stats.excess import PARTS, Excess, default_margin, recovery
 
 EXCESS_PARTS = [f"excess_part_{index}" for index in range(PARTS)]
 UNCHANGED, UNREAD = "changes nothing", "not read by the loss"
-MOST_NAMED, CURVES = 4, 8  # in a sentence, and in a plot
+LATER = "acts past the horizon"
+MOST_NAMED, CURVES = 4, 4  # in a sentence, and in a plot
 _REPEAT = ["seed", "repeat"]
 
 
@@ -111,6 +112,8 @@ class ExcessResult(Result):
     @cached_property
     def _no_verdict(self) -> str:
         lost = 2 * self._count(self._sound) < self._count(self.frame)
+        if self.manifest["settings"].get("metric") and self.frame["reference"].isna().all():
+            return f"the metric is NaN at every step; check that {self.metric} gives a number"
         return "most repeats were not finite" if lost else self.unsound(self._sound)
 
     def _effect(self, curve: Curve) -> Effect:
@@ -119,12 +122,22 @@ class ExcessResult(Result):
         if curve.note == UNCHANGED:
             return "harmless"
         effect = curve.excess.effect(self._margin, self._floor)
+        if effect == "harmless" and (curve.note == LATER or self._is_lowered(curve)):
+            effect = "unclear"
         if not (alone := curve.diverged[-1]):
             return effect
         # Where the reference diverges too at times, a sign test tells chance from harm.
         others = self._count(self.frame) - self._count(self._sound)
         surely = not others or bdtr(others, others + alone, 0.5) < 0.05
         return "harmful" if surely or effect == "harmful" else "unclear"
+
+    def _is_lowered(self, curve: Curve) -> bool:
+        """Does it move the loss beyond the margin, though downwards, where that is no gain?"""
+        return False
+
+    def _is_beyond_repeats(self, curve: Curve) -> bool:
+        is_not_worse = curve.excess.effect(self._margin, self._floor) == "harmless"
+        return curve.note == UNREAD or is_not_worse
 
     @cached_property
     def verdicts(self) -> pd.DataFrame:
@@ -158,7 +171,7 @@ class ExcessResult(Result):
         helped = (
             c.excess.is_helped_by_units(self._margin, self._floor)
             for c in curves
-            if c.note != UNREAD
+            if not self._is_beyond_repeats(c)
         )
         return not self._no_verdict and any(helped)
 
@@ -188,7 +201,9 @@ class ExcessResult(Result):
 
     def _harm(self) -> list[Finding]:
         rows = sorted(self._with("harmful"), key=lambda row: -row["peak"])
-        detail = " ".join(f"{row[self.key]}: {self._course(row)}." for row in rows[:MOST_NAMED])
+        detail = " ".join(
+            f"{self._named(row[self.key])}: {self._course(row)}." for row in rows[:MOST_NAMED]
+        )
         return [Finding("What hurts?", f"{self._listed(rows)}.", detail)] if rows else []
 
     def _course(self, row: dict[str, Any]) -> str:
@@ -212,7 +227,11 @@ class ExcessResult(Result):
         )
 
     def _listed(self, rows: list[dict[str, Any]]) -> str:
-        return "; ".join(row[self.key] for row in rows)
+        return "; ".join(self._named(row[self.key]) for row in rows)
+
+    def _named(self, name: str) -> str:
+        """A bare number, such as a buffer's size, does not read as a name."""
+        return f"the {self.key} {name}" if name.replace(".", "", 1).isdigit() else name
 
     def _open(self) -> list[Finding]:
         rows, cures = self._with("unclear"), {}  # type: ignore[var-annotated]
@@ -226,7 +245,11 @@ class ExcessResult(Result):
 
     def _at_most(self, rows: list[dict[str, Any]]) -> str:
         highs = self.summary.groupby(self.key)["high"].agg(lambda high: high.max(skipna=False))
-        names = [row[self.key] for row in rows if row["note"] != UNREAD]
+        names = [
+            row[self.key]
+            for row in rows
+            if not self._is_beyond_repeats(self._curves[row[self.key]])
+        ]
         bounds = [
             f"{number(highs[name])} for {name}" for name in names if math.isfinite(highs[name])
         ]
@@ -238,11 +261,19 @@ class ExcessResult(Result):
     def _cure(self, curve: Curve) -> str:
         if curve.note == UNREAD:
             return "the held-out loss does not read what changed, so pass a metric= that does"
+        if self._is_beyond_repeats(curve) and not curve.diverged[-1]:
+            lowered = f"it moves the {self.metric} by {number(curve.excess.mean.min())}, and "
+            return (
+                f"{lowered if self._is_lowered(curve) else ''}it costs nothing so far, but other "
+                "step sizes are paid for later; train on to the end of the schedule to price it"
+            )
         if curve.diverged[-1]:
             return "the reference diverges at times too, so lower the learning rate"
         return self.what_would_settle([curve.excess], self._margin, self._floor)
 
     def _limits(self) -> str:
+        if math.isnan(self._margin):
+            return self.scope()
         given = self.manifest["analysis"].get("margin") is not None
         origin = (
             f"the larger of {LEAST_MARGIN:.0%} of the {self.metric} and its standard deviation "
@@ -258,7 +289,7 @@ class ExcessResult(Result):
         read = f" (it was read after {readings} of them)" * bool(readings < last)
         return (
             f"Harmless means that the held-out {self.metric} stays within "
-            f"{number(self._margin, False)} of {self.reference} for {last} steps{read}, "
+            f"{number(self._margin, False)} of {self.reference} for {counted(last, 'step')}{read}, "
             f"and says nothing of later ones. That margin is {'yours' if given else origin}. "
             f"{self.scope()} {probe}"
         )

@@ -79,15 +79,17 @@ def check_free(
             )
 
 
-def check_usable(folder: Path) -> None:
+def check_usable(folder: Path, *, continues: bool) -> None:
     """Before a long run: can it be written, and does it hold nothing but a run to continue?"""
     check_writable(folder)
+    if not continues:
+        return check_replaceable(folder)
     if (folder / JOURNAL).exists():
-        return
+        return None
     if (folder / MANIFEST).exists() and read_data(folder)[1][MEASUREMENTS].empty:
         for name in (MANIFEST, MEASUREMENTS, SUMMARY, REPORT):  # it says that nothing was measured
             (folder / name).unlink(missing_ok=True)
-    check_free(folder)
+    return check_free(folder)
 
 
 def check_replaceable(folder: Path) -> None:

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 from rich.filesize import decimal
 
 from trainmem.report.page import Finding
-from trainmem.results.excess import UNCHANGED, ExcessResult
+from trainmem.results.excess import UNCHANGED, Curve, ExcessResult
 
 # How to tell the user to make each built-in change that saves space.
 _ADVICE = {
@@ -31,11 +32,18 @@ class ImpactResult(ExcessResult):
 
     @property
     def recommendation(self) -> str | None:
-        """The harmless change that saves most of the checkpoint; of equals, the plainest."""
+        """The harmless change that saves most bytes; of equals, the one that moves least."""
         rows = [row for row in self._with("harmless") if row["bytes_saved"] > 0]
         most = max((row["bytes_saved"] for row in rows), default=0) - _SLIGHT * self._bytes
         names = [row["change"] for row in rows if row["bytes_saved"] >= most]
-        return next((name for name in (*_ADVICE, *names) if name in names), None)
+        plainest_first = [name for name in dict.fromkeys((*_ADVICE, *names)) if name in names]
+        return min(plainest_first, key=self._movement, default=None)
+
+    def _movement(self, name: str) -> float:
+        return max(float(np.abs(self._curves[name].excess.mean).max()), _TRIFLE * self.margin())
+
+    def _is_lowered(self, curve: Curve) -> bool:
+        return bool((curve.excess.mean < -self.margin()).any())
 
     @property
     def _bytes(self) -> int:

@@ -7,6 +7,7 @@ from trainmem.errors import InputError
 from trainmem.results.folder import DIAGNOSTICS, MEASUREMENTS, read_data
 from trainmem.results.registry import RESULTS
 from trainmem.results.result import Report, Unmeasured, checked_analysis
+from trainmem.results.spike import SpikeResult
 from trainmem.results.study import StudyResult
 
 
@@ -36,6 +37,8 @@ def load(path: str | Path, *, interval: str | None = None) -> Report:
     manifest, tables = read_data(Path(path))
     if "capture" in manifest and tables[MEASUREMENTS].empty:
         return Unmeasured(tables[MEASUREMENTS], manifest)
+    if manifest["measurement"] == SpikeResult.measurement:
+        return SpikeResult(tables[MEASUREMENTS], manifest)
     study = manifest["measurement"] == "study"
     for own in [cell["manifest"] for cell in manifest["cells"]] if study else [manifest]:
         if own["measurement"] not in RESULTS:

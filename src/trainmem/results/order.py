@@ -14,6 +14,8 @@ from trainmem.stats.excess import Excess, unaveraged_variance
 
 MIMIC = " (Markov mimic)"
 WHOLE_UPDATES = "whole updates reshuffled"
+SAME_SHAPE = "reshuffled within shapes"
+_MIXED = 0.5  # of a uniform place's variance: rows that move so much share no luck of order
 
 
 class OrderResult(ExcessResult):
@@ -21,6 +23,10 @@ class OrderResult(ExcessResult):
     key, reference = "order", "the same rows reshuffled"
 
     def _shared_chance(self, rows: pd.DataFrame) -> np.ndarray | float:
+        places = rows.get("places", pd.Series(dtype=str)).dropna().astype(str).str.split()
+        places = [own for own in places if own]
+        if len(places) > 1 and np.array(places, float).var(0, ddof=1).mean() > _MIXED * 1e6 / 12:
+            return 0.0
         return unaveraged_variance(self._by_model(rows, "loss"), self._by_model(rows, "reference"))
 
     def _own_figures(self, name: str) -> dict[str, Any]:
@@ -110,6 +116,11 @@ class OrderResult(ExcessResult):
         return f"This tests the order of the rows, not their selection. {mimic}{super()._limits()}"
 
     def own_cautions(self) -> list[str]:
+        if (self.frame["note"] == SAME_SHAPE).any():
+            return [
+                "The batches differ in shape, so rows were moved only between batches of one "
+                "shape, and the cost of grouping by length is left out. Pass collate= to test it."
+            ]
         if not (self.frame["note"] == WHOLE_UPDATES).any():
             return []
         return [

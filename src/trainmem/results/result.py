@@ -390,8 +390,10 @@ class Result(Report):
 
     def settings(self) -> dict[str, object]:
         manifest, engine = self.manifest, self.manifest["engine"]
+        seeds = manifest["settings"]["seeds"]
         return {
             **{name: listing(v) for name, v in manifest["settings"].items() if v not in (None, [])},
+            "seeds": f"{len(seeds)} (numbered {listing(seeds)})",
             **{name: listing(v) for name, v in manifest["analysis"].items() if v is not None},
             "learner": listing(manifest["learner"]),
             "histories": manifest["histories"],

@@ -10,6 +10,7 @@ import pandas as pd
 
 from trainmem.report.page import Finding, Section
 from trainmem.report.plots import curve_plot, dot_plot
+from trainmem.report.text import sentences
 from trainmem.results.result import Result, Table
 from trainmem.stats.excess import PARTS, Excess, default_margin
 from trainmem.stats.intervals import NO_VERDICT
@@ -178,10 +179,9 @@ class SwitchResult(Result):
             lowest = "; ".join(
                 f"on the {row.task} task, {row.choice}" for row in leaders.itertuples()
             )
-            return (
-                "A trade-off.",
-                f"What gains on one task loses on the other. The lowest loss: {lowest}.{ruled_out}",
-            )
+            figures = self._trade(dict(zip(leaders["task"], leaders["choice"], strict=True)))
+            detail = f"What gains on one task loses on the other. The lowest loss: {lowest}."
+            return "A trade-off.", sentences(detail, figures, self._warm_up(), ruled_out.strip())
         if answer == "cannot tell":
             return "Cannot tell.", f"{self._open(running, margin)}.{ruled_out}"
         equals = f" As good: {', '.join(running[1:])}." if running[1:] else ""
@@ -190,6 +190,28 @@ class SwitchResult(Result):
             f"No other choice that stayed finite is better by {margin} in loss on any task."
             f"{equals}{ruled_out}",
         )
+
+    def _trade(self, leaders: dict[str, str]) -> str:
+        loss = self.summary.set_index(["task", "choice"])["mean"]
+        new, old = leaders["new"], leaders["old"]
+        return (
+            f"Against {new}, {old} costs {loss['new', old] - loss['new', new]:.2g} on the new task "
+            f"and saves {loss['old', new] - loss['old', old]:.2g} on the old."
+        )
+
+    def _warm_up(self) -> str:
+        table = self.contrasts
+        pairs = table[
+            table["against"].map(lambda name: "warm" in name)
+            & table["choice"].map(lambda name: "warm" not in name)
+        ]
+        pairs = pairs[[row.against.startswith(row.choice) for row in pairs.itertuples()]]
+        if needing := list(pairs.loc[pairs["effect"] == "harmful", "choice"].unique()):
+            return f"A warm-up is needed with: {', '.join(needing)}."
+        if not len(pairs):
+            return ""
+        is_clear = (pairs["effect"] == "harmless").all()
+        return "No warm-up is needed." if is_clear else "Whether a warm-up is needed is open."
 
     def _open(self, running: list[str], margin: str) -> str:
         """What is known, the question that is still open, and what would settle that one."""

@@ -4,12 +4,27 @@ import numpy as np
 from torch import nn
 
 from trainmem.engines.loop import LoopEngine
+from trainmem.runner.measurement import Drawn
 
 SATURATED = 1e-3  # the default margin of the total variation
 
 
-def setup_cautions(loop: LoopEngine) -> list[str]:
-    return _eval_mode(loop) + _saturation(loop)
+def setup_cautions(loop: LoopEngine, drawn: Drawn) -> list[str]:
+    return _eval_mode(loop) + _saturation(loop) + _half_an_update(loop, drawn)
+
+
+def _half_an_update(loop: LoopEngine, drawn: Drawn) -> list[str]:
+    learner = loop.learner
+    if (
+        "a" not in drawn
+        or not (learner.accumulation.pending + len(drawn["a"])) % learner.accumulate
+    ):
+        return []
+    return [
+        f"History A has a length of {len(drawn['a'])} and an update takes {learner.accumulate} "
+        "batches, so A ends in the middle of one, and its last batches are in the gradients alone. "
+        "Give each phase whole updates."
+    ]
 
 
 def _saturation(loop: LoopEngine) -> list[str]:

@@ -67,3 +67,8 @@ def versions() -> dict[str, str]:
         "numpy": np.__version__,
         "python": platform.python_version(),
     }
+
+
+def cpu_kind() -> str:
+    """Kernels for another instruction set round otherwise."""
+    return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"

@@ -122,6 +122,7 @@ class Measurement(ABC):
     name: ClassVar[str]
     batchable: ClassVar[bool] = True
     histories: Histories
+    accumulate = 1  # batches in one update of the Learner in hand
 
     @abstractmethod
     def rows(self, run: Branches) -> list[Row]:
@@ -141,6 +142,13 @@ class Measurement(ABC):
         names = {"a": "History A", "a_prime": "History A′", "b": "Phase B"}
         return {name: as_phase(g, names[name]) for name, g in zip(names, given, strict=True)}
 
+    def count_in_updates(self, accumulate: int) -> None:
+        self.accumulate = accumulate
+
+    def per_step(self, batches: int) -> int:
+        """How many of a phase's batches count as one step: an update's, if it makes any."""
+        return self.accumulate if batches >= self.accumulate else 1
+
     def placebo_path(self, drawn: Drawn) -> list[str]:
         """The phases that the placebo trains on twice."""
         return ["a", "b"]
@@ -152,8 +160,11 @@ class Measurement(ABC):
     def draw(self, seed: int, repeat: int) -> Drawn:
         # Transforms and loaders draw from the global generators, so those are keyed as well.
         reseed(global_generators().values(), seed_for(seed, repeat, "histories"))
+        histories: Any = self.histories
+        if self.accumulate > 1 and hasattr(histories, "accumulated"):
+            histories = histories.accumulated(self.accumulate)
         try:
-            return self.phases(self.histories(np.random.default_rng([seed, repeat])))
+            return self.phases(histories(np.random.default_rng([seed, repeat])))
         except StopIteration:
             raise InputError(
                 "histories(rng) read from a one-shot iterator that ran dry; it is called for "

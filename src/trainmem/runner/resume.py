@@ -8,7 +8,7 @@ from trainmem.runner.counts import Counts
 from trainmem.runner.description import model_fingerprint
 from trainmem.runner.engine_choice import NOISE_SLACK, agree, largest_floor
 from trainmem.runner.journal import Journal, changed_since, differences
-from trainmem.runner.seeds import Build, Job, Part, seed_run
+from trainmem.runner.seeds import Build, Facts, Job, Part, seed_run
 from trainmem.runner.work import built
 
 
@@ -36,13 +36,17 @@ def check_same_run(job: Job, counts: Counts, build: Build, journal: Journal) -> 
     if not changed and now["model"] != stored["model"]:
         with borrowed(built(build, part.seed), job.probe) as loop:
             if model_fingerprint(loop) == now["model"]:
-                changed = [
-                    f"the model for seed {part.seed} differs: the code or data of build changed"
-                ]
+                changed = [f"the model for seed {part.seed} differs: {_why(stored, now)}"]
         if not changed:
             _forget_unfinished(counts, journal)
     if changed:
         raise changed_since(journal.folder, "; ".join(changed))
+
+
+def _why(stored: Facts, now: Facts) -> str:
+    if stored.get("cpu", now["cpu"]) != now["cpu"]:
+        return f"it was built on {stored['cpu']}, and this {now['cpu']} hardware rounds otherwise"
+    return "the code or data of build changed, or this hardware rounds otherwise"
 
 
 def _replays(part: Part, replayed: pd.DataFrame) -> bool:

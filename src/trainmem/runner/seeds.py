@@ -18,7 +18,7 @@ from trainmem.engines.loop import LoopEngine
 from trainmem.errors import InputError
 from trainmem.runner import controls
 from trainmem.runner.cautions import setup_cautions
-from trainmem.runner.description import describe, joint_fingerprint, model_fingerprint
+from trainmem.runner.description import cpu_kind, describe, joint_fingerprint, model_fingerprint
 from trainmem.runner.engine_choice import Choice, Trial, choose, largest_floor, refusal
 from trainmem.runner.measurement import Branches, Drawn, Measurement
 from trainmem.state.values import byte_count
@@ -79,7 +79,7 @@ class SeedRun:
     ) -> None:
         self.job, self.loop, self.seed, self.repeats = job, loop, seed, repeats
         self._held = {repeats[0]: first}
-        self._cautions = setup_cautions(loop) + job.measurement.prepare(loop)
+        self._cautions = setup_cautions(loop, first) + job.measurement.prepare(loop)
         self._trained = loop.base
         self.facts = facts or self._examine()
 
@@ -96,7 +96,8 @@ class SeedRun:
             "phases": {name: {"steps": len(p), **p.overrides} for name, p in drawn.items()},
             "device": str(loop.device),
             "snapshots": loop.place.name,
-            "probe_rows": sum(len(chunk.examples) for chunk in loop.probe),
+            "probe_rows": sum(len(set(chunk.examples.tolist())) for chunk in loop.probe),
+            "cpu": cpu_kind(),
             "state_bytes": byte_count(self._trained),
             "cost": measurement.cost(drawn, self._trained)._asdict(),
             "cautions": self._cautions,
@@ -171,6 +172,10 @@ class SeedRun:
 def seed_run(
     job: Job, learner: Learner, seed: int, repeats: range, facts: Facts | None = None
 ) -> Iterator[SeedRun]:
+    if learner.accumulate != job.measurement.accumulate:
+        job.measurement.count_in_updates(learner.accumulate)
+        if hasattr(job.measurement.histories, "accumulated"):
+            job.drawn_early = {}
     first = job.draw(seed, repeats[0])
     with borrowed(learner, job.probe, job.metrics, next(iter(first.values())).batches[:1]) as loop:
         job.outputs = job.outputs or loop.outputs

@@ -1,7 +1,7 @@
 """What a watched process tells the audit."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from trainmem.observe.discovery.limits import PassedOver
 from trainmem.observe.places import Block, Line, Location, SavePoint, Site
@@ -120,6 +120,7 @@ class Update(Message):
     loss: float | None
     labels: str = ""  # for --impact: of a loader's batch, or of its whole numbers if it has any
     moving: list[str] = field(default_factory=list)  # the names of the averages that move
+    passes: int = 0  # backward
 
     @property
     def batches(self) -> str:
@@ -292,6 +293,73 @@ class Ended(Message):
 class Heard(Message):
     rank: int
     event: Message
+
+
+# Another layout
+
+Spread = Literal["whole", "shard", "flat"]
+
+
+@dataclass(frozen=True)
+class Piece(Message):
+    """This rank's part of one value. Those of shards add up to that of the whole."""
+
+    carrier: str
+    owner: str
+    name: str
+    slot: str
+    spread: Spread
+    value: int | str  # a checksum
+    unordered: int | None = None  # of a tensor: one that no order of its elements changes
+
+
+@dataclass(frozen=True)
+class Whole(Message):
+    """The state at the sync point."""
+
+    pieces: list[Piece]
+    generators: dict[str, str]
+    mixes_rows: bool  # the model normalises over the micro-batch
+    is_shared: bool  # each rank has a share of the weights
+
+
+@dataclass(frozen=True)
+class GlobalStep(Message):
+    """One rank's part in an update. The last two are only in the first after the sync point."""
+
+    rows: list[int]  # checksums
+    rates: list[float]
+    passes: int
+    moved: list[float]  # projections of the change in the weights
+    drew: list[str]  # generators
+
+
+# A kill in mid-save
+
+
+@dataclass(frozen=True)
+class Endangered(Message):
+    """The only checkpoint of its kind is about to be destroyed."""
+
+    operation: str
+    name: str
+    location: Location | None
+
+
+@dataclass(frozen=True)
+class Changing(Message):
+    """{dir} has been copied, and is about to change."""
+
+    state: int  # the copy's number
+    operation: str
+    name: str
+    in_pieces: bool  # a kill may leave the file cut short
+    location: Location | None
+
+
+@dataclass(frozen=True)
+class Loaded(Message):
+    state: dict[str, str]  # checksums at the sync point
 
 
 # A run of `trainmem measure`

@@ -20,6 +20,8 @@ class Options(Message):
     repair: bool = True
     thorough: bool = False
     impact: bool = False
+    resize: bool = False
+    crash: bool = False
     debug: str | None = None
 
 
@@ -94,6 +96,11 @@ class ChoicePlan(ResumingPlan):
 
 
 @dataclass(frozen=True)
+class RestartPlan(ResumingPlan):
+    """A resume from a folder that a kill has left."""
+
+
+@dataclass(frozen=True)
 class RepairPlan(ResumingPlan):
     details: str  # the folder of the run that kept them
     merge_lines: MergeLines
@@ -102,6 +109,15 @@ class RepairPlan(ResumingPlan):
     averages: list[str] = field(default_factory=list)  # the paths of those that move
     redraw: int | None = None  # a seed for all generators at the sync point
     same_batches: bool = False  # redraw only within the passes
+
+
+@dataclass(frozen=True)
+class CopyingPlan(Message):
+    """A training run that copies {dir} at each change in the save after the audited one."""
+
+    after: int  # the update that the audited save follows
+    kinds: list[str]  # of the files that a resume reads
+    in_background: bool
 
 
 @dataclass(frozen=True)
@@ -126,7 +142,7 @@ class RecordingPlan(Message):
     changed_run: str | None = None  # its folder
 
 
-Plan = TrainingPlan | ResumingPlan | RecordingPlan
+Plan = TrainingPlan | ResumingPlan | CopyingPlan | RecordingPlan
 
 
 @dataclass(frozen=True)

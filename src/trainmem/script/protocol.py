@@ -27,6 +27,7 @@ OUTPUT = "output.txt"
 EVENTS = "events"  # a folder, with one file for each process that has something to say
 LIFELINE = "lifeline"  # the audit holds a lock on it for as long as the run may live
 CHECKPOINT = "checkpoint"  # the copy of {dir}
+STATES = "states"  # copies of {dir} in mid-save, by number
 POOL = "pool"  # of large tensors
 COPIED = "copied"  # exists once that copy is whole
 SAVE_BEGAN = "save-began"  # its time is that of the audited save's start

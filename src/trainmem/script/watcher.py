@@ -132,6 +132,7 @@ class Watcher(Listener):
         synced = self._sync_point.passed
         checksums = record.checksums()
         averages = self.role.averages
+        self.role.on_record(record)
         if synced:
             self._compared += 1
             weights = set(record.tensor_checksums[0])
@@ -145,7 +146,10 @@ class Watcher(Listener):
         self._labels = []
         number = self._updates.count
         moving = sorted(averages.moving)
-        self._channel.send(events.Update(number, synced, checksums, record.loss, labels, moving))
+        passes = len(record.losses)
+        self._channel.send(
+            events.Update(number, synced, checksums, record.loss, labels, moving, passes)
+        )
 
     def on_write(self, path: Path) -> None:
         self._sync_point.on_write(path)

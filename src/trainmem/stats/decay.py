@@ -10,6 +10,8 @@ from trainmem.stats.intervals import bootstrap_t
 REACH = 1.25  # half-lives that the fit spans: longer is steadier, but less true to a bent curve
 CLEAR = 0.25  # the largest error of the fall over that span, as a share of it
 MISFIT = 0.15  # in the logarithm, beyond which a curve does not count as exponential
+LEAST_TAIL = 0.02  # of the start; less is not worth a second time scale
+SLOWER = 2.5  # times the first half-life, from which a tail counts as one
 
 
 class Decay(NamedTuple):
@@ -41,6 +43,36 @@ def decay(curves: np.ndarray, level: float = 0.95) -> Decay:
     )
     life = life if life <= len(mean) - 1 else math.inf
     return Decay(life, low, high) if _fits(curves[:, : 4 * span]) else Decay(life, shape="bent")
+
+
+def fitted_half_life(curve: np.ndarray) -> float:
+    rate = _rate(curve[: _span(curve)])
+    return math.log(2) / rate if rate > 0 else math.inf
+
+
+class Tail(NamedTuple):
+    share_left: float
+    fast: float  # half-lives
+    slow: float | None = None  # infinite if the tail does not fall
+
+
+def tail_of(curves: np.ndarray, life: float, floor: float) -> Tail:
+    """Does the mean curve's end fade far more slowly than its start, of the given half-life?"""
+    mean = curves.mean(axis=0)
+    lags = np.arange(len(mean))
+    late = lags[len(lags) * 2 // 3 :]
+    share = float(mean[-max(1, len(late) // 4) :].mean() / mean[0])
+    if len(late) < 4 or not (mean[late] > 2 * floor).all():
+        return Tail(share, life)
+    rate = _rate(mean[late])
+    is_left = share > max(LEAST_TAIL, 2 * 0.5 ** (lags[-1] / life))
+    if not is_left or rate * life > math.log(2) / SLOWER:
+        return Tail(share, life)
+    slow = mean[late].mean() * np.exp(-max(rate, 0) * (lags - late.mean()))
+    fast = half_life(np.maximum(mean - slow, 0))
+    return Tail(
+        share, fast if math.isfinite(fast) else life, math.log(2) / rate if rate > 0 else math.inf
+    )
 
 
 def _span(curve: np.ndarray) -> int:

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from trainmem.errors import InputError, check_count
-from trainmem.streams.columns import ContinuousColumn
+from trainmem.streams.columns import ContinuousColumn, has_fractions
 from trainmem.streams.components import components_of, group_runs
 from trainmem.streams.drift import drift_test
 from trainmem.streams.error_bars import MANY_RUNS, error_bars
@@ -46,15 +48,18 @@ def stream(
     max_order: int = 4,
     seed: int = 0,
     numeric: bool = False,
+    labels: bool = False,
 ) -> StreamResult | SeriesResult:
     """Find the memory in one logged sequence, or in many.
 
-    A column of labels is compared with a Markov chain. A column of continuous numbers, such as
-    losses, gets its trend, autocorrelation time, effective sample size and an error bar.
+    A column of labels is compared with a Markov chain. A column of floats, such as losses, is
+    searched for a divergence, spikes and cycles, and gets its trend, autocorrelation time,
+    effective sample size and an error bar.
 
     Args:
-        data: A file (CSV, TSV, Parquet, JSON, JSON Lines, .xlsx, .npy), a `Recorder`'s folder, a
-            data frame, a list, a list of lists, or an array of shape (steps,) or (runs, steps).
+        data: A file (CSV, TSV, Parquet, JSON, JSON Lines, .xlsx, .npy), a record, a checkpoint
+            of `Trainer`, TensorBoard's events, a data frame, a list, a list of lists, or an array
+            of shape (steps,) or (runs, steps).
         column: The column to analyse, or several that together make one state.
         group: The column that tells runs apart.
         time: The column that orders the rows of a run.
@@ -66,7 +71,8 @@ def stream(
         order: The order of `result.mimic`. The first-order mimic is always fitted too.
         max_order: The highest order looked for.
         seed: For the Monte Carlo p-values.
-        numeric: Treat the column as measurements even if it holds whole numbers or few values.
+        numeric: Treat the column as measurements even if it holds whole numbers.
+        labels: Treat the column as labels even if it holds floats.
 
     Returns:
         A result that prints its findings. For labels it has `order`, `transition_matrix` and
@@ -100,14 +106,20 @@ def stream(
         raise InputError(
             "--numeric takes one column; leave out --bins, --action, --done and --value."
         )
+    if numeric and labels:
+        raise InputError("Pass one of --numeric and --labels.")
+    marks = (*_texts(missing), *table.missing)
+    numeric = numeric or (
+        plain and not labels and has_fractions(table.columns[table.roles.state[0]])
+    )
     try:
-        log = None if numeric else sequences_from(table, bins, _texts(missing))
+        log = None if numeric else sequences_from(table, bins, marks)
     except ContinuousColumn:
-        if not plain:
+        if labels or not plain:
             raise
         log = None
     if log is None:
-        series = series_from(table, _texts(missing))
+        series = series_from(table, marks, _unnamed_steps(data, table.roles))
         return SeriesResult(**vars(summarise(series.runs)), series=series, settings=settings)
     if log.unit_count > MAX_STATE_ACTIONS:
         raise InputError(
@@ -116,6 +128,13 @@ def stream(
         )
     settings |= {} if bins is None else {"bins": np.asarray(bins).tolist()}
     return _analyse(log, order, max_order, seed, settings | {"max_order": max_order, "seed": seed})
+
+
+def _unnamed_steps(data: Any, roles: Roles) -> pd.Series | None:
+    """Read only now, since a log of labels has no use for them."""
+    if not (name := roles.unnamed_time):
+        return None
+    return load_table(data, replace(roles, value=name)).columns[name]
 
 
 def _texts(given: Any) -> tuple[str, ...]:

@@ -92,15 +92,27 @@ def _sorted(labels: set[str]) -> list[str]:
     return ordered if label_numbers(ordered) is None else sorted(ordered, key=float)
 
 
-def _check_few(distinct: Any, name: str, rows: int) -> None:
-    count = len(distinct)
-    crowded = count > MAX_STATES or (count > 20 and count > 0.8 * rows)
+def has_fractions(column: pd.Series) -> bool:
+    if isinstance(column.dtype, pd.CategoricalDtype) or categories(column):
+        return False
+    try:
+        return _are_fractional(column.iloc[:200_000].dropna().unique())
+    except (TypeError, pa.ArrowNotImplementedError):  # lists, which `coded` refuses
+        return False
+
+
+def _are_fractional(distinct: Any) -> bool:
     sample = [label_text(value).replace(",", ".") for value in distinct[:200]]
     filled = [text for text in sample if text.lower() not in ("", *NOT_A_NUMBER)]
     numbers = pd.to_numeric(pd.Series(filled, dtype=object), errors="coerce").dropna()
     # A few cells that are no numbers do not make it a column of labels; they are named later.
-    fractional = len(numbers) > 0.9 * len(filled) and (numbers % 1 > 0).any()
-    if fractional and (crowded or count > MAX_FRACTIONAL_LABELS):
+    return len(numbers) > 0.9 * len(filled) and bool((numbers % 1 > 0).any())
+
+
+def _check_few(distinct: Any, name: str, rows: int) -> None:
+    count = len(distinct)
+    crowded = count > MAX_STATES or (count > 20 and count > 0.8 * rows)
+    if _are_fractional(distinct) and (crowded or count > MAX_FRACTIONAL_LABELS):
         raise ContinuousColumn(
             f"The column {name!r} holds continuous numbers ({count:,} or more distinct values); "
             "cut them into states with --bins, such as --bins 4."
@@ -146,6 +158,22 @@ def numbers_in(
     if finite and np.isinf(numbers).any():
         raise InputError(f"The column {name!r} holds an infinite number; blank or replace it.")
     return numbers
+
+
+def is_empty_nan(column: pd.Series) -> bool:
+    """NumPy's floats have no other way to say that a cell is empty."""
+    return isinstance(column.dtype, np.dtype) and column.dtype.kind == "f"
+
+
+def not_finite_in(column: pd.Series, numbers: np.ndarray) -> np.ndarray:
+    """Which cells hold a NaN or an infinity, unlike those that are empty or marked as missing."""
+    found, blank = np.isinf(numbers), np.flatnonzero(np.isnan(numbers))
+    cells = column.iloc[blank]
+    if is_empty_nan(column):
+        found[blank] = cells.isna()
+    elif len(blank):
+        found[blank] = cells.astype("string").str.lower().isin(["nan", "-nan"])
+    return found
 
 
 def _as_text(column: pd.Series) -> pa.ChunkedArray:

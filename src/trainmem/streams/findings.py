@@ -186,7 +186,7 @@ def _drift(result: Statistics) -> Finding:
 
 
 def about_steps(steps: float) -> str:
-    return f"about {float(f'{steps:.2g}'):,.0f} steps"
+    return f"about {counted(max(1, round(float(f'{steps:.2g}'))), 'step')}"
 
 
 def _classes(result: Statistics) -> Finding:

@@ -1,6 +1,7 @@
 """Logs in JSON. Python's own parser reads them, since they hold NaN and keys that change type."""
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice, pairwise
@@ -18,6 +19,7 @@ from trainmem.streams.roles import Roles, Table, resolve
 from trainmem.streams.text_files import TextFile
 
 Objects = Callable[[], Iterator[dict[str, Any]]]
+_NAN = "NaN"  # a loss that is NaN is not one that was left out of a row
 
 
 def parse_json(file: TextFile) -> Any:
@@ -114,12 +116,15 @@ def read_objects(path: Path, objects: Objects, asked: Roles) -> Table:
     previous: list[dict[str, Any]] = []
     watch_steps = "step" in header and not (roles.group or roles.time or roles.done)
     while batch := list(islice(rows, 20_000)):
-        cells = {name: [_cell(row.get(name)) for row in batch] for name in schema.names}
+        cells = {
+            name: [_cell(row.get(name), name in roles.state) for row in batch]
+            for name in schema.names
+        }
         parts.append(pa.table(cells, schema))
         if watch_steps and (caution := _step_back([*previous, *batch])):
             cautions, watch_steps = [*cautions, caution], False
         previous = batch[-1:]
-    return Table.from_arrow(pa.concat_tables(parts), roles, cautions)
+    return replace(Table.from_arrow(pa.concat_tables(parts), roles, cautions), missing=(_NAN,))
 
 
 def _step_back(rows: list[dict[str, Any]]) -> str | None:
@@ -133,7 +138,9 @@ def _step_back(rows: list[dict[str, Any]]) -> str | None:
     return None
 
 
-def _cell(value: Any) -> str | None:
+def _cell(value: Any, keeps_nan: bool) -> str | None:
+    if keeps_nan and isinstance(value, float) and math.isnan(value):
+        return _NAN
     if value is None or isinstance(value, str):
         return (value or "").strip() or None
     return label_text(tuple(value) if isinstance(value, list) else value) or None

@@ -10,6 +10,7 @@ from trainmem.errors import InputError, check_choice
 from trainmem.report.text import first_few
 
 MAX_ROWS = 50_000_000
+STEP_NAMES = ("step", "global_step", "_step", "steps", "update", "iteration", "iter")
 _RUN_NAMES = {"run", "sequence", "episode", "group", "seed", "trajectory", "session", "user"}
 
 
@@ -23,9 +24,11 @@ class Roles:
     action: str | None = None
     done: str | None = None
     value: str | None = None
+    unnamed_time: str | None = None  # a column of steps that the log has, and that is not read
 
     def others(self) -> dict[str, str]:
-        return {role: name for role, name in vars(self).items() if role != "state" and name}
+        named = {role: getattr(self, role) for role in ("group", "time", "action", "done", "value")}
+        return {role: name for role, name in named.items() if name}
 
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self.state, *self.others().values()]))
@@ -38,6 +41,7 @@ class Table:
     cautions: list[str] = field(default_factory=list)
     left_out: dict[str, int] = field(default_factory=dict)  # rows of the log not here, by reason
     gaps: Sequence[int] = ()  # the rows after which a line was lost
+    missing: tuple[str, ...] = ()  # labels of the state that the reader put for "no value"
 
     @classmethod
     def from_arrow(cls, table: pa.Table, roles: Roles, cautions: list[str]) -> "Table":
@@ -76,7 +80,9 @@ def resolve(roles: Roles, header: Sequence[str]) -> tuple[Roles, list[str]]:
         and name not in state
         and not (roles.group or roles.done)
     ]
-    return replace(roles, state=state, **others), cautions
+    steps = (name for name in free if name.strip().casefold() in STEP_NAMES and name not in state)
+    unnamed_time = None if roles.time else next(steps, None)
+    return replace(roles, state=state, unnamed_time=unnamed_time, **others), cautions
 
 
 def _match(name: str, header: Sequence[str]) -> str:

@@ -20,6 +20,7 @@ from trainmem.streams.delimited import read_delimited
 from trainmem.streams.json_logs import parse_json, read_json_lines, read_objects, read_record_folder
 from trainmem.streams.roles import Roles, Table, check_rows, resolve
 from trainmem.streams.text_files import TextFile
+from trainmem.streams.trainer_logs import is_trainers, read_trainers
 
 DELIMITED, JSON = (".csv", ".tsv", ".txt", ".tab"), (".jsonl", ".ndjson", ".json")
 BINARY, COMPRESSED = (".parquet", ".pq", ".npy", ".xlsx"), (".gz", ".bz2", ".zst")
@@ -89,6 +90,8 @@ def _with_runs(labels: pd.Series, runs: np.ndarray) -> Table:
 def _read_file(path: Path, roles: Roles) -> Table:
     if not path.exists():
         raise InputError(f"There is no file {str(path)[:200]}; check the path.")
+    if is_trainers(path) and not (path / log.STARTS).is_file():
+        return read_trainers(path, roles)
     if path.is_dir():
         return read_record_folder(path, roles)
     if path.name == log.STEPS and not roles.group and (path.parent / log.STARTS).is_file():

@@ -4,8 +4,12 @@ from trainmem.errors import InputError, check_count
 from trainmem.report.text import counted
 
 USUAL_UPDATES = 32
-LEAST_FOR_A_COMMAND = 3  # one each for A, A′ and B
 MOST_UPDATES = 10_000  # their batches are held in memory
+
+
+def sizes_for(question: str) -> tuple[int, int]:
+    """The usual number of updates, and the least: one each for A, A′ and B, or a spike's course."""
+    return (64, 8) if question == "spike" else (USUAL_UPDATES, 3)
 
 
 def probe_size(updates: int) -> tuple[int, int]:

@@ -54,7 +54,7 @@ data = TensorDataset(torch.randn(40, 6), torch.randint(3, (40,)))
 saving = {"every_n_train_steps": 7} if "mid-epoch" in faults else {}
 trainer = lightning.Trainer(
     default_root_dir=options.out,
-    max_epochs=3,
+    max_epochs=2 if "early" in faults and not options.resume else 3,
     accelerator="cpu",
     **({"devices": 2, "strategy": "ddp"} if "ddp" in faults else {}),
     logger=False,

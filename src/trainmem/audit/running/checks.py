@@ -135,13 +135,6 @@ def read_audited_save(reference: Run, files: list[str], resumed: Run) -> bool:
 def resume(
     launcher: Launcher, command: Command, reference: Run, files: list[str], run: Run
 ) -> None:
-    if run.first(Synced) and run.world_size != reference.world_size:
-        raise InputError(
-            f"Training ran on {reference.world_size} rank(s) and the resume on {run.world_size}. "
-            "Each rank then gets other batches and shards, so the runs cannot be compared update "
-            "by update; resume with the same number, or compare their checkpoints with trainmem "
-            "diff."
-        )
     finished(launcher, command, run)
     saved = first_few(files, 4)
     if not run.on_all_ranks(Synced):

@@ -1,33 +1,14 @@
 """The scratch disk: copies of checkpoints, and how much room an audit will take."""
 
-import os
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
-from trainmem.checkpoints.formats import format_of
 from trainmem.errors import InputError
 from trainmem.script.plans import Options
 
 # In checkpoints, beside the script's own {dir}: its copy, and weights to measure distances by.
 _TO_COMPARE = 2
 _TO_PROVE = 4  # with the lost values, and the gradients to replay
-_WORTH_A_LINK = 2**24  # bytes
-_GUARDED = ("zip", "safetensors")
-
-
-def copy_folder(source: Path, target: Path) -> None:
-    """A large checkpoint file is linked. The guard parts the two before a script writes to one."""
-
-    def copy(file: str, copied: str) -> None:
-        # Files of other formats may be written by native code, which the guard does not see.
-        if Path(file).stat().st_size > _WORTH_A_LINK and format_of(Path(file)) in _GUARDED:
-            with suppress(OSError):
-                return os.link(file, copied)
-        shutil.copy2(file, copied)
-        return None
-
-    shutil.copytree(source, target, symlinks=True, copy_function=copy)
 
 
 def modification_times(folder: Path | None) -> dict[Path, int]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from trainmem.audit.running import disk, processes
+from trainmem.audit.running import processes
 from trainmem.audit.running.runs import Run
 from trainmem.checkpoints.formats import is_checkpoint
 from trainmem.errors import InputError
@@ -28,6 +28,7 @@ from trainmem.script.events import (
     Written,
 )
 from trainmem.script.plans import InterruptedPlan, Launch, TrainingPlan
+from trainmem.script.process.copies import copy_folder
 from trainmem.script.protocol import (
     COPIED,
     EVENTS,
@@ -128,7 +129,7 @@ class Job:
         if point and point.trigger:  # its writer does not wait, and may have the next save open
             shutil.copytree(launch.dir, run.checkpoint, symlinks=True)
         else:
-            disk.copy_folder(Path(launch.dir), run.checkpoint)
+            copy_folder(Path(launch.dir), run.checkpoint)
         launch.file(COPIED).touch()
         self._heard = time.monotonic()
 

@@ -21,6 +21,7 @@ from trainmem.audit.running.warm_start import WarmStart
 from trainmem.errors import InputError
 from trainmem.script.events import Note, Refused, Synced
 from trainmem.script.plans import Launch, Options, Plan, ResumingPlan
+from trainmem.script.process.copies import copy_folder
 from trainmem.script.protocol import (
     EVENTS,
     LIFELINE,
@@ -49,6 +50,7 @@ class Order:
     contents: Path | None
     plan: Plan
     enough: Callable[[Run], bool] = to_the_end
+    may_fail: bool = False  # a failure is an answer, and no sign that a warm start is at fault
 
     @property
     def resuming(self) -> bool:
@@ -122,7 +124,8 @@ class Launcher:
             )
         first = jobs[0].run
         self._warm.learn(orders[0].command, first)
-        if self._warm.in_use and orders[0].resuming and first.failed and not first.first(Synced):
+        has_failed = first.failed and not (first.first(Synced) or orders[0].may_fail)
+        if self._warm.in_use and orders[0].resuming and has_failed:
             log.debug("A resume that started warm has failed, so all start cold from now on.")
             self._warm.close()
             return self._together(orders)
@@ -197,4 +200,4 @@ def _refill(folder: Path, contents: Path | None) -> None:
     if contents is None:
         folder.mkdir()
     else:
-        disk.copy_folder(contents, folder)
+        copy_folder(contents, folder)

@@ -25,6 +25,10 @@ def sections(audit: Outcome) -> list[Section]:
         )
         table = pd.DataFrame({"tensors": kinds, "noise": [audit.noise[kind] for kind in kinds]})
         parts.append(Section("The rounding noise", text, table=table))
+    if audit.crash and audit.crash.points:
+        points = [(each.at, each.during, each.outcome) for each in audit.crash.points]
+        table = pd.DataFrame(points, columns=["Line", "Killed", "The resume"])
+        parts.append(Section("A kill in mid-save", "Only old and new are safe.", table=table))
     if audit.trials:
         rows = [
             (first_few(trial["repaired"], 12), "agree" if trial["agrees"] else "differ")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 
 from trainmem.audit.outcome import NOISE, Culprit, Damage, Outcome
+from trainmem.audit.wording import further
 from trainmem.report.page import Finding
 from trainmem.report.text import counted, listed, ranks_text, sentences
 
@@ -51,6 +52,10 @@ def _restored(audit: Outcome) -> Finding:
         return Finding(question, "Cannot tell.", audit.reason)
     if audit.restored == "no":
         return Finding(question, *_not_restored(audit))
+    if audit.resize:
+        return Finding(
+            question, "Yes.", f"{_source(audit)}. {further.agreement_across_layouts(audit)}"
+        )
     answer = "Yes, all that training reads." if audit.without_effect else "Yes."
     return Finding(question, answer, sentences(*_agreement(audit), *audit.checked))
 
@@ -59,12 +64,12 @@ def _not_restored(audit: Outcome) -> tuple[str, str]:
     answer = "No."
     if audit.when == "second resume":
         answer = "At the first resume, but not at the second."
-    if lost := dict.fromkeys(
-        culprit.carrier for culprit in audit.culprits if culprit.confirmed or culprit.latent
-    ):
+    if lost := dict.fromkeys(culprit.carrier for culprit in audit.culprits if culprit.is_certain):
         answer += f" Not restored: {listed(_IN_WORDS.get(name, name) for name in lost)}."
     if any(culprit.wrong_checkpoint for culprit in audit.culprits):
         return answer, "The resume does not pick the newest checkpoint."
+    if audit.resize:
+        return answer, f"{_source(audit)}."
     if not audit.compared:
         return answer, f"{_source(audit)}, its state at the load is not that at the save."
     if audit.lost_at is None:
@@ -89,6 +94,8 @@ def _agreement(audit: Outcome) -> list[str]:
 
 
 def _verdict(audit: Outcome) -> Finding:
+    if audit.resize:
+        return further.layout(audit.resize)
     question = "Does the script resume exactly?"
     what = listed(_NAMES.get(name, name) for name in audit.differs if name not in _ENDINGS)
     if not audit.compared:
@@ -127,7 +134,7 @@ def _first_difference(audit: Outcome, what: str) -> list[str]:
 
 
 def _values(culprit: Culprit) -> str:
-    if culprit.wrong_checkpoint:
+    if culprit.wrong_checkpoint or culprit.seen:
         return ""
     sides = ("uninterrupted", "resumed")
     if culprit.when == "save":
@@ -166,6 +173,8 @@ def _standing(culprit: Culprit) -> str:
         return "Cause, seen in the files that it reads:"
     if culprit.latent:
         return "Not restored, and yet to act:"
+    if culprit.seen and not culprit.confirmed:
+        return "Cause, seen in the comparison:"
     return "Cause, confirmed by repair:" if culprit.confirmed else "Suspect, unconfirmed:"
 
 
@@ -174,7 +183,8 @@ def _culprit(culprit: Culprit, world_size: int) -> Finding:
         f", on {ranks_text(culprit.ranks, world_size)}" if world_size > 1 and culprit.ranks else ""
     )
     stage = f": {culprit.stage}" if culprit.stage else ""
-    fix = f"{'Fix' if culprit.stage or culprit.carrier == 'wiring' else 'Usual fix'}: {culprit.fix}"
+    is_known = culprit.stage or culprit.seen or culprit.carrier == "wiring"
+    fix = f"{'Fix' if is_known else 'Usual fix'}: {culprit.fix}"
     lines = ""
     if not culprit.stage and culprit.confirmed and culprit.saved_at and culprit.loaded_at:
         lines = f"The checkpoint is written at {culprit.saved_at} and read at {culprit.loaded_at}."
@@ -249,7 +259,7 @@ def _damage(damage: Damage) -> Finding:
 
 
 def _unproved(audit: Outcome) -> list[Culprit]:
-    return [c for c in audit.culprits if not (c.confirmed or c.latent or c.wrong_checkpoint)]
+    return [c for c in audit.culprits if not (c.is_certain or c.wrong_checkpoint)]
 
 
 def _search(audit: Outcome) -> list[Finding]:
@@ -279,11 +289,13 @@ def _gate(audit: Outcome) -> list[Finding]:
     question = f"Does it pass with --allow {','.join(audit.allow)}?"
     if audit.passed:
         return [Finding(question, "Yes.")]
-    needed = [c.carrier for c in audit.culprits if c.confirmed or c.latent]
+    needed = [c.carrier for c in audit.culprits if c.is_certain]
     if audit.is_noisy:
         needed.insert(0, NOISE)
     why = "A loss can be allowed only if it is certain, and its cause is known."
     lacking = [name for name in dict.fromkeys(needed) if name not in audit.allow]
+    if audit.crash and audit.crash.safe != "yes":
+        return [Finding(question, "No.", "A save that is not shown to be safe cannot be allowed.")]
     if lacking and audit.restored != "unknown":
         why = f"That would also take {listed(lacking)} in --allow."
     if NOISE in lacking and audit.restored != "unknown":
@@ -300,6 +312,8 @@ def findings(audit: Outcome) -> list[Finding]:
     if audit.when == "save":
         lead = [_restored(audit), _verdict(audit), *causes]
     damage = [_damage(audit.damage)] if audit.damage and audit.damage.curve else []
+    if audit.crash:
+        lead.insert(len(lead) if audit.crash.safe == "yes" else 0, further.kills(audit.crash))
     return [*lead, *_loss(audit), *damage, *_gate(audit)]
 
 

@@ -111,12 +111,21 @@ def dataset_of(iterator: Any) -> Any:
 
 def shard_of(whole: Tensor, like: Any) -> Tensor:
     """The part of a whole tensor that this rank holds of the DTensor `like`."""
+    starts, _ = place_of_shard(like)
+    places = zip(starts, local(like).shape, strict=True)
+    return whole[tuple(slice(at, at + size) for at, size in places)]
+
+
+def place_of_shard(tensor: Any) -> tuple[tuple[int, ...], bool]:
+    """Where this rank's part begins, and whether no lower rank has a copy of that part."""
+    if not hasattr(tensor, "device_mesh"):
+        return (0,) * tensor.ndim, True
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-    sizes, starts = compute_local_shape_and_global_offset(
-        like.shape, like.device_mesh, like.placements
-    )
-    return whole[tuple(slice(at, at + size) for at, size in zip(starts, sizes, strict=True))]
+    mesh = tensor.device_mesh
+    _, starts = compute_local_shape_and_global_offset(tensor.shape, mesh, tensor.placements)
+    axes = zip(tensor.placements, mesh.get_coordinate(), strict=True)
+    return tuple(starts), not any(placement.is_replicate() and at for placement, at in axes)
 
 
 def push_mode(mode: Any) -> None:

@@ -30,11 +30,15 @@ Operation = Literal[
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 _subscribers: list[Callable[[Operation, Path], None]] = []
 _untold: set[int] = set()  # threads
+_native = threading.local()
 
 
 @contextmanager
 def untold() -> Iterator[None]:
     """For a subscriber's own work on files."""
+    if threading.get_ident() in _untold:
+        yield
+        return
     _untold.add(threading.get_ident())
     try:
         yield
@@ -60,10 +64,38 @@ def _add_audit_hook() -> None:
 
 def hook_safetensors(patches: Patches) -> None:
     def hook(library: Any) -> None:
-        patches.before(library, "serialize_file", lambda _, filename, *__, **___: write(filename))
+        patches.around(library, "serialize_file", _serialize)
         patches.before(library, "safe_open", lambda filename, *_, **__: _read(filename))
 
     patches.after_import("safetensors", hook)
+
+
+def _serialize(original: Any, tensors: Any, filename: Any, *rest: Any, **named: Any) -> Any:
+    _native.serializer = original
+    try:
+        write(filename)
+    finally:
+        _native.serializer = None
+    return original(tensors, filename, *rest, **named)
+
+
+def writes_whole() -> bool:
+    """For a subscriber: will this write go to a draft, which then takes the file's place?
+
+    Newer versions of safetensors do that out of Python's sight.
+    """
+    serializer = getattr(_native, "serializer", None)
+    return serializer is not None and _renames(serializer)
+
+
+@functools.cache
+def _renames(serializer: Any) -> bool:
+    import tempfile
+
+    with untold(), tempfile.NamedTemporaryFile() as file:
+        before = Path(file.name).stat().st_ino
+        serializer({}, file.name)
+        return Path(file.name).stat().st_ino != before
 
 
 def target_of(name: Any) -> Path | None:
@@ -86,7 +118,7 @@ def write(name: Any) -> None:
 
 
 def _tell(operation: Operation, path: Path | None) -> None:
-    if path is not None:
+    if path is not None and threading.get_ident() not in _untold:
         for subscriber in list(_subscribers):
             subscriber(operation, path)
 

@@ -1,5 +1,7 @@
 """Tells the forward passes that train from those that evaluate: by where their gradient goes."""
 
+import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +11,7 @@ from trainmem.observe.discovery.frames import function_of, module_of, stack
 from trainmem.observe.frameworks import CALL_MACHINERY
 from trainmem.observe.places import Site
 from trainmem.state.checksums import checksum
-from trainmem.state.values import tensors
+from trainmem.state.values import as_bytes, local, tensors
 
 _LEAST_DEPTH = 2  # of a site: the module, and the line that calls it
 
@@ -26,6 +28,7 @@ class Pass:
     reached: bool = False  # by a backward pass
     carried: bool = False  # over a step, as a GAN's generator is over its critic's
     depth: int = 0  # how much of the site lies inside the training step
+    rows: Sequence[int] = ()  # checksums, if they are asked for
 
     @property
     def site_in_step(self) -> Site:
@@ -48,6 +51,22 @@ class Pass:
 
 def data_in(inputs: Any) -> list[Tensor]:
     return [tensor for tensor in tensors(inputs) if not tensor.requires_grad]
+
+
+def row_checksums(inputs: tuple[Any, Any]) -> list[int]:
+    """Of its first tensor, without the padding, which depends on a row's neighbours."""
+    args, named = inputs
+    named = next((each for each in args if isinstance(each, Mapping)), named)
+    data = data_in(named.get("input_ids")) or [each for each in data_in(inputs) if each.ndim]
+    if not data:
+        return []
+    rows = list(local(data[0]).cpu())
+    mask = named.get("attention_mask")
+    if isinstance(mask, Tensor) and mask.shape == data[0].shape[:2] and data[0].ndim > 1:
+        rows = [row[kept] for row, kept in zip(rows, mask.bool().cpu(), strict=True)]
+    elif data[0].ndim == 2 and not data[0].is_floating_point():
+        rows = [row[row != 0] for row in rows]
+    return [zlib.crc32(as_bytes(row).numpy().tobytes()) + (row.numel() << 32) for row in rows]
 
 
 def begin(module: nn.Module, inputs: Any, *, locate: bool) -> Pass:

@@ -27,6 +27,7 @@ class UpdateRecord:
     optimizers: list[Any] = field(default_factory=list)
     stepped: list[Tensor] = field(default_factory=list)
     schedule: list[str] = field(default_factory=list)  # a checksum for each group at each step
+    rates: list[float] = field(default_factory=list)  # likewise, if they are asked for
     losses: list[Tensor] = field(default_factory=list)
     rng: int | None = None  # a checksum, at the first pass
     skipped: bool = False

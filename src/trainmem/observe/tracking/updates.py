@@ -35,6 +35,7 @@ class UpdateTracker:
         self.sites_at_step = 0  # how many were known at the last update's step
         self.learns_sites = True
         self.checks_sites = True  # it takes time; without it, any pass with gradients counts
+        self.keeps_rows = False  # and rates
         self.record = UpdateRecord()
         self._stepped: set[int] = set()  # the first parameter of each optimizer in this update
         self._scaled: tuple[Any, Any] = (None, None)  # the last loss, with its scale and without
@@ -69,6 +70,8 @@ class UpdateTracker:
             if replaced is not inputs:
                 inputs = replaced
                 begun = passes.begin(module, inputs, locate=locate)
+        if self.keeps_rows:
+            begun.rows = passes.row_checksums(inputs)
         self.record.add_pass(begun)
         return begun, inputs
 
@@ -162,6 +165,10 @@ class UpdateTracker:
             self._stepped |= first
             self._listener.on_step(optimizer, begins_update)
             self.record.add_step(optimizer)
+            if self.keeps_rows:
+                self.record.rates += [
+                    float(group.get("lr") or 0) for group in optimizer.param_groups
+                ]
 
     def _start(self) -> None:
         if not (self._started and self._thread.in_this_process):

@@ -6,6 +6,8 @@ from trainmem.observe.tracking.lines import Tracer
 from trainmem.script import plans
 from trainmem.script.process.identity import Process
 from trainmem.script.roles.base import Role
+from trainmem.script.roles.crashing import Copier, Restart
+from trainmem.script.roles.resizing import Resized, ResizedReference
 from trainmem.script.roles.resuming import Choice, Repair, Resume
 from trainmem.script.roles.training import Interrupted, Reference, Repeat, UndoneSave
 
@@ -17,9 +19,17 @@ _ROLES: dict[type, Any] = {
     plans.ResumePlan: Resume,
     plans.ChoicePlan: Choice,
     plans.RepairPlan: Repair,
+    plans.CopyingPlan: Copier,
+    plans.RestartPlan: Restart,
+}
+_RESIZING: dict[type, Any] = {
+    plans.ReferencePlan: ResizedReference,
+    plans.ResumePlan: Resized,
+    plans.RepairPlan: Resized,
 }
 
 
 def role_for(process: Process, tracer: Tracer) -> Role:
     plan = process.launch.plan
-    return _ROLES[type(plan)](process, tracer, plan)
+    roles = _ROLES | _RESIZING if process.launch.options.resize else _ROLES
+    return roles[type(plan)](process, tracer, plan)

@@ -95,6 +95,9 @@ class Role:
     def on_first_backward(self, loss: Any) -> None:
         """The first after the sync point."""
 
+    def on_record(self, record: UpdateRecord) -> None:
+        """After every update, also before the sync point."""
+
     def after_update(self, number: int, record: UpdateRecord) -> None:
         """Updates are counted from the sync point here."""
         if self.replay:

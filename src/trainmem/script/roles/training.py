@@ -34,6 +34,7 @@ from trainmem.script.process.identity import Process
 from trainmem.script.process.store import Snapshot, size_of
 from trainmem.script.roles.base import Role
 from trainmem.script.sync.after_save import AfterSave
+from trainmem.script.sync.only_copy import OnlyCopy
 from trainmem.state.carriers import WIRING, Key
 from trainmem.state.checksums import checksums
 
@@ -110,6 +111,7 @@ class Reference(_Training):
         self._steps = plan.steps
         self._synced_at = 0
         self._weights = WeightSnapshots(process)
+        OnlyCopy(process)
 
     def has_enough(self, compared: int) -> bool:
         made = self.process.observer.updates.count - self._synced_at

@@ -48,3 +48,15 @@ class SyncPoint(ABC):
 
     def finish(self) -> None:  # noqa: B027
         """Nothing more will be watched."""
+
+
+class Nowhere(SyncPoint):
+    """For a run that is compared with none."""
+
+    def is_here(self) -> bool:
+        return False
+
+    def event(self) -> Synced:
+        raise AssertionError("This run has no sync point.")
+
+    def after_sync(self) -> None: ...

@@ -17,20 +17,25 @@ def values_plot(series: Series, summary: Summary) -> Figure:
     shown = series.runs[:MOST_RUNS]
     longest = max(map(len, shown))
     with panel() as (figure, axes):
-        for run in shown:
-            steps = block_means(np.arange(1.0, len(run) + 1), MOST_POINTS)
+        for run, times in zip(shown, series.times, strict=False):
+            steps = block_means(times.astype(float), MOST_POINTS)
             axes.plot(steps, block_means(run, MOST_POINTS), color=COLOURS[0], lw=0.7, alpha=0.6)
         if np.isfinite(summary.low):
-            span = longest * (1 - summary.steady_share), longest
+            times = max(series.times[:MOST_RUNS], key=len)
+            span = times[int(longest * (1 - summary.steady_share))], times[-1]
             axes.plot(span, [summary.mean] * 2, color=INK, label="mean of the steady part")
             axes.fill_between(span, summary.low, summary.high, color=COLOURS[1], alpha=0.3, lw=0)
+        # Local means would flatten a spike.
+        if peaks := [(e.step, e.peak) for e in series.events if e.peak and e.run < MOST_RUNS]:
+            axes.plot(*zip(*peaks, strict=True), "^", color=COLOURS[1], label="peak, at its start")
+        if axes.get_legend_handles_labels()[0]:
             axes.legend()
         drawn = np.concatenate([np.asarray(line.get_ydata()) for line in axes.lines])
         if 0 < 10 * drawn.min() < drawn.max():
             logarithmic(axes, "y")
         title = "Over time" if longest <= MOST_POINTS else "Over time, as local means"
         name = "value" if series.name == "state" else short(series.name, 40)
-        axes.set(title=title, xlabel="logged values", ylabel=name)
+        axes.set(title=title, xlabel=short(series.time_name or "logged values", 40), ylabel=name)
     return figure
 
 
@@ -46,5 +51,5 @@ def correlation_plot(runs: list[np.ndarray], time: float) -> Figure:
         axes.axhline(0, color=FAINT, linewidth=0.8)
         axes.plot(sums / sums[0], marker="o" if lags <= 40 else None, markersize=3)
         axes.locator_params(axis="x", integer=True)
-        axes.set(title="Autocorrelation", xlabel="steps apart", ylabel="correlation")
+        axes.set(title="Autocorrelation", xlabel="logged values apart", ylabel="correlation")
     return figure

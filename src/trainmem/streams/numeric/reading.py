@@ -1,23 +1,30 @@
-"""A numeric column as one array for each run."""
+"""A numeric column as one array for each run, with the time of each value."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from trainmem.errors import InputError
 from trainmem.streams import columns
+from trainmem.streams.numeric.events import Event, divergence, events_in
 from trainmem.streams.roles import Table
 from trainmem.streams.sequences import row_order, run_codes
 from trainmem.streams.tables import merge_steps
 
 NO_VALUE = "without a finite value"
+MOST_RUNS = 200  # in which events are looked for
 
 
 @dataclass(frozen=True)
 class Series:
     name: str
     runs: list[np.ndarray]
+    times: list[np.ndarray]  # of the first runs; row numbers, if `time_name` is None
+    time_name: str | None
+    events: list[Event]
+    not_finite: int  # rows with a NaN or an infinity, unlike those that are just empty
     left_out: dict[str, int]  # rows of the log that are not here, by reason
     cautions: list[str]
 
@@ -29,18 +36,60 @@ class Series:
     def rows_read(self) -> int:
         return self.rows + sum(self.left_out.values())
 
+    @property
+    def spacing(self) -> float:
+        """The usual time from one value to the next."""
+        gaps = np.concatenate([np.diff(times[:10_000]) for times in self.times])
+        return float(np.median(gaps[gaps > 0])) if self.time_name and (gaps > 0).any() else 1.0
 
-def series_from(table: Table, missing: Sequence[str] = ()) -> Series:
-    """Rows without a value are skipped, since a metric is often logged only now and then."""
+
+def series_from(
+    table: Table, missing: Sequence[str] = (), steps: pd.Series | None = None
+) -> Series:
+    """Rows without a value are skipped, since a metric is often logged only now and then.
+
+    `steps` is a column that nobody named as the time. It names the rows, and never orders them.
+    """
     table = merge_steps(table)
     (name,), time, cautions = table.roles.state, table.roles.time, list(table.cautions)
-    values = columns.numbers_in(table.columns[name], name, missing, finite=False)
+    column = table.columns[name]
+    values = columns.numbers_in(column, name, missing, finite=False)
     known = np.isfinite(values)  # a gradient norm is infinite where fp16 overflows
     if not known.any():
         raise InputError(f"The column {name!r} has no values; give it one for each step.")
-    runs = run_codes(table).codes[known]
-    times = columns.times_in(table.columns[time], time)[known] if time else None
+    broken = columns.not_finite_in(column, values)
+    rows = np.flatnonzero(known | broken)
+    runs = run_codes(table).codes[rows]
+    times = columns.times_in(table.columns[time], time)[rows] if time else None
     order = row_order(runs, times, cautions)
-    pieces = np.split(values[known][order], np.flatnonzero(np.diff(runs[order])) + 1)
+    pieces = np.split(rows[order], np.flatnonzero(np.diff(runs[order])) + 1)
+    pieces = [piece for piece in pieces if known[piece].any()]
+    clock = _clock(table.columns[time] if time else steps, pieces[:MOST_RUNS])
+    moments, events = [], []
+    for number, piece in enumerate(pieces[:MOST_RUNS]):
+        own = np.arange(len(piece)) if clock is None else clock[piece]
+        moments.append(own[known[piece]])
+        found = events_in(number, values[piece][known[piece]], moments[-1])
+        events += divergence(number, values[piece], own, found, columns.is_empty_nan(column))
     left_out = table.left_out | {NO_VALUE: int((~known).sum())}
-    return Series(name, pieces, {why: count for why, count in left_out.items() if count}, cautions)
+    return Series(
+        name,
+        [values[piece[known[piece]]] for piece in pieces],
+        moments,
+        None if clock is None else time or table.roles.unnamed_time,
+        events,
+        int(broken.sum()),
+        {why: count for why, count in left_out.items() if count},
+        cautions,
+    )
+
+
+def _clock(column: pd.Series | None, pieces: list[np.ndarray]) -> np.ndarray | None:
+    """The column as numbers, if it holds numbers that never fall within a run."""
+    if column is None or column.dtype.kind in "mM":
+        return None
+    try:
+        numbers = columns.numbers_in(column, "time")
+    except InputError:
+        return None
+    return numbers if all((np.diff(numbers[piece]) >= 0).all() for piece in pieces) else None

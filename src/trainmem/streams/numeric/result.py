@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,10 @@ from trainmem.report.page import Finding, Section
 from trainmem.report.text import counted
 from trainmem.stats.long_run import SLOW_SHARE
 from trainmem.streams.findings import CANNOT_TELL, about_steps
-from trainmem.streams.numeric.reading import NO_VALUE, Series
-from trainmem.streams.numeric.summary import Summary, tails
+from trainmem.streams.numeric.events import Cycle, Event, find_cycle, without_spikes
+from trainmem.streams.numeric.reading import MOST_RUNS, NO_VALUE, Series
+from trainmem.streams.numeric.sights import duration, sights
+from trainmem.streams.numeric.summary import Summary, summarise, tails
 from trainmem.streams.numeric.trend import LEAST_VALUES
 from trainmem.streams.result import FORMAT
 
@@ -21,25 +24,43 @@ _PARTS = {1.0: "the whole log", 0.5: "the last half", 0.25: "the last quarter"}
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class SeriesResult(Summary, BaseResult):
-    """Print it for the findings. Times are counted in logged values."""
+    """Print it for the findings. `autocorrelation_time` counts logged values."""
 
     title = "Memory in a numeric log"
     series: Series
     settings: dict[str, Any]
 
     @property
+    def events(self) -> list[Event]:
+        """Each divergence, lasting rise and spike, with its `step` in the log's own time."""
+        return self.series.events
+
+    @cached_property
+    def _calm(self) -> list[np.ndarray]:
+        series = self.series
+        return [
+            without_spikes(values, times, [event for event in self.events if event.run == run])
+            for run, (values, times) in enumerate(zip(series.runs, series.times, strict=False))
+        ]
+
+    @cached_property
+    def _cycle(self) -> Cycle | None:
+        return find_cycle(max(self.series.runs[:MOST_RUNS], key=len))
+
+    @property
     def findings(self) -> list[Finding]:
-        return [self._trend(), self._memory(), self._mean()]
+        return [*sights(self.series, self._cycle), self._trend(), self._memory(), self._mean()]
 
     @property
     def cautions(self) -> list[str]:
         found = list(self.series.cautions)
-        if skipped := self.series.left_out.get(NO_VALUE):
+        if self.series.not_finite and not any(e.kind == "divergence" for e in self.events):
             found.append(
-                f"The value is empty, NaN or infinite in {counted(skipped, 'row')}. Those were "
-                "skipped, so a step here is one logged value. If the run diverged there, these "
-                "figures do not show it."
+                f"The value is NaN or infinite in {counted(self.series.not_finite, 'row')}. Those "
+                "were skipped, and the figures do not show them."
             )
+        if len(self.series.runs) > MOST_RUNS:
+            found.append(f"Only the first {MOST_RUNS} runs were searched for spikes.")
         late = np.concatenate(tails(self.series.runs, self.steady_share))
         squares = (late - self.mean) ** 2
         if (
@@ -63,6 +84,8 @@ class SeriesResult(Summary, BaseResult):
             f"last ({f'p = {trend.p:.2g}' if trend.p >= 1e-6 else 'p < 1e-06'})."
         )
         if not trend.found:
+            if any(event.kind != "spike" for event in self.events):
+                return Finding(question, "None but the rise at its end.", detail)
             if np.isnan(self.autocorrelation_time) and self.error_independent:
                 detail += " Its values change so slowly that a trend and memory look alike."
                 return Finding(question, CANNOT_TELL, detail)
@@ -96,12 +119,16 @@ class SeriesResult(Summary, BaseResult):
         )
         if self.runs_differ:
             detail += " That also counts the difference in level between the runs."
+        elif self._cycle:
+            detail += " A cycle cancels in the mean, so this time says nothing of neighbours."
         elif time < 0.7:
             detail += " A time below 1 means that deviations cancel, as they do over an epoch."
-        answer = (
-            f"The autocorrelation time is about {float(f'{time:.2g}'):g} steps (1 is independent)."
-        )
-        return Finding(question, answer, detail)
+        if self._cycle and time < 1:
+            return Finding(question, "For as long as the cycle goes on.", detail)
+        answer = f"The autocorrelation time is about {duration(self.series, time)}"
+        if self.events and np.isfinite(calm := summarise(self._calm).autocorrelation_time):
+            answer += f"; without the stretches named above, {duration(self.series, calm)}"
+        return Finding(question, f"{answer} (1 is independent).", detail)
 
     def _mean(self) -> Finding:
         question = "What is its mean?"
@@ -116,8 +143,8 @@ class SeriesResult(Summary, BaseResult):
         else:
             detail += (
                 f" It holds if correlations die out within "
-                f"{about_steps(self.steady_rows / SLOW_SHARE)}, and for this run only: other "
-                "seeds may settle elsewhere."
+                f"{about_steps(self.series.spacing * self.steady_rows / SLOW_SHARE)}, and for this "
+                "run only: other seeds may settle elsewhere."
             )
         return Finding(question, f"{mean}, with 95% interval {low} to {high}.", detail)
 
@@ -162,5 +189,8 @@ class SeriesResult(Summary, BaseResult):
             "missing": self.series.left_out.get(NO_VALUE, 0),
             **{field.name: getattr(self, field.name) for field in fields(Summary)},
             "trend": asdict(self.trend),
+            "events": [asdict(event) for event in self.events],
+            "spacing": self.series.spacing,
+            "period": self._cycle and self._cycle.period * self.series.spacing,
             "settings": self.settings,
         }

@@ -12,6 +12,7 @@ from trainmem.measure.backflow import Backflow
 from trainmem.measure.curve import Curve
 from trainmem.measure.impact import Impact
 from trainmem.measure.order import OrderCost
+from trainmem.measure.spikes.spike import spike
 from trainmem.results.registry import RESULTS
 from trainmem.results.result import Unmeasured, checked_analysis, checked_margin
 from trainmem.runner.description import versions
@@ -37,6 +38,9 @@ def answer(question: Question, captured: Captured) -> None:
         }
         if not rank_and_count()[0]:
             Unmeasured(pd.DataFrame({"repeat": []}), manifest).save(Path(question.out))
+        return
+    if name == "spike":
+        spike(captured.learner, captured.updates, captured.probe, out=question.out)
         return
     prices = name in ("impact", "order_cost")
     measure(

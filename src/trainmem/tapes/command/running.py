@@ -18,7 +18,7 @@ from trainmem.report.text import first_few
 from trainmem.script.events import Finished, Progress, Taped
 from trainmem.script.plans import Options, Question, RecordingPlan
 from trainmem.script.protocol import MADE, MADE_IN_TRAINING
-from trainmem.tapes.window import LEAST_FOR_A_COMMAND, USUAL_UPDATES, too_short
+from trainmem.tapes.window import sizes_for, too_short
 
 _SEED = 0  # for the generators that the script leaves unseeded, so that both runs draw alike
 
@@ -40,7 +40,7 @@ def measure_command(request: Request, announce: Callable[[str], None]) -> None:
         tempfile.TemporaryDirectory(prefix="trainmem-", dir=request.scratch) as name,
         closing(Launcher(Path(name).resolve(), options, announce)) as launcher,
     ):
-        plan = RecordingPlan(request.at, request.updates or USUAL_UPDATES)
+        plan = RecordingPlan(request.at, request.updates or sizes_for(request.question.name)[0])
         changed = _run(launcher, request, "recording with a changed state, as a check", plan)
         plan = replace(_fitted(plan, request, changed), question=request.question)
         run = _run(launcher, request, "recording", replace(plan, changed_run=changed.folder))
@@ -66,7 +66,8 @@ def _fitted(plan: RecordingPlan, request: Request, changed: Run) -> RecordingPla
     if recorded and not recorded.ended:
         return plan
     most = recorded.tapes - 1 if recorded else 0
-    updates = request.updates or max(LEAST_FOR_A_COMMAND, min(plan.updates, most * 3 // 4))
+    _, least = sizes_for(request.question.name)
+    updates = request.updates or max(least, min(plan.updates, most * 3 // 4))
     if most <= updates:
         raise too_short(plan.at, updates, changed.early[-1].update)
     return replace(plan, updates=updates, most=most)

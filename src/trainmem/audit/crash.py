@@ -1,0 +1,213 @@
+"""`--crash`: for each moment of a save, what would the resume do?"""
+
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainmem.audit.alignment import Aligned
+from trainmem.audit.outcome import Crash, CrashOutcome, CrashPoint
+from trainmem.audit.running import checks
+from trainmem.audit.running.commands import Command
+from trainmem.audit.running.launcher import Order
+from trainmem.audit.running.runs import Run
+from trainmem.script import plans
+from trainmem.script.events import Changing, Endangered, Finished, Loaded
+from trainmem.script.process.copies import copy_folder, kind_of
+from trainmem.script.protocol import STATES
+
+MOST_RESUMES = 48
+_SMALL = 4096  # bytes; such a file, which may name the latest save, is also tried empty
+_HASHED = 2**24  # bytes; a larger file goes by its size and its time
+State = dict[tuple[int, str], str]  # checksums by rank and name
+
+
+@dataclass(frozen=True)
+class _Moment:
+    folder: Path
+    at: str
+    during: str
+    cut: tuple[str, Path, int] | None = None  # a file, the whole that it becomes, and its size now
+
+    def key(self) -> frozenset[tuple[str, object]]:
+        files = self.folder.rglob("*")
+        content = {str(path.relative_to(self.folder)): _content(path) for path in files}
+        if self.cut:
+            content[self.cut[0]] = ("cut", self.cut[2])
+        return frozenset(content.items())
+
+
+def _content(path: Path) -> object:
+    if path.is_symlink() or path.is_dir():
+        return str(path.readlink()) if path.is_symlink() else "folder"
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns if status.st_size > _HASHED else zlib.crc32(
+        path.read_bytes()
+    )
+
+
+def caution_on_only_copy(aligned: Aligned) -> list[str]:
+    kinds = set(map(kind_of, aligned.read))
+    for event in aligned.reference.all(Endangered):
+        if kind_of(event.name) in kinds:
+            verb = "deletes" if event.operation == "delete" else "overwrites"
+            how = "before it has a new one" if event.operation == "delete" else "in place"
+            line = event.location.line if event.location else "The script"
+            return [
+                f"{line} {verb} the only checkpoint, {event.name}, {how}, so a kill in mid-save "
+                "may leave none. Write to another name, and then os.replace it; --crash tests that."
+            ]
+    return []
+
+
+def try_kills(aligned: Aligned) -> Crash:
+    launcher, task = aligned.launcher, aligned.task
+    if task.signal or launcher.options.resize:
+        return Crash("unknown", [], "Kills are tried on one layout, and without --signal.")
+    point = aligned.reference.sync.point
+    kinds = sorted(set(map(kind_of, aligned.read)))
+    plan = plans.CopyingPlan(point.update, kinds, bool(point.trigger))
+    purpose = "training, with a copy of the folder at each change in the next save"
+    run = launcher.run(
+        Order(purpose, task.train, task.start, plan, lambda run: bool(run.first(Finished)))
+    )
+    checks.finished(launcher, task.train, run)
+    changes = sorted(run.all(Changing), key=lambda change: change.state)
+    if not any(change.operation in ("write", "rename") for change in changes):
+        return Crash(
+            "unknown",
+            [],
+            f"No save followed the one after update {point.update}; let the script save twice.",
+        )
+    states = Path(run.folder, STATES)
+    copy_folder(launcher.dir, states / "last")
+    moments: dict[object, _Moment] = {}
+    for moment in _moments(states, changes):
+        moments.setdefault(moment.key(), moment)
+    return _judged(
+        aligned,
+        list(moments.values()),
+        _Moment(states / "last", _line(changes[-1]), "after the save"),
+    )
+
+
+def _line(change: Changing) -> str:
+    return change.location.line if change.location else "a line inside a library"
+
+
+def _moments(states: Path, changes: list[Changing]) -> Iterator[_Moment]:
+    folders = [*(states / str(change.state) for change in changes), states / "last"]
+    yield _Moment(folders[0], _line(changes[0]), "before the save")
+    for index, change in enumerate(changes):
+        versions = [folder / change.name for folder in folders[index + 1 :]]
+        whole = max(
+            filter(Path.is_file, versions), key=lambda file: file.stat().st_size, default=None
+        )
+        if change.in_pieces and whole and not whole.is_symlink() and (size := whole.stat().st_size):
+            for length in {size // 2, 0 if size < _SMALL else size // 2}:
+                cut = (change.name, whole, length)
+                yield _Moment(folders[index], _line(change), f"while {change.name} is written", cut)
+        verbs = {"write": "made", "rename": "moved into place", "delete": "deleted"}
+        after = f"after {change.name} is {verbs.get(change.operation, 'changed')}"
+        yield _Moment(folders[index + 1], _line(change), after)
+
+
+def _judged(aligned: Aligned, moments: list[_Moment], last: _Moment) -> Crash:
+    final = last.key()
+    first, *between = (
+        moment for moment in moments if moment.key() != final or moment is moments[0]
+    )
+    tried = between
+    if len(between) > MOST_RESUMES:
+        tried = [between[index * len(between) // MOST_RESUMES] for index in range(MOST_RESUMES)]
+    old, new = (_resumed(aligned, moment) for moment in (first, last))
+    if old is None or new is None or old == new:
+        reason = (
+            "The resume does not go on from each of two saves in a row, so a kill between them was "
+            "not tried."
+        )
+        return Crash("unknown", [], reason)
+    outcomes: list[CrashOutcome] = ["old"]
+    outcomes += [_outcome(_resumed(aligned, moment), old, new) for moment in tried]
+    outcomes.append("new")
+    pairs = zip([first, *tried, last], outcomes, strict=True)
+    points = [CrashPoint(moment.at, outcome, moment.during) for moment, outcome in pairs]
+    sampled = ""
+    if len(tried) < len(between):
+        sampled = f"Only {len(tried)} of the folder's {len(between)} states in mid-save were tried."
+    if any(outcome not in ("old", "new") for outcome in outcomes):
+        return Crash("no", points, sampled)
+    return Crash("unknown" if sampled else "yes", points, sampled)
+
+
+def _resumed(aligned: Aligned, moment: _Moment) -> State | None:
+    """None if it fails, and empty if it finds that training is over."""
+    launcher = aligned.launcher
+    shutil.rmtree(launcher.dir)
+    copy_folder(moment.folder, launcher.dir)
+    if moment.cut:
+        name, whole, length = moment.cut
+        (file := launcher.dir / name).unlink(missing_ok=True)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(whole, file)
+        os.truncate(file, length)
+    baseline, functions, sites, _ = aligned.resuming_fields()
+    plan = plans.RestartPlan(baseline, functions, sites, [])
+    purpose = f"resuming from the folder as it is {moment.during}"
+    order = Order(purpose, _command(aligned), launcher.dir, plan, _has_loaded, may_fail=True)
+    run = launcher.run(order)
+    checks.unbroken(aligned.task.resume, run)
+    if run.failed and not _has_loaded(run):
+        return None
+    by_rank = run.by_rank(Loaded).items()
+    return {
+        (rank, name): value for rank, (each, *_) in by_rank for name, value in each.state.items()
+    }
+
+
+def _has_loaded(run: Run) -> bool:
+    return run.on_all_ranks(Loaded)
+
+
+def _command(aligned: Aligned) -> Command:
+    """{checkpoint} stands for the newest path of its kind, which a requeue would take."""
+    resume, folder = aligned.task.resume, aligned.launcher.dir
+    if not resume.takes_checkpoint:
+        return resume
+    names = (str(path.relative_to(folder)) for path in folder.rglob("*"))
+    alike = [name for name in names if kind_of(name) == kind_of(aligned.checkpoint_name)]
+    newest = max(alike, key=lambda name: list(map(int, re.findall(r"\d+", name))), default=None)
+    return resume.with_checkpoint(newest or aligned.checkpoint_name)
+
+
+def _outcome(state: State | None, old: State, new: State) -> CrashOutcome:
+    if state is None:
+        return "cannot start"
+    if not state:
+        return "mixed" if new else "new"
+    sides: dict[str, set[str]] = {}
+    for key in (key for key in {**old, **new} if old.get(key) != new.get(key)):
+        side = (
+            "old"
+            if state.get(key) == old.get(key)
+            else "new"
+            if state.get(key) == new.get(key)
+            else "other"
+        )
+        carrier = key[1].partition(":")[0]
+        # A generator that the resume never loads, or a counter of its own, differs every time.
+        if side != "other" or carrier not in ("rng", "other", "data"):
+            sides.setdefault(carrier, set()).add(side if key in state else "absent")
+    every = set().union(*sides.values())
+    if (
+        sides.get("weights") == {"other"}
+        and not every & {"new"}
+        and sides.get("optimizer", {"absent"}) == {"absent"}
+    ):
+        return "starts over"
+    if every == {"other"}:
+        return "old"  # a still older save
+    return "old" if every == {"old"} else "new" if every == {"new"} else "mixed"

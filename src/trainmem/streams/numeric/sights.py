@@ -1,0 +1,93 @@
+"""Findings for what a person would see in the plot of a numeric log."""
+
+import math
+
+from trainmem.report.page import Finding
+from trainmem.report.text import first_few
+from trainmem.streams.numeric.events import Cycle, Event
+from trainmem.streams.numeric.reading import Series
+from trainmem.streams.roles import STEP_NAMES
+
+_MOST_NAMED = 5
+_LEAD, _TAIL = 10, 30  # updates before a spike's first sign, and after it, for `measure spike`
+
+
+def counts_steps(series: Series) -> bool:
+    return not series.time_name or series.time_name.strip().casefold() in STEP_NAMES
+
+
+def _unit(series: Series) -> str:
+    return "steps" if counts_steps(series) else f"of {series.time_name!r}"
+
+
+def duration(series: Series, values: float) -> str:
+    """So many logged values, in the log's own time."""
+    count, time = (f"{float(f'{x:.2g}'):,.10g}" for x in (values, values * series.spacing))
+    return f"{time} {_unit(series)}" + f", or {count} logged values" * (series.spacing != 1)
+
+
+def _moment(series: Series, event: Event) -> str:
+    run = f" of run {event.run + 1}" * (len(series.runs) > 1)
+    return f"{'step' if counts_steps(series) else series.time_name} {event.step:.10g}{run}"
+
+
+def sights(series: Series, cycle: Cycle | None) -> list[Finding]:
+    found = []
+    for kind, word in (("divergence", _diverged), ("rise", _rose), ("spike", _spiked)):
+        if events := [event for event in series.events if event.kind == kind]:
+            found.append(word(series, events))
+    return [*found, *([_cycled(series, cycle)] if cycle else [])]
+
+
+def _moments(series: Series, events: list[Event]) -> str:
+    return first_few([_moment(series, event) for event in events], _MOST_NAMED)
+
+
+def _diverged(series: Series, events: list[Event]) -> Finding:
+    first = events[0]
+    growth = f"It had grown from {first.level:.4g} to {first.peak:.4g}. " if first.peak else ""
+    detail = (
+        f"{growth}From {first.end:.10g} on it has no finite value, so the figures below are of "
+        f"what came before.{_command(series, first)}"
+    )
+    return Finding("Did it diverge?", f"Yes, at {_moments(series, events)}.", detail)
+
+
+def _rose(series: Series, events: list[Event]) -> Finding:
+    first = events[0]
+    detail = f"It left a level of {first.level:.4g}, and reached {first.peak:.4g}."
+    answer = f"Yes: it rises at {_moments(series, events)}, and does not come back."
+    return Finding("Did it leave its level?", answer, detail + _command(series, first))
+
+
+def _spiked(series: Series, events: list[Event]) -> Finding:
+    highest = sorted(events, key=lambda event: event.level - (event.peak or 0))
+    top = highest[0]
+    end = "the log ends there" if top.end is None else f"is back at {top.end:.10g}"
+    which = "The highest" if len(events) > 1 else "It"
+    detail = f"{which} goes from {top.level:.4g} to {top.peak:.4g}, and {end}."
+    several = f"{len(events):,} of them, the highest first: " * (len(events) > 1)
+    answer = f"Yes, {several}at {_moments(series, highest)}."
+    return Finding("Are there spikes?", answer, detail + _command(series, top))
+
+
+def _command(series: Series, event: Event) -> str:
+    if not counts_steps(series):
+        return ""
+    # The cause may lie anywhere since the value before, and show only in the next one.
+    lead = _LEAD + math.ceil(2 * (series.spacing - 1))
+    at = max(1, int(event.step) - lead)
+    rows = "" if series.time_name else " and each row is an update"
+    return (
+        f" If this is a training loss{rows}, this explains it: trainmem measure spike --at {at} "
+        f"--updates {int(event.step) - at + _TAIL} -- python train.py"
+    )
+
+
+def _cycled(series: Series, cycle: Cycle) -> Finding:
+    detail = (
+        f"Without the trend, neighbouring values have a correlation of {cycle.neighbours:.2g}. "
+        "Look for shards, epochs or a schedule with that period."
+    )
+    period = f"{cycle.period * series.spacing:,.4g} {_unit(series)}"
+    return Finding("Does it repeat?", f"Yes, with a period of {period}.", detail)
