@@ -28,7 +28,18 @@ _REMEDIES = (
 _DAMAGE, _WITHOUT = "damage in the ", "without update "
 _ENDING = 3  # readings whose mean is a branch's final loss
 _ALIKE = 0.05  # of the level; remedies that end this close count as equally good
+_SWOLLEN = 3  # times a moment's size without the culprits
 _ODD = 0.4  # in the logarithm: a tensor's statistic stands out from half as much again
+
+
+def _harm(row: dict[str, Any]) -> str:
+    if not row["lasts"]:
+        return "no harm alone in this window."
+    lasts = row["lasts"]
+    span = (
+        "to the end of the window" if math.isinf(lasts) else f"for {counted(int(lasts), 'update')}"
+    )
+    return f"the loss is up to {number(row['peak'], False)} higher, and stays up {span}."
 
 
 class SpikeResult(Report):
@@ -220,26 +231,27 @@ class SpikeResult(Report):
     def _where(self) -> list[Finding]:
         if not len(self.damage):
             return []
-        lines = []
-        for row in self.damage.itertuples():
-            if not row.lasts:
-                lines.append(f"The {row.state}: no harm alone.")
-                continue
-            span = (
-                "to the end of the window"
-                if math.isinf(row.lasts)
-                else f"for {counted(int(row.lasts), 'update')}"
-            )
-            lines.append(
-                f"The {row.state}: the loss is up to {number(row.peak, False)} higher, and stays "
-                f"up {span}."
-            )
+        lines = [
+            f"The {row['state']}: {sentences(_harm(row), self._fading(row['state']))}"
+            for row in self.damage.to_dict("records")
+        ]
         left = self.damage[self.damage["lasts"] == math.inf].sort_values("final", ascending=False)
         now = (
             f" What is left at the end comes from the {left['state'].iloc[0]}." if len(left) else ""
         )
         answer = f"Mostly in the {self.damage['state'].iloc[0]}.{now}"
-        return [Finding("Where does the damage live?", answer, " ".join(lines))]
+        return [Finding("Where does the damage live?", answer, "\n".join(lines))]
+
+    def _fading(self, moment: str) -> str:
+        times, decay = (self._about[name].get(moment) for name in ("excess", "decay"))
+        if not times or times < _SWOLLEN:
+            return ""
+        text = f"It is {times:.2g} times as large as without the culprit"
+        if decay:
+            updates = math.log(times - 1) / -math.log(decay)
+            text += f", and at its decay of {decay:g} is down to twice in {updates:,.0f} updates"
+        slower = " Until then the steps are smaller." * (moment == "second moment" and bool(decay))
+        return f"{text}.{slower}"
 
     def _advice(self) -> Finding:
         about = self._about

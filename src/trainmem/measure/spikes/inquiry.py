@@ -10,8 +10,9 @@ from trainmem.measure.spikes.courses import Course, Plan, Window
 from trainmem.results.spike import AS_IT_IS, CLIP, HOLD, ROLL_BACK, SKIP
 from trainmem.state.carriers import Key
 from trainmem.state.optimizers import FIRST_MOMENTS, SECOND_MOMENTS
+from trainmem.state.ranks import gathered
 from trainmem.state.snapshot import State
-from trainmem.state.values import copied, map_leaves
+from trainmem.state.values import copied, local, map_leaves, tensors
 from trainmem.stats.spikes import Spike, find_spike, outlying, rises
 
 MOST_CULPRITS = 6
@@ -27,6 +28,11 @@ def held_out(course: Course) -> np.ndarray:
     return course.probe.mean(axis=1)
 
 
+def _size(state: State, keys: list[Key]) -> float:
+    held = tensors([state[key] for key in keys if key in state])
+    return float(sum(gathered(sum(float(local(each).abs().sum()) for each in held))))
+
+
 @dataclass
 class Inquiry:
     """Updates and readings go by their index in the window. Reading i comes before update i."""
@@ -36,6 +42,7 @@ class Inquiry:
     spike: Spike | None = None
     culprits: list[int] = field(default_factory=list)
     without: dict[frozenset[int], Course] = field(default_factory=dict)
+    excess: dict[str, float] = field(default_factory=dict)  # a moment's size, over that without
     jump: int | None = None  # the update at which the rate jumps
     cause: str = "none"  # or "batches", "rate", "instability" or "unknown"
 
@@ -167,6 +174,10 @@ class Inquiry:
         parts: dict[str, list[Any]] = {"weights": list(damaged.only(("weights", "buffers")))}
         parts |= self._parts(damaged)
         for name, keys in parts.items():
-            state = clean.take_keys(keys, source=damaged)
+            if name in _PARTS:
+                self.excess[name] = _size(damaged, keys) / max(_size(clean, keys), 1e-30)
+            # Without the second moment that divides it, the first would do far more than it did.
+            scale = parts.get("second moment", []) if name == "first moment" else []
+            state = clean.take_keys([*keys, *scale], source=damaged)
             course = self.window.run(Plan(), reading, state, self.courses[SKIP])
             self.courses[f"damage in the {name}"] = course

@@ -106,6 +106,7 @@ def _explained(learner: Learner, updates: list[list[Any]], probe: list[Any]) -> 
     if found:
         about |= {"onset": first + found.onset - 1, "peak": first + found.peak - 1}
         about |= {"level": found.level, "threshold": found.threshold, "clip": inquiry.clip}
+        about |= {"excess": inquiry.excess, "decay": _decays(learner)}
         about["noticed"] = first + inquiry.noticed - 1
         alone = {min(key): course for key, course in inquiry.without.items() if len(key) == 1}
         courses |= {f"without update {first + at}": course for at, course in alone.items()}
@@ -120,6 +121,14 @@ def _explained(learner: Learner, updates: list[list[Any]], probe: list[Any]) -> 
     }
     frame = pd.concat([_table(name, course, first) for name, course in courses.items()])
     return SpikeResult(frame.reset_index(drop=True), json.loads(to_json(manifest)))
+
+
+def _decays(learner: Learner) -> dict[str, float]:
+    """The share of each moment that an update keeps, where the optimizer's settings say so."""
+    group = learner.optimizers[0].param_groups[0]
+    betas = group.get("betas") or (group.get("momentum"), group.get("alpha"))
+    pairs = zip(("first moment", "second moment"), betas, strict=False)
+    return {name: float(beta) for name, beta in pairs if beta and 0 < beta < 1}
 
 
 def _updates_before(learner: Learner, batch: Any) -> int | None:

@@ -122,7 +122,8 @@ class SharedState:
     def read(self) -> dict[Key, Any]:
         owner = self._key.owner
         held = set(map(id, held_parameters(self._optimizers[owner])))
-        earlier = takewhile(lambda path: path != owner, self._optimizers)
+        # ZeRO-3's optimizers hold no parameter between their steps.
+        earlier = takewhile(lambda path: held and path != owner, self._optimizers)
         # A wrapper shares both the parameters and the state of the optimizer inside it.
         others = [
             p for p in earlier if held.isdisjoint(map(id, held_parameters(self._optimizers[p])))

@@ -1,7 +1,9 @@
 """Take a fingerprint of all that the observer finds, and say what each part of it is."""
 
+import math
 from collections.abc import Collection, Mapping
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ from trainmem.state.inventory import is_data_source
 from trainmem.state.optimizers import held_parameters, with_modes
 from trainmem.state.ranks import rank_and_count
 from trainmem.state.values import map_leaves
+from trainmem.state.wiring import STRAY
 
 _MOST_LABELS = 8
 _MOST_PLAIN = 500  # variables, the script's own first
@@ -61,11 +64,32 @@ class Viewer:
                 parts[group].unsettled.append(name)
             if kind[1] == "position" and type(value) is int:
                 parts[group].count = value
+            if key.carrier == WIRING:
+                value = self._without_names(key, value)
             places.append((parts[group], name))
             values.append(value if self._is_read_whole(key) else map_leaves(_sampled, value))
         for (part, name), checksum in zip(places, checksums(values), strict=True):
             part.sums[name] = checksum
         return View(list(parts.values()), self._sharded(), loaders)
+
+    def _without_names(self, key: Key, value: Any) -> Any:
+        """A resume may reach the same model by another variable, or through another wrapper."""
+        if key.slot != "params":
+            return value if key.slot == "requires_grad" else bool(value)
+        held = [self._live.parameters.get(name) for name in value]
+        steps_back = [
+            any(
+                places.get(id(later), math.inf) < places.get(id(one), -1) for places in self._places
+            )
+            for one, later in pairwise(held)
+        ]
+        return [name == STRAY for name in value], steps_back
+
+    @cached_property
+    def _places(self) -> list[dict[int, int]]:
+        """For each module, the place of each of its parameters."""
+        listed = (module.parameters() for module in self._modules.values())
+        return [{id(each): place for place, each in enumerate(own)} for own in listed]
 
     def _part(self, carrier: str, role: Role, owner: str) -> Part:
         entry = self._entries.get(owner)

@@ -112,6 +112,9 @@ class SeriesResult(Summary, BaseResult):
         question, time = "How long do its values stay correlated?", self.autocorrelation_time
         if np.isnan(time):
             return Finding(question, CANNOT_TELL, self._obstacle())
+        if self._cycle and time < 1:
+            detail = "A cycle cancels in the mean, so no single time describes these values."
+            return Finding(question, "For as long as the cycle goes on.", detail)
         detail = (
             f"Its {self.steady_rows:,} values tell as much about the mean as about "
             f"{float(f'{self.effective_sample_size:.2g}'):,.0f} independent ones (the effective "
@@ -119,12 +122,8 @@ class SeriesResult(Summary, BaseResult):
         )
         if self.runs_differ:
             detail += " That also counts the difference in level between the runs."
-        elif self._cycle:
-            detail += " A cycle cancels in the mean, so this time says nothing of neighbours."
         elif time < 0.7:
             detail += " A time below 1 means that deviations cancel, as they do over an epoch."
-        if self._cycle and time < 1:
-            return Finding(question, "For as long as the cycle goes on.", detail)
         answer = f"The autocorrelation time is about {duration(self.series, time)}"
         if self.events and np.isfinite(calm := summarise(self._calm).autocorrelation_time):
             answer += f"; without the stretches named above, {duration(self.series, calm)}"
