@@ -95,11 +95,6 @@ def test_one_ranks_failure_ends_them_all(ranked, tmp_path, fault, message):
     assert not still_running(tmp_path)
 
 
-def test_another_number_of_ranks_is_refused(ranked):
-    with pytest.raises(tm.InputError, match=r"on 2 rank.*resume on 1"):
-        ranked("none", resume=["--resume", "--ranks", "1"])
-
-
 def test_many_ranks_take_few_words():
     assert ranks_text(list(range(1, 64)), 64) == "ranks 1 to 63"
     assert ranks_text(list(range(0, 64, 2)), 64) == "ranks 0, 2, 4 and others (32 in all)"

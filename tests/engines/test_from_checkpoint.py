@@ -79,6 +79,7 @@ def twins():
     return nn.Sequential(nn.Flatten(), nn.Linear(16, 16), nn.Linear(16, 16)).double()
 
 
+@pytest.mark.filterwarnings("ignore:The checkpoint holds a scheduler")
 def test_groups_that_shapes_cannot_settle_need_the_optimizer_itself(tmp_path):
     def backwards(model):
         return [{"params": model[2].parameters(), "lr": 0.1}, {"params": model[1].parameters()}]
@@ -162,6 +163,7 @@ def test_each_way_of_saving_continues_the_run(tmp_path, save):
     toys.assert_same(learner.model.state_dict(), model.state_dict())
 
 
+@pytest.mark.filterwarnings("ignore:The checkpoint holds a scheduler")
 def test_saved_names_decide_over_the_order(tmp_path):
     run, model = train(nn.Module.named_parameters, make=twins), twins()
     backwards = optim.AdamW(list(model.parameters())[::-1])

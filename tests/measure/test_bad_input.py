@@ -34,7 +34,7 @@ def predicting(change, **options):
         ({"probe": used_up()}, "one-shot iterator"),
         ({"probe": DATA[0]}, r"single batch.*\[batch\]"),
         ({"probe": itertools.cycle(DATA)}, "endless"),
-        ({"probe": [(DATA[0][0][:0], DATA[0][1][:0])]}, "no rows"),
+        ({"probe": [(DATA[0][0][:0], DATA[0][1][:0])]}, "has a row"),
         ({"histories": toys.fixed(DATA, [], DATA)}, "History A′ is empty"),
         ({"histories": toys.fixed(iter(DATA), DATA, DATA)}, "one-shot iterator"),
         ({"histories": lasts_for_one_repeat()}, "one-shot iterator"),

@@ -103,6 +103,7 @@ def overflowing():
         (lambda: toys.trained(accumulate=5), "accumulated gradients"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*Give each phase whole updates")
 def test_no_verdict_when_b_moves_nothing(make, cause):
     result = warned(make(), f"left the weights unchanged.*{cause}")
     assert set(result.summary["verdict"]) == set(result.contrasts["verdict"]) == {"no verdict"}

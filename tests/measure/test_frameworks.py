@@ -96,6 +96,7 @@ def test_lightning_trains_and_logs_the_same_with_the_callback(tmp_path, options)
 
 
 @pytest.mark.parametrize("make", [Lit, lambda: Lit().net])
+@pytest.mark.filterwarnings("ignore:The checkpoint holds a scheduler")
 def test_a_lightning_checkpoint_gives_lightnings_next_update(tmp_path, make):
     data, models = toys.batches(4, dtype=torch.float32), []
     for steps in (4, 3):
@@ -180,6 +181,7 @@ def test_the_trainer_trains_and_logs_the_same_with_the_callback(tmp_path):
     assert [e for e in log if "loss" in e] == [e for e in plain_log if "loss" in e]
 
 
+@pytest.mark.filterwarnings("ignore:The checkpoint holds a scheduler")
 def test_a_trainer_checkpoint_gives_the_trainers_next_update(tmp_path):
     trainer, seen = hugging_face_trainer(tmp_path, gpt(), rows_of(text(4, 0)), save_steps=3), []
     trainer.model.register_forward_pre_hook(
@@ -235,6 +237,7 @@ def test_per_token_distances_skip_padding_and_stay_in_bounded_groups(monkeypatch
     assert max(held) == 2 * 16 * 50  # two branches, one batch
 
 
+@pytest.mark.filterwarnings("ignore:The checkpoint holds a scheduler")
 def test_lora_snapshots_hold_the_adapters_only(tmp_path):
     peft = pytest.importorskip("peft")
 

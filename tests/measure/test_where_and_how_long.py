@@ -274,7 +274,11 @@ def test_a_depth_under_plain_sgd_is_not_put_down_to_hidden_state():
 
 
 def test_an_influence_that_comes_late_is_not_called_absent():
-    learner = toys.scalar(accumulate=3, outputs="values")
-    phases = toys.fixed([1.0] * 3, [2.0] * 3, [0.0] * 9)
+    bare = toys.scalar()
+    # The rate is 0 in the first two steps of B, so the momentum cannot act yet.
+    pause = torch.optim.lr_scheduler.LambdaLR(bare.optimizers[0], lambda step: step not in (1, 2))
+    options = {"loss": bare.loss, "predict": bare.predict, "outputs": "values"}
+    learner = tm.Learner(bare.model, bare.optimizers[0], scheduler=pause, **options)
+    phases = toys.fixed([1.0], [2.0], [0.0] * 9)
     result = tm.memory_curve(learner, phases, toys.SCALAR_PROBE, repeats=1)
     assert result.half_life is None and "largest at lag 2" in result.findings()[0].detail

@@ -90,7 +90,7 @@ def test_an_error_of_the_listener_never_reaches_the_script(tmp_path, moment):
     with Observer(diary, tmp_path) as observer:
         train(tmp_path)
         assert [plain[0], train(tmp_path, resume=True)] == plain
-        assert not observer.patches.names
+        assert all("Optimizer.step" in name for name in observer.patches.names)
     assert [type(error) for error in diary.errors] == [ZeroDivisionError]
 
 

@@ -53,6 +53,7 @@ def test_a_loss_at_the_resume_of_a_stored_record_is_named(tmp_path, version):
     assert "did not restore the optimizer" in str(tm.diff(tmp_path / "whole", tmp_path / "resumed"))
 
 
+@pytest.mark.filterwarnings("ignore:The checkpoint holds a scheduler")
 def test_from_checkpoint_reads_a_stored_state(version):
     model, file = build().model, FIXTURES / f"state-{version}-full.safetensors"
     groups = torch.optim.SGD(model.parameters()) if version == 1 else torch.optim.SGD

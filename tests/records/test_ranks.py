@@ -60,6 +60,7 @@ def test_a_distributed_checkpoint_equals_the_same_state_saved_otherwise(run, tmp
     assert (found.carrier, found.element, round(found.distance, 3)) == ("optimizer", "[4, 2]", 1)
 
 
+@pytest.mark.filterwarnings("ignore:The checkpoint holds a scheduler")
 def test_one_process_restores_an_unsharded_state_of_several_with_a_warning(run):
     folder, count = run
     model = nn.ModuleDict({"module": ranks.network()})
@@ -81,6 +82,7 @@ def test_a_measurement_on_one_rank_works_or_is_refused_and_joins_no_collective(r
     assert tm.diff(run[0] / "ddp/whole", run[0] / "measured").equal
 
 
+@pytest.mark.filterwarnings("ignore:The checkpoint holds a scheduler")
 def test_one_process_refuses_the_shards_of_several(run, tmp_path):
     folder, count = run
     model = ranks.network()
@@ -113,12 +115,19 @@ def as_rank(monkeypatch):
     return become
 
 
-def test_a_save_that_one_rank_did_not_finish_is_refused_on_all(tmp_path, as_rank):
-    for rank in (1, 0, 0):
-        tm.save_state(tmp_path / "s", as_rank(rank))
+def test_after_a_save_that_one_rank_did_not_finish_all_restore_the_one_before(tmp_path, as_rank):
+    for rank, step in [(1, 1), (0, 1), (0, 2), (1, 2), (0, 3), (0, 4)]:
+        tm.save_state(tmp_path / "s", as_rank(rank), step=step)
     for rank in (0, 1):
-        with pytest.raises(tm.InputError, match="did not finish"):
-            tm.restore_state(tmp_path / "s", as_rank(rank))
+        with pytest.warns(tm.TrainmemWarning, match="did not finish"):
+            assert tm.restore_state(tmp_path / "s", as_rank(rank)) == {"step": 2}
+    for rank in (1, 0):
+        tm.save_state(tmp_path / "s", as_rank(rank), step=5)
+    assert [tm.restore_state(tmp_path / "s", as_rank(rank))["step"] for rank in (0, 1)] == [5, 5]
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["s", "s.rank1"]
+
+
+def test_a_first_save_that_one_rank_did_not_finish_is_refused(tmp_path, as_rank):
     tm.save_state(tmp_path / "t", as_rank(1))
     with pytest.raises(tm.InputError, match="rank 0 is missing"):
         tm.restore_state(tmp_path / "t", as_rank(0))

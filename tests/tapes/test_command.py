@@ -1,6 +1,7 @@
 """`trainmem measure`, on scripts that know nothing of it."""
 
 import json
+import runpy
 import sys
 from pathlib import Path
 
@@ -129,3 +130,12 @@ def test_a_frameworks_step_is_faithful(measure, words):
     assert status == 0, result
     assert result["capture"]["outputs"] == "logits" and "bit for bit" in result["capture"]["reason"]
     assert not any("placebo" in caution for caution in result["cautions"])
+
+
+def test_leaving_an_update_out_equals_the_scripts_own_skip(measure, shared):
+    script = shared / "cases" / "spike" / "train.py"
+    status, result = measure("spike --at 100 --updates 40 --out run", script, "--case", "decoy")
+    assert (status, [each["update"] for each in result["culprits"]]) == (0, [110])
+    own = runpy.run_path(script)["train"]("decoy", [110])
+    course = tm.load("run").frame.query("branch == 'skip' and update > 110")
+    assert course["loss"].tolist() == [own[update] for update in range(111, 141)]

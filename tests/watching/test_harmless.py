@@ -48,7 +48,9 @@ HOOKS = [
 
 @pytest.fixture(scope="module")
 def unwatched(tmp_path_factory):
-    return two_starts(tmp_path_factory.mktemp("plain") / "job", train, "loader", "background")
+    # A new thread has its own number of OpenMP threads, and so its own rounding.
+    folder = tmp_path_factory.mktemp("plain") / "job"
+    return apart(two_starts, folder, train, "loader", "background")
 
 
 @pytest.mark.parametrize(("owner", "name"), HOOKS, ids=[name for _, name in HOOKS])
@@ -73,7 +75,7 @@ def test_a_vanished_disk_costs_one_warning(tmp_path, capsys):
         model.register_forward_hook(remove)
         return model
 
-    assert same(run(tmp_path, wrap=vanish), train(tmp_path))
+    assert same(run(tmp_path, wrap=vanish), apart(train, tmp_path))
     assert capsys.readouterr().err.count("trainmem:") == 1
 
 

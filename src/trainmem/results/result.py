@@ -341,9 +341,12 @@ class Result(Report):
             doubts += self._rounding()
         total = self._count(frame)
         if (failed := frame[self.value].isna()).any():
+            what = (
+                "values of the metric" if self.manifest["settings"].get("metric") else "predictions"
+            )
             doubts.append(
                 f"{self._count(frame[failed])} of {total} repeats failed with non-finite "
-                "predictions; the figures describe the finite ones only. Try a lower learning rate."
+                f"{what}; the figures describe the finite ones only. Try a lower learning rate."
             )
         if "stalled" in frame and (stalled := frame["stalled"] != "").any():
             rows = frame[stalled]

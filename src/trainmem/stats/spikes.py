@@ -13,6 +13,7 @@ _LEAST_RISE = 0.1  # of the level
 
 class Spike(NamedTuple):
     onset: int  # the first reading that is clearly up
+    crossing: int  # the first that is beyond the threshold
     peak: int
     level: float
     height: float
@@ -38,7 +39,7 @@ def rises(curve: np.ndarray, threshold: float) -> Spike | None:
             onset = index
             while onset > 1 and curve[onset - 1] - level > threshold / 3:
                 onset -= 1
-            return Spike(onset, peak, level, float(curve[peak] - level), threshold)
+            return Spike(onset, index, peak, level, float(curve[peak] - level), threshold)
     return None
 
 

@@ -108,7 +108,7 @@ def stream(
         )
     if numeric and labels:
         raise InputError("Pass one of --numeric and --labels.")
-    marks = (*_texts(missing), *table.missing)
+    marks = _texts(missing)
     numeric = numeric or (
         plain and not labels and has_fractions(table.columns[table.roles.state[0]])
     )

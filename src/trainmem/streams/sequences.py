@@ -148,7 +148,7 @@ def sequences_from(
     """Consume a table. Columns are dropped once coded, since they hold most of the memory."""
     whole, table = table, merge_steps(table)
     roles, cautions = table.roles, list(table.cautions)
-    state, values, value_name, unseen = _states_and_values(table, bins, missing)
+    state, values, value_name, unseen = _states_and_values(table, bins, [*missing, *table.missing])
     rows = len(state.codes)
     if not (state.codes >= 0).any():
         raise InputError(f"The column {roles.state[0]!r} has no values; give it one for each step.")

@@ -54,6 +54,8 @@ class Inquiry:
         self._start = max(0, self.spike.onset - 1 - _LOOK_BACK)
         self._state = self.window.run(Plan(keep=[self._start], stops=True)).states[self._start]
         self._search(self.spike)
+        if self.culprits:  # what rose before them was drift
+            self.spike = self.spike._replace(onset=max(self.spike.onset, self.culprits[0] + 1))
         self._remedies(self.spike)
 
     def _rerun(self, plan: Plan) -> Course:
@@ -75,10 +77,11 @@ class Inquiry:
         unusual = np.fmax(*(outlying(each, calm) for each in (course.gradient, course.loss)))
         moves = outlying(course.gradient, calm)
         played = ~np.isnan(course.rate) | np.isinf(course.gradient)  # a scaler may have skipped it
-        recent = [at for at in range(first, min(spike.onset + 1, len(played))) if played[at]]
+        recent = [at for at in range(first, min(spike.crossing + 1, len(played))) if played[at]]
 
         def rank(at: int) -> tuple[bool, bool, float]:
-            return at < spike.onset, moves[at] > _UNUSUAL, unusual[at] + 2 * (at == spike.onset - 1)
+            is_huge = at < spike.crossing and moves[at] > _UNUSUAL
+            return is_huge, at < spike.onset, unusual[at] + 2 * (at == spike.onset - 1)
 
         return [(at, float(unusual[at])) for at in sorted(recent, key=rank, reverse=True)]
 
@@ -120,7 +123,7 @@ class Inquiry:
 
     def _rate_jump(self, spike: Spike) -> int | None:
         rates = self.original.rate
-        recent = range(max(1, self._start), min(spike.onset + 1, len(rates)))
+        recent = range(max(1, self._start), min(spike.crossing + 1, len(rates)))
         return next((at for at in recent if rates[at] > _JUMP * rates[at - 1] > 0), None)
 
     def _is_cured_by_the_old_rate(self, jump: int) -> bool:

@@ -80,10 +80,12 @@ def _serialize(original: Any, tensors: Any, filename: Any, *rest: Any, **named: 
 
 
 def writes_whole() -> bool:
-    """For a subscriber: will this write go to a draft, which then takes the file's place?
+    """For a subscriber: will this file appear all at once?
 
-    Newer versions of safetensors do that out of Python's sight.
+    A link does. And newer versions of safetensors rename a draft, out of Python's sight.
     """
+    if getattr(_native, "is_linking", False):
+        return True
     serializer = getattr(_native, "serializer", None)
     return serializer is not None and _renames(serializer)
 
@@ -168,6 +170,14 @@ def _link(source: Any, target: Any, source_folder: int, target_folder: int) -> N
     _tell("write", _entry(target, target_folder))
 
 
+def _symlink(source: Any, path: Any, folder: int) -> None:
+    _native.is_linking = True
+    try:
+        _tell("write", _entry(path, folder))
+    finally:
+        _native.is_linking = False
+
+
 def _entry(name: Any, folder: int | None) -> Path:
     """The directory entry itself, which may be a link, relative to an open folder if given."""
     path = Path(os.fsdecode(name))
@@ -194,6 +204,6 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "os.chmod": lambda name, mode, folder: _change("change the mode of", name, folder),
     "os.chown": lambda name, *ids: _change("change the owner of", name, ids[-1]),
     "os.mkdir": _mkdir,
-    "os.symlink": lambda source, path, folder: _tell("write", _entry(path, folder)),
+    "os.symlink": _symlink,
     "os.link": _link,
 }

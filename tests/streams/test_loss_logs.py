@@ -1,0 +1,115 @@
+"""A real loss log: what a person sees in its plot comes first, in the log's own time."""
+
+import json
+
+import numpy as np
+import pytest
+from scipy import signal
+
+import trainmem as tm
+
+
+def falling(seed=0, count=2000, noise=lambda rng, count: rng.normal(size=count)):
+    return (
+        2 + 20 / np.sqrt(np.arange(count) + 50) + 0.05 * noise(np.random.default_rng(seed), count)
+    )
+
+
+def written(folder, header, rows, name="log.csv"):
+    (folder / name).write_text("\n".join([header, *(",".join(map(str, row)) for row in rows)]))
+    return folder / name
+
+
+def events(result):
+    return [(event.kind, event.step) for event in result.events]
+
+
+def test_a_spike_leads_with_its_step_and_the_command_that_explains_it(tmp_path):
+    loss = falling()
+    loss[1500:] += 6 * 0.9 ** np.arange(500)
+    result = tm.stream(
+        written(tmp_path, "Step,loss", zip(range(10, 20_001, 10), loss, strict=True)), column="loss"
+    )
+    assert events(result) == [("spike", 15_010)]
+    assert "trainmem measure spike --at 14982 --updates 58" in result.findings[0].detail
+    assert result.to_dict()["events"][0]["peak"] == loss[1500]
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda rng, count: rng.normal(size=count),
+        lambda rng, count: signal.lfilter([1], [1, -0.9], rng.normal(size=count)),
+        lambda rng, count: rng.laplace(size=count) / 2,
+    ],
+)
+def test_a_calm_log_has_no_event_and_no_cycle(noise):
+    results = [tm.stream(falling(seed, 600, noise)) for seed in range(40)]
+    assert sum(len(result.findings) > 3 for result in results) <= 2
+
+
+def test_times_are_in_the_logs_own_steps():
+    values = signal.lfilter([1], [1, -0.99], np.random.default_rng(0).normal(size=200_000))
+    log = {"step": np.arange(0, 200_000, 50), "loss": values[::50]}
+    assert (
+        "about 200 steps, or 3.9 logged values"
+        in tm.stream(log, column="loss", time="step").findings[1].answer
+    )
+
+
+def test_a_cycle_is_named_with_its_period():
+    result = tm.stream(falling() + 0.15 * (np.arange(2000) // 25 % 2))
+    assert result.findings[0].answer == "Yes, with a period of 50 steps."
+
+
+@pytest.mark.parametrize("form", ["csv", "jsonl", "array"])
+def test_a_run_that_diverged(tmp_path, form):
+    loss = [2.3, 2.1, 2.2, 5.5, 1.6e24, *[float("nan")] * 319]
+    rows = [{"step": step, "loss": value} for step, value in enumerate(loss)]
+    (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    written(tmp_path, "step,loss", enumerate(loss))
+    result = (
+        tm.stream(loss) if form == "array" else tm.stream(tmp_path / f"log.{form}", column="loss")
+    )
+    assert events(result) == [("divergence", 4)] and result.findings[0].answer == "Yes, at step 4."
+
+
+def test_a_late_rise_is_not_called_no_trend():
+    loss = 0.3 + 0.01 * np.random.default_rng(0).normal(size=5000)
+    loss[-50:] = np.linspace(0.5, 20, 50)
+    result = tm.stream(loss)
+    assert events(result) == [("rise", 4950)] and "None was found" not in str(result)
+
+
+def test_a_few_floats_are_numbers_unless_called_labels():
+    values = [0.9, 0.7, 0.65, 0.7, 0.6]
+    assert tm.stream(values).to_dict()["kind"] == "numeric"
+    assert tm.stream(values * 20, labels=True).transition_matrix.shape == (4, 4)
+
+
+def test_rows_of_another_metric_are_no_divergence(tmp_path):
+    rows = [
+        (step, "", 0.5) if step % 9 == 0 or step > 295 else (step, value, "")
+        for step, value in enumerate(falling(count=300))
+    ]
+    result = tm.stream(written(tmp_path, "step,train_loss,val_loss", rows), column="train_loss")
+    assert (result.events, result.cautions) == ([], [])
+
+
+def test_a_trainers_checkpoint_and_tensorboards_events_are_read(tmp_path):
+    from torch.utils.tensorboard import SummaryWriter
+
+    loss = falling(count=300)
+    loss[200] = 9
+    history = [{"step": 5 * at + 5, "loss": value} for at, value in enumerate(loss)]
+    with SummaryWriter(tmp_path / "events") as writer:
+        for row in history:
+            writer.add_scalar("train/loss", row["loss"], row["step"])
+            writer.add_scalar("train/rate", 0.1, row["step"])
+    (checkpoint := tmp_path / "checkpoint-1500").mkdir()
+    state = {"log_history": [*history, {"step": 1500, "train_runtime": 3.5}]}
+    (checkpoint / "trainer_state.json").write_text(json.dumps(state))
+    for result in (tm.stream(checkpoint), tm.stream(tmp_path / "events", column="Train/Loss")):
+        assert events(result) == [("spike", 1005)] and result.series.rows == 300
+    with pytest.raises(tm.InputError, match="train/loss, train/rate"):
+        tm.stream(tmp_path / "events")
