@@ -17,11 +17,15 @@ from trainmem.state.values import byte_count
 parser = argparse.ArgumentParser()
 for name, default in {"rows": 2, "tokens": 64, "updates": 12, "rounds": 1}.items():
     parser.add_argument(f"--{name}", type=int, default=default)
+parser.add_argument("--width", type=int, help="a new model of this width, with no download")
 options = parser.parse_args()
 device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-model = (
-    transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").to(device).train()
-)
+if options.width:
+    config = transformers.GPT2Config(n_layer=6, n_embd=options.width, n_head=4)
+    model = transformers.GPT2LMHeadModel(config)
+else:
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+model.to(device).train()
 optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
 
 

@@ -9,13 +9,16 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from trainmem.errors import InputError, TrainmemWarning
 from trainmem.files import check_writable, to_json, write_atomically
 from trainmem.report.page import PAGE_FILE, is_page
+
+if TYPE_CHECKING:
+    from trainmem.report.base import BaseResult
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
 Words = Annotated[
@@ -112,3 +115,8 @@ def write_out(result: Any, folder: Path | None, command: str) -> None:
 @reporting_errors()
 def show(text: str, data: Mapping[str, Any], as_json: bool) -> None:
     typer.echo(to_json(data) if as_json else text)
+
+
+def described(result: "BaseResult", folder: Path) -> tuple[str, dict[str, Any]]:
+    page = folder / PAGE_FILE
+    return f"{result}\n\nReport: {page}", {**result.to_dict(), "report": page}

@@ -7,8 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from trainmem.cli.common import Json, Words, end_cleanly_on_signals, show, working
-from trainmem.cli.run import described
+from trainmem.cli.common import Json, Words, described, end_cleanly_on_signals, show, working
 from trainmem.errors import InputError, check_choice, check_count
 
 QUESTIONS = ("backflow", "attribute", "memory-curve", "impact", "order-cost", "spike")

@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from trainmem.cli.common import Json, check_page, show, working
-from trainmem.cli.demo_audit import demo_audit
+from trainmem.cli.common import Json, check_page, described, show, working
+from trainmem.cli.demos import demo_audit, demo_measure, demo_watch
 from trainmem.report.text import counted
 
 if TYPE_CHECKING:
-    from trainmem.report.base import BaseResult
     from trainmem.results.result import Report
     from trainmem.study.plan import Plan
 
@@ -28,14 +27,25 @@ def demo(
     seeds: Seeds = None,
     as_json: Json = False,
     audit: Annotated[
-        bool, typer.Option("--audit", help="Audit a script whose checkpoint has a fault instead.")
+        bool, typer.Option("--audit", help="Audit a script whose checkpoint has a fault.")
+    ] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Watch that script save and resume.")
+    ] = False,
+    measure: Annotated[
+        bool, typer.Option("--measure", help="Measure what that script remembers.")
     ] = False,
 ) -> None:
-    """Measure the memory of three optimizers on handwritten digits, or show an audit."""
-    if audit:
-        if seeds is not None:
-            raise typer.BadParameter("--seeds does not go with --audit.")
-        return demo_audit(out or Path("runs", "demo-audit"), as_json)
+    """Show audit, watch or measure on a built-in script.
+
+    Without those options, compare the memory of three optimizers on handwritten digits.
+    """
+    asked = {"audit": audit, "watch": watch, "measure": measure}
+    if names := [name for name in asked if asked[name]]:
+        if seeds is not None or names[1:]:
+            raise typer.BadParameter("Give one of --audit, --watch, --measure and --seeds.")
+        shown = {"audit": demo_audit, "watch": demo_watch, "measure": demo_measure}[names[0]]
+        return shown(out or Path("runs", f"demo-{names[0]}"), as_json)
     from trainmem.study.settings import PRESETS
 
     return run(str(PRESETS / "demo.toml"), out=out, seeds=seeds, workers=1, as_json=as_json)
@@ -118,11 +128,6 @@ def _from_here(data: str) -> str:
     from trainmem.zoo.data import BUILT_IN
 
     return data if data in BUILT_IN else str(Path(data).expanduser().absolute())
-
-
-def described(result: "BaseResult", folder: Path) -> tuple[str, dict[str, Any]]:
-    page = folder / "report.html"
-    return f"{result}\n\nReport: {page}", {**result.to_dict(), "report": page}
 
 
 def _dry_run(plan: "Plan", workers: int | None) -> tuple[str, dict[str, Any]]:
