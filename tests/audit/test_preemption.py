@@ -57,7 +57,7 @@ def test_a_real_kill_has_the_outcomes_that_the_audit_gives(tmp_path, way):
 )
 def test_a_default_audit_says_when_the_only_checkpoint_is_at_risk(audit, way, words):
     result = audit("killable.py", way)
-    said = [text for text in result.warnings if "the only checkpoint" in text]
+    said = [text for text in result.notes if "the only checkpoint" in text]
     assert result.passed and [words in text for text in said] == [True] * bool(words)
 
 
@@ -105,3 +105,10 @@ def test_our_own_saves_survive_a_kill_on_two_ranks_and_a_resume_on_one():
     script = [SCRIPTS / "usual_saves.py", "--out", "{dir}", "--fault", "save_state"]
     result = tm.audit_resume([*torchrun(2), *script], [*torchrun(1), *script, "--resume"])
     assert result.restored == "yes", result
+
+
+@pytest.mark.slow
+def test_the_error_of_a_single_rank_is_not_buried_under_its_launchers_report():
+    command = [*torchrun(1), "--no-python", sys.executable, "-c", "raise KeyError('its own')"]
+    with pytest.raises(tm.InputError, match="KeyError: 'its own'"):
+        tm.audit_resume([*command, "{dir}"], [*command, "{dir}"])

@@ -116,3 +116,11 @@ def test_runs_without_a_spike_blame_nothing():
 def test_too_few_updates_are_refused():
     with pytest.raises(tm.InputError, match="at least 8 updates, not 5"):
         tm.spike(*setting(count=5))
+
+
+def test_no_remedy_is_recommended_that_leaves_the_steps_small_for_long():
+    learner, batches, probe = setting()
+    batches[11][0] *= 50
+    result = tm.spike(learner, batches, probe)
+    result.frame.loc[result.frame["branch"] == "reset the first moment", "held_out"] = 0.0
+    assert type(result)(result.frame, result.manifest).recommendation == "skip"

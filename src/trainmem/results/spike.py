@@ -25,6 +25,7 @@ _REMEDIES = (
     ROLL_BACK,
     CLIP,
 )
+_KEEP_THE_SECOND_MOMENT = _REMEDIES[:2]
 _DAMAGE, _WITHOUT = "damage in the ", "without update "
 _ENDING = 3  # readings whose mean is a branch's final loss
 _ALIKE = 0.05  # of the level; remedies that end this close count as equally good
@@ -84,8 +85,20 @@ class SpikeResult(Report):
         """The cheapest remedy that ends as well as any."""
         if self._about["cause"] == "none" or not self._holds:
             return None
-        good = self.summary["final"] <= self.summary["final"].min() + self._margin
-        return str(self.summary.loc[good, "remedy"].iloc[0])
+        table = self.summary
+        if self._stays_slow:
+            table = table[~table["remedy"].isin(_KEEP_THE_SECOND_MOMENT)]
+        good = table["final"] <= table["final"].min() + self._margin
+        return str(table.loc[good, "remedy"].iloc[0])
+
+    @property
+    def _stays_slow(self) -> bool:
+        """Is the second moment still swollen at the end? The window's losses hardly show that."""
+        times, decay = (self._about[name].get("second moment") for name in ("excess", "decay"))
+        if not (times and decay):
+            return False
+        later = self._curves.index[-1] - self._about["culprits"][-1]["update"]
+        return bool(1 + (times - 1) * decay**later > _SWOLLEN)
 
     @cached_property
     def influence(self) -> pd.DataFrame:
@@ -236,17 +249,16 @@ class SpikeResult(Report):
             for row in self.damage.to_dict("records")
         ]
         left = self.damage[self.damage["lasts"] == math.inf].sort_values("final", ascending=False)
-        now = (
-            f" What is left at the end comes from the {left['state'].iloc[0]}." if len(left) else ""
-        )
-        answer = f"Mostly in the {self.damage['state'].iloc[0]}.{now}"
+        answer = f"Mostly in the {(worst := self.damage['state'].iloc[0])}."
+        if len(left) and left["state"].iloc[0] != worst:
+            answer += f" What is left at the end comes from the {left['state'].iloc[0]}."
         return [Finding("Where does the damage live?", answer, "\n".join(lines))]
 
     def _fading(self, moment: str) -> str:
         times, decay = (self._about[name].get(moment) for name in ("excess", "decay"))
         if not times or times < _SWOLLEN:
             return ""
-        text = f"It is {times:.2g} times as large as without the culprit"
+        text = f"Its typical value is {times:,.0f} times that without the culprit"
         if decay:
             updates = math.log(times - 1) / -math.log(decay)
             text += f", and at its decay of {decay:g} is down to twice in {updates:,.0f} updates"
@@ -280,6 +292,10 @@ class SpikeResult(Report):
             f"Of the remedies that end within {self._margin:.2g} of the best, '{best}' is the "
             f"cheapest. It ends at {finals[best]:.3g}, and going on at {finals[AS_IT_IS]:.3g}."
         )
+        if self._stays_slow:
+            detail += (
+                " Those that keep the swollen second moment are ruled out, as they slow training."
+            )
         return Finding("What should I do?", answer, detail)
 
     def cautions(self) -> list[str]:

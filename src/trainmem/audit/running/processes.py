@@ -1,6 +1,7 @@
 """Start a command in a session of its own, and see to it that none of its processes is left."""
 
 import os
+import re
 import signal
 import subprocess
 import time
@@ -15,6 +16,8 @@ from trainmem.script.protocol import PLAN_VARIABLE
 
 _LONGEST_OUTPUT = 2**24  # bytes
 _TAIL = 15  # lines of a failed command's output
+# From here on torchrun reports on itself, at such length that the script's error is out of sight.
+_TORCHRUN_REPORT = re.compile(r"\] failed \(exitcode: -?\d+\)")
 
 
 def spawn(
@@ -81,5 +84,8 @@ def tail(path: Path) -> str:
     if not path.exists():
         return ""
     with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - 4000))
-        return "\n".join(file.read().decode(errors="replace").strip().splitlines()[-_TAIL:])
+        file.seek(max(0, path.stat().st_size - 16_000))
+        text = file.read().decode(errors="replace")
+    if report := _TORCHRUN_REPORT.search(text):
+        text = text[: report.end()]
+    return "\n".join(text[-4000:].strip().splitlines()[-_TAIL:])

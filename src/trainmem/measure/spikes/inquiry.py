@@ -1,5 +1,6 @@
 """Find the updates that cause a spike, where its damage is, and what cures it."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -28,9 +29,15 @@ def held_out(course: Course) -> np.ndarray:
     return course.probe.mean(axis=1)
 
 
-def _size(state: State, keys: list[Key]) -> float:
-    held = tensors([state[key] for key in keys if key in state])
-    return float(sum(gathered(sum(float(local(each).abs().sum()) for each in held))))
+def _times_as_large(damaged: State, clean: State, keys: list[Key]) -> float:
+    """The geometric mean over its values, since a few huge ones would make a plain mean."""
+    ours, theirs = (tensors([state[k] for k in keys if k in clean]) for state in (damaged, clean))
+    total, count = 0.0, 0
+    for one, other in zip(ours, theirs, strict=True):
+        logs = local(one).float().abs().log() - local(other).float().abs().log()
+        total += float(logs.nan_to_num(0, 0, 0).sum())
+        count += int(logs.isfinite().sum())
+    return math.exp(sum(gathered(total)) / max(1, sum(gathered(count))))
 
 
 @dataclass
@@ -178,7 +185,7 @@ class Inquiry:
         parts |= self._parts(damaged)
         for name, keys in parts.items():
             if name in _PARTS:
-                self.excess[name] = _size(damaged, keys) / max(_size(clean, keys), 1e-30)
+                self.excess[name] = _times_as_large(damaged, clean, keys)
             # Without the second moment that divides it, the first would do far more than it did.
             scale = parts.get("second moment", []) if name == "first moment" else []
             state = clean.take_keys([*keys, *scale], source=damaged)

@@ -131,16 +131,16 @@ class Life(BaseResult):
     def _starts(self) -> pd.DataFrame:
         outcomes = {outcome.start: outcome for outcome in self.resumes}
         table = []
-        for start, rows in self._rows.assign(again=self._rows["step"].duplicated()).groupby(
-            "start"
-        ):
-            about, outcome = self._record.starts.get(start, {}), outcomes.get(start)
+        every = self._rows.assign(again=self._rows["step"].duplicated())
+        for start, about in sorted(self._record.starts.items()):
+            rows, outcome = every[every["start"] == start], outcomes.get(start)
+            span = f"{rows['step'].iloc[0]} to {rows['step'].iloc[-1]}" if len(rows) else "none"
             began = datetime.fromtimestamp(about["time"]).isoformat(" ") if "time" in about else ""
             lost = dict.fromkeys(loss["carrier"] for loss in outcome.lost) if outcome else ()
             table.append(
                 {
                     **{"start": start, "began": began, "ranks": about.get("ranks", 1)},
-                    "updates": f"{rows['step'].iloc[0]} to {rows['step'].iloc[-1]}",
+                    "updates": span,
                     "done twice": int(rows["again"].sum()),
                     "saves": sum(key.start == start for key in self.saves),
                     **{"restored": outcome.restored if outcome else "", "lost": ", ".join(lost)},
