@@ -5,6 +5,7 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from trainmem.zoo import data as zoo
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+LAUNCHER, DDP = r"torchrun --nproc-per-node (\d)", SCRIPTS / "usual_saves.py"
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -28,11 +30,15 @@ def blocks(page, language):
 
 
 def having(language):
-    """A page that audits starts many processes, so it is among the slow tests."""
+    """A page that runs a script starts many processes, so it is among the slow tests."""
 
     def marks(page):
         text = "".join(blocks(page, language))
-        return [pytest.mark.slow] if re.search(r"audit|assert_resumes", text) else []
+        return (
+            [pytest.mark.slow]
+            if re.search(r"audit|assert_resumes|trainmem (measure|watch)", text)
+            else []
+        )
 
     pages = [pytest.param(p, id=p.name, marks=marks(p)) for p in PAGES if blocks(p, language)]
     return pytest.mark.parametrize("page", pages)
@@ -42,7 +48,7 @@ def having(language):
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    shutil.copy(ROOT / "examples/scripts/resumable.py", "train.py")
+    shutil.copy(ROOT / "examples/scripts/transformer.py", "train.py")
 
 
 @having("python")
@@ -70,7 +76,7 @@ def readers_files(monkeypatch):
     Path("study.toml").write_text(blocks(ROOT / "docs/studies.md", "toml")[0])
     rng = np.random.default_rng(0)
     log = {"run": np.repeat([1, 2], 200), "step": range(400), "domain": rng.choice(["a", "b"], 400)}
-    pd.DataFrame(log).to_csv("log.csv", index=False)
+    pd.DataFrame(log | {"loss": rng.normal(3, 0.1, 400)}).to_csv("log.csv", index=False)
     x, y = rng.integers(256, size=(220, 3, 32, 32), dtype=np.uint8), np.arange(220) % 2
     images = zoo.Data(x[:200], y[:200], x[200:], y[200:])
     np.savez("cifar100-subset.npz", **images._asdict())
@@ -85,10 +91,12 @@ def readers_files(monkeypatch):
 def test_commands_run(page, readers_files):
     for line in "".join(blocks(page, "sh")).splitlines():
         # The same launcher, but with its rendezvous off the network.
-        line = line.replace("torchrun --nproc-per-node 2", " ".join(map(str, torchrun(2))))
-        line = line.replace("ddp.py", str(SCRIPTS / "ranked.py"))
+        line = re.sub(LAUNCHER, lambda found: " ".join(map(str, torchrun(found[1]))), line)
+        line = line.replace("ddp.py --out {dir}", f"{DDP} --out {{dir}} --fault dcp")
         program, *words = shlex.split(line, comments=True)
-        if program == "trainmem":
+        if words[0:1] == ["watch"]:  # which takes the place of its process
+            subprocess.run([program, *words], check=True)
+        elif program == "trainmem":
             result = studies.trainmem(*words)
             assert result.exit_code == 0 and result.stdout, result.stderr
         else:  # these install the project or run these tests

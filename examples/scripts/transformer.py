@@ -48,8 +48,9 @@ for update in range(done + 1, len(text) + 1):
     scaler.update()
     optimizer.zero_grad()
     scheduler.step()
-    if update == 40:
+    if update in (20, 40):
         state = {name: part.state_dict() for name, part in parts.items()}
         args.out.mkdir(parents=True, exist_ok=True)
         state |= {"rng": generators.get_rng_state(), "update": update}
-        torch.save(state, args.out / "last.pt")
+        torch.save(state, args.out / "draft")
+        (args.out / "draft").replace(args.out / "last.pt")
