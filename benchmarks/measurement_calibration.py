@@ -1,4 +1,4 @@
-"""Coverage and false alarms of what measurements print: the table in docs/reading-a-result.md.
+"""Coverage and false alarms of what measurements print: the table in docs/methods.md.
 
 Each case measures one large pool of repeats or seeds on the digits. Small runs are drawn from the
 pool with replacement, and the truth is the pool's own figure. The pools are kept in the folder

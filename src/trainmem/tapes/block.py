@@ -1,5 +1,6 @@
 """`tm.capture`: record the updates of any training that runs inside a `with` block."""
 
+import traceback
 from typing import Any
 
 from trainmem.engines.learner import Learner
@@ -38,6 +39,7 @@ class Capture:
         session.detach()
         if error is not None and not isinstance(error, _Enough):
             return False
+        traceback.clear_frames(trace)  # or an older torch's `checkpoint` keeps its hooks on
         if session.error:
             raise session.error
         session.end_of_script()

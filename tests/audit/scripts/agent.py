@@ -58,7 +58,7 @@ def run(file, faults, resume):
     world, memory, picks = Corridor(), Ring(), np.random.default_rng(5)
     centred, swap = make_scaler()
     if "noisy" in faults:
-        jitter = torch.Generator().manual_seed(int.from_bytes(os.urandom(4)))
+        jitter = torch.Generator().manual_seed(int.from_bytes(os.urandom(4), "big"))
         for weight in q.parameters():
             weight.register_hook(lambda g: g * (1 + 1e-6 * torch.randn(g.shape, generator=jitter)))
     start = 0

@@ -88,7 +88,7 @@ def _excursions(values: np.ndarray) -> list[tuple[int, int, float]]:
         medians[np.maximum(np.arange(count) - 2, 0)], medians[np.maximum(np.arange(count) - 1, 0)]
     )
     spreads = np.quantile(np.abs(blocks - levels[:, None]), 0.75, axis=1) / 1.15
-    scatter = ndimage.median_filter(spreads, _NEAR, mode="mirror")
+    scatter = _local_median(spreads, _NEAR)
     scatter = np.maximum(scatter, 1e-3 * np.abs(levels))
     high = np.flatnonzero((blocks > (levels + _HIGH * scatter)[:, None]).ravel()[: len(values)])
     found, end = [], size
@@ -102,6 +102,12 @@ def _excursions(values: np.ndarray) -> list[tuple[int, int, float]]:
             end = _back(values, int(index), limit)
             found.append((start, end, level))
     return found
+
+
+def _local_median(values: np.ndarray, width: int) -> np.ndarray:
+    """Padded here, since SciPy 1.15 is wrong for a filter that is wider than its input."""
+    half = width // 2
+    return np.asarray(ndimage.median_filter(np.pad(values, half, "reflect"), width)[half:-half])
 
 
 def _back(values: np.ndarray, start: int, limit: float) -> int:
@@ -121,7 +127,7 @@ def find_cycle(values: np.ndarray) -> Cycle | None:
     steps = np.clip(steps, *np.quantile(steps, [0.002, 0.998]))
     power = np.abs(np.fft.rfft((steps - steps.mean()) * np.hanning(len(steps)))) ** 2
     # A neighbourhood that is wide on one side only would misjudge a spectrum that slopes.
-    usual = ndimage.median_filter(power, 41, mode="mirror") / math.log(2)
+    usual = _local_median(power, 41) / math.log(2)
     lines = np.flatnonzero(
         power > 2 * math.log(len(power) / _FALSE_CYCLE) * np.maximum(usual, 1e-9 * power.max())
     )
