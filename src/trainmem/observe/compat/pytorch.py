@@ -1,6 +1,7 @@
 """The private names of torch that the observer depends on."""
 
 import sys
+import traceback
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -157,9 +158,15 @@ def without_mode(mode: Any) -> Iterator[None]:
 
 
 def is_checkpointed() -> bool:
-    """Is the caller inside `torch.utils.checkpoint`? Older versions of torch cannot tell."""
+    """Is the caller inside `torch.utils.checkpoint`?"""
     top = getattr(_native._autograd, "_top_saved_tensors_default_hooks", None)
-    hooks = top and top(True)
+    if top is None:  # in older versions only the stack shows it, by the non-reentrant generator
+        calls = (frame for frame, _ in traceback.walk_stack(None))
+        own = (
+            frame for frame in calls if frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+        )
+        return any("gen" in frame.f_locals for frame in own)
+    hooks = top(True)
     return getattr(hooks and hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
