@@ -113,3 +113,9 @@ def test_a_trainers_checkpoint_and_tensorboards_events_are_read(tmp_path):
         assert events(result) == [("spike", 1005)] and result.series.rows == 300
     with pytest.raises(tm.InputError, match="train/loss, train/rate"):
         tm.stream(tmp_path / "events")
+
+
+def test_steps_that_cannot_be_read_are_not_passed_over_in_silence():
+    log = {"step": [f"{step:,}" for step in range(0, 3000, 10)], "loss": falling(count=300)}
+    (caution,) = tm.stream(log, column="loss").cautions
+    assert "a step here is a row" in caution

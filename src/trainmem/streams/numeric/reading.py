@@ -65,6 +65,11 @@ def series_from(
     pieces = np.split(rows[order], np.flatnonzero(np.diff(runs[order])) + 1)
     pieces = [piece for piece in pieces if known[piece].any()]
     clock = _clock(table.columns[time] if time else steps, pieces[:MOST_RUNS])
+    if clock is None and steps is not None:
+        cautions.append(
+            f"The column {table.roles.unnamed_time!r} does not hold plain numbers that only rise, "
+            "so a step here is a row, counted from 0. Pass it as --time to sort by it."
+        )
     moments, events = [], []
     for number, piece in enumerate(pieces[:MOST_RUNS]):
         own = np.arange(len(piece)) if clock is None else clock[piece]
