@@ -17,8 +17,12 @@ _EVENTS = "*tfevents*"
 
 def is_trainers(path: Path) -> bool:
     if path.is_dir():
-        return (path / TRAINER_STATE).is_file() or any(path.rglob(_EVENTS))
+        return (path / TRAINER_STATE).is_file() or bool(_runs_in(path))
     return path.name == TRAINER_STATE or path.match(_EVENTS)
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    return sorted({file.parent for depth in ("", "*/") for file in folder.glob(depth + _EVENTS)})
 
 
 def read_trainers(path: Path, asked: Roles) -> Table:
@@ -34,7 +38,7 @@ def read_trainers(path: Path, asked: Roles) -> Table:
 
 
 def _read_events(path: Path, roles: Roles) -> Table:
-    folders = sorted({file.parent for file in path.rglob(_EVENTS)}) if path.is_dir() else [path]
+    folders = _runs_in(path) if path.is_dir() else [path]
     if len(folders) > 1:
         raise InputError(f"{path} holds several runs; name one of {first_few(folders, 4)}.")
     reader = require("tensorboard.backend.event_processing.event_accumulator", "tensorboard")
