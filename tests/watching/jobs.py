@@ -26,7 +26,8 @@ class Batches:
     def __next__(self):
         self.position += 1
         seed = self.position + 1000 * int(os.environ.get("RANK", 0))
-        return torch.randn(8, 6, generator=torch.Generator().manual_seed(seed))
+        # Uniform draws have the same bits on every CPU, which a stored record relies on.
+        return torch.rand(8, 6, generator=torch.Generator().manual_seed(seed)) - 0.5
 
 
 def store(folder, words, step, state):

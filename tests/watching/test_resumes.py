@@ -11,7 +11,7 @@ from watching.jobs import run, train
 import trainmem as tm
 from trainmem.records.watching.life import Life
 
-FIXTURE = Path(__file__).with_name("record-1")
+FIXTURE = Path(__file__).with_name("job-1")
 
 
 def resumes(folder):
@@ -90,8 +90,9 @@ def test_the_record_holds_no_text_of_the_script_or_its_environment(tmp_path, mon
 
 
 def test_a_record_of_format_1_opens_and_goes_on(tmp_path):
-    shutil.copytree(FIXTURE, tmp_path / "record")
+    """The checkpoint is stored too, so these resumes are compared with the stored fingerprint."""
+    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
     assert resumes(tmp_path) == [("no", {"rng"})]
-    run(tmp_path, until=4)
     run(tmp_path, resume=4, until=5)
-    assert resumes(tmp_path) == [("no", {"rng"}), ("yes", set())]
+    run(tmp_path, "schedule", resume=4, until=5)
+    assert resumes(tmp_path) == [("no", {"rng"}), ("yes", set()), ("no", {"schedule"})]
