@@ -1,14 +1,17 @@
 """The observer by itself, attached within this process."""
 
+import itertools
 import random
 import subprocess
 import sys
 import threading
+from collections import OrderedDict, deque
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from watching.jobs import apart
 
 from trainmem.observe.discovery.live import surveyed
 from trainmem.observe.fingerprint import changed, fingerprint
@@ -139,3 +142,34 @@ def test_a_fingerprint_names_what_changed():
     paths = {key.path for key in changed(before, fingerprint(live))}
     assert paths >= {"counters['epoch']", "optimizer.param_groups[0].lr", "model.bias"}
     assert not paths & {"counters['best']", "model.weight"}
+
+
+def paths_beside_a_monitor():
+    named, numbered, ordered = {}, {"rows": [{}]}, OrderedDict()
+    recent, seen, objects = deque(maxlen=200), set(), {}
+    is_done = threading.Event()
+
+    def monitor():
+        for tick in itertools.takewhile(lambda _: not is_done.is_set(), itertools.count()):
+            named.pop(f"key {tick - 100}", None)
+            named[f"key {tick}"] = tick
+            for table, value in ((numbered["rows"][0], [tick]), (ordered, 1.0), (objects, is_done)):
+                table.pop(tick - 100, None)
+                table[tick] = value
+            recent.append(tick)
+            seen.symmetric_difference_update({tick % 300})
+
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    (thread := threading.Thread(target=monitor)).start()
+    try:
+        paths = [{key.path for key in fingerprint(surveyed())} for _ in range(5)]
+    finally:
+        is_done.set()
+        thread.join()
+        sys.setswitchinterval(usual)
+    return paths[-1]
+
+
+def test_another_thread_may_change_the_scripts_containers_meanwhile():
+    assert apart(paths_beside_a_monitor) >= {"numbered['rows']", "ordered", "recent", "seen"}

@@ -42,7 +42,8 @@ def leaves(value: Any) -> Iterator[Any]:
     if type(value) in _USUAL_LEAVES or not isinstance(value, _CONTAINERS):
         yield value
         return
-    for item in value if isinstance(value, SEQUENCES) else value.values():
+    # Listed in one call, since another thread may be changing it.
+    for item in list(value if isinstance(value, SEQUENCES) else value.values()):
         if type(item) in _USUAL_LEAVES:
             yield item
         else:

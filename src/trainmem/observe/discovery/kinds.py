@@ -1,7 +1,8 @@
 """What kind of state an object is. Kinds go by type, and never by name."""
 
 from collections import deque
-from itertools import islice
+from collections.abc import Iterable
+from itertools import chain, islice
 from pathlib import PurePath
 from typing import Any, Literal, cast
 
@@ -46,10 +47,10 @@ def is_plain(value: Any) -> bool:
         kind = type(item)
         if issubclass(kind, dict) and kind.__module__ in ("builtins", "collections"):
             budget -= len(item)
-            pending += [*islice(item, MOST_LEAVES), *islice(item.values(), MOST_LEAVES)]
+            pending += first_of(item, MOST_LEAVES) + first_of(item.values(), MOST_LEAVES)
         elif kind in _CONTAINERS or (issubclass(kind, tuple) and kind.__module__ == "__main__"):
             budget -= len(item)
-            pending += islice(item, MOST_LEAVES)
+            pending += first_of(item, MOST_LEAVES)
         elif not (_is_array(kind) or is_scalar(kind)):
             return False
         elif issubclass(kind, Tensor) and not (has_data(item) or local(item).is_meta):
@@ -57,6 +58,29 @@ def is_plain(value: Any) -> bool:
         if budget < 0:
             return False
     return True
+
+
+def first_of(container: Iterable[Any], count: int) -> list[Any]:
+    """With `chain`, one call both starts and ends the iteration, so no other thread cuts in."""
+    return list(islice(chain(container), count))
+
+
+def held_still(value: Any) -> Any:
+    """A plain value in new containers, since another thread may be changing the script's own.
+
+    Each is copied in one call, during which no other thread runs. The leaves are shared.
+    """
+    kind = type(value)
+    if issubclass(kind, dict):
+        entries = value.copy()
+        for key, item in list(entries.items()):
+            entries[key] = held_still(item)
+        return entries
+    if kind is deque:
+        return deque(map(held_still, list(value)), value.maxlen)
+    if kind in (list, tuple):
+        return kind(map(held_still, list(value)))
+    return value.copy() if kind is set else value
 
 
 def _is_array(kind: type) -> bool:
@@ -72,5 +96,6 @@ def _is_record(value: Any) -> bool:
     """A dict of named entries, such as {"step": 3, "best": 0.1}, is taken entry by entry."""
     if not isinstance(value, dict) or not 0 < len(value) <= MOST_ENTRIES:
         return False
-    named = all(isinstance(key, str) for key in value)
-    return named and not all(isinstance(item, Tensor) for item in value.values())
+    entries = value.copy()  # which no other thread changes
+    named = all(isinstance(key, str) for key in entries)
+    return named and not all(isinstance(item, Tensor) for item in entries.values())

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainmem.observe.discovery.access_paths import MISSING, AccessPath, Scope
 from trainmem.observe.discovery.iterators import is_iterator, upcoming
-from trainmem.observe.discovery.kinds import Kind, is_plain, kind_of
+from trainmem.observe.discovery.kinds import Kind, held_still, is_plain, kind_of
 from trainmem.observe.discovery.layout import Layout, named_parameters, survey
 from trainmem.observe.discovery.links import LinkAdapter, LooseParameters, SharedState
 from trainmem.observe.discovery.walk import Entry, Walk
@@ -119,11 +119,12 @@ class Live:
     def aliases(self, path: str) -> list[Any]:
         """What each access path of a variable leads to here. In the reference it is one object."""
         values = map(self._value_at, self.variables[path].access_paths)
-        return [value for value in values if value is not MISSING and is_plain(value)]
+        return [value for value in values if value is not MISSING]
 
     def _value_at(self, access_path: AccessPath) -> Any:
         value = self.scope.get(access_path)
-        return upcoming(value) if is_iterator(value) else value
+        value = upcoming(value) if is_iterator(value) else value
+        return held_still(value) if is_plain(value) else MISSING
 
     def has(self, owner: str) -> bool:
         """Does this process have a counterpart? A variable not yet bound is never read."""

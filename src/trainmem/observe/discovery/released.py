@@ -45,6 +45,6 @@ def _inside(value: Any, steps: AccessPath, depth: int) -> Iterator[tuple[AccessP
     if isinstance(value, Tensor):
         yield steps, value
     elif depth and type(value) in (list, tuple, dict):
-        for key, item in value.items() if type(value) is dict else enumerate(value):
+        for key, item in list(value.items() if type(value) is dict else enumerate(value)):
             if type(key) in (int, str):
                 yield from _inside(item, (*steps, ("item", key)), depth - 1)

@@ -6,7 +6,6 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 from types import FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -26,7 +25,7 @@ from trainmem.observe.discovery.access_paths import (
 )
 from trainmem.observe.discovery.frames import is_local, module_of
 from trainmem.observe.discovery.iterators import is_iterator
-from trainmem.observe.discovery.kinds import Kind, is_plain, is_scalar, kind_of
+from trainmem.observe.discovery.kinds import Kind, first_of, is_plain, is_scalar, kind_of
 from trainmem.observe.frameworks import is_trainer_callback, package
 from trainmem.state.in_place import address
 
@@ -160,13 +159,14 @@ def _children(value: Any, kind: Kind | None, scope: Scope) -> Iterator[tuple[Acc
 def _steps(value: Any, scope: Scope) -> list[tuple[Step, Any]]:
     kind = type(value)
     if issubclass(kind, dict):
-        entries = islice(dict.items(value), limits.MOST_ENTRIES)
+        entries = first_of(dict.items(value), limits.MOST_ENTRIES)
         return [
             (("item", key) if _is_name(key) else ("entry", at), item)
             for at, (key, item) in enumerate(entries)
         ]
     if issubclass(kind, list | tuple) or kind is deque:
-        return [(("item", at), item) for at, item in enumerate(islice(value, limits.MOST_ENTRIES))]
+        items = first_of(value, limits.MOST_ENTRIES)
+        return [(("item", at), item) for at, item in enumerate(items)]
     if kind is GeneratorType:
         return _variable_steps(value) if _is_users_code(value, scope) else []
     if kind is FunctionType:
