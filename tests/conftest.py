@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,13 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+TEST_MODULES = set()
+
+
+def pytest_itemcollected(item):
+    TEST_MODULES.add(item.module.__name__)
 
 
 def pytest_collection_finish():
@@ -30,3 +38,10 @@ def shared():
     if not folder.is_dir():
         pytest.skip("the reference material in ../shared is absent")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def other_tests_out_of_sight(request, monkeypatch):
+    """An observer in this process would take every collected test file for the user's code."""
+    for name in TEST_MODULES - {request.module.__name__}:
+        monkeypatch.delitem(sys.modules, name)
