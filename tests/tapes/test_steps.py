@@ -3,6 +3,7 @@
 import pytest
 import torch
 from tapes.steps import STYLES, started, values
+from watching.jobs import apart
 
 import trainmem as tm
 
@@ -39,7 +40,7 @@ def test_the_replay_follows_the_script_from_a_changed_state(name):
         step(update)
     expected = values(holders)
 
-    holders, optimizer, run = captured(name)
+    holders, optimizer, run = apart(captured, name)
     assert (run.faithful, len(run.updates)) == ("yes", COUNT), run.reason
     assert "bit for bit" in run.reason and same(values(holders), at_the_start)
     shrink(optimizer)
@@ -50,7 +51,7 @@ def test_the_replay_follows_the_script_from_a_changed_state(name):
 
 @pytest.mark.parametrize("name", STYLES)
 def test_every_style_can_be_measured(name):
-    holders, _, run = captured(name)
+    holders, _, run = apart(captured, name)
     before = values(holders)
 
     def histories(rng):
