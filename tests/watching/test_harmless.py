@@ -3,7 +3,9 @@
 import gc
 import inspect
 import shutil
+import sys
 import tracemalloc
+from itertools import pairwise
 
 import pytest
 import torch
@@ -122,11 +124,13 @@ def test_memory_stays_flat_and_a_state_dict_at_every_update_is_no_save(tmp_path)
             optimizer.state_dict()
             if update == 50:
                 tracemalloc.start()
-            if update in (100, 500):
+            if update % 100 == 0:
+                sys._clear_type_cache()  # which keeps up to 4,096 names of attributes alive
                 gc.collect()
                 sizes.append(tracemalloc.get_traced_memory()[0])
 
     apart(job)
     tracemalloc.stop()
-    assert sizes[1] - sizes[0] < 400 * 24  # less than one number for each update
+    # A leak grows in every stretch, and a cache in some. This is less than one number an update.
+    assert min(later - size for size, later in pairwise(sizes)) < 100 * 24
     assert len(list((tmp_path / "record" / "saves").glob("*-save.json"))) == 1
