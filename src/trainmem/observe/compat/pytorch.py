@@ -37,7 +37,7 @@ def is_traced() -> bool:
     """Under `jit.trace`, `export` or `vmap` a tensor is a stand-in without data of its own."""
     return (
         bool(_native._get_tracing_state())
-        or _native._are_functorch_transforms_active()
+        or is_in_functional_transform()
         or torch.compiler.is_compiling()
         or is_capturing()
     )
@@ -188,3 +188,8 @@ def eager() -> AbstractContextManager[Any]:
     if "torch._dynamo" not in sys.modules:
         return nullcontext()
     return torch.compiler.set_stance("force_eager")
+
+
+def is_in_functional_transform() -> bool:
+    """There a module's tensors are stand-ins, which have no storage."""
+    return bool(_native._are_functorch_transforms_active())

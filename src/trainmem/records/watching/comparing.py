@@ -95,8 +95,7 @@ class _Comparison:
         same_batch = batches[0] == batches[1] if self._at_pass and all(batches) else None
         has_lost_rng = self._generators(same_batch)
         self._data(same_batch, has_lost_rng)
-        differing = (saved for saved, now in self._pairs("plain") if now and now.sums != saved.sums)
-        self._verdict.apart += [saved.path for saved in differing if saved.has_moved]
+        self._plain_values()
 
     def of_another_layout(self, ranks: int) -> None:
         sharded = {*self._saved.sharded, *self._resume.view.sharded}
@@ -154,8 +153,31 @@ class _Comparison:
                 if saved.has_moved and saved.carrier != WIRING:
                     self._verdict.open.append(f"{saved.path}, which the resume does not have")
             elif names := _differing(saved, now):
-                path = f"{saved.path}.{names[0]}".rstrip(".") if len(names) == 1 else saved.path
-                self._verdict.lost.append((saved.carrier, path))
+                self._note_difference(saved, names)
+
+    def _note_difference(self, saved: Part, names: list[str]) -> None:
+        if saved.carrier == "average" and not saved.has_moved:
+            # It may be a reference model that the loss reads, or a copy that nothing reads.
+            self._verdict.open.append(
+                f"the effect of {saved.path}, a fixed copy of the weights that now has other values"
+            )
+        else:
+            path = f"{saved.path}.{names[0]}".rstrip(".") if len(names) == 1 else saved.path
+            self._verdict.lost.append((saved.carrier, path))
+
+    def _plain_values(self) -> None:
+        """Local variables that are constant or not yet bound differ in every resume."""
+        moved, settings = [], []
+        for saved, now in self._pairs("plain"):
+            if now and now.sums == saved.sums:
+                continue
+            if saved.has_moved:
+                moved += [saved.path] if now or _is_attribute(saved) else []
+            elif now and saved.carrier == "schedule":
+                self._verdict.lost.append(("schedule", saved.path))
+            elif now and saved.type_name in ("int", "float") and _is_attribute(saved):
+                settings.append(saved.path)
+        self._verdict.apart += moved + settings
 
     def _generators(self, same_batch: bool | None) -> bool:
         """Returns whether one is lost."""
@@ -248,6 +270,11 @@ def _counterpart(saved: Part, among: View, now: View) -> Part | None:
     return theirs[0] if is_object and len(ours) == len(theirs) == 1 else None
 
 
+def _is_attribute(part: Part) -> bool:
+    owner, _, name = part.path.rpartition(".")
+    return bool(owner) and name.isidentifier()
+
+
 def _settled(part: Part, unsettled: list[str]) -> Part:
     left_out = set(unsettled)
     return replace(part, sums={name: v for name, v in part.sums.items() if name not in left_out})
@@ -257,12 +284,13 @@ def _differing(saved: Part, now: Part | None) -> list[str]:
     sums = now.sums if now else {}
     if sums.keys().isdisjoint(saved.sums) and list(sums.values()) == list(saved.sums.values()):
         return []  # the same values under other names
-    if saved.carrier == "average" and not saved.has_moved:
-        return []  # such as a frozen reference, which is loaded from elsewhere
     # A load may add a field to a parameter group, or a scheduler may set one only later.
     may_lack = saved.carrier == "schedule"
-    return [
+    changed = [
         name
         for name, value in saved.sums.items()
         if sums.get(name, value if may_lack else None) != value
     ]
+    # Ties and shared tensors have a name only where they exist.
+    new = [name for name in sums if name not in saved.sums] if saved.carrier == WIRING else []
+    return changed + new

@@ -13,6 +13,7 @@ from torch import nn
 
 from trainmem.observe.compat.compiling import UncompiledPatches
 from trainmem.observe.compat.fsdp import as_sharded
+from trainmem.observe.compat.pytorch import is_in_functional_transform
 from trainmem.observe.discovery.live import Live, surveyed
 from trainmem.observe.listener import Listener
 from trainmem.observe.observer import Observer
@@ -60,6 +61,7 @@ class Watch(Listener):
         self._start = 0
         self._first_step = 0  # updates before this process
         self._passes = 0  # backward, since the last step
+        self._is_accumulating = False  # a backward pass came after the last step of any optimizer
         self._untold: Store | None = None
 
     def attach(self) -> None:
@@ -124,6 +126,8 @@ class Watch(Listener):
         is_over = [self.observer.thread.finished]
 
         def look() -> None:
+            if is_in_functional_transform():
+                raise NotImplementedError("a model under torch.func can be audited, not watched")
             if module is None or any(weight.requires_grad for weight in module.parameters()):
                 is_over[0] = module is None or module.training
                 if is_over[0] or not self._has_viewed:
@@ -149,7 +153,7 @@ class Watch(Listener):
     def _view(self, inputs: Any = ()) -> tuple[Live, View]:
         live = surveyed(inputs)
         viewer = Viewer(
-            live, self._sampler.averages, accumulating=self._passes > 0 or not self._saves
+            live, self._sampler.averages, accumulating=self._is_accumulating or not self._saves
         )
         self._sampler.follow(live, viewer.is_broadcast)
         self._sampler.look_at_generators()
@@ -161,6 +165,7 @@ class Watch(Listener):
     def before_backward(self, loss: Any) -> None:
         self._end_wait()
         self._passes += 1
+        self._is_accumulating = True
 
     def on_start(self, record: UpdateRecord) -> None:
         self._end_wait()
@@ -178,6 +183,7 @@ class Watch(Listener):
 
     def on_step(self, optimizer: Any, begins_update: bool) -> None:
         self._end_wait()
+        self._is_accumulating = False
         if not begins_update:
             return
         self._passes = 0
@@ -215,7 +221,11 @@ class Watch(Listener):
             self._fresh = {part.path: part.fresh for part in parts if part.fresh}
             self._sampler.drawn |= {p.path for p in parts if p.role == "generator" and p.has_moved}
         elif verdict.has_moments:
-            self._first_step = _steps_before(optimizer)
+            # Some optimizers have state from the start, as Adagrad does.
+            steps = _steps_before(optimizer)
+            verdict.has_moments = self._has_loaded and steps != 0
+            if verdict.has_moments and steps:
+                self._first_step = steps
         if verdict.has_moments or store.saves() or store.of_rank(0).saves():
             store.keep_verdict(self._start, verdict)
             self._untold = store
@@ -298,7 +308,8 @@ def _settings(live: Live) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if len(repr(value)) <= 200}
 
 
-def _steps_before(optimizer: Any) -> int:
-    """By the optimizer's own count, for a resume from a save that was not watched."""
+def _steps_before(optimizer: Any) -> int | None:
+    """By the optimizer's own count, if any, for a resume from a save that was not watched."""
     slots: Any = next(iter(getattr(optimizer, "state", {}).values()), {})
-    return max(0, int(slots.get("step", 0)) - 1) if isinstance(slots, dict) else 0
+    counts = isinstance(slots, dict) and "step" in slots
+    return max(0, int(slots["step"]) - 1) if counts else None

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Collection, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from trainmem.observe import frameworks
 from trainmem.observe.compat.pytorch import SCHEDULER_NOTES, unsaved_buffers
 from trainmem.observe.discovery.access_paths import AccessPath, label
 from trainmem.observe.discovery.frames import is_local
+from trainmem.observe.discovery.kinds import kind_of
 from trainmem.observe.discovery.live import Live
 from trainmem.observe.discovery.walk import Entry
 from trainmem.records.grouping import sample
@@ -24,7 +26,6 @@ from trainmem.state.inventory import is_data_source
 from trainmem.state.optimizers import held_parameters, with_modes
 from trainmem.state.ranks import rank_and_count
 from trainmem.state.values import map_leaves
-from trainmem.state.wiring import STRAY
 
 _MOST_LABELS = 8
 _MOST_PLAIN = 500  # variables, the script's own first
@@ -40,8 +41,7 @@ class Viewer:
         self._entries = {entry.path: entry for entry in live.layout.entries}
         self._optimizers = live.of_kind("optimizer")
         self._modules = live.of_kind("module")
-        held = {id(p) for each in self._optimizers.values() for p in held_parameters(each)}
-        self._trained = {name for name, weight in live.parameters.items() if id(weight) in held}
+        self._trained = _trained(live)
         self._unsaved = {
             (owner, name)
             for owner, module in self._modules.items()
@@ -83,7 +83,7 @@ class Viewer:
             )
             for one, later in pairwise(held)
         ]
-        return [name == STRAY for name in value], steps_back
+        return [weight is None for weight in held], steps_back  # None if no module has it
 
     @cached_property
     def _places(self) -> list[dict[int, int]]:
@@ -142,6 +142,8 @@ class Viewer:
             or isinstance(value, str | bytes)
         ):
             return None
+        if any(map(self._is_in_schedule, entry.access_paths)):
+            return "schedule", "plain"
         parents = [path[:-1] for path in entry.access_paths if len(path) > 2]
         if type(value) is int and not self._beside_averages.isdisjoint(parents):
             return "average", "state"  # its count of updates, on which the decay depends
@@ -154,6 +156,17 @@ class Viewer:
             modules = [path[0].partition(":")[0] for path in entry.access_paths]
         self._plain += (is_own := any(map(is_local, modules)))
         return ("other", "plain") if is_own and self._plain <= _MOST_PLAIN else None
+
+    def _is_in_schedule(self, path: AccessPath) -> bool:
+        """Held by a scheduler's function, as in `lr_lambdas[0].total`. No `state_dict` has it."""
+        get = self._live.scope.get
+        if path[-1][0] == "item":  # one of a partial's keywords, or of a list of milestones
+            path = path[:-1]
+        return (
+            len(path) > 4
+            and isinstance(get(path[:-1]), FunctionType | partial)
+            and kind_of(get(path[:-3])) == "scheduler"
+        )
 
     @cached_property
     def _beside_averages(self) -> set[AccessPath]:
@@ -182,6 +195,18 @@ class Viewer:
         if partitions or any(map(has_sharded_weights, self._modules.values())):
             return ["weights", "optimizer", "average", WIRING]
         return ["optimizer", WIRING] if distributing(optimizers) else []
+
+
+def _trained(live: Live) -> set[str]:
+    """Also weights that a load may have put in the place of those that an optimizer still holds."""
+    held = {id(p): p for each in live.of_kind("optimizer").values() for p in held_parameters(each)}
+    in_modules = set(map(id, live.parameters.values()))
+    stray_shapes = {weight.shape for identity, weight in held.items() if identity not in in_modules}
+    return {
+        name
+        for name, weight in live.parameters.items()
+        if id(weight) in held or (weight.requires_grad and weight.shape in stray_shapes)
+    }
 
 
 def weights_checksum(view: View) -> str:

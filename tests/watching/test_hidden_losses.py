@@ -1,0 +1,222 @@
+"""Resumes whose saved values all come back, though the training after them is another."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from watching.jobs import apart, watched
+
+from trainmem.records.watching.life import Life
+
+WIDTH = 96  # so that a weight is too large for a sample of it to be the whole
+
+
+class Job:
+    saved = ("model", "optimizer")
+
+    def __init__(self, is_faulty):
+        torch.manual_seed(0)
+        self.is_faulty = is_faulty
+        self.model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH))
+        self.build()
+
+    def build(self):
+        self.optimizer = torch.optim.Adam(self.model.parameters())
+
+    def loss(self, x):
+        return self.model(x).square().mean()
+
+    def update(self, x):
+        self.optimizer.zero_grad()
+        self.loss(x).backward()
+        self.optimizer.step()
+
+    def state(self):
+        return {name: getattr(self, name).state_dict() for name in self.saved}
+
+    def load(self, state):
+        for name in self.saved:
+            getattr(self, name).load_state_dict(state[name])
+
+
+class Assigned(Job):
+    def load(self, state):
+        self.model.load_state_dict(state["model"], assign=self.is_faulty)
+        self.optimizer.load_state_dict(state["optimizer"])
+
+
+class Rebuilt(Job):
+    def load(self, state):
+        if self.is_faulty:
+            self.model = copy.deepcopy(self.model)
+        super().load(state)
+
+
+class Twins(Job):
+    """Each keeps its spent gradients until its next pass."""
+
+    def build(self):
+        super().build()
+        self.twin = copy.deepcopy(self.model)
+        self.twin_optimizer = torch.optim.Adam(self.twin.parameters())
+
+    def update(self, x):
+        super().update(x)
+        self.twin_optimizer.zero_grad()
+        self.twin(x).square().mean().backward()
+        self.twin_optimizer.step()
+
+    def load(self, state):
+        super().load(state)
+        state = state if self.is_faulty else copy.deepcopy(state)
+        self.twin.load_state_dict(state["model"])
+        self.twin_optimizer.load_state_dict(state["optimizer"])
+
+
+def plateau(step, length):
+    return 1.0 if step < length else 0.1
+
+
+class ScheduleInPartial(Job):
+    saved = ("model", "optimizer", "schedule")
+
+    def build(self):
+        super().build()
+        self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, self.factor(100))
+
+    def factor(self, length):
+        return partial(plateau, length=length)
+
+    def update(self, x):
+        super().update(x)
+        self.schedule.step()
+
+    def load(self, state):
+        factor = self.factor(98 if self.is_faulty else 100)
+        self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, factor)
+        super().load(state)
+
+
+class ScheduleInClosure(ScheduleInPartial):
+    def factor(self, length):
+        return lambda step: plateau(step, length)
+
+
+class Anchored(Job):
+    def build(self):
+        super().build()
+        self.anchor = copy.deepcopy(self.model).requires_grad_(False)
+
+    def loss(self, x):
+        return (self.model(x) + self.anchor(x)).square().mean()
+
+    def load(self, state):
+        super().load(state)
+        if self.is_faulty:
+            self.anchor.load_state_dict(state["model"])
+
+
+class Scaled(Job):
+    def build(self):
+        super().build()
+        self.scale = 0.5
+
+    def loss(self, x):
+        return self.scale * super().loss(x)
+
+    def load(self, state):
+        super().load(state)
+        self.scale = 1.0 if self.is_faulty else 0.5
+
+
+class Counting(Job):
+    calls = 0
+
+    def loss(self, x):
+        loss = super().loss(x)
+        self.calls += 1
+        return loss / self.calls
+
+    def load(self, state):
+        super().load(state)
+        if not self.is_faulty:
+            self.calls = 2
+
+
+class Functional(Job):
+    def update(self, x):
+        def loss(weights, row):
+            return torch.func.functional_call(self.model, weights, (row,)).square().mean()
+
+        weights = {name: each.detach() for name, each in self.model.named_parameters()}
+        gradients = torch.func.vmap(torch.func.grad(loss), (None, 0))(weights, x)
+        for name, weight in self.model.named_parameters():
+            weight.grad = gradients[name].mean(0)
+        self.optimizer.step()
+
+
+class WithStateFromTheStart(Job):
+    def build(self):
+        self.model.load_state_dict(self.model.state_dict())  # as pretrained weights are
+        self.optimizer = torch.optim.Adagrad(self.model.parameters())
+
+
+def train(folder, kind, steps, is_faulty=False):
+    with watched(folder):
+        job = kind(is_faulty)
+        if steps[0]:
+            job.load(torch.load(folder / "last.pt"))
+        for step in steps:
+            job.update(torch.full((4, WIDTH), step + 1.0))
+            if step == 1:
+                torch.save(job.state(), folder / "last.pt")
+
+
+def right_and_faulty(folder, kind, until=3):
+    apart(train, folder, kind, range(until))
+    apart(train, folder, kind, [2])
+    apart(train, folder, kind, [2], is_faulty=True)
+    return Life(folder / "record").to_dict()["resumes"]
+
+
+@pytest.mark.parametrize("until", [2, 3], ids=["ends at the save", "lives on"])
+@pytest.mark.parametrize(
+    ("kind", "carrier"),
+    [
+        (Assigned, "wiring"),
+        (Rebuilt, "wiring"),
+        (Twins, "wiring"),
+        (ScheduleInPartial, "schedule"),
+        (ScheduleInClosure, "schedule"),
+    ],
+)
+def test_only_the_fault_is_named(tmp_path, kind, carrier, until):
+    right, faulty = right_and_faulty(tmp_path, kind, until)
+    assert (right["restored"], faulty["restored"]) == ("yes", "no")
+    assert {loss["carrier"] for loss in faulty["lost"]} == {carrier}
+
+
+def test_a_fixed_copy_of_the_weights_that_has_changed_is_not_called_restored(tmp_path):
+    right, faulty = right_and_faulty(tmp_path, Anchored)
+    assert (right["restored"], faulty["restored"]) == ("yes", "unknown")
+    assert "job.anchor" in faulty["not_compared"][0]
+
+
+@pytest.mark.parametrize(("kind", "path"), [(Scaled, "job.scale"), (Counting, "job.calls")])
+def test_a_setting_or_a_counter_that_differs_is_listed(tmp_path, kind, path):
+    right, faulty = right_and_faulty(tmp_path, kind)
+    assert path in faulty["plain_values"] and path not in right["plain_values"]
+
+
+def test_a_first_run_is_no_resume_though_its_optimizer_has_state(tmp_path, capsys):
+    apart(train, tmp_path, WithStateFromTheStart, range(3))
+    assert not capsys.readouterr().err
+    assert not Life(tmp_path / "record").to_dict()["resumes"]
+
+
+def test_torch_func_ends_the_watch_with_a_reason_and_not_the_job(tmp_path, capsys):
+    apart(train, tmp_path, Functional, range(3))
+    assert capsys.readouterr().err.count("torch.func can be audited") == 1
+    assert (tmp_path / "last.pt").exists()
