@@ -172,7 +172,8 @@ class _Comparison:
             if now and now.sums == saved.sums:
                 continue
             if saved.has_moved:
-                moved += [saved.path] if now or _is_attribute(saved) else []
+                if now or _is_attribute(saved):
+                    moved.append(saved.path)
             elif now and saved.carrier == "schedule":
                 self._verdict.lost.append(("schedule", saved.path))
             elif now and saved.type_name in ("int", "float") and _is_attribute(saved):

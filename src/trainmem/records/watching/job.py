@@ -60,7 +60,7 @@ class Watch(Listener):
         self._settings: dict[str, Any] = {}
         self._start = 0
         self._first_step = 0  # updates before this process
-        self._passes = 0  # backward, since the last step
+        self._passes = 0  # backward, since the first step of the last update
         self._is_accumulating = False  # a backward pass came after the last step of any optimizer
         self._untold: Store | None = None
 
