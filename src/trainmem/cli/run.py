@@ -10,7 +10,7 @@ from trainmem.cli.demos import demo_audit, demo_measure, demo_watch
 from trainmem.report.text import counted
 
 if TYPE_CHECKING:
-    from trainmem.results.result import Report
+    from trainmem.results.report import Report
     from trainmem.study.plan import Plan
 
 RunFolder = Annotated[

@@ -6,7 +6,8 @@ from typing import Any
 from trainmem.errors import InputError
 from trainmem.results.folder import DIAGNOSTICS, MEASUREMENTS, read_data
 from trainmem.results.registry import RESULTS
-from trainmem.results.result import Report, Unmeasured, checked_analysis
+from trainmem.results.report import Report, Unmeasured
+from trainmem.results.result import checked_analysis
 from trainmem.results.spike import SpikeResult
 from trainmem.results.study import StudyResult
 

@@ -1,24 +1,17 @@
 """What every measurement returns: a tidy table and a manifest, and all else derived from them."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from trainmem.errors import InputError, check_choice
-from trainmem.files import write_atomically
-from trainmem.report.base import BaseResult
-from trainmem.report.page import Finding, Page, Section, listing
-from trainmem.report.tables import csv_text, table_text
+from trainmem.report.page import Section, listing
 from trainmem.report.text import counted
-from trainmem.results import folder
-from trainmem.results.capture import faithfulness, with_faithfulness
+from trainmem.results.report import Report
 from trainmem.stats.arguments import check_positive
 from trainmem.stats.excess import Excess
 from trainmem.stats.intervals import Estimate, pooled_bootstrap, t_interval
@@ -36,105 +29,6 @@ class Table(NamedTuple):
     column: str
     label: str
     along: str = ""  # the column that makes each figure a curve, if there is one
-
-
-class Report(BaseResult):
-    """Prints, saves and plots. `frame` has the raw measurements, `summary` their intervals."""
-
-    def __init__(self, frame: pd.DataFrame, manifest: dict[str, Any]) -> None:
-        self.frame, self.manifest = frame, manifest
-
-    @property
-    @abstractmethod
-    def summary(self) -> pd.DataFrame: ...
-
-    @abstractmethod
-    def findings(self) -> list[Finding]: ...
-
-    @abstractmethod
-    def cautions(self) -> list[str]: ...
-
-    @abstractmethod
-    def settings(self) -> dict[str, object]: ...
-
-    @abstractmethod
-    def brief(self) -> pd.DataFrame:
-        """The part of the summary that is printed."""
-
-    def _findings_and_cautions(self) -> tuple[list[Finding], list[str]]:
-        capture = self.manifest.get("capture")
-        if capture is None:
-            return self.findings(), self.cautions()
-        if not self._holds:
-            return [faithfulness(capture)], []
-        return with_faithfulness(self.findings(), capture), [*self.cautions(), *capture["remarks"]]
-
-    @property
-    def _holds(self) -> bool:
-        return bool(self.manifest.get("capture", {}).get("faithful") != "no")
-
-    def _footer(self) -> str:
-        return f"\n\n{table_text(self.brief())}" if self._holds else ""
-
-    def page(self) -> Page:
-        page = super().page()
-        return page if self._holds else replace(page, sections=(), passed=False)
-
-    def _page_settings(self) -> dict[str, object]:
-        return self.settings()
-
-    def save(self, path: str | Path) -> Path:
-        """Write a run folder, which `trainmem.load` reads back."""
-        folder.check_replaceable(Path(path))
-        self.write(Path(path))
-        return Path(path)
-
-    def write(self, path: Path) -> None:
-        folder.write_data(path, self.manifest, self.stored_tables())
-        self.write_derived(path)
-
-    def write_derived(self, path: Path) -> None:
-        write_atomically(path / folder.SUMMARY, csv_text(self.summary))
-        self.report(path / folder.REPORT)
-
-    def stored_tables(self) -> dict[str, pd.DataFrame]:
-        return {folder.MEASUREMENTS: self.frame}
-
-    def to_dict(self) -> dict[str, Any]:
-        findings, cautions = self._findings_and_cautions()
-        capture = {"capture": self.manifest["capture"]} if "capture" in self.manifest else {}
-        return {
-            "measurement": self.manifest["measurement"],
-            **capture,
-            "findings": [vars(finding) for finding in findings],
-            "cautions": cautions,
-            "summary": self.summary.to_dict("records"),
-        }
-
-
-class Unmeasured(Report):
-    """What is left of a measurement whose replay is not the script's own step."""
-
-    title = "Not measured"
-
-    @property
-    def summary(self) -> pd.DataFrame:
-        return pd.DataFrame(columns=["mean", "low", "high"])
-
-    def findings(self) -> list[Finding]:
-        return [faithfulness(self.manifest["capture"])]
-
-    def cautions(self) -> list[str]:
-        return []
-
-    def settings(self) -> dict[str, object]:
-        return {"versions": listing(self.manifest["versions"])}
-
-    def brief(self) -> pd.DataFrame:
-        return self.summary
-
-    def sections(self) -> list[Section]:
-        return []
 
 
 class Result(Report):

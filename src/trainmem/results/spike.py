@@ -9,7 +9,8 @@ import pandas as pd
 
 from trainmem.report.page import Finding, Section
 from trainmem.report.text import counted, listed, sentences
-from trainmem.results.result import Report, number
+from trainmem.results.report import Report
+from trainmem.results.result import number
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

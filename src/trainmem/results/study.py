@@ -13,7 +13,8 @@ from trainmem.results import published_study
 from trainmem.results.backflow import BackflowResult
 from trainmem.results.folder import DIAGNOSTICS
 from trainmem.results.registry import RESULTS
-from trainmem.results.result import Report, Result
+from trainmem.results.report import Report
+from trainmem.results.result import Result
 from trainmem.stats.intervals import NO_VERDICT, Estimate
 
 KEYS = ["data", "model", "optimizer", "regime", "stage"]

@@ -14,7 +14,8 @@ from trainmem.measure.impact import Impact
 from trainmem.measure.order import OrderCost
 from trainmem.measure.spikes.spike import spike
 from trainmem.results.registry import RESULTS
-from trainmem.results.result import Unmeasured, checked_analysis, checked_margin
+from trainmem.results.report import Unmeasured
+from trainmem.results.result import checked_analysis, checked_margin
 from trainmem.runner.description import versions
 from trainmem.runner.driver import measure
 from trainmem.runner.measurement import Histories, Measurement
