@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import trainmem as tm
-from trainmem.engines.batches import private_copy
+from trainmem.learner.batches import private_copy
 from trainmem.state.values import byte_count
 
 parser = argparse.ArgumentParser()

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import trainmem as tm
-from trainmem.engines.stepping import Stepper
+from trainmem.learner.stepping import Stepper
 from trainmem.stats.excess import PARTS, Excess
 
 DRAWS, STEPS = 300, 20

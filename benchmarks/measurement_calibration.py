@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import trainmem as tm
-from trainmem.engines.stepping import Stepper
+from trainmem.learner.stepping import Stepper
 from trainmem.stats.decay import decay
 from trainmem.stats.excess import Excess
 from trainmem.stats.intervals import Estimate, t_interval, verdict

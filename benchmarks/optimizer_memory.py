@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
 import trainmem as tm
-from trainmem.engines.stepping import Stepper
+from trainmem.learner.stepping import Stepper
 from trainmem.zoo.optimizers import OPTIMIZERS
 
 x, y = load_digits(return_X_y=True)

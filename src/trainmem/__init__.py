@@ -9,9 +9,9 @@ __version__ = "0.3.0"
 # Exports load on first use, so that importing the package loads neither torch nor numba.
 # A target is "module" or "module:name".
 _EXPORTS = {
-    "Learner": "engines.learner:Learner",
+    "Learner": "learner.learner:Learner",
     "capture": "tapes.block:capture",
-    "Phase": "engines.phase:Phase",
+    "Phase": "learner.phase:Phase",
     "backflow": "measure.backflow:backflow",
     "attribute": "measure.attribution:attribute",
     "memory_curve": "measure.curve:memory_curve",

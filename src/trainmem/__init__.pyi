@@ -2,9 +2,9 @@
 # isort: skip_file
 
 from .errors import InputError as InputError
-from .engines.learner import Learner as Learner
+from .learner.learner import Learner as Learner
 from .measure.monitor import Monitor as Monitor
-from .engines.phase import Phase as Phase
+from .learner.phase import Phase as Phase
 from .records.recorder import Recorder as Recorder
 from .errors import TrainmemWarning as TrainmemWarning
 from .audit.auditing import assert_resumes_exactly as assert_resumes_exactly

@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import trainmem as tm
-from trainmem.engines.loop import LoopEngine
+from trainmem.learner.loop import LoopEngine
 
 
 def scalar_figures(learner, phases, column, engine):

@@ -6,7 +6,7 @@ import twin
 from scipy.spatial.distance import pdist
 from sklearn.decomposition import PCA
 
-from trainmem.engines.borrowing import borrowed
+from trainmem.learner.borrowing import borrowed
 from trainmem.measure.diagnostics import Diagnostics
 from trainmem.runner.measurement import Branches
 

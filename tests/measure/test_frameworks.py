@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import trainmem as tm
 import trainmem.huggingface
 import trainmem.lightning
-from trainmem.engines import engine
-from trainmem.engines.stepping import Stepper
+from trainmem.learner import engine
+from trainmem.learner.stepping import Stepper
 
 
 class Lit(lightning.LightningModule):

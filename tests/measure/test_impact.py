@@ -14,8 +14,8 @@ from torch.optim import lr_scheduler as schedules
 from torch.optim.swa_utils import AveragedModel
 
 import trainmem as tm
-from trainmem.engines.borrowing import borrowed
-from trainmem.engines.loop import LoopEngine
+from trainmem.learner.borrowing import borrowed
+from trainmem.learner.loop import LoopEngine
 from trainmem.measure.changes import _restart_schedule
 from trainmem.measure.paired import scorer_for
 

@@ -10,9 +10,9 @@ import torch
 from records.stored_run import build, build_with_helpers, train_with_helpers
 
 import trainmem as tm
-from trainmem.checkpoints.state_file import read_state
-from trainmem.engines.engine import SKIPPED
-from trainmem.engines.loop import LoopEngine
+from trainmem.learner.engine import SKIPPED
+from trainmem.learner.loop import LoopEngine
+from trainmem.state.checkpoints.state_file import read_state
 
 FIXTURES = Path(__file__).parent / "fixtures"
 OLD_STATE = FIXTURES / "state-2-no-helpers.safetensors"

@@ -16,7 +16,7 @@ from torch.utils.data import TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import trainmem as tm
-from trainmem.checkpoints.state_file import MARK
+from trainmem.state.checkpoints.state_file import MARK
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -13,8 +13,8 @@ import toys
 from torch import nn, optim
 
 import trainmem as tm
-from trainmem.engines.borrowing import borrowed
-from trainmem.engines.phase import Draw
+from trainmem.learner.borrowing import borrowed
+from trainmem.learner.phase import Draw
 
 
 class Lookahead:

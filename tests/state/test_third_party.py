@@ -11,7 +11,7 @@ import toys
 from torch import nn
 
 import trainmem as tm
-from trainmem.engines.borrowing import borrowed
+from trainmem.learner.borrowing import borrowed
 from trainmem.measure.conditions import entering, hidden_keys
 from trainmem.runner.measurement import Branches
 from trainmem.state.rng import global_generators, reseed, seed_for

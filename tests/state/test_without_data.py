@@ -6,8 +6,8 @@ import torch.distributed as dist
 from records import ranks
 from torch import Tensor, nn
 
-from trainmem.checkpoints.encoding import Encoder, Unencodable
 from trainmem.state import values
+from trainmem.state.checkpoints.encoding import Encoder, Unencodable
 from trainmem.state.checksums import checksum, tensor_checksum, tensor_checksums
 from trainmem.state.compare import difference, distance, identical, summary
 from trainmem.state.in_place import address, laid_out_like, write_into

@@ -13,12 +13,12 @@ from trainmem.audit.running.commands import Command
 from trainmem.audit.running.launcher import Launcher, Order, to_the_end
 from trainmem.audit.running.runs import Run
 from trainmem.audit.wrong_save import ReadsAnOlderSave, WrongSave, passed_over, series
-from trainmem.checkpoints.formats import is_checkpoint
 from trainmem.errors import InputError
 from trainmem.observe.places import Line, Location, Site
 from trainmem.script import plans
 from trainmem.script.events import Joined, Saved, SaveFound, Synced
 from trainmem.script.process.copies import kind_of
+from trainmem.state.checkpoints.formats import is_checkpoint
 
 log = logging.getLogger(__name__)
 _ATTEMPTS = 3  # at finding the save that the resume reads; a script seldom has more kinds

@@ -7,9 +7,9 @@ from typing import Any
 from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
 from transformers import Trainer, TrainerCallback
 
-from trainmem.engines.learner import UNSET, Learner, OnBatch, given_options
-from trainmem.engines.live import attributes_restored, is_measuring
 from trainmem.errors import InputError, warn
+from trainmem.learner.learner import UNSET, Learner, OnBatch, given_options
+from trainmem.learner.live import attributes_restored, is_measuring
 from trainmem.measure.monitor import Monitor
 from trainmem.records.recorder import Recorder
 from trainmem.state.checksums import checksum

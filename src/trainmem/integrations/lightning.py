@@ -11,9 +11,9 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from trainmem.engines.batches import default_predict
-from trainmem.engines.learner import UNSET, Learner, OnBatch, given_options
 from trainmem.errors import InputError, warn
+from trainmem.learner.batches import default_predict
+from trainmem.learner.learner import UNSET, Learner, OnBatch, given_options
 from trainmem.measure.monitor import Monitor
 from trainmem.records.recorder import Recorder
 from trainmem.report.text import listed

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from trainmem.engines.engine import SKIPPED
-from trainmem.engines.phase import scaled
+from trainmem.learner.engine import SKIPPED
+from trainmem.learner.phase import scaled
 from trainmem.measure.conditions import (
     CONDITIONS,
     as_conditions,

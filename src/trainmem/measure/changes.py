@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.optim import lr_scheduler, swa_utils
 from torch.utils.data import DataLoader
 
-from trainmem.engines.editing import checkpoint_bytes, edited
-from trainmem.engines.learner import Learner
-from trainmem.engines.loop import LoopEngine
-from trainmem.engines.phase import Draw, Phase, scaled, window
-from trainmem.engines.source import NAME
+from trainmem.learner.editing import checkpoint_bytes, edited
+from trainmem.learner.learner import Learner
+from trainmem.learner.loop import LoopEngine
+from trainmem.learner.phase import Draw, Phase, scaled, window
+from trainmem.learner.source import NAME
 from trainmem.results.excess import UNCHANGED, UNREAD
 from trainmem.runner.measurement import Branches
 from trainmem.state.carriers import Key

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from trainmem.engines.engine import Figures, Pair
 from trainmem.errors import InputError, check_choice
+from trainmem.learner.engine import Figures, Pair
 from trainmem.report.text import listed
 from trainmem.runner.measurement import Branches
 from trainmem.state.carriers import CARRIERS, Key, check_slots, select

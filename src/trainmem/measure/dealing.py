@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from trainmem.engines.batches import IGNORED_LABEL, labels_of
-from trainmem.engines.phase import Phase
 from trainmem.errors import InputError
+from trainmem.learner.batches import IGNORED_LABEL, labels_of
+from trainmem.learner.phase import Phase
 from trainmem.results.order import SAME_SHAPE, WHOLE_UPDATES
 from trainmem.state.checksums import checksum
 from trainmem.state.values import as_bytes, leaves, map_leaves

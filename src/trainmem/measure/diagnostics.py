@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainmem.engines.loop import LoopEngine
-from trainmem.engines.phase import Draw, steps
+from trainmem.learner.loop import LoopEngine
+from trainmem.learner.phase import Draw, steps
 from trainmem.measure.changes import FIRST_MOMENTS
 from trainmem.runner.measurement import Branches, Cost, Drawn, Histories, Measurement, Row
 from trainmem.state.snapshot import State

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from trainmem.engines.editing import Unfit, checkpoint_bytes
-from trainmem.engines.learner import Learner, OnBatch
-from trainmem.engines.loop import LoopEngine
-from trainmem.engines.phase import Phase, as_phase
 from trainmem.errors import InputError, check_choice, check_count
+from trainmem.learner.editing import Unfit, checkpoint_bytes
+from trainmem.learner.learner import Learner, OnBatch
+from trainmem.learner.loop import LoopEngine
+from trainmem.learner.phase import Phase, as_phase
 from trainmem.measure.changes import CHANGES, DATA, Change, by_function, left_out, warmed_up
 from trainmem.measure.paired import POINTS, Paired
 from trainmem.results.excess import LATER

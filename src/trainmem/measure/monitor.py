@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from trainmem.engines.learner import Learner
-from trainmem.engines.probe import materialised
 from trainmem.errors import check_count
+from trainmem.learner.learner import Learner
+from trainmem.learner.probe import materialised
 from trainmem.measure.backflow import backflow
 from trainmem.measure.conditions import as_conditions
 from trainmem.results.backflow import BackflowResult

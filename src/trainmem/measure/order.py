@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainmem.engines.engine import has_losses
-from trainmem.engines.learner import OnBatch
-from trainmem.engines.loop import LoopEngine
-from trainmem.engines.phase import Draw, Phase, as_phase, steps
 from trainmem.errors import InputError, check_phase_length
+from trainmem.learner.engine import has_losses
+from trainmem.learner.learner import OnBatch
+from trainmem.learner.loop import LoopEngine
+from trainmem.learner.phase import Draw, Phase, as_phase, steps
 from trainmem.measure.dealing import Collate, Collated, Dealer, dealer_for
 from trainmem.measure.paired import PLACEBO, POINTS, Paired
 from trainmem.results.order import MIMIC, OrderResult

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from trainmem.engines.engine import Watch, has_losses
-from trainmem.engines.learner import OnBatch, check_takes_model_and_batch
-from trainmem.engines.loop import LoopEngine
-from trainmem.engines.phase import Phase, window
-from trainmem.engines.scoring import ByBatch, CrossEntropy, Scorer, size_of
 from trainmem.errors import InputError, check_count
+from trainmem.learner.engine import Watch, has_losses
+from trainmem.learner.learner import OnBatch, check_takes_model_and_batch
+from trainmem.learner.loop import LoopEngine
+from trainmem.learner.phase import Phase, window
+from trainmem.learner.scoring import ByBatch, CrossEntropy, Scorer, size_of
 from trainmem.results.excess import EXCESS_PARTS
 from trainmem.runner.measurement import Branches, Drawn, Histories, Measurement, Row
 from trainmem.state.snapshot import State

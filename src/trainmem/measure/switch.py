@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from trainmem.engines.loop import LoopEngine
-from trainmem.engines.phase import Phase, as_phase, scaled
-from trainmem.engines.probe import materialised
 from trainmem.errors import InputError, check_count
+from trainmem.learner.loop import LoopEngine
+from trainmem.learner.phase import Phase, as_phase, scaled
+from trainmem.learner.probe import materialised
 from trainmem.measure.changes import CHANGES, warmed_up
 from trainmem.measure.paired import Paired, scorer_for
 from trainmem.results.result import checked_margin

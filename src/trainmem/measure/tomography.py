@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from trainmem.engines.engine import Figures
-from trainmem.engines.phase import as_phase
 from trainmem.errors import InputError, check_count
+from trainmem.learner.engine import Figures
+from trainmem.learner.phase import as_phase
 from trainmem.results.tomography import TomographyResult
 from trainmem.runner.driver import Seeds, Source, measure
 from trainmem.runner.measurement import Branches, Cost, Drawn, Histories, Measurement, Row

@@ -7,16 +7,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trainmem.checkpoints.contents import Contents, contents_of, helper_paths
-from trainmem.checkpoints.names import common_prefix, match_names, plain_name
-from trainmem.checkpoints.on_demand import loaded
-from trainmem.checkpoints.rank_files import other_ranks
-from trainmem.checkpoints.reader import Checkpoint, read_checkpoint
 from trainmem.errors import InputError
 from trainmem.records.result import Diff, Difference
 from trainmem.report.page import Finding
 from trainmem.report.text import first_few
 from trainmem.state.carriers import CARRIERS, ORDER
+from trainmem.state.checkpoints.contents import Contents, contents_of, helper_paths
+from trainmem.state.checkpoints.names import common_prefix, match_names, plain_name
+from trainmem.state.checkpoints.on_demand import loaded
+from trainmem.state.checkpoints.rank_files import other_ranks
+from trainmem.state.checkpoints.reader import Checkpoint, read_checkpoint
 from trainmem.state.compare import ABSENT, difference, distance
 
 _QUESTION = "Are the checkpoints equal?"

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainmem.checkpoints.names import plain_name
 from trainmem.records.ranks import distributing, is_bookkeeping
 from trainmem.state.carriers import WIRING, Key
+from trainmem.state.checkpoints.names import plain_name
 from trainmem.state.checksums import combined
 from trainmem.state.inventory import Inventory, numbered
 from trainmem.state.optimizers import held_parameters, innermost

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainmem.checkpoints.sharding import Meshes
 from trainmem.state.carriers import Key
+from trainmem.state.checkpoints.sharding import Meshes
 from trainmem.state.in_place import laid_out_like
 from trainmem.state.inventory import Inventory
 from trainmem.state.optimizers import OptimizerAdapter

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from trainmem.checkpoints.sharding import is_sharded
 from trainmem.state.carriers import Key
+from trainmem.state.checkpoints.sharding import is_sharded
 from trainmem.state.inventory import Inventory, numbered
 from trainmem.state.optimizers import wrapped
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainmem.engines.learner import Learner
 from trainmem.errors import InputError
+from trainmem.learner.learner import Learner
 from trainmem.records import log
 from trainmem.records.grouping import Grouping
 from trainmem.records.settings import rates_of, settings_of

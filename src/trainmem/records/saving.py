@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from trainmem.checkpoints import rank_files
-from trainmem.checkpoints.encoding import Encoder, Unencodable
-from trainmem.checkpoints.sharding import is_sharded, sharding_of
-from trainmem.checkpoints.state_file import Header, read_state, write_state
 from trainmem.errors import InputError, warn
 from trainmem.records.placement import Placement
 from trainmem.records.ranks import distributing, holds_shards, is_bookkeeping, wrapper_attributes
 from trainmem.report.text import counted
 from trainmem.state.carriers import Key
+from trainmem.state.checkpoints import rank_files
+from trainmem.state.checkpoints.encoding import Encoder, Unencodable
+from trainmem.state.checkpoints.sharding import is_sharded, sharding_of
+from trainmem.state.checkpoints.state_file import Header, read_state, write_state
 from trainmem.state.checksums import checksum
 from trainmem.state.in_place import write_into
 from trainmem.state.inventory import Inventory, helper_adapters, numbered
@@ -27,7 +27,7 @@ from trainmem.state.snapshot import Adapter, read_all, restore
 from trainmem.state.values import copied, has_data
 
 if TYPE_CHECKING:
-    from trainmem.engines.learner import Learner
+    from trainmem.learner.learner import Learner
 
 _VALUES = "values"
 

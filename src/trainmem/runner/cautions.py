@@ -3,7 +3,7 @@
 import numpy as np
 from torch import nn
 
-from trainmem.engines.loop import LoopEngine
+from trainmem.learner.loop import LoopEngine
 from trainmem.runner.measurement import Drawn
 
 SATURATED = 1e-3  # the default margin of the total variation

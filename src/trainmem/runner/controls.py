@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from trainmem.engines.engine import Reading, groups
-from trainmem.engines.loop import LoopEngine
-from trainmem.engines.source import NEXT
 from trainmem.errors import InputError
+from trainmem.learner.engine import Reading, groups
+from trainmem.learner.loop import LoopEngine
+from trainmem.learner.source import NEXT
 from trainmem.runner.measurement import Branches
 from trainmem.runner.noise import diagnose, rounding_limit
 from trainmem.state.compare import identical, relative_distance

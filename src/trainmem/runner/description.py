@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from trainmem import __version__
-from trainmem.engines.loop import LoopEngine
+from trainmem.learner.loop import LoopEngine
 from trainmem.state.ranks import gathered
 from trainmem.state.values import SCALARS, fingerprint, leaves, local
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trainmem.engines.learner import Learner
-from trainmem.engines.probe import materialised
 from trainmem.errors import InputError, check_choice, warn
+from trainmem.learner.learner import Learner
+from trainmem.learner.probe import materialised
 from trainmem.progress import progress
 from trainmem.results.result import Result
 from trainmem.runner.assembly import assemble

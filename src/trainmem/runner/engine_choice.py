@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 import torch
 
-from trainmem.engines.batchable import NotBatchable, check_batchable
-from trainmem.engines.batched import BatchedEngine
-from trainmem.engines.batches import private_copy
-from trainmem.engines.engine import Engine, groups
-from trainmem.engines.loop import LoopEngine
-from trainmem.engines.phase import Draw, Phase, steps
 from trainmem.errors import InputError
+from trainmem.learner.batchable import NotBatchable, check_batchable
+from trainmem.learner.batched import BatchedEngine
+from trainmem.learner.batches import private_copy
+from trainmem.learner.engine import Engine, groups
+from trainmem.learner.loop import LoopEngine
+from trainmem.learner.phase import Draw, Phase, steps
 from trainmem.runner.measurement import Cost
 from trainmem.state.compare import identical
 from trainmem.state.rng import generator_adapters

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 import torch
 
-from trainmem.engines.engine import SKIPPED, Engine, Watch
-from trainmem.engines.loop import LoopEngine
-from trainmem.engines.phase import Draw, Phase, as_phase, changes, steps, window
 from trainmem.errors import InputError
+from trainmem.learner.engine import SKIPPED, Engine, Watch
+from trainmem.learner.loop import LoopEngine
+from trainmem.learner.phase import Draw, Phase, as_phase, changes, steps, window
 from trainmem.state.distances import widened
 from trainmem.state.ranks import gathered
 from trainmem.state.rng import global_generators, reseed, seed_for

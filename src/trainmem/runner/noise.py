@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trainmem.engines.loop import LoopEngine
+from trainmem.learner.loop import LoopEngine
 from trainmem.runner.measurement import Branches
 from trainmem.state.compare import differing, distance
 from trainmem.state.ranks import gathered

@@ -2,8 +2,8 @@
 
 import pandas as pd
 
-from trainmem.engines.borrowing import borrowed
 from trainmem.errors import warn
+from trainmem.learner.borrowing import borrowed
 from trainmem.runner.counts import Counts
 from trainmem.runner.description import model_fingerprint
 from trainmem.runner.engine_choice import NOISE_SLACK, agree, largest_floor

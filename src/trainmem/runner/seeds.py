@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import pandas as pd
 import torch
 
-from trainmem.engines.batchable import NotBatchable
-from trainmem.engines.batched import BatchedEngine
-from trainmem.engines.borrowing import borrowed
-from trainmem.engines.engine import Engine
-from trainmem.engines.learner import Learner
-from trainmem.engines.loop import LoopEngine
 from trainmem.errors import InputError
+from trainmem.learner.batchable import NotBatchable
+from trainmem.learner.batched import BatchedEngine
+from trainmem.learner.borrowing import borrowed
+from trainmem.learner.engine import Engine
+from trainmem.learner.learner import Learner
+from trainmem.learner.loop import LoopEngine
 from trainmem.runner import controls
 from trainmem.runner.cautions import setup_cautions
 from trainmem.runner.description import cpu_kind, describe, joint_fingerprint, model_fingerprint

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from trainmem.engines.learner import Learner
 from trainmem.errors import InputError
+from trainmem.learner.learner import Learner
 from trainmem.runner.counts import STOP_EVERY, Counts, Work, headline
 from trainmem.runner.seeds import Build, Facts, Job, Part, seed_run
 from trainmem.state.rng import global_generators, reseed

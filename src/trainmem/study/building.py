@@ -14,12 +14,12 @@ from pydantic import TypeAdapter, ValidationError
 from torch import nn
 
 from trainmem import histories
-from trainmem.engines.batches import private_copy
-from trainmem.engines.learner import Learner
-from trainmem.engines.phase import Phase
-from trainmem.engines.probe import DATASET_BATCH
-from trainmem.engines.stepping import Stepper
 from trainmem.errors import InputError, check_choice
+from trainmem.learner.batches import private_copy
+from trainmem.learner.learner import Learner
+from trainmem.learner.phase import Phase
+from trainmem.learner.probe import DATASET_BATCH
+from trainmem.learner.stepping import Stepper
 from trainmem.measure.attribution import Attribution
 from trainmem.measure.backflow import Backflow
 from trainmem.measure.curve import Curve

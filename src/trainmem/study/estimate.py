@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from trainmem.engines.borrowing import borrowed
-from trainmem.engines.loop import LoopEngine
-from trainmem.engines.phase import Draw, Phase, steps
+from trainmem.learner.borrowing import borrowed
+from trainmem.learner.loop import LoopEngine
+from trainmem.learner.phase import Draw, Phase, steps
 from trainmem.runner.engine_choice import saved_sizes
 from trainmem.runner.seeds import threads
 from trainmem.state.rng import global_state_preserved

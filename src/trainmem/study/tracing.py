@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from trainmem.engines.batches import private_copy
-from trainmem.engines.learner import Learner
-from trainmem.engines.stepping import Stepper
+from trainmem.learner.batches import private_copy
+from trainmem.learner.learner import Learner
+from trainmem.learner.stepping import Stepper
 from trainmem.state.rng import global_generators, global_state_preserved, reseed
 from trainmem.state.values import tensors
 from trainmem.study.building import Recipe

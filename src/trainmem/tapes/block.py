@@ -3,8 +3,8 @@
 import traceback
 from typing import Any
 
-from trainmem.engines.learner import Learner
 from trainmem.errors import InputError, warn
+from trainmem.learner.learner import Learner
 from trainmem.observe.discovery.frames import stack
 from trainmem.tapes.captured import Captured, Recording
 from trainmem.tapes.session import Session

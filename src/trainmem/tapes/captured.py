@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from trainmem.engines.batches import private_copy
-from trainmem.engines.borrowing import as_in_training
-from trainmem.engines.outputs import kind_of_outputs
-from trainmem.engines.probe import is_normalised, unmasked
-from trainmem.engines.scoring import evaluating
+from trainmem.learner.batches import private_copy
+from trainmem.learner.borrowing import as_in_training
+from trainmem.learner.outputs import kind_of_outputs
+from trainmem.learner.probe import is_normalised, unmasked
+from trainmem.learner.scoring import evaluating
 from trainmem.observe.compat.pytorch import saves_tensors_plainly
 from trainmem.report.text import first_few, sentences
 from trainmem.state.ranks import gathered, in_lockstep, rank_and_count

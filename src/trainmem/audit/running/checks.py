@@ -8,10 +8,10 @@ from typing import NoReturn
 from trainmem.audit.running.commands import Command
 from trainmem.audit.running.launcher import Launcher
 from trainmem.audit.running.runs import Run
-from trainmem.checkpoints.formats import KNOWN
 from trainmem.errors import InputError
 from trainmem.report.text import first_few
 from trainmem.script.events import Broken, FirstUpdate, Saved, Started, Synced, Watching
+from trainmem.state.checkpoints.formats import KNOWN
 
 
 class NoSave(InputError):

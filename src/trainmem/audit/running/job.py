@@ -12,7 +12,6 @@ import psutil
 
 from trainmem.audit.running import processes
 from trainmem.audit.running.runs import Run
-from trainmem.checkpoints.formats import is_checkpoint
 from trainmem.errors import InputError
 from trainmem.script.events import (
     Broken,
@@ -40,6 +39,7 @@ from trainmem.script.protocol import (
     rank_output,
     rank_terminated,
 )
+from trainmem.state.checkpoints.formats import is_checkpoint
 
 _QUIET = 0.5  # seconds without a change, after which a save in the background counts as written
 _NO_WRITER = 60  # seconds that such a save may take to begin

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainmem.engines.batches import private_copy
-from trainmem.engines.loop import LoopEngine
-from trainmem.engines.phase import Step, overridden
-from trainmem.engines.scoring import evaluating
 from trainmem.errors import InputError
+from trainmem.learner.batches import private_copy
+from trainmem.learner.loop import LoopEngine
+from trainmem.learner.phase import Step, overridden
+from trainmem.learner.scoring import evaluating
 from trainmem.observe.patches import Patches
 from trainmem.state.optimizers import innermost
 from trainmem.state.ranks import gathered, is_in_lockstep

@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from trainmem.engines.batches import listed
-from trainmem.engines.borrowing import borrowed
-from trainmem.engines.engine import has_losses
-from trainmem.engines.learner import Learner
-from trainmem.engines.probe import materialised
 from trainmem.errors import InputError
 from trainmem.files import to_json
+from trainmem.learner.batches import listed
+from trainmem.learner.borrowing import borrowed
+from trainmem.learner.engine import has_losses
+from trainmem.learner.learner import Learner
+from trainmem.learner.probe import materialised
 from trainmem.measure.spikes.courses import Course, Window
 from trainmem.measure.spikes.inquiry import Inquiry, held_out
 from trainmem.results.spike import SpikeResult

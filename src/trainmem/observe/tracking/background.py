@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from trainmem.checkpoints.formats import is_checkpoint
 from trainmem.observe.discovery.frames import users_line
 from trainmem.observe.places import Location, Save, SavePoint
 from trainmem.observe.tracking.thread import TrainingThread
+from trainmem.state.checkpoints.formats import is_checkpoint
 
 OPTIMIZER_STATE = "optimizer state"
 MODULE_STATE = "module state"

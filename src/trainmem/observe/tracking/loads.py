@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from trainmem.checkpoints.formats import is_checkpoint
 from trainmem.observe.discovery.frames import users_line
 from trainmem.observe.listener import Listener
 from trainmem.observe.places import Load, Location
 from trainmem.observe.tracking.thread import TrainingThread
+from trainmem.state.checkpoints.formats import is_checkpoint
 
 
 class LoadTracker:

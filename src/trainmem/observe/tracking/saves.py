@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from trainmem.checkpoints.formats import is_checkpoint
 from trainmem.observe.listener import Listener
 from trainmem.observe.places import Save, SavePoint
 from trainmem.observe.tracking.background import BackgroundSaves
 from trainmem.observe.tracking.save_block import SaveBlock
 from trainmem.observe.tracking.thread import TrainingThread
 from trainmem.observe.tracking.updates import UpdateTracker
+from trainmem.state.checkpoints.formats import is_checkpoint
 
 
 class SaveTracker:

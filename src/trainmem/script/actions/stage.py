@@ -90,7 +90,7 @@ class StageFinder:
         return read_all
 
     def _content(self, file: str) -> Any:
-        from trainmem.checkpoints.reader import read_checkpoint
+        from trainmem.state.checkpoints.reader import read_checkpoint
 
         checkpoint = read_checkpoint(file)
         if not checkpoint.unread:

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainmem.checkpoints.names import plain_name
 from trainmem.observe.compat.pytorch import SCHEDULER_NOTES, place_of_shard, unsaved_buffers
 from trainmem.observe.discovery.live import Live
 from trainmem.observe.frameworks import is_library, partitions_state
 from trainmem.script.events import Piece, Spread
 from trainmem.state.carriers import Key
+from trainmem.state.checkpoints.names import plain_name
 from trainmem.state.checksums import checksum
 from trainmem.state.values import has_data, local, tensors
 

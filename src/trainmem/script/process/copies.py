@@ -5,7 +5,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from trainmem.checkpoints.formats import format_of
+from trainmem.state.checkpoints.formats import format_of
 
 _WORTH_A_LINK = 2**24  # bytes
 _GUARDED = ("zip", "safetensors")

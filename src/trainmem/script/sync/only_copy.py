@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from trainmem.checkpoints.formats import is_checkpoint
 from trainmem.observe.discovery.frames import users_line
 from trainmem.observe.tracking import files
 from trainmem.script.events import Endangered
 from trainmem.script.process.copies import kind_of
 from trainmem.script.process.identity import Process
+from trainmem.state.checkpoints.formats import is_checkpoint
 
 
 class OnlyCopy:

@@ -6,9 +6,9 @@ import threading
 import time
 from pathlib import Path
 
-from trainmem.checkpoints.formats import is_checkpoint
 from trainmem.observe.places import Save
 from trainmem.script.process.identity import Process
+from trainmem.state.checkpoints.formats import is_checkpoint
 
 _LONGEST_DELAY = 2.0  # seconds; a script may wait for its writer at once
 _LONGEST_WAIT = 30.0  # for a writing process that outlives the training

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainmem.engines.batches import private_copy
+from trainmem.learner.batches import private_copy
 from trainmem.state.carriers import Key
 from trainmem.state.checksums import checksums
 from trainmem.state.compare import distance, relative_distance

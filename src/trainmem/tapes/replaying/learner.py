@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainmem.engines.learner import Learner
+from trainmem.learner.learner import Learner
 from trainmem.state.carriers import Key
 from trainmem.state.inventory import Inventory
 from trainmem.state.optimizers import held_parameters

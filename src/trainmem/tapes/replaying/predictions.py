@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainmem.engines.batches import IGNORED_LABEL
-from trainmem.engines.scoring import evaluating
+from trainmem.learner.batches import IGNORED_LABEL
+from trainmem.learner.scoring import evaluating
 from trainmem.observe.compat.fsdp import reshard
 from trainmem.state.ranks import gathered, rank_and_count
 from trainmem.tapes.calls import Player
