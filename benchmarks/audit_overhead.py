@@ -58,9 +58,9 @@ def timed(function, *arguments, **options):
 
 
 def watched_run(name, ranks, trial_updates, seconds):
-    from trainmem.audit.running.commands import Command
-    from trainmem.audit.running.launcher import Launcher, Order
-    from trainmem.script.plans import Options, ReferencePlan, WhichSave
+    from trainmem.launch.commands import Command
+    from trainmem.launch.launcher import Launcher, Order
+    from trainmem.launch.plans import Options, ReferencePlan, WhichSave
 
     def words(updates, folder):
         return [sys.executable, __file__, "--train", name, str(ranks), str(updates), folder]

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from trainmem.observe.tracking import thread
-from trainmem.records.watching.job import Watch
+from trainmem.watching.job import Watch
 
 name = sys.argv[1]
 updates = int(sys.argv[2]) if sys.argv[2:] else 100_000 if name == "long" else 12

@@ -29,7 +29,7 @@ _EXPORTS = {
     "sa": "sa",
     "audit_resume": "audit.auditing:audit_resume",
     "assert_resumes_exactly": "audit.auditing:assert_resumes_exactly",
-    "watch": "records.watching.starting:watch",
+    "watch": "watching.starting:watch",
     "Recorder": "records.recorder:Recorder",
     "diff": "records.comparing:diff",
     "save_state": "records.saving:save_state",

@@ -27,6 +27,6 @@ from .measure.spikes.spike import spike as spike
 from .streams.analysis import stream as stream
 from .measure.switch import switch as switch
 from .measure.tomography import tomography as tomography
-from .records.watching.starting import watch as watch
+from .watching.starting import watch as watch
 
 __version__: str

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import trainmem as tm
-from trainmem.audit.running import processes, side_by_side
+from trainmem.launch import processes, side_by_side
 
 HERE = Path(__file__).parent
 Server = runpy.run_path(str(HERE / "warm_start.py"))["Server"]

@@ -13,12 +13,11 @@ from unittest import mock
 
 import trainmem as tm
 from trainmem.audit import auditing
-from trainmem.audit.running import side_by_side
-from trainmem.audit.running.debug import HEARD
-from trainmem.audit.running.launcher import Launcher
-from trainmem.audit.running.runs import Run
-from trainmem.script import events
-from trainmem.script.protocol import decoded
+from trainmem.launch import events, side_by_side
+from trainmem.launch.debug import HEARD
+from trainmem.launch.launcher import Launcher
+from trainmem.launch.protocol import decoded
+from trainmem.launch.runs import Run
 
 HERE = Path(__file__).parent
 AUDITS = {

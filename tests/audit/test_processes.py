@@ -15,8 +15,8 @@ import pytest
 from audit.launchers import SCRIPTS, launched, torchrun
 
 import trainmem as tm
-from trainmem.audit.running import processes
-from trainmem.audit.running.warm_start import Server
+from trainmem.launch import processes
+from trainmem.launch.warm_start import Server
 
 PYTHON = shlex.quote(sys.executable)
 

@@ -14,8 +14,8 @@ from audit.launchers import IN_A_FILE, OWN_STORE, PROGRAMS, SCRIPTS, launched, t
 from toys import needs_fsdp
 
 import trainmem as tm
+from trainmem.launch.protocol import PLAN_VARIABLE
 from trainmem.report.text import ranks_text
-from trainmem.script.protocol import PLAN_VARIABLE
 
 SHARDING = [f"torch.distributed.{name}" for name in ("fsdp", "optim", "checkpoint.state_dict")]
 ACCELERATE = [OWN_STORE, PROGRAMS / "accelerate", "launch", "--multi_gpu", "--num_processes", "2"]

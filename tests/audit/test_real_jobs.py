@@ -12,12 +12,12 @@ from audit.launchers import SCRIPTS, causes, python_named
 from toys import needs_fsdp
 
 import trainmem as tm
+from trainmem.audit.inside.actions.gaps import Gap
 from trainmem.audit.proving.search import Outcome, Search
-from trainmem.audit.running import job, processes
+from trainmem.launch import job, processes
+from trainmem.launch.process.store import Store
 from trainmem.observe.discovery import live
 from trainmem.observe.tracking.records import UpdateRecord
-from trainmem.script.actions.gaps import Gap
-from trainmem.script.process.store import Store
 from trainmem.state import rng
 
 PARALLEL = ("torch.distributed.fsdp", "torch.distributed.pipelining")

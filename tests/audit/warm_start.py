@@ -47,7 +47,7 @@ def serve():
     import gc
     import importlib
 
-    for name in ("torch._dynamo", "trainmem.script.hooks", *sys.argv[1:]):
+    for name in ("torch._dynamo", "trainmem.audit.inside.hooks", *sys.argv[1:]):
         importlib.import_module(name)
     # torch 2.9 makes a folder on import, which every child would try to delete at its exit.
     if folder := getattr(sys.modules.get("torch.distributed.nn.jit.instantiator"), "_TEMP_DIR", 0):
@@ -69,7 +69,7 @@ def become(arguments, environment, cwd, output):
     import numpy
     import torch
 
-    from trainmem.script.attach import attach
+    from trainmem.launch.process.attach import attach
 
     os.setsid()
     os.chdir(cwd)

@@ -11,13 +11,13 @@ from types import ModuleType, SimpleNamespace
 
 import pytest
 
+from trainmem.audit.inside.actions.describe import described
+from trainmem.audit.inside.actions.outlook import Outlook
+from trainmem.audit.inside.actions.repair import differences
+from trainmem.launch.process.store import Snapshot
 from trainmem.observe.discovery.access_paths import Scope
 from trainmem.observe.discovery.live import Live, surveyed
 from trainmem.observe.fingerprint import fingerprint
-from trainmem.script.actions.describe import described
-from trainmem.script.actions.outlook import Outlook
-from trainmem.script.actions.repair import differences
-from trainmem.script.process.store import Snapshot
 from trainmem.state.values import copied
 
 SCRIPT = """\

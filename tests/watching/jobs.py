@@ -101,7 +101,7 @@ def train(folder, *words, resume=0, until=12, wrap=lambda model: model):
 
 @contextmanager
 def watched(folder):
-    from trainmem.records.watching.job import Watch
+    from trainmem.watching.job import Watch
 
     watch = Watch(folder / "record", strict=False)
     watch.attach()

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from audit.launchers import OWN_STORE, torchrun
 
-from trainmem.records.watching.life import Life
+from trainmem.watching.life import Life
 
 pytestmark = pytest.mark.slow
 JOB = Path(__file__).with_name("jobs.py")

@@ -7,7 +7,7 @@ import sys
 import pytest
 from audit.launchers import SCRIPTS, python_named
 
-from trainmem.records.watching.life import Life
+from trainmem.watching.life import Life
 
 pytestmark = pytest.mark.slow
 

@@ -13,7 +13,7 @@ from torch._dynamo.testing import CompileCounter
 from watching.jobs import apart, run, train, watched
 
 from trainmem.observe.tracking.updates import UpdateTracker
-from trainmem.records.watching import comparing, hooks, job, rows, saves, store, views
+from trainmem.watching import comparing, hooks, job, rows, saves, store, views
 
 
 def same(first, second):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from watching.jobs import apart, watched
 
-from trainmem.records.watching.life import Life
+from trainmem.watching.life import Life
 
 WIDTH = 96  # so that a weight is too large for a sample of it to be the whole
 

@@ -9,7 +9,7 @@ import studies
 from watching.jobs import run, train
 
 import trainmem as tm
-from trainmem.records.watching.life import Life
+from trainmem.watching.life import Life
 
 FIXTURE = Path(__file__).with_name("job-1")
 

@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from trainmem.audit import checks
 from trainmem.audit.judging.divergence import INITIAL_WEIGHTS, Unrepeated, draws_differ
-from trainmem.audit.running import checks
-from trainmem.audit.running.commands import Command
-from trainmem.audit.running.launcher import Launcher, Order, to_the_end
-from trainmem.audit.running.runs import Run
 from trainmem.audit.wrong_save import ReadsAnOlderSave, WrongSave, passed_over, series
 from trainmem.errors import InputError
+from trainmem.launch import plans
+from trainmem.launch.commands import Command
+from trainmem.launch.events import Joined, Saved, SaveFound, Synced
+from trainmem.launch.launcher import Launcher, Order, to_the_end
+from trainmem.launch.process.copies import kind_of
+from trainmem.launch.runs import Run
 from trainmem.observe.places import Line, Location, Site
-from trainmem.script import plans
-from trainmem.script.events import Joined, Saved, SaveFound, Synced
-from trainmem.script.process.copies import kind_of
 from trainmem.state.checkpoints.formats import is_checkpoint
 
 log = logging.getLogger(__name__)

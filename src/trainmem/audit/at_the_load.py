@@ -6,16 +6,16 @@ No uninterrupted run goes on from there, so nothing can be proved, and the answe
 import shutil
 from dataclasses import replace
 
+from trainmem.audit import checks
 from trainmem.audit.alignment import Aligned, Task, written_files
 from trainmem.audit.result import Audit
-from trainmem.audit.running import checks
-from trainmem.audit.running.launcher import Launcher, Order
-from trainmem.audit.running.runs import Run
 from trainmem.audit.wording.advice import Circumstances, culprit_of
+from trainmem.launch import plans
+from trainmem.launch.events import Compared, SaveFound, Synced
+from trainmem.launch.launcher import Launcher, Order
+from trainmem.launch.runs import Run
+from trainmem.launch.suspect import Suspect
 from trainmem.observe.places import Site
-from trainmem.script import plans
-from trainmem.script.events import Compared, SaveFound, Synced
-from trainmem.script.suspect import Suspect
 
 # These do not move between a save and the next forward pass. Generators and counters do.
 _AT_REST = ("wiring", "weights", "buffers", "optimizer", "scaler", "average")

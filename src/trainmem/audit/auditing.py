@@ -10,12 +10,12 @@ from pathlib import Path
 
 from trainmem.audit.outcome import NOISE, Crash
 from trainmem.audit.result import Audit
-from trainmem.audit.running.commands import DIR, Command
-from trainmem.audit.running.debug import keep_result, log, logging_to
-from trainmem.audit.running.starting_folder import copy_start
 from trainmem.errors import InputError, check_choice, check_count
+from trainmem.launch.commands import DIR, Command
+from trainmem.launch.debug import keep_result, log, logging_to
+from trainmem.launch.plans import Options
+from trainmem.launch.starting_folder import copy_start
 from trainmem.report.text import first_few
-from trainmem.script.plans import Options
 from trainmem.state.carriers import CARRIERS, WIRING
 
 if os.name == "posix":  # the rest needs what only POSIX has, and `_check` says so
@@ -23,7 +23,7 @@ if os.name == "posix":  # the rest needs what only POSIX has, and `_check` says 
     from trainmem.audit.alignment import Task
     from trainmem.audit.crash import caution_on_only_copy, try_kills
     from trainmem.audit.one_save import audit_save
-    from trainmem.audit.running.launcher import Launcher
+    from trainmem.launch.launcher import Launcher
 
 Words = str | Sequence[str | os.PathLike[str]]
 

@@ -8,10 +8,10 @@ from trainmem.audit.proving.latent import Schedules, Standing, standings
 from trainmem.audit.proving.proof import Proof
 from trainmem.audit.proving.search import names_of
 from trainmem.audit.result import Audit
-from trainmem.audit.running.runs import Run
+from trainmem.launch.events import Compared, Saved
+from trainmem.launch.runs import Run
+from trainmem.launch.suspect import BATCH_ORDER, Suspect
 from trainmem.report.text import first_few
-from trainmem.script.events import Compared, Saved
-from trainmem.script.suspect import BATCH_ORDER, Suspect
 from trainmem.state.divergence import WEIGHTS
 
 SAVES_WITHIN_AN_UPDATE = (

@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainmem.audit import checks
 from trainmem.audit.alignment import Aligned
 from trainmem.audit.outcome import Crash, CrashOutcome, CrashPoint
-from trainmem.audit.running import checks
-from trainmem.audit.running.commands import Command
-from trainmem.audit.running.launcher import Order
-from trainmem.audit.running.runs import Run
-from trainmem.script import plans
-from trainmem.script.events import Changing, Endangered, Finished, Loaded
-from trainmem.script.process.copies import copy_folder, kind_of
-from trainmem.script.protocol import STATES
+from trainmem.launch import plans
+from trainmem.launch.commands import Command
+from trainmem.launch.events import Changing, Endangered, Finished, Loaded
+from trainmem.launch.launcher import Order
+from trainmem.launch.process.copies import copy_folder, kind_of
+from trainmem.launch.protocol import STATES
+from trainmem.launch.runs import Run
 
 MOST_RESUMES = 48
 _SMALL = 4096  # bytes; such a file, which may name the latest save, is also tried empty

@@ -5,17 +5,17 @@ from dataclasses import replace
 
 from trainmem.audit.alignment import Aligned, OtherLayout, Task, align
 from trainmem.audit.at_the_load import audit_at_the_load
+from trainmem.audit.checks import SavesLast
 from trainmem.audit.resize import judge_resize
 from trainmem.audit.result import Audit
-from trainmem.audit.running.checks import SavesLast
-from trainmem.audit.running.launcher import Launcher
-from trainmem.audit.running.runs import Run
 from trainmem.audit.verdict import judge
 from trainmem.audit.wrong_save import ReadsAnOlderSave, uncompared, with_wrong_save
 from trainmem.errors import InputError
+from trainmem.launch.events import FirstUpdate, Saved, Untested
+from trainmem.launch.launcher import Launcher
+from trainmem.launch.process.copies import kind_of
+from trainmem.launch.runs import Run
 from trainmem.report.text import first_few
-from trainmem.script.events import FirstUpdate, Saved, Untested
-from trainmem.script.process.copies import kind_of
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
-from trainmem.script.suspect import Stage
+from trainmem.launch.suspect import Stage
 from trainmem.stats.effect import Effect
 
 Verdict = Literal["exact", "diverged", "nondeterministic"]

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from trainmem.audit import checks
 from trainmem.audit.alignment import Aligned
 from trainmem.audit.judging import layout
 from trainmem.audit.judging.layout import Missing, Rows
 from trainmem.audit.outcome import Culprit, Resize
 from trainmem.audit.result import Audit
-from trainmem.audit.running import checks
-from trainmem.audit.running.runs import Run
 from trainmem.audit.wording.advice import Circumstances, culprit_of
+from trainmem.launch.events import Compared, GlobalStep, Whole
+from trainmem.launch.runs import Run
 from trainmem.report.text import counted, first_few, ranks_text
-from trainmem.script.events import Compared, GlobalStep, Whole
 
 _FIXES = {
     "state": "Save it as whole tensors, or with torch.distributed.checkpoint, and load it on every "

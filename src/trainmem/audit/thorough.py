@@ -3,16 +3,16 @@
 from dataclasses import replace
 
 from trainmem.audit.alignment import Aligned
+from trainmem.audit.checks import NoSave
 from trainmem.audit.judging.divergence import BitForBit, update_of
 from trainmem.audit.one_save import audit_save
 from trainmem.audit.outcome import Damage
 from trainmem.audit.result import Audit
-from trainmem.audit.running.checks import NoSave
-from trainmem.audit.running.runs import Run
 from trainmem.audit.wording.advice import Circumstances, culprit_of
 from trainmem.audit.wording.findings import in_words
-from trainmem.script.events import Synced, Undone
-from trainmem.script.plans import UndoneSavePlan
+from trainmem.launch.events import Synced, Undone
+from trainmem.launch.plans import UndoneSavePlan
+from trainmem.launch.runs import Run
 
 
 def saving(aligned: Aligned, result: Audit, offset: int) -> Audit:

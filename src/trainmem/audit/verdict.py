@@ -19,11 +19,11 @@ from trainmem.audit.proving.investigation import (
 from trainmem.audit.proving.latent import Schedules
 from trainmem.audit.proving.proof import Proof
 from trainmem.audit.result import Audit
-from trainmem.audit.running.runs import Run
 from trainmem.audit.wording import notes
 from trainmem.audit.wording.findings import in_words
-from trainmem.script.events import Compared, Recorded
-from trainmem.script.plans import MergeLines, RepeatPlan
+from trainmem.launch.events import Compared, Recorded
+from trainmem.launch.plans import MergeLines, RepeatPlan
+from trainmem.launch.runs import Run
 from trainmem.state.divergence import Divergence
 
 log = logging.getLogger(__name__)

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from trainmem.audit.outcome import Culprit
 from trainmem.audit.result import Audit
-from trainmem.audit.running.commands import Command
-from trainmem.audit.running.runs import Run
-from trainmem.script.events import Read, Saved, Synced
-from trainmem.script.process.copies import kind_of
+from trainmem.launch.commands import Command
+from trainmem.launch.events import Read, Saved, Synced
+from trainmem.launch.process.copies import kind_of
+from trainmem.launch.runs import Run
 
 log = logging.getLogger(__name__)
 

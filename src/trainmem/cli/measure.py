@@ -55,10 +55,10 @@ def measure(
     """
     end_cleanly_on_signals()
     with working():
-        from trainmem.audit.running.commands import Command
+        from trainmem.launch.commands import Command
+        from trainmem.launch.plans import Options, Question
         from trainmem.results import folder
         from trainmem.results.loading import load
-        from trainmem.script.plans import Options, Question
         from trainmem.stats.arguments import check_positive
         from trainmem.tapes.command.running import Request, measure_command
         from trainmem.tapes.window import check_window, sizes_for

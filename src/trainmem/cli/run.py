@@ -108,8 +108,8 @@ def report(
     """Rebuild a run folder's summary and page, or show a job's life from its record."""
     with working():
         from trainmem.records.log import folder_of
-        from trainmem.records.watching.life import Life
         from trainmem.results.loading import load
+        from trainmem.watching.life import Life
 
         result: Report | Life
         if record := folder_of(folder):

@@ -12,9 +12,9 @@ from typer import Option
 
 from trainmem.cli.common import Words, reporting_errors
 from trainmem.errors import InputError
-from trainmem.records.watching import RECORD_VARIABLE, STRICT_STATUS, STRICT_VARIABLE
-from trainmem.records.watching.store import Store
-from trainmem.script.protocol import BOOT
+from trainmem.launch.protocol import BOOT
+from trainmem.watching import RECORD_VARIABLE, STRICT_STATUS, STRICT_VARIABLE
+from trainmem.watching.store import Store
 
 _PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 

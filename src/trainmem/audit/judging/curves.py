@@ -5,8 +5,8 @@ from collections import defaultdict
 from typing import Any
 
 from trainmem.audit.outcome import Damage
-from trainmem.audit.running.runs import Run
-from trainmem.script.events import DamageMeasured, Update
+from trainmem.launch.events import DamageMeasured, Update
+from trainmem.launch.runs import Run
 
 _POINTS = 1000  # beyond which a curve is thinned
 _BEFORE = 20  # updates before the save

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from trainmem.audit.running.runs import Run
-from trainmem.script.events import Started, Update
-from trainmem.script.plans import RepairPlan
+from trainmem.launch.events import Started, Update
+from trainmem.launch.plans import RepairPlan
+from trainmem.launch.runs import Run
 from trainmem.state.divergence import (
     BATCH,
     RNG,

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from trainmem.audit.running.runs import Run
-from trainmem.script.events import GlobalStep, Piece, Whole
+from trainmem.launch.events import GlobalStep, Piece, Whole
+from trainmem.launch.runs import Run
 from trainmem.state.divergence import average_path
 
 _SAME_RATE = 1e-9  # relative; a schedule that is scaled by the ranks may round otherwise

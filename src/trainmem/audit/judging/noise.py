@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from trainmem.audit.judging.divergence import carriers_of, differences, in_length
-from trainmem.audit.running.runs import Run
-from trainmem.script.events import Recorded, Replayed
-from trainmem.script.plans import RepairPlan
-from trainmem.script.protocol import SKETCH
+from trainmem.launch.events import Recorded, Replayed
+from trainmem.launch.plans import RepairPlan
+from trainmem.launch.protocol import SKETCH
+from trainmem.launch.runs import Run
 from trainmem.state.divergence import (
     BATCH,
     BUFFERS,

@@ -7,13 +7,13 @@ hide faults, so it is taken away step by step until the noise is small.
 import logging
 from dataclasses import replace
 
+from trainmem.audit import checks
 from trainmem.audit.alignment import Aligned
 from trainmem.audit.judging.noise import Noise, WithinNoise, noise_between
 from trainmem.audit.proving.case import Case, open_case
-from trainmem.audit.running import checks
-from trainmem.audit.running.runs import Run
-from trainmem.script.events import Compared
-from trainmem.script.suspect import BATCH_ORDER, Suspect
+from trainmem.launch.events import Compared
+from trainmem.launch.runs import Run
+from trainmem.launch.suspect import BATCH_ORDER, Suspect
 from trainmem.state.divergence import BATCH
 from trainmem.stats.tolerances import ROUNDING, TOO_NOISY
 

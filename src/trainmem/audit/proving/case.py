@@ -7,9 +7,9 @@ from trainmem.audit.alignment import Aligned
 from trainmem.audit.judging.divergence import OUTCOMES, Judge
 from trainmem.audit.outcome import Culprit
 from trainmem.audit.proving.suspects import Suspects, gather
-from trainmem.audit.running.runs import Run
 from trainmem.audit.wording.advice import Circumstances, culprit_of
-from trainmem.script.suspect import Suspect
+from trainmem.launch.runs import Run
+from trainmem.launch.suspect import Suspect
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from trainmem.audit.proving.search import Unit
-from trainmem.script.suspect import Suspect
+from trainmem.launch.suspect import Suspect
 from trainmem.state.carriers import WIRING
 
 

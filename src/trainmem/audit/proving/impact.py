@@ -11,8 +11,8 @@ from trainmem.audit.outcome import Culprit
 from trainmem.audit.proving.case import Case
 from trainmem.audit.proving.proof import Proof
 from trainmem.audit.proving.search import names_of
-from trainmem.audit.running.runs import BETWEEN_RANKS, Run
-from trainmem.script.events import Update
+from trainmem.launch.events import Update
+from trainmem.launch.runs import BETWEEN_RANKS, Run
 from trainmem.stats.effect import EFFECTS, LEAST_MARGIN, Effect
 from trainmem.stats.excess import Excess
 

@@ -17,9 +17,9 @@ from trainmem.audit.proving.calibration import case_under_noise
 from trainmem.audit.proving.case import Case, open_case
 from trainmem.audit.proving.proof import Proof, prove
 from trainmem.audit.proving.search import names_of
-from trainmem.audit.running.runs import Run
-from trainmem.script.events import Compared, Kept
-from trainmem.script.suspect import BATCH_ORDER
+from trainmem.launch.events import Compared, Kept
+from trainmem.launch.runs import Run
+from trainmem.launch.suspect import BATCH_ORDER
 from trainmem.state.divergence import BATCH, Divergence
 from trainmem.stats.tolerances import LARGE, TOO_NOISY
 

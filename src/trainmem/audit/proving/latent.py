@@ -6,9 +6,9 @@ People compare a few updates of a long job, so a yes has to hold beyond them.
 import logging
 from typing import Literal
 
-from trainmem.audit.running.runs import Run
-from trainmem.script.events import Compared, Drew, Forecast, Settled
-from trainmem.script.suspect import Suspect
+from trainmem.launch.events import Compared, Drew, Forecast, Settled
+from trainmem.launch.runs import Run
+from trainmem.launch.suspect import Suspect
 from trainmem.state.divergence import SCHEDULE, average_path
 
 log = logging.getLogger(__name__)

@@ -12,10 +12,10 @@ from trainmem.audit.proving.case import Case
 from trainmem.audit.proving.faults import Fault, merged
 from trainmem.audit.proving.search import Search, Unit, names_of
 from trainmem.audit.proving.trials import Trials
-from trainmem.audit.running.runs import Run
+from trainmem.launch.events import AtMerge, Compared, Repaired
+from trainmem.launch.runs import Run
+from trainmem.launch.suspect import BATCH_ORDER, Suspect
 from trainmem.report.text import first_few
-from trainmem.script.events import AtMerge, Compared, Repaired
-from trainmem.script.suspect import BATCH_ORDER, Suspect
 from trainmem.state.divergence import BATCH
 
 _SAMPLED_UPDATES = 8  # in which a generator must show that the batches depend on it

@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import get_args
 
-from trainmem.audit.running.runs import BETWEEN_RANKS, Run
+from trainmem.launch.events import Compared, FirstBackward, Kept
+from trainmem.launch.runs import BETWEEN_RANKS, Run
+from trainmem.launch.suspect import BATCH_ORDER, Form, Suspect
 from trainmem.report.text import first_few
-from trainmem.script.events import Compared, FirstBackward, Kept
-from trainmem.script.suspect import BATCH_ORDER, Form, Suspect
 from trainmem.state.divergence import average_path
 
 log = logging.getLogger(__name__)

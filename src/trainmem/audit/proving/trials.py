@@ -3,15 +3,15 @@
 import logging
 from dataclasses import replace
 
+from trainmem.audit import checks
 from trainmem.audit.judging.divergence import LONGER
 from trainmem.audit.outcome import Trial
 from trainmem.audit.proving.case import Case
 from trainmem.audit.proving.search import Outcome, Unit
-from trainmem.audit.running import checks
-from trainmem.audit.running.launcher import Order
-from trainmem.audit.running.runs import Run
-from trainmem.script.events import Repaired
-from trainmem.script.suspect import BATCH_ORDER, Suspect
+from trainmem.launch.events import Repaired
+from trainmem.launch.launcher import Order
+from trainmem.launch.runs import Run
+from trainmem.launch.suspect import BATCH_ORDER, Suspect
 
 log = logging.getLogger(__name__)
 

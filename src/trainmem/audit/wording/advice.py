@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from trainmem.audit.outcome import Culprit, When
 from trainmem.audit.wording.cures import cure_for
+from trainmem.launch.suspect import BrokenLink, Cause, Lost, Suspect
 from trainmem.observe.places import Location, Reach, Sink
-from trainmem.script.suspect import BrokenLink, Cause, Lost, Suspect
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The setting, or the few lines, that mend what a framework loses by default. Each has a test."""
 
-from trainmem.script.suspect import BATCH_IN_HAND, Suspect
+from trainmem.launch.suspect import BATCH_IN_HAND, Suspect
 
 _LIGHTNING = {
     "rng": "Lightning's checkpoints hold no random generator. Seed each batch in a callback: "

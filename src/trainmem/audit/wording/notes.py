@@ -1,9 +1,9 @@
 """Notes beside a result, on what the audit assumed or had to leave out."""
 
-from trainmem.audit.running.runs import Run
+from trainmem.launch.events import Kept
+from trainmem.launch.runs import Run
 from trainmem.observe.discovery.limits import Reason
 from trainmem.report.text import first_few
-from trainmem.script.events import Kept
 
 # An opaque object, such as an open file or a lock, is in every script, so only the log has those.
 _LIMITS: dict[Reason, str] = {

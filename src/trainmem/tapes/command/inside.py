@@ -11,17 +11,17 @@ from typing import Any, NoReturn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from trainmem.errors import InputError
+from trainmem.launch import events
+from trainmem.launch.plans import Launch, RecordingPlan
+from trainmem.launch.process.channel import Channel
+from trainmem.launch.process.guard import Guard
+from trainmem.launch.process.identity import Process
+from trainmem.launch.process.seeding import seed_torch
 from trainmem.observe.compat.pytorch import saves_tensors_plainly
 from trainmem.observe.observer import hook_native_writers
 from trainmem.observe.patches import Patches
 from trainmem.observe.tracking import files
 from trainmem.observe.tracking.records import UpdateRecord
-from trainmem.script import events
-from trainmem.script.plans import Launch, RecordingPlan
-from trainmem.script.process.channel import Channel
-from trainmem.script.process.guard import Guard
-from trainmem.script.process.identity import Process
-from trainmem.script.process.seeding import seed_torch
 from trainmem.tapes.proving.feedback import Entry, signature
 from trainmem.tapes.recording.cutting import cut
 from trainmem.tapes.replaying.schedule import table_of

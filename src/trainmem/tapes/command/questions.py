@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from trainmem.launch.plans import Question
 from trainmem.measure.attribution import Attribution
 from trainmem.measure.backflow import Backflow
 from trainmem.measure.curve import Curve
@@ -20,7 +21,6 @@ from trainmem.runner.description import versions
 from trainmem.runner.driver import measure
 from trainmem.runner.measurement import Histories, Measurement
 from trainmem.runner.sequential import FEWEST
-from trainmem.script.plans import Question
 from trainmem.state.ranks import rank_and_count
 from trainmem.tapes.captured import Captured
 

@@ -9,15 +9,15 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trainmem.audit.running import checks
-from trainmem.audit.running.commands import Command
-from trainmem.audit.running.launcher import Launcher, Order
-from trainmem.audit.running.runs import Run
+from trainmem.audit import checks
 from trainmem.errors import warn
+from trainmem.launch.commands import Command
+from trainmem.launch.events import Finished, Progress, Taped
+from trainmem.launch.launcher import Launcher, Order
+from trainmem.launch.plans import Options, Question, RecordingPlan
+from trainmem.launch.protocol import MADE, MADE_IN_TRAINING
+from trainmem.launch.runs import Run
 from trainmem.report.text import first_few
-from trainmem.script.events import Finished, Progress, Taped
-from trainmem.script.plans import Options, Question, RecordingPlan
-from trainmem.script.protocol import MADE, MADE_IN_TRAINING
 from trainmem.tapes.window import sizes_for, too_short
 
 _SEED = 0  # for the generators that the script leaves unseeded, so that both runs draw alike

@@ -1,0 +1,133 @@
+"""The roles of `--crash`: copy {dir} at each change during a save, and resume from such a copy."""
+
+import fcntl
+import shutil
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from trainmem.audit.inside.roles.base import Role
+from trainmem.audit.inside.sync.after_load import AfterLoad
+from trainmem.audit.inside.sync.base import Nowhere
+from trainmem.launch import plans
+from trainmem.launch.events import Changing, Finished, Loaded
+from trainmem.launch.process.copies import copy_folder, kind_of
+from trainmem.launch.process.identity import Process
+from trainmem.launch.protocol import STATES
+from trainmem.observe.discovery.frames import users_line
+from trainmem.observe.fingerprint import fingerprint
+from trainmem.observe.tracking import files
+from trainmem.observe.tracking.lines import Tracer
+from trainmem.observe.tracking.passes import data_in
+from trainmem.state.carriers import Key
+from trainmem.state.checksums import checksum
+
+_LATE = 1.0  # seconds for which other ranks and threads are held, so that a missing wait shows
+_QUIET = 2 * _LATE  # seconds without a change, after which a save in the background is done
+_TYPED = ("weights", "buffers", "optimizer", "schedule", "scaler", "average", "rng")
+
+
+class Copier(Role):
+    """Trains through the save that follows the audited one."""
+
+    def __init__(self, process: Process, tracer: Tracer, plan: plans.CopyingPlan) -> None:
+        super().__init__(process, Nowhere(process, tracer))
+        self._plan = plan
+        self._states = process.launch.file(STATES)
+        self._states.mkdir(exist_ok=True)
+        self._seen = process.launch.file("next-save")
+        self._active = process.launch.file("last-change")
+        self._is_copying = False
+        self._held: set[int] = set()  # threads
+        self._moving = threading.local()
+        process.observer.saves.locating = False
+        files.subscribe(process.observer.patches, self._on_file)
+
+    def on_update_begun(self, number: int) -> None:
+        background = self.process.observer.saves.background
+        if number == self._plan.after + 1:
+            self._wait_for_quiet(self._plan.in_background)
+            self._is_copying = True
+        elif self._seen.exists() and number > int(self._seen.read_text() or number) + 1:
+            self._wait_for_quiet(self._plan.in_background or bool(background.under_way))
+            self.process.channel.halt(Finished())
+
+    def _wait_for_quiet(self, may_be_writing: bool) -> None:
+        since = time.time()
+        while may_be_writing:
+            time.sleep(0.05)
+            since = max(since, self._active.stat().st_mtime if self._active.exists() else 0)
+            under_way = self.process.observer.saves.background.under_way
+            may_be_writing = bool(under_way) or time.time() - since < _QUIET
+
+    def _on_file(self, operation: files.Operation, path: Path) -> None:
+        launch = self.process.launch
+        if operation == "read" or not path.is_relative_to(launch.dir):
+            self._moving.is_atomic = operation == "rename"
+            return
+        # A rename comes as three operations, and an append or a link as two.
+        is_atomic = getattr(self._moving, "is_atomic", False)
+        continues = is_atomic and operation in ("overwrite", "write")
+        starts = operation in ("rename", "append to", "make a hard link to")
+        self._moving.is_atomic = starts or (continues and operation == "overwrite")
+        with files.untold():
+            self._active.touch()
+            if not self._is_copying or operation in ("overwrite", "append to", "rename"):
+                self._moving.is_append = operation == "append to"
+                return
+            (name,) = launch.names([path])
+            if continues and getattr(self._moving, "is_append", False) and not self._is_read(name):
+                return  # a log
+            self._hold_back()
+            if operation == "write" and self._is_read(name) and not self._seen.exists():
+                self._seen.write_text(str(self.process.observer.updates.count))
+            in_pieces = operation == "write" and not continues and not files.writes_whole()
+            verb = "rename" if continues else operation
+            self.send(Changing(self._copy(), verb, name, in_pieces, users_line()))
+
+    def _is_read(self, name: str) -> bool:
+        kind = kind_of(name)
+        return any(read == kind or read.startswith(f"{kind}/") for read in self._plan.kinds)
+
+    def _hold_back(self) -> None:
+        is_first = not self.process.rank and self.process.observer.thread.is_current()
+        if not (is_first or self._held):
+            self._held.add(threading.get_ident())
+            time.sleep(_LATE)
+
+    def _copy(self) -> int:
+        with self.process.launch.file("copying").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            number = len(list(self._states.iterdir()))
+            while True:
+                try:
+                    copy_folder(Path(self.process.launch.dir), self._states / str(number))
+                    return number
+                except shutil.Error:  # another rank has just moved a file
+                    shutil.rmtree(self._states / str(number))
+                    if shutil.disk_usage(self._states).free < 2**20:
+                        raise
+
+
+class Restart(Role):
+    """Says from what state the resume goes on."""
+
+    def __init__(self, process: Process, tracer: Tracer, plan: plans.RestartPlan) -> None:
+        super().__init__(process, AfterLoad(process, tracer, plan), plan.baseline)
+
+    def at_sync(self, module: nn.Module | None, inputs: Any) -> Any:
+        snapshot = self.reference
+        live = self.live()
+
+        def matters(key: Key) -> bool:
+            if key in snapshot.unmoved:
+                return False
+            is_counter = type(snapshot.values.get(key)) is int and key.owner in live.variables
+            return key.carrier in _TYPED or (is_counter and live.variables[key.owner].users)
+
+        state = {f"{key.carrier}:{key.path}": v for key, v in fingerprint(live, matters).items()}
+        self.send(Loaded({**state, "data:batch": checksum(data_in(inputs))}))
+        return inputs

@@ -1,0 +1,203 @@
+"""Start the watched runs: cold or warm, and one at a time or side by side."""
+
+import fcntl
+import logging
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainmem.errors import InputError
+from trainmem.launch import disk, processes, side_by_side
+from trainmem.launch.commands import DIR, Command
+from trainmem.launch.debug import keep_run
+from trainmem.launch.environment import invocation, seed_for
+from trainmem.launch.events import Note, Refused, Synced
+from trainmem.launch.job import Job
+from trainmem.launch.plans import Launch, Options, Plan, ResumingPlan
+from trainmem.launch.process.copies import copy_folder
+from trainmem.launch.protocol import (
+    EVENTS,
+    LIFELINE,
+    MADE,
+    OUTPUT,
+    PLAN,
+    PLAN_VARIABLE,
+    ROOT_VARIABLE,
+    made_outside,
+)
+from trainmem.launch.runs import Run
+from trainmem.launch.warm_start import WarmStart
+
+log = logging.getLogger(__name__)
+_PROGRESS = 10  # seconds between two lines on a long run
+
+
+def to_the_end(run: Run) -> bool:
+    return False
+
+
+@dataclass(frozen=True)
+class Order:
+    """One run to make: `command` on a fresh copy of `contents`, until there is `enough`."""
+
+    purpose: str
+    command: Command
+    contents: Path | None
+    plan: Plan
+    enough: Callable[[Run], bool] = to_the_end
+    may_fail: bool = False  # a failure is an answer, and no sign that a warm start is at fault
+
+    @property
+    def resuming(self) -> bool:
+        return isinstance(self.plan, ResumingPlan)
+
+
+class Launcher:
+    """`warm` is the command to start warm, where that is safe."""
+
+    def __init__(
+        self,
+        scratch: Path,
+        options: Options,
+        announce: Callable[[str], None],
+        warm: Command | None = None,
+    ) -> None:
+        self.scratch = scratch
+        self.options = options
+        self.announce = announce
+        # One path for all runs that go alone, since checkpoints and settings may hold it.
+        self.dir = scratch / "dir"
+        self.width = 1  # how many resumes may run side by side
+        self.started = 0
+        self.notes: list[str] = []  # that the runs have sent
+        self._has_forecast = False
+        self._warm = WarmStart(warm, options, scratch, self.dir)
+        (scratch / MADE).mkdir()
+
+    def close(self) -> None:
+        self._warm.close()
+
+    def litter(self) -> list[str]:
+        """What the runs made outside scratch, caches and temporary files apart."""
+        made = made_outside(self.scratch)
+        caches = (Path(tempfile.gettempdir()), Path.home() / ".cache", Path("/dev"))
+        return [
+            str(path)
+            for path in dict.fromkeys(made)
+            if path.exists()
+            if path.is_relative_to(Path.cwd()) or not any(map(path.is_relative_to, caches))
+        ]
+
+    def allow_side_by_side(self, resumed: Run, checkpoint: Path) -> None:
+        if not self.litter():
+            self.width = side_by_side.width(resumed, checkpoint, self.dir)
+        log.debug("%d resumes may run at a time.", self.width)
+
+    def run(self, order: Order) -> Run:
+        return self.run_all([order])[0]
+
+    def run_all(self, orders: Sequence[Order]) -> list[Run]:
+        runs: list[Run] = []
+        for first in range(0, len(orders), self.width):
+            runs += self._together(orders[first : first + self.width])
+        for run in runs:
+            self.notes += [note.text for note in run.all(Note)]
+            if refusal := run.first(Refused):
+                raise InputError(refusal.reason)
+        return runs
+
+    def _together(self, orders: Sequence[Order]) -> list[Run]:
+        kept = orders[0].contents if orders[0].contents != self.dir else None
+        times = disk.modification_times(kept)
+        with ExitStack() as stack:
+            jobs = [self._start(order, index, stack) for index, order in enumerate(orders)]
+            self._follow(orders[0], jobs)
+        if disk.modification_times(kept) != times:
+            raise InputError(
+                "A program that the audit cannot watch, such as cp, has written into a checkpoint "
+                "file in place, and so into the audit's copy; have it write anew and rename."
+            )
+        first = jobs[0].run
+        self._warm.learn(orders[0].command, first)
+        has_failed = first.failed and not (first.first(Synced) or orders[0].may_fail)
+        if self._warm.in_use and orders[0].resuming and has_failed:
+            log.debug("A resume that started warm has failed, so all start cold from now on.")
+            self._warm.close()
+            return self._together(orders)
+        return [job.run for job in jobs]
+
+    def _follow(self, order: Order, jobs: list[Job]) -> None:
+        announced = time.monotonic()
+        last = 0
+        while jobs := [job for job in jobs if not job.is_over()]:
+            run = jobs[0].run
+            self._warm.prepare(order.command, run)
+            seen = run.updates or run.early
+            if time.monotonic() - announced > _PROGRESS and seen and seen[-1].update != last:
+                last = seen[-1].update
+                self.announce(f"  at update {last}")
+                announced = time.monotonic()
+            time.sleep(0.01)
+
+    def _start(self, order: Order, index: int, stack: ExitStack) -> Job:
+        self.started += 1
+        self.announce(f"run {self.started}: {order.purpose}")
+        log.debug("Run %d: %s.", self.started, order.purpose)
+        folder = Path(f"{self.dir}{index or ''}")
+        _refill(folder, order.contents)
+        launch = self._launch(order, folder, stack)
+        words, environment, cwd = invocation(order.command, folder, self.options, launch.seed)
+        environment |= {PLAN_VARIABLE: str(launch.file(PLAN)), ROOT_VARIABLE: str(os.getpid())}
+        server = self._warm.server() if order.resuming else None
+        try:
+            start = server.fork if server else processes.spawn
+            process = start(words, environment, cwd, launch.file(OUTPUT))
+        except OSError as error:
+            raise InputError(
+                f"The {order.command.role} command cannot start {words[0]!r}: {error.strerror}."
+            ) from None
+        job = Job(launch, process, order.enough, self._forecast)
+        if self.options.debug:
+            stack.callback(keep_run, job.run, Path(self.options.debug))
+        stack.callback(job.end)
+        return job
+
+    def _forecast(self, run: Run) -> None:
+        if not self._has_forecast:
+            self._has_forecast = True
+            self.announce(disk.forecast(self.dir, run.files, self.options))
+
+    def _launch(self, order: Order, folder: Path, stack: ExitStack) -> Launch:
+        """Make the run's folder, with its plan and its lifeline."""
+        launch = Launch(
+            order.plan,
+            self.options,
+            seed=seed_for(self.options, resuming=order.resuming),
+            scratch=str(self.scratch),
+            dir=str(folder),
+            out=str(self.scratch / f"run-{self.started}"),
+            host=os.uname().nodename,
+            knows_dir=order.command.mentions_dir or DIR in self.options.cwd,
+        )
+        launch.file(EVENTS).mkdir(parents=True)
+        launch.file(PLAN).write_bytes(launch.encoded())
+        lifeline = stack.enter_context(launch.file(LIFELINE).open("w"))
+        with suppress(OSError):  # without locks the runs watch for the file's removal
+            fcntl.flock(lifeline, fcntl.LOCK_EX)
+        return launch
+
+
+def _refill(folder: Path, contents: Path | None) -> None:
+    if contents == folder:
+        return
+    if folder.exists():
+        shutil.rmtree(folder)
+    if contents is None:
+        folder.mkdir()
+    else:
+        copy_folder(contents, folder)

@@ -1,1 +1,0 @@
-"""All that runs inside the user's process during an audit. It needs torch and NumPy only."""

@@ -1,0 +1,50 @@
+"""Turn watching on in this process. This imports no torch: it waits until the job does."""
+
+import random
+import sys
+from pathlib import Path
+
+from trainmem.errors import InputError
+from trainmem.files import check_writable
+from trainmem.observe.patches import Patches
+from trainmem.records import log
+
+_watched: list[Path] = []
+
+
+def _check_record(record: Path) -> None:
+    check_writable(record, "--record")
+    if any(not start.get("watched") for start in log.read_starts(record).values()):
+        raise InputError(f"{record} is a Recorder's; give the watched job a folder of its own.")
+
+
+def watch(record: str | Path, *, strict: bool = False) -> None:
+    """Keep a record of this job, and check each of its resumes, as `trainmem watch` does.
+
+    Call it on every rank, before the checkpoint is loaded. It never changes the run, and an error
+    in it costs one warning.
+
+    Args:
+        record: The folder, which all ranks and all restarts of the job share.
+        strict: End the job, with exit status 4, if a resume has lost state.
+
+    Example:
+        >>> import trainmem as tm
+        >>> tm.watch("runs/job/record")  # doctest: +SKIP
+    """
+    if _watched:
+        return
+    _watched.append(Path(record).absolute())
+
+    def attach(_: object) -> None:
+        drawn = random.getstate()  # some libraries draw as they are imported
+        try:
+            from trainmem.watching.job import Watch
+
+            _check_record(_watched[0])
+            Watch(_watched[0], strict=strict).attach()
+        except Exception as error:
+            print(f"trainmem: The job goes on unwatched: {error}", file=sys.stderr)
+        random.setstate(drawn)
+
+    Patches().after_import("torch", attach)
