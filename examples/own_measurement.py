@@ -3,10 +3,10 @@
 import torch
 
 import trainmem as tm
+from trainmem.measure.results.result import Result
+from trainmem.measure.runner.driver import measure
+from trainmem.measure.runner.measurement import Cost, Measurement
 from trainmem.report.page import Finding, Section
-from trainmem.results.result import Result
-from trainmem.runner.driver import measure
-from trainmem.runner.measurement import Cost, Measurement
 
 
 class Swap(Measurement):

@@ -16,7 +16,7 @@ import studies
 import yaml
 from audit.launchers import SCRIPTS, torchrun
 
-from trainmem.study import plan, runner
+from trainmem.measure.study import plan, runner
 from trainmem.zoo import data as zoo
 
 ROOT = Path(__file__).parents[1]

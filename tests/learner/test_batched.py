@@ -12,7 +12,7 @@ from torch import nn
 
 import trainmem as tm
 from trainmem.learner.batchable import ELEMENTWISE
-from trainmem.runner import engine_choice as choice
+from trainmem.measure.runner import engine_choice as choice
 
 
 def assert_engines_agree(measure, *arguments, **options):

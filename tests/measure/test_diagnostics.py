@@ -8,7 +8,7 @@ from sklearn.decomposition import PCA
 
 from trainmem.learner.borrowing import borrowed
 from trainmem.measure.diagnostics import Diagnostics
-from trainmem.runner.measurement import Branches
+from trainmem.measure.runner.measurement import Branches
 
 
 def hsic(x, y):

@@ -11,8 +11,8 @@ import toys
 from torch import nn
 
 import trainmem as tm
-from trainmem.runner import counts, journal
-from trainmem.runner import engine_choice as choice
+from trainmem.measure.runner import counts, journal
+from trainmem.measure.runner import engine_choice as choice
 
 build = partial(toys.trained, model=lambda: toys.mlp(nn.Dropout()))
 
@@ -162,7 +162,7 @@ def test_a_precision_out_of_reach_is_refused_after_the_pilot():
 def test_a_long_measurement_says_its_time_and_memory_first(monkeypatch, capsys):
     run(None, repeats=1)
     assert capsys.readouterr() == ("", "")
-    monkeypatch.setattr("trainmem.runner.driver.LONG_SECONDS", 0)
+    monkeypatch.setattr("trainmem.measure.runner.driver.LONG_SECONDS", 0)
     run(None, repeats=1)
     notice = capsys.readouterr().err
     assert notice.count("\n") == 1 and " min" in notice and "up to 1 MB on cpu" in notice

@@ -7,7 +7,7 @@ import toys
 import twin
 
 import trainmem as tm
-from trainmem.measure.order import OrderCost
+from trainmem.measure.order.run import OrderCost
 
 ((X, Y),) = toys.batches(1, seed=3, rows=96)
 PROBE = toys.batches(1, seed=4, rows=400)

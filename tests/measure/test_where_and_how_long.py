@@ -13,7 +13,7 @@ import twin
 from torch import nn
 
 import trainmem as tm
-from trainmem.measure import tomography
+from trainmem.measure.tomography import run as tomography
 
 ENGINES = pytest.mark.parametrize("engine", ["loop", "batched"])
 

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 import trainmem as tm
 from trainmem.files import to_json
-from trainmem.runner.journal import opened
+from trainmem.measure.runner.journal import opened
 
 AWKWARD = "=<script>$x^$"
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -13,7 +13,7 @@ from torch import nn
 import trainmem as tm
 from trainmem.learner.borrowing import borrowed
 from trainmem.measure.conditions import entering, hidden_keys
-from trainmem.runner.measurement import Branches
+from trainmem.measure.runner.measurement import Branches
 from trainmem.state.rng import global_generators, reseed, seed_for
 
 BASE, A, A_PRIME, B = (toys.batches(n, s, dtype=torch.float32) for s, n in enumerate((4, 3, 3, 7)))

@@ -11,11 +11,11 @@ from scipy import stats
 from studies import refused, run, succeeded
 
 import trainmem as tm
-from trainmem.results.study import _corrected
-from trainmem.study import runner, settings
-from trainmem.study.building import Recipe
-from trainmem.study.plan import read_plan
-from trainmem.study.runner import usual_workers
+from trainmem.measure.reading.study import _corrected
+from trainmem.measure.study import runner, settings
+from trainmem.measure.study.building import Recipe
+from trainmem.measure.study.plan import read_plan
+from trainmem.measure.study.runner import usual_workers
 
 OWN = """
 import torch

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from trainmem.runner import sequential
+from trainmem.measure.runner import sequential
 from trainmem.stats.intervals import t_interval
 
 

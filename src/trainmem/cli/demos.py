@@ -60,7 +60,7 @@ def demo_watch(out: Path, as_json: bool) -> None:
 
 
 def demo_measure(out: Path, as_json: bool) -> None:
-    from trainmem.results.loading import load
+    from trainmem.measure.reading.loading import load
 
     with working():
         _write_scripts(out)

@@ -57,11 +57,11 @@ def measure(
     with working():
         from trainmem.launch.commands import Command
         from trainmem.launch.plans import Options, Question
-        from trainmem.results import folder
-        from trainmem.results.loading import load
+        from trainmem.measure.command.running import Request, measure_command
+        from trainmem.measure.reading.loading import load
+        from trainmem.measure.results import folder
+        from trainmem.measure.tapes.window import check_window, sizes_for
         from trainmem.stats.arguments import check_positive
-        from trainmem.tapes.command.running import Request, measure_command
-        from trainmem.tapes.window import check_window, sizes_for
 
         name = question.lower().replace("_", "-")
         check_choice("question", name, QUESTIONS)

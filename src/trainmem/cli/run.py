@@ -10,8 +10,8 @@ from trainmem.cli.demos import demo_audit, demo_measure, demo_watch
 from trainmem.report.text import counted
 
 if TYPE_CHECKING:
-    from trainmem.results.report import Report
-    from trainmem.study.plan import Plan
+    from trainmem.measure.results.report import Report
+    from trainmem.measure.study.plan import Plan
 
 RunFolder = Annotated[
     Path | None,
@@ -46,7 +46,7 @@ def demo(
             raise typer.BadParameter("Give one of --audit, --watch, --measure and --seeds.")
         shown = {"audit": demo_audit, "watch": demo_watch, "measure": demo_measure}[names[0]]
         return shown(out or Path("runs", f"demo-{names[0]}"), as_json)
-    from trainmem.study.settings import PRESETS
+    from trainmem.measure.study.settings import PRESETS
 
     return run(str(PRESETS / "demo.toml"), out=out, seeds=seeds, workers=1, as_json=as_json)
 
@@ -82,8 +82,8 @@ def run(
 ) -> None:
     """Run a grid of measurements, resumably. Exits with 1 if some cells failed."""
     with working():
-        from trainmem.study.plan import read_plan
-        from trainmem.study.runner import run_study
+        from trainmem.measure.study.plan import read_plan
+        from trainmem.measure.study.runner import run_study
 
         typed = data and [_from_here(name) for name in data]
         changes = {name: v for name, v in {"seeds": seeds, "data": typed}.items() if v is not None}
@@ -107,8 +107,8 @@ def report(
 ) -> None:
     """Rebuild a run folder's summary and page, or show a job's life from its record."""
     with working():
+        from trainmem.measure.reading.loading import load
         from trainmem.records.log import folder_of
-        from trainmem.results.loading import load
         from trainmem.watching.life import Life
 
         result: Report | Life
@@ -131,9 +131,9 @@ def _from_here(data: str) -> str:
 
 
 def _dry_run(plan: "Plan", workers: int | None) -> tuple[str, dict[str, Any]]:
+    from trainmem.measure.study.estimate import estimate
+    from trainmem.measure.study.runner import usual_workers
     from trainmem.report.tables import table_text
-    from trainmem.study.estimate import estimate
-    from trainmem.study.runner import usual_workers
 
     table, workers = estimate(plan), workers or usual_workers(plan)
     minutes, memory = table["minutes"].sum() / workers, table["memory_gb"].max()

@@ -1,1 +1,1 @@
-"""Measurements of training memory, written over the verbs of an engine."""
+"""`trainmem measure` and its Python functions. Each question has a folder: its run, its result."""

@@ -14,8 +14,8 @@ from trainmem.learner.learner import Learner
 from trainmem.learner.loop import LoopEngine
 from trainmem.learner.phase import Draw, Phase, scaled, window
 from trainmem.learner.source import NAME
-from trainmem.results.excess import UNCHANGED, UNREAD
-from trainmem.runner.measurement import Branches
+from trainmem.measure.results.excess import UNCHANGED, UNREAD
+from trainmem.measure.runner.measurement import Branches
 from trainmem.state.carriers import Key
 from trainmem.state.inventory import helper_adapters, source_helpers
 from trainmem.state.objects import adapter_for

@@ -6,8 +6,8 @@ import numpy as np
 
 from trainmem.errors import InputError, check_choice
 from trainmem.learner.engine import Figures, Pair
+from trainmem.measure.runner.measurement import Branches
 from trainmem.report.text import listed
-from trainmem.runner.measurement import Branches
 from trainmem.state.carriers import CARRIERS, Key, check_slots, select
 from trainmem.state.snapshot import State
 

@@ -6,10 +6,10 @@ from typing import Any
 from trainmem.errors import check_count
 from trainmem.learner.learner import Learner
 from trainmem.learner.probe import materialised
-from trainmem.measure.backflow import backflow
+from trainmem.measure.backflow.result import BackflowResult
+from trainmem.measure.backflow.run import backflow
 from trainmem.measure.conditions import as_conditions
-from trainmem.results.backflow import BackflowResult
-from trainmem.runner.measurement import Histories
+from trainmem.measure.runner.measurement import Histories
 from trainmem.stats.intervals import NO_VERDICT
 
 

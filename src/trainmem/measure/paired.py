@@ -11,8 +11,8 @@ from trainmem.learner.learner import OnBatch, check_takes_model_and_batch
 from trainmem.learner.loop import LoopEngine
 from trainmem.learner.phase import Phase, window
 from trainmem.learner.scoring import ByBatch, CrossEntropy, Scorer, size_of
-from trainmem.results.excess import EXCESS_PARTS
-from trainmem.runner.measurement import Branches, Drawn, Histories, Measurement, Row
+from trainmem.measure.results.excess import EXCESS_PARTS
+from trainmem.measure.runner.measurement import Branches, Drawn, Histories, Measurement, Row
 from trainmem.state.snapshot import State
 
 # The placebo is an identical rerun. So few steps are enough to expose state outside the Learner.

@@ -40,7 +40,7 @@ def attach() -> None:
 
     def watch_torch(_: object) -> None:
         measures = isinstance(launch.plan, RecordingPlan)
-        hooks = "trainmem.tapes.command.inside" if measures else "trainmem.audit.inside.hooks"
+        hooks = "trainmem.measure.command.inside" if measures else "trainmem.audit.inside.hooks"
         import_module(hooks).install(launch, channel, guard, imports)
 
     patches.after_import("torch", watch_torch)

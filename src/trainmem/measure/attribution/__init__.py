@@ -1,0 +1,1 @@
+"""Which carrier or layer holds the memory?"""

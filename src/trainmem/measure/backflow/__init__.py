@@ -1,0 +1,1 @@
+"""Does the past come back in later updates?"""

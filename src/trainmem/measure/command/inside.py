@@ -1,0 +1,126 @@
+"""What runs inside the user's script: record its updates, and then measure on them."""
+
+import json
+import random
+import time
+import traceback
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NoReturn
+
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from trainmem.errors import InputError
+from trainmem.launch import events
+from trainmem.launch.plans import Launch, RecordingPlan
+from trainmem.launch.process.channel import Channel
+from trainmem.launch.process.guard import Guard
+from trainmem.launch.process.identity import Process
+from trainmem.launch.process.seeding import seed_torch
+from trainmem.measure.tapes.proving.feedback import Entry, signature
+from trainmem.measure.tapes.recording.cutting import cut
+from trainmem.measure.tapes.replaying.schedule import table_of
+from trainmem.measure.tapes.session import Session
+from trainmem.observe.compat.pytorch import saves_tensors_plainly
+from trainmem.observe.observer import hook_native_writers
+from trainmem.observe.patches import Patches
+from trainmem.observe.tracking import files
+from trainmem.observe.tracking.records import UpdateRecord
+
+_NEEDED = ("pandas", "pyarrow", "scipy", "matplotlib", "jinja2", "rich", "filelock")
+_BEAT = 1  # seconds between two signs of life
+
+
+def install(launch: Launch, channel: Channel, guard: Guard, imports: object) -> None:
+    if launch.seed is not None:
+        seed_torch(launch.seed)
+    hook_native_writers(Patches())  # for the guard
+    _Inside(launch, channel, guard).attach()
+    channel.send(events.Watching())
+
+
+class _Inside(Session):
+    def __init__(self, launch: Launch, channel: Channel, guard: Guard) -> None:
+        assert isinstance(launch.plan, RecordingPlan)
+        self._plan = plan = launch.plan
+        super().__init__(plan.at, plan.updates, self._finish)
+        self.most = min(self.most, plan.most or self.most)
+        self.changes_state = plan.question is None
+        self._channel = channel
+        self._guard = guard
+        self._process = Process(launch, channel, self.observer, self._at_exit)
+        self._beaten = 0.0
+        self._process.join_with_the_group()
+
+    def on_start(self, record: UpdateRecord) -> None:
+        if missing := [name for name in _NEEDED if find_spec(name) is None]:
+            self._channel.refuse(
+                f"The measurement runs inside the script, whose Python lacks {', '.join(missing)}; "
+                "install trainmem in that environment."
+            )
+        self._guard.training_begins()
+        self._process.join()
+        self._channel.send(events.Started(""))
+
+    def on_step(self, optimizer: Any, begins_update: bool) -> None:
+        if begins_update:
+            number = self.observer.updates.count
+            if number == 1:
+                self._process.check_alone()
+            self._channel.send(events.Update(number, False, {}, None, "", []))
+        super().on_step(optimizer, begins_update)
+
+    def on_error(self, error: Exception) -> NoReturn:
+        if isinstance(error, InputError):
+            self._channel.refuse(str(error))
+        self._channel.halt(events.Broken("".join(traceback.format_exception(error))))
+
+    def _at_exit(self) -> None:
+        if self.changes_state and self.recorded:
+            self.end_of_script()
+            self._keep_signatures(ended=True)
+
+    def _finish(self) -> NoReturn:
+        self.detach()
+        try:
+            with files.untold(), saves_tensors_plainly():
+                if self.changes_state:
+                    self._keep_signatures(ended=False)
+                else:
+                    self._measure()
+        except Exception as error:
+            self.on_error(error)
+        self._channel.halt(events.Finished())
+
+    def _signatures(self, folder: str) -> Path:
+        return Path(folder, f"signatures-{self._process.rank}.json")
+
+    def _keep_signatures(self, *, ended: bool) -> None:
+        assert self.recorder is not None
+        with self.recorder.hidden():
+            _, tapes = cut(self.recorder)
+            signatures = list(map(signature, tapes, table_of(tapes, self.recorder.rates)))
+        self._signatures(self._process.launch.out).write_text(json.dumps(signatures))
+        self._channel.send(events.Taped(len(tapes), ended))
+
+    def _measure(self) -> None:
+        drawn = random.getstate()  # some libraries draw as they are imported
+        from trainmem.measure.command.questions import answer
+        from trainmem.measure.tapes.captured import Recording
+
+        random.setstate(drawn)
+        assert self._plan.question and self._plan.changed_run
+        register_optimizer_step_post_hook(self._beat)
+        self._channel.send(events.Progress("checking the replay"))
+        stored = self._signatures(self._plan.changed_run)
+        entries = json.loads(stored.read_text()) if stored.exists() else []
+        captured = Recording(self).captured([[Entry(*each) for each in tape] for tape in entries])
+        self.recorder = None  # with its copy of the state
+        if captured.verdict.faithful != "no":
+            self._channel.send(events.Progress("measuring"))
+        answer(self._plan.question, captured)
+
+    def _beat(self, *_: Any) -> None:
+        if time.monotonic() - self._beaten > _BEAT:
+            self._beaten = time.monotonic()
+            self._channel.send(events.Progress(""))

@@ -1,0 +1,197 @@
+"""What does it cost to lose or shrink a part of the training state?"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from trainmem.errors import InputError, check_choice, check_count
+from trainmem.learner.editing import Unfit, checkpoint_bytes
+from trainmem.learner.learner import Learner, OnBatch
+from trainmem.learner.loop import LoopEngine
+from trainmem.learner.phase import Phase, as_phase
+from trainmem.measure.changes import CHANGES, DATA, Change, by_function, left_out, warmed_up
+from trainmem.measure.impact.result import ImpactResult
+from trainmem.measure.paired import POINTS, Paired
+from trainmem.measure.results.excess import LATER
+from trainmem.measure.results.result import checked_margin
+from trainmem.measure.runner.driver import Seeds, Source, measure
+from trainmem.measure.runner.measurement import Branches, Cost, Drawn, Histories, Row
+from trainmem.state.snapshot import State
+
+Changes = str | Sequence[str] | Mapping[str, str | Callable[[Learner], Any]] | None
+
+
+def impact(
+    source: Source,
+    data: Histories | Phase | int | DataLoader[Any],
+    probe: Any,
+    *,
+    changes: Changes = None,
+    metric: OnBatch | None = None,
+    margin: float | None = None,
+    warmup: int | None = None,
+    points: int = POINTS,
+    seeds: Seeds = None,
+    repeats: int = 16,
+    engine: str = "auto",
+    out: str | Path | None = None,
+) -> ImpactResult:
+    """Train on from a changed state and from the kept one, and compare their held-out losses.
+
+    Both branches get the same batches and the same random draws. A change is `harmful` if its
+    excess loss is shown to exceed the margin at some step, `harmless` if it is shown never to,
+    and else `unclear`.
+
+    Args:
+        source: A `Learner`, or a function `build(seed)` that returns a trained one.
+        data: `data(rng)` returns the batches to train on, in an order drawn from `rng`. Or a
+            `DataLoader`; or the number of batches from the Learner's own `data`.
+        probe: Labelled, held-out batches, or a `Dataset`.
+        changes: Names of built-in changes; or a dict whose values are such names, or functions
+            `change(learner)` that edit the live objects. By default every built-in one that
+            applies, such as "optimizer reset", "moments zeroed" and "optimizer in bf16".
+        metric: `metric(model, batch)`, a number to judge by in place of the loss. Lower is better.
+        margin: The excess that matters. By default the spread of the kept run's loss between
+            data orders, and at least 1% of that loss.
+        warmup: Steps of linear warm-up in the changes that have one. By default a tenth of the
+            batches, and at least 2.
+        points: The most steps after which the probe is read.
+        seeds: A count or a list; 5 by default, and 1 for one `Learner`.
+        repeats: Data orders for each seed.
+        engine: "auto", "loop" or "batched".
+        out: A run folder. Finished work is kept there, and the same call continues it.
+
+    Returns:
+        A result that prints a decision. `verdicts` has each change's effect, peak and final
+        excess, steps to recover and bytes saved; `summary` has the excess after each step.
+
+    Example:
+        >>> import torch, trainmem as tm
+        >>> model = torch.nn.Linear(4, 3)
+        >>> learner = tm.Learner(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        >>> x = torch.randn(200, 4)
+        >>> rows = torch.utils.data.TensorDataset(x[:100], x[:100, :3].argmax(1))
+        >>> data, probe = tm.histories.batches(rows, steps=3), [(x[100:], x[100:, :3].argmax(1))]
+        >>> spoil = {"halved": lambda learner: learner.model.weight.data.div_(2)}
+        >>> result = tm.impact(learner, data, probe, changes=spoil, repeats=2)
+        >>> result.summary["step"].tolist()
+        [1, 2, 3]
+    """
+    given = data
+    if isinstance(given, int | Phase | DataLoader):
+        data = lambda rng: given  # noqa: E731
+    elif not callable(data):
+        raise InputError(
+            "data must be a function of a numpy Generator that returns a list of batches, such as "
+            "tm.histories.batches(dataset, steps=50), so that each repeat gets another order."
+        )
+    assert callable(data)
+    return measure(
+        ImpactResult,
+        Impact(data, changes=changes, metric=metric, warmup=warmup, points=points),
+        source,
+        probe,
+        analysis=checked_margin(margin),
+        seeds=seeds,
+        repeats=repeats,
+        engine=engine,
+        out=out,
+    )
+
+
+class Impact(Paired):
+    name = "impact"
+
+    def __init__(
+        self,
+        histories: Histories,
+        *,
+        changes: Changes = None,
+        metric: OnBatch | None = None,
+        warmup: int | None = None,
+        points: int = POINTS,
+    ) -> None:
+        super().__init__(histories, metric, points)
+        check_count("warmup", 2 if warmup is None else warmup, 2)
+        self.warmup, self.asked = warmup, None if changes is None else _named(changes)
+        self.changes: dict[str, Change] = {}
+
+    def settings(self) -> dict[str, Any]:
+        asked = self.asked or {}
+        own = [name for name, given in asked.items() if name != given]
+        return {"changes": list(asked), "own": own, "warmup": self.warmup, **super().settings()}
+
+    def phases(self, given: Any) -> Drawn:
+        return self.with_placebo({DATA: as_phase(given, "What data(rng) returned")})
+
+    def prepare(self, loop: LoopEngine) -> list[str]:
+        super().prepare(loop)
+        if self.asked is None:
+            self.changes = {name: c for name, c in CHANGES.items() if c.applies(loop)}
+            if parts := left_out(loop.learner, self.changes):
+                how = "call tm.impact with" if loop.learner.capture else "pass"
+                loop.remarks.append(
+                    f"No built-in change drops {' or '.join(parts)}; to price that, {how} a "
+                    "function in changes=."
+                )
+            return []
+        for name, given in self.asked.items():
+            change = Change(partial(by_function, given)) if callable(given) else CHANGES[given]
+            if not change.applies(loop):
+                raise InputError(f"The change {given!r} needs {change.needs}; leave it out.")
+            self.changes[name] = change
+        return []
+
+    def cost(self, drawn: Drawn, trained: State) -> Cost:
+        branches = 1 + len(self.changes)
+        return Cost(branches * len(drawn[DATA]), branches * len(self.steps), states=4)
+
+    def rows(self, run: Branches) -> list[Row]:
+        phases = [drawn[DATA] for drawn in run.drawn]
+        kept, stalled = self.reference(run, phases, DATA)
+        common = {"stalled": stalled, "checkpoint_bytes": checkpoint_bytes(run.engine.loop.base)}
+        rows: list[Row] = []
+        for name, change in self.changes.items():
+            try:
+                state, saved, warm, redraws, note = change.start(run)
+            except Unfit as reason:
+                raise InputError(f"The change {name!r} cannot be measured: {reason}.") from None
+            own = (
+                [warmed_up(phase, self.warmup, self.accumulate) for phase in phases]
+                if warm
+                else phases
+            )
+            same = state is run.start and not (warm or redraws)
+            losses = kept if same else self.losses(run, state, own, "redrawn" if redraws else "b")
+            note = note or (LATER if _moves_the_schedule(run.start, state) else "")
+            about = {"bytes_saved": saved, "note": note, **common}
+            rows.append({"change": name, **self.row(losses, kept), **about})
+            del state  # before the next one is made
+        return rows
+
+
+def _moves_the_schedule(kept: State, changed: State) -> bool:
+    """A scheduler's own state decides rates far beyond any branch."""
+    own = [
+        State({key: v for key, v in state.only("schedule").items() if not key.slot})
+        for state in (kept, changed)
+    ]
+    return bool(own[0].differences(own[1]))
+
+
+def _named(changes: Any) -> dict[str, Any]:
+    if isinstance(changes, str):
+        changes = [changes]
+    if isinstance(changes, Sequence) and all(isinstance(name, str) for name in changes):
+        changes = {name: name for name in changes}
+    if not (isinstance(changes, Mapping) and changes):
+        raise InputError(
+            "changes must be a list of built-in names, or a dict such as {'name': function}."
+        )
+    for given in changes.values():
+        if not callable(given):
+            check_choice("change", given, CHANGES)
+    return {str(name): given for name, given in changes.items()}

@@ -1,0 +1,1 @@
+"""What does the order of the data cost?"""

@@ -1,0 +1,1 @@
+"""What the results of all questions share, and the run folder. They know tables, not models."""

@@ -1,0 +1,1 @@
+"""How large must the probe be?"""

@@ -1,0 +1,1 @@
+"""Should the optimizer's state be kept when the data changes?"""

@@ -1,0 +1,137 @@
+"""The second check: does a value that left through `item()` or the like come back into the step?
+
+A second run answers that: its state is changed, and its tapes must stay the same. Without one, the
+script's source is read for where each such value goes.
+"""
+
+from collections.abc import Iterable, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainmem.measure.tapes.calls import plain_arguments
+from trainmem.measure.tapes.proving.verdict import Verdict
+from trainmem.measure.tapes.recording.cutting import Tape
+from trainmem.measure.tapes.recording.holdings import Holdings
+from trainmem.measure.tapes.recording.recorder import Escape
+from trainmem.measure.tapes.replaying.schedule import Field
+from trainmem.observe.compat.fsdp import as_sharded, reshard
+from trainmem.observe.discovery.frames import is_local, shown_line
+from trainmem.observe.discovery.live import surveyed
+from trainmem.observe.flow.future import Future
+from trainmem.observe.flow.machine import TooLong
+from trainmem.observe.flow.source import NoSource
+from trainmem.observe.frameworks import is_library, only_logs
+from trainmem.report.text import first_few
+from trainmem.state.checksums import checksum
+from trainmem.state.optimizers import FIRST_MOMENTS
+from trainmem.state.values import local
+
+UNCHANGED = 3  # first tapes of the second run, which show whether the script repeats at all
+_SHRUNK = 0.9  # moves every loss and many predicted classes, and training still goes on
+_EXPLICIT = ("item", "tolist", "numpy", "__float__", "__int__", "__array__")
+
+
+class Entry(NamedTuple):
+    kind: str
+    name: str
+    line: str
+    checksum: str
+
+
+Signature = list[Entry]  # of one tape
+
+
+def change_state(holdings: Holdings) -> None:
+    for root in holdings.roots.values():
+        reshard(root)
+    with torch.no_grad():
+        for parameter in holdings.trained.values():
+            local(parameter.data).mul_(_SHRUNK)
+        for key, value in holdings.read().items():
+            if key.carrier == "optimizer" and key.slot in FIRST_MOMENTS and type(value) is Tensor:
+                value.mul_(0.5)
+
+
+def signature(tape: Tape, rates: dict[Field, Any]) -> Signature:
+    """All that the tape takes for given. Ask before any number is made to go by position."""
+    entries = [Entry("skip", "", "", str(tape.skipped))]
+    for call in (call for call in (*tape.calls, *tape.tail) if call.kind != "mark"):
+        given = call.constant.value if call.constant else plain_arguments(call)
+        entries.append(Entry(call.kind, call.name, call.line, checksum(given)))
+    step = next((call.line for call in tape.calls if call.kind == "step"), "")
+    return [*entries, Entry("rate", "", step, checksum(list(rates.values())))]
+
+
+def first_difference(
+    ours: Sequence[Signature], changed: Sequence[Signature], ignored: Iterable[str] = ()
+) -> tuple[int, Entry] | None:
+    """Which tape it is in, and our side of it. `ignored` are the names of settings."""
+    left_out = {("setting", name) for name in ignored}
+    # The last tape's tail is cut short, and the two runs may end at different ones.
+    for index, pair in enumerate(zip(ours[:-1], changed[:-1], strict=False)):
+        first, second = ([e for e in entries if e[:2] not in left_out] for entries in pair)
+        if first[0] != second[0] and index >= UNCHANGED:
+            return None  # a scaler skipped in one run only, which may shift the schedule
+        for entry, other in zip(first, second, strict=False):
+            if entry != other:
+                return index, entry
+    return None
+
+
+def came_back(entry: Entry, update: int, suspects: Sequence[str]) -> Verdict:
+    what = {"rate": "the learning rate", "data": "the data", "setting": f"`{entry.name}`"}
+    through = f" It may have left at {first_few(suspects, 3)}." if suspects else ""
+    return Verdict(
+        "no",
+        f"After a change of state, {what.get(entry.kind, 'the call or a number in it')} at "
+        f"{entry.line} was different in update {update}. So a value leaves the model, as through "
+        f"item(), and comes back, which a replay cannot follow.{through} Keep it as a tensor "
+        "inside the model, or turn that feature off for the measurement.",
+        entry.line,
+    )
+
+
+def of_the_script(escapes: Iterable[Escape]) -> list[Escape]:
+    """The frameworks and the loggers take values only to show them, or to skip what is NaN."""
+    return [each for each in escapes if not (is_library(each.module) or only_logs(each.module))]
+
+
+def users_own(escapes: Iterable[Escape]) -> set[str]:
+    return {shown_line(each.file, each.number) for each in escapes if is_local(each.module)}
+
+
+def may_come_back(escapes: Sequence[Escape], outermost: FrameType | None) -> list[str]:
+    """The lines of those that the source does not show to stay out of training.
+
+    Call it while the training loop is running. No frame around `outermost` is read.
+    """
+    labels = {escape: shown_line(escape.file, escape.number) for escape in escapes}
+    readable = [escape for escape in escapes if is_local(escape.module)]
+    cleared = _cleared(readable, labels, outermost) if readable else set()
+    return list(dict.fromkeys(label for label in labels.values() if label not in cleared))
+
+
+def _cleared(
+    escapes: list[Escape], labels: dict[Escape, str], outermost: FrameType | None
+) -> set[str]:
+    with as_sharded():
+        live = surveyed()
+    variables = [path for entry in live.variables.values() for path in entry.access_paths]
+    moving = [path for path in variables if not isinstance(live.scope.get(path), str | bool | None)]
+    future = Future(live, moving, outermost=outermost)
+    for escape in sorted(escapes, key=lambda escape: escape.function not in _EXPLICIT):
+        future.flow.sources[escape.file, escape.number] = (
+            labels[escape],
+            escape.function in _EXPLICIT,
+        )
+    try:
+        flow = future.follow()
+    except (NoSource, TooLong):
+        return set()
+    harmless = (None, "save", "length")
+    return {
+        label for label in flow.met if all(sink in harmless for sink in flow.sinks.get(label, ()))
+    }

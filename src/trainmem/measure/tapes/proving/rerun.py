@@ -1,0 +1,202 @@
+"""The first check: from the same state, do the tapes give the script's own weights?"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainmem.learner.batches import private_copy
+from trainmem.measure.tapes.calls import Call
+from trainmem.measure.tapes.containers import held_tensors, sample_of
+from trainmem.measure.tapes.proving.verdict import Verdict, agreed
+from trainmem.measure.tapes.recording.holdings import Holdings
+from trainmem.measure.tapes.replaying.replay import Replay, Update
+from trainmem.state.carriers import Key
+from trainmem.state.checksums import checksums
+from trainmem.state.compare import distance, relative_distance
+from trainmem.state.ranks import gathered, rank_and_count
+from trainmem.state.values import has_data, tensors
+from trainmem.stats.tolerances import LARGE, ROUNDING, TIMES_THE_NOISE, TOO_NOISY
+
+Samples = dict[Key, Tensor]
+_SAMPLED = ("weights", "buffers", "average")
+_NOISY_REPLAYS = 3
+
+
+@dataclass
+class Course:
+    """What one run through the updates left."""
+
+    marks: list[Samples] = field(default_factory=list)  # after each update
+    end: dict[Key, str] = field(default_factory=dict)  # checksums at the last mark
+    gaps: list[tuple[Call, float]] = field(default_factory=list)  # to the script's own results
+    in_first_update: int = 0  # how many of those come before the first step
+
+    def mark(self, holdings: Holdings, *, last: bool = False) -> None:
+        values = holdings.read()
+        self.marks.append(samples(values))
+        if last:
+            kept = [key for key in values if key.carrier in (*_SAMPLED, "optimizer", "scaler")]
+            self.end = dict(zip(kept, checksums([values[key] for key in kept]), strict=True))
+
+
+def samples(values: dict[Key, Any]) -> Samples:
+    found = {}
+    for key in (key for key in values if key.carrier in _SAMPLED):
+        floats = [t for t in tensors(values[key]) if t.is_floating_point() and has_data(t)]
+        if floats:
+            found[key] = torch.cat([sample_of(tensor) for tensor in floats])
+    return found
+
+
+@dataclass
+class Rerun:
+    holdings: Holdings
+    replay: Replay
+    updates: Sequence[Update]
+    rewind: Callable[[], None]
+    script: Course
+
+    def check(self) -> Verdict:
+        try:
+            courses = [self._course()]
+        except Exception as error:
+            if rank_and_count()[1] > 1 or isinstance(error, torch.OutOfMemoryError):
+                raise  # the other ranks are waiting in a collective
+            line = self._following(self._last).line
+            return Verdict("no", f"The replay failed at {line}: {error!r}.", line)
+        if all(gathered(self._is_exact(courses[0]))):
+            count = len(self.updates)
+            return Verdict("yes", f"Replayed, {count} updates gave the script's state bit for bit.")
+        courses += [self._course() for _ in range(_NOISY_REPLAYS - 1)]
+        return agreed(self._judge(courses))
+
+    def _course(self) -> Course:
+        course = Course()
+        self._last: Call | None = None
+        self.rewind()
+        self._start = samples(self.holdings.read())
+        count = sum(call.kind == "mark" for call in self._calls())
+
+        def after(call: Call, result: Any) -> None:
+            self._last = call
+            if call.kind == "mark":
+                course.mark(self.holdings, last=len(course.marks) + 1 == count)
+            elif call.kind == "step":
+                course.in_first_update = course.in_first_update or len(course.gaps)
+            elif call.sample is not None:
+                gap = relative_distance(call.sample, sample_of(held_tensors(result)[0]))
+                course.gaps.append((call, math.inf if gap is None else gap))
+
+        for update in self.updates:
+            batch = private_copy(update, torch.device("cpu"))
+            self.replay.step(None, batch, own_rng=True, after=after)
+        return course
+
+    def _calls(self) -> list[Call]:
+        return [call for tape in self.replay.tapes for call in (*tape.calls, *tape.tail)]
+
+    def _following(self, call: Call | None) -> Call:
+        calls = self._calls()
+        later = calls[calls.index(call) + 1 :] if call else calls
+        return next((each for each in later if each.location), calls[0])
+
+    def _is_exact(self, course: Course) -> bool:
+        same_end = all(course.end.get(key) == value for key, value in self.script.end.items())
+        pairs = zip(course.marks, self.script.marks, strict=True)
+        return same_end and not any(gap for pair in pairs for gap in _gaps(*pair).values())
+
+    def _judge(self, courses: list[Course]) -> Verdict:
+        first = courses[0]
+        suspect = agreed(self._first_pass(first))
+        rows = [self._at_mark(index, courses) for index in range(len(self.script.marks))]
+        if suspect.faithful == "no":
+            return suspect
+        # Now and then a rounding flips a ReLU in one run alone, so a gap has to stay.
+        beyond = [any(gap > limit for gap, limit, _ in row) for row in rows]
+        start = next((at for at in range(len(rows)) if all(beyond[at : at + 2])), None)
+        noises = [max(noise for *_, noise in row) for row in rows]
+        if start is not None and (not any(noises) or _is_large(rows[start])):
+            return self._astray(first, start)
+        if start is not None or noises[0] > TOO_NOISY:
+            return Verdict(
+                "unknown",
+                "Two replays from one state differ, as under nondeterministic kernels, and by too "
+                "much to compare them with the script. Try "
+                "torch.use_deterministic_algorithms(True).",
+            )
+        if any(gathered(not any(noises) and not any(gap for row in rows for gap, *_ in row))):
+            return self._astray(first, len(rows) - 1)  # in values that were not sampled
+        count = len(self.updates)
+        return Verdict("yes", f"Replayed, {count} updates gave the script's state up to rounding.")
+
+    def _first_pass(self, course: Course) -> Verdict:
+        """Before the first step the state is the script's own, and rounding has not grown."""
+        for call, gap in course.gaps[: course.in_first_update]:
+            assert call.sample is not None
+            dtypes = [call.sample.dtype, *(dtype for _, dtype in call.autocast)]
+            steps = [torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point]
+            if steps and gap > max(ROUNDING, 4 * max(steps)):
+                return Verdict(
+                    "no",
+                    f"From the same state and data, {call.line} gave another result in the replay. "
+                    "It reads something that is in no snapshot, such as a list, a global variable "
+                    "or an unseeded generator; keep that in a buffer of the module.",
+                    call.line,
+                )
+        return Verdict("yes")
+
+    def _at_mark(self, index: int, courses: list[Course]) -> list[tuple[float, float, float]]:
+        """By carrier: the gap, its limit and the noise, as parts of the script's own change."""
+        script = self.script.marks[index]
+        marks = [course.marks[index] for course in courses]
+        pairs = [
+            (script, self._start),
+            *((script, mark) for mark in marks),
+            *combinations(marks, 2),
+        ]
+        of_ranks = gathered([_gaps(*pair) for pair in pairs])
+        rows = []
+        for carrier in _SAMPLED:
+            moved, *sizes = (
+                math.hypot(
+                    *(gap for gaps in alike for k, gap in gaps.items() if k.carrier == carrier)
+                )
+                for alike in zip(*of_ranks, strict=True)
+            )
+            parts = [size / moved if moved else math.inf if size else 0.0 for size in sizes]
+            gap, noise = min(parts[: len(marks)]), max(parts[len(marks) :])
+            rows.append((gap, max(TIMES_THE_NOISE[carrier] * noise, ROUNDING), noise))
+        return rows
+
+    def _astray(self, course: Course, index: int) -> Verdict:
+        gaps = _gaps(course.marks[index], self.script.marks[index])
+        differing = [key for key, value in self.script.end.items() if course.end.get(key) != value]
+        worst = max(gaps, key=gaps.__getitem__) if any(gaps.values()) else [*differing, *gaps][0]
+        calls = self._calls()
+        before = calls[: [at for at, call in enumerate(calls) if call.kind == "mark"][index]]
+        earlier = set(map(id, before))
+        astray = (call for call, gap in course.gaps if gap > ROUNDING and id(call) in earlier)
+        call = next(astray, None) or [call for call in before if call.kind == "step"][-1]
+        update = next(t.update for t in self.replay.tapes if call in (*t.calls, *t.tail))
+        return Verdict(
+            "no",
+            f"The replay leaves the script's course at {call.line}, in update {update}, and "
+            f"{worst.path} differs. Near that line the script changes its state in a way that no "
+            "tape sees, such as through NumPy, a hook that counts, or a layer that it adds.",
+            call.line,
+        )
+
+
+def _is_large(row: list[tuple[float, float, float]]) -> bool:
+    return any(gap > max(limit, LARGE) for gap, limit, _ in row)
+
+
+def _gaps(first: Samples, second: Samples) -> dict[Key, float]:
+    """A module that the recording touches late is in the later samples only."""
+    gaps = {key: distance(first[key], second[key]) for key in first if key in second}
+    return {key: math.inf if gap is None or math.isnan(gap) else gap for key, gap in gaps.items()}

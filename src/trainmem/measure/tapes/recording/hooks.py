@@ -1,0 +1,109 @@
+"""The calls that a tape keeps whole, since what happens inside them depends on the state."""
+
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainmem.measure.tapes.calls import Kind
+from trainmem.measure.tapes.recording.operations import COLLECTIVES
+from trainmem.measure.tapes.recording.recorder import Recorder
+from trainmem.observe.compat import pytorch
+from trainmem.observe.patches import Patches
+from trainmem.state.optimizers import nested
+
+
+def hook_torch(recorder: Recorder, patches: Patches) -> None:
+    def clip(original: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        return recorder.call("effect", "clip", original, (listed, *args), kwargs)
+
+    def save(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not recorder.sees:
+            return original(*args, **kwargs)
+        with recorder.hidden():
+            return original(*args, **kwargs)
+
+    patches.around(*pytorch.MODULE_CALL, recorder.call_module)
+    for kind in _subclasses(torch.autograd.Function):
+        _hook_function(recorder, patches, kind)
+    patches.around(torch, "save", save)
+    patches.replace(torch.serialization, "save", torch.save)
+    _whole(recorder, patches, nn.Module, "zero_grad", "effect")
+    for name in ("clip_grad_norm_", "clip_grad_value_"):
+        patches.around(nn.utils, name, clip)
+    for name in COLLECTIVES if torch.distributed.is_available() else ():
+        patches.around(torch.distributed, name, partial(_collective, recorder, name))
+    pytorch.push_mode(recorder)
+
+
+def _subclasses(kind: Any) -> set[type]:
+    return {each for direct in kind.__subclasses__() for each in (direct, *_subclasses(direct))}
+
+
+def _hook_function(recorder: Recorder, patches: Patches, kind: Any) -> None:
+    """By its `forward`, since a script may have bound `apply` to a name of its own long ago."""
+    if "forward" not in vars(kind):
+        return
+    original = kind.forward
+
+    @wraps(original)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if not recorder.sees:
+            return original(*args, **kwargs)
+        has_context = bool(args) and isinstance(args[0], torch.autograd.function.FunctionCtx)
+        applied = args[0]._forward_cls if has_context else kind
+        waiting = [args[:1] if has_context else ()]
+
+        def function(*inputs: Any, **named: Any) -> Any:
+            if not waiting:  # in a replay
+                return applied.apply(*inputs, **named)
+            with torch.no_grad():
+                result = original(*waiting.pop(), *inputs, **named)
+                # Autograd would put a view in the place of a returned input, which no slot has.
+                is_input = torch.is_tensor(result) and any(result is each for each in inputs)
+                return result.view_as(result) if is_input else result
+
+        with torch.enable_grad():
+            return recorder.call("op", kind.__name__, function, args[len(waiting[0]) :], kwargs)
+
+    patches.replace(kind, "forward", staticmethod(forward))
+
+
+def hook_objects(
+    recorder: Recorder,
+    patches: Patches,
+    optimizers: list[Any],
+    scalers: list[Any],
+    hooked: set[int],
+) -> None:
+    """`hooked` has the ids of those that are done, and gets the rest."""
+    layers = [layer for outer in optimizers for layer in nested(outer)]
+    for live in (*layers, *scalers):
+        if id(live) in hooked:
+            continue
+        hooked.add(id(live))
+        _whole(recorder, patches, live, "step", "step")
+        names = ("scale", "unscale_", "update") if live in scalers else ("zero_grad",)
+        for name in filter(partial(hasattr, live), names):
+            _whole(recorder, patches, live, name, "effect")
+
+
+def _whole(recorder: Recorder, patches: Patches, owner: Any, name: str, kind: Kind) -> None:
+    def hook(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return recorder.call(kind, name, original, args, kwargs)
+
+    patches.around(owner, name, hook)
+
+
+def _collective(recorder: Recorder, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not (recorder.sees and kwargs.get("async_op")):
+        return recorder.call("op", name, original, args, kwargs)
+
+    def waited(*args: Any, **kwargs: Any) -> Any:  # the script's own wait is on no tape
+        if work := original(*args, **kwargs):
+            work.wait()
+        return work
+
+    return recorder.call("op", name, waited, args, kwargs)

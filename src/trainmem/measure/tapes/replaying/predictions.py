@@ -1,0 +1,93 @@
+"""A Learner's `loss` and `predict` on recorded updates. Every rank gets the same answer."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trainmem.learner.batches import IGNORED_LABEL
+from trainmem.learner.scoring import evaluating
+from trainmem.measure.tapes.calls import Player
+from trainmem.measure.tapes.replaying.passes import Pass, Source
+from trainmem.measure.tapes.replaying.replay import Replay, Update
+from trainmem.observe.compat.fsdp import reshard
+from trainmem.state.ranks import gathered, rank_and_count
+
+MOST_GATHERED = 2**24  # outputs of one probe batch; the ranks beyond that only take part
+
+
+@dataclass
+class Predictor:
+    replay: Replay
+    roots: Sequence[nn.Module]
+    frozen: Sequence[nn.Module]  # that the Learner does not hold, and so does not put in eval mode
+    source: Source
+    ranks: int = 1  # whose batches are in the probe
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        wanted = torch.is_grad_enabled()
+        try:
+            with evaluating(self.frozen), torch.set_grad_enabled(wanted):
+                yield
+        finally:
+            for root in self.roots:
+                reshard(root)
+
+    def _players(self, batch: Update) -> Iterator[tuple[Pass, Player]]:
+        self.replay.check(batch)
+        # At position 0, or a loss's weight would differ from step to step.
+        return ((each, Player(0, batch.by_slot(), evaluating=True)) for each in batch.passes)
+
+    def loss(self, model: Any, batch: Update) -> Tensor:
+        with self.reading():
+            loss = torch.stack([each.loss(player) for each, player in self._players(batch)]).mean()
+        of_ranks = self.of_ranks(loss)
+        return loss if of_ranks[0] is loss else torch.stack(of_ranks).mean()
+
+    def predict(self, model: Any, batch: Update) -> Tensor | tuple[Tensor, Tensor]:
+        outputs, masks = [], []
+        with self.reading():
+            for each, player in self._players(batch):
+                outputs.append(rows := each.outputs(player, self.source))
+                mask = each.mask(self.source, player.data)
+                fits = mask is not None and mask.shape == rows.shape[:-1]
+                everything = torch.ones(rows.shape[:-1], dtype=torch.bool, device=rows.device)
+                masks.append(mask.to(everything) if mask is not None and fits else everything)
+        whole = _joined(self.of_ranks(_joined(outputs, 0, classes=1)), 0, classes=1)
+        return whole, _joined(self.of_ranks(_joined(masks, False)), False)
+
+    def labels(self, passes: Sequence[Pass], *, of_all_ranks: bool) -> Tensor | None:
+        """The measurement checks that they give the loss, before it uses them."""
+        found = [each.labels(self.source) for each in passes]
+        if of_all_ranks:
+            found = [labels for some in gathered(found)[: self.ranks] for labels in some]
+        known = [labels for labels in found if labels is not None]
+        alike = len({labels.ndim for labels in known}) == 1 and len(known) == len(found)
+        return _joined(known, IGNORED_LABEL) if alike and known[0].ndim else None
+
+    def of_ranks(self, tensor: Tensor) -> list[Tensor]:
+        rank, count = rank_and_count()
+        if count == 1:
+            return [tensor]
+        parts = gathered(tensor.detach().cpu() if rank < self.ranks else None)[: self.ranks]
+        return [part.to(tensor.device) for part in parts if part is not None]
+
+
+def _joined(parts: list[Tensor], padding: Any, classes: int = 0) -> Tensor:
+    """Along the rows. Sequences are padded to one length, and other ragged shapes flattened."""
+    if len(parts) == 1:
+        return parts[0]
+    if len({part.shape[1:] for part in parts}) == 1:
+        return torch.cat(parts)
+    if all(part.ndim == 2 + classes for part in parts):
+        longest = max(part.shape[1] for part in parts)
+        pads = [(0, 0) * classes + (0, longest - part.shape[1]) for part in parts]
+        return torch.cat(
+            [functional.pad(p, n, value=padding) for p, n in zip(parts, pads, strict=True)]
+        )
+    return torch.cat([part.flatten(0, -1 - classes) for part in parts])

@@ -1,0 +1,1 @@
+"""How many past updates does the next one depend on?"""

@@ -1,1 +1,0 @@
-"""The measurements' results, and the run folder. They know tables, not models."""
