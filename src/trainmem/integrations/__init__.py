@@ -1,1 +1,0 @@
-"""Callbacks for training frameworks, one module each."""
