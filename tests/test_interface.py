@@ -81,7 +81,7 @@ def test_names_signatures_and_flags_are_as_pinned():
         ("state.snapshot", "capture restore"),
         ("state.values", "copied"),
         ("state.objects", "holder_for"),
-        ("results.result", "Result"),
+        ("measure.results.result", "Result"),
     ],
 )
 def test_import_paths_that_a_release_taught(module, names):

@@ -11,7 +11,7 @@ from trainmem.audit import checks
 from trainmem.audit.judging.divergence import INITIAL_WEIGHTS, Unrepeated, draws_differ
 from trainmem.audit.wrong_save import ReadsAnOlderSave, WrongSave, passed_over, series
 from trainmem.errors import InputError
-from trainmem.launch import plans
+from trainmem.launch import failures, plans
 from trainmem.launch.commands import Command
 from trainmem.launch.events import Joined, Saved, SaveFound, Synced
 from trainmem.launch.launcher import Launcher, Order, to_the_end
@@ -114,7 +114,7 @@ class Aligned:
 
     def train(self, purpose: str, plan: plans.TrainingPlan, enough: Callable[[Run], bool]) -> Run:
         run = self.launcher.run(Order(purpose, self.task.train, self.task.start, plan, enough))
-        checks.finished(self.launcher, self.task.train, run)
+        failures.finished(self.launcher, self.task.train, run)
         return run
 
     def with_reference(self, run: Run) -> "Aligned":
@@ -223,7 +223,7 @@ def _resume(aligned: Aligned) -> tuple[Aligned, Run]:
 def _reference(launcher: Launcher, task: Task, purpose: str, save: plans.WhichSave) -> Run:
     plan = plans.ReferencePlan(save, keep_checkpoint=not task.signal, steps=task.steps)
     run = launcher.run(Order(purpose, task.train, task.start, plan))
-    checks.finished(launcher, task.train, run)
+    failures.finished(launcher, task.train, run)
     return run
 
 
@@ -249,11 +249,11 @@ def _interrupt(launcher: Launcher, task: Task) -> Aligned:
     assert task.signal
     plan = plans.InterruptedPlan(plans.WhichSave(task.after), False, task.signal)
     cut = launcher.run(Order("training, until the signal", task.train, task.start, plan))
-    checks.finished(launcher, task.train, replace(cut, status=None))
+    failures.finished(launcher, task.train, replace(cut, status=None))
     shutil.copytree(launcher.dir, cut.checkpoint, symlinks=True)
     writes = [write for write in cut.all(SaveFound) if written_files(cut.checkpoint, write)]
     if not writes:
-        checks.fail(
+        failures.fail(
             "The train command wrote no checkpoint under {dir} after the signal, which was due "
             f"at update {task.after}; check that it gets that far, and that it handles the signal.",
             cut,

@@ -10,7 +10,7 @@ from trainmem.audit import checks
 from trainmem.audit.alignment import Aligned, Task, written_files
 from trainmem.audit.result import Audit
 from trainmem.audit.wording.advice import Circumstances, culprit_of
-from trainmem.launch import plans
+from trainmem.launch import failures, plans
 from trainmem.launch.events import Compared, SaveFound, Synced
 from trainmem.launch.launcher import Launcher, Order
 from trainmem.launch.runs import Run
@@ -29,7 +29,7 @@ _NOT_CHECKED = (
 def audit_at_the_load(launcher: Launcher, task: Task, error: checks.SavesLast) -> Audit:
     plan = plans.InterruptedPlan(plans.WhichSave(error.update), keep_checkpoint=False, signal=None)
     saver = launcher.run(Order("training, to its last save", task.train, task.start, plan))
-    checks.finished(launcher, task.train, saver)
+    failures.finished(launcher, task.train, saver)
     shutil.copytree(launcher.dir, saver.checkpoint, symlinks=True)
     writes = saver.all(SaveFound)
     files = sorted({name for write in writes for name in written_files(saver.checkpoint, write)})
@@ -68,7 +68,7 @@ def _resume(aligned: Aligned, sites: list[Site]) -> Run:
     plan = plans.ResumePlan(baseline, [], sites, aligned.files_to_search())
     order = aligned.resume("resuming", plan, lambda run: run.on_all_ranks(Compared))
     run = aligned.launcher.run(order)
-    checks.finished(aligned.launcher, aligned.task.resume, run)
+    failures.finished(aligned.launcher, aligned.task.resume, run)
     return run
 
 

@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from trainmem.audit import ENTRY_POINT
 from trainmem.audit.outcome import NOISE, Crash
 from trainmem.audit.result import Audit
 from trainmem.errors import InputError, check_choice, check_count
@@ -128,7 +129,8 @@ def audit_resume(
         if start_from:
             start, checkpoint = copy_start(Path(start_from), folder, resuming)
             task = replace(task, train=training.with_checkpoint(checkpoint), start=start)
-        with closing(Launcher(folder, options, announce, resuming if fork else None)) as launcher:
+        warm = resuming if fork else None
+        with closing(Launcher(ENTRY_POINT, folder, options, announce, warm)) as launcher:
             result = replace(_audit(launcher, task), settings=settings, allow=allowed)
     if debug_folder:
         keep_result(str(result), result.to_dict(), debug_folder)

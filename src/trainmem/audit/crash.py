@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainmem.audit import checks
 from trainmem.audit.alignment import Aligned
 from trainmem.audit.outcome import Crash, CrashOutcome, CrashPoint
-from trainmem.launch import plans
+from trainmem.launch import failures, plans
 from trainmem.launch.commands import Command
 from trainmem.launch.events import Changing, Endangered, Finished, Loaded
 from trainmem.launch.launcher import Order
@@ -74,7 +73,7 @@ def try_kills(aligned: Aligned) -> Crash:
     run = launcher.run(
         Order(purpose, task.train, task.start, plan, lambda run: bool(run.first(Finished)))
     )
-    checks.finished(launcher, task.train, run)
+    failures.finished(launcher, task.train, run)
     changes = sorted(run.all(Changing), key=lambda change: change.state)
     if not any(change.operation in ("write", "rename") for change in changes):
         return Crash(
@@ -159,7 +158,7 @@ def _resumed(aligned: Aligned, moment: _Moment) -> State | None:
     purpose = f"resuming from the folder as it is {moment.during}"
     order = Order(purpose, _command(aligned), launcher.dir, plan, _has_loaded, may_fail=True)
     run = launcher.run(order)
-    checks.unbroken(aligned.task.resume, run)
+    failures.unbroken(aligned.task.resume, run)
     if run.failed and not _has_loaded(run):
         return None
     by_rank = run.by_rank(Loaded).items()

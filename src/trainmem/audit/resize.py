@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from trainmem.audit import checks
 from trainmem.audit.alignment import Aligned
 from trainmem.audit.judging import layout
 from trainmem.audit.judging.layout import Missing, Rows
 from trainmem.audit.outcome import Culprit, Resize
 from trainmem.audit.result import Audit
 from trainmem.audit.wording.advice import Circumstances, culprit_of
+from trainmem.launch import failures
 from trainmem.launch.events import Compared, GlobalStep, Whole
 from trainmem.launch.runs import Run
 from trainmem.report.text import counted, first_few, ranks_text
@@ -87,7 +87,7 @@ def _is_confirmed(aligned: Aligned, lost: list[Missing]) -> bool:
     run = aligned.launcher.run(
         aligned.resume(purpose, plan, lambda run: run.on_all_ranks(GlobalStep))
     )
-    checks.unbroken(aligned.task.resume, run)
+    failures.unbroken(aligned.task.resume, run)
     if not run.on_all_ranks(GlobalStep) or run.all(Whole)[0].is_shared:
         return False
     gap = layout.update_gap(reference, run)

@@ -12,7 +12,7 @@ from typer import Option
 
 from trainmem.cli.common import Words, reporting_errors
 from trainmem.errors import InputError
-from trainmem.launch.protocol import BOOT
+from trainmem.launch.protocol import BOOT, START_VARIABLE
 from trainmem.watching import RECORD_VARIABLE, STRICT_STATUS, STRICT_VARIABLE
 from trainmem.watching.store import Store
 
@@ -36,6 +36,7 @@ def watch(
     """
     paths = os.pathsep.join(filter(None, [str(BOOT), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": paths, RECORD_VARIABLE: str(record.absolute())}
+    environment[START_VARIABLE] = "trainmem.watching.starting:watch_as_told"
     with reporting_errors():
         try:
             if not strict:

@@ -33,6 +33,7 @@ def invocation(command: Command, folder: Path, options: Options, seed: int | Non
     paths = [str(protocol.BOOT), environment.get("PYTHONPATH"), str(Path.cwd()) if moved else None]
     environment |= {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        protocol.START_VARIABLE: "trainmem.launch.process.attach:attach",
         "PYTHONUNBUFFERED": "1",
         "WANDB_MODE": "disabled",
     }

@@ -58,15 +58,21 @@ class Order:
 
 
 class Launcher:
-    """`warm` is the command to start warm, where that is safe."""
+    """Starts commands under the guard, and follows what their processes report.
+
+    `entry_point` names the module that carries out the plans inside the script. `warm` is the
+    command to start warm, where that is safe.
+    """
 
     def __init__(
         self,
+        entry_point: str,
         scratch: Path,
         options: Options,
         announce: Callable[[str], None],
         warm: Command | None = None,
     ) -> None:
+        self._entry_point = entry_point
         self.scratch = scratch
         self.options = options
         self.announce = announce
@@ -76,7 +82,7 @@ class Launcher:
         self.started = 0
         self.notes: list[str] = []  # that the runs have sent
         self._has_forecast = False
-        self._warm = WarmStart(warm, options, scratch, self.dir)
+        self._warm = WarmStart(entry_point, warm, options, scratch, self.dir)
         (scratch / MADE).mkdir()
 
     def close(self) -> None:
@@ -176,6 +182,7 @@ class Launcher:
         """Make the run's folder, with its plan and its lifeline."""
         launch = Launch(
             order.plan,
+            self._entry_point,
             self.options,
             seed=seed_for(self.options, resuming=order.resuming),
             scratch=str(self.scratch),

@@ -150,6 +150,7 @@ class Launch(Message):
     """All that a watched process is told."""
 
     plan: Plan
+    entry_point: str  # the module whose `install` carries the plan out, once torch is imported
     options: Options
     seed: int | None  # a resume gets another one than training
     scratch: str  # everything under it may be written

@@ -28,8 +28,14 @@ class WarmStart:
     """Decides whether `command` can start warm. `folder` is what {dir} stands for."""
 
     def __init__(
-        self, command: Command | None, options: Options, scratch: Path, folder: Path
+        self,
+        entry_point: str,
+        command: Command | None,
+        options: Options,
+        scratch: Path,
+        folder: Path,
     ) -> None:
+        self._entry_point = entry_point
         self._command = command
         self._options = options
         self._scratch = scratch
@@ -48,7 +54,7 @@ class WarmStart:
             seed = seed_for(self._options, resuming=True)
             words, environment, cwd = invocation(self._command, self._folder, self._options, seed)
             cwd = self._scratch if DIR in self._options.cwd else cwd
-            self._server = Server(words, environment, self._scratch, cwd)
+            self._server = Server(self._entry_point, words, environment, self._scratch, cwd)
 
     def learn(self, command: Command, run: Run) -> None:
         self._script_draws |= any(kept.draws for kept in run.all(Kept))
@@ -80,14 +86,19 @@ class WarmStart:
 
 class Server:
     def __init__(
-        self, words: list[str], environment: dict[str, str], scratch: Path, cwd: Path
+        self,
+        entry_point: str,
+        words: list[str],
+        environment: dict[str, str],
+        scratch: Path,
+        cwd: Path,
     ) -> None:
         self._socket, far_end = socket.socketpair()
         self._socket.settimeout(_PATIENCE)
         self._answers = self._socket.makefile("rb")
         self._usable: bool | None = None
         with far_end:
-            environment = {**environment, SERVER_VARIABLE: str(far_end.fileno())}
+            environment = {**environment, SERVER_VARIABLE: f"{far_end.fileno()}:{entry_point}"}
             output = scratch / "server.txt"
             self._process = processes.spawn(
                 words, environment, cwd, output, pass_fds=[far_end.fileno()]

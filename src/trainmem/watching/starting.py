@@ -1,5 +1,6 @@
 """Turn watching on in this process. This imports no torch: it waits until the job does."""
 
+import os
 import random
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from trainmem.errors import InputError
 from trainmem.files import check_writable
 from trainmem.observe.patches import Patches
 from trainmem.records import log
+from trainmem.watching import RECORD_VARIABLE, STRICT_VARIABLE
 
 _watched: list[Path] = []
 
@@ -48,3 +50,8 @@ def watch(record: str | Path, *, strict: bool = False) -> None:
         random.setstate(drawn)
 
     Patches().after_import("torch", attach)
+
+
+def watch_as_told() -> None:
+    """Start the watch that `trainmem watch` has described in the environment."""
+    watch(os.environ[RECORD_VARIABLE], strict=STRICT_VARIABLE in os.environ)

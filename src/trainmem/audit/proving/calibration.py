@@ -7,10 +7,10 @@ hide faults, so it is taken away step by step until the noise is small.
 import logging
 from dataclasses import replace
 
-from trainmem.audit import checks
 from trainmem.audit.alignment import Aligned
 from trainmem.audit.judging.noise import Noise, WithinNoise, noise_between
 from trainmem.audit.proving.case import Case, open_case
+from trainmem.launch import failures
 from trainmem.launch.events import Compared
 from trainmem.launch.runs import Run
 from trainmem.launch.suspect import BATCH_ORDER, Suspect
@@ -30,7 +30,7 @@ def case_under_noise(
     if in_brief and not judge.differs_at_once(resumed):
         return case_under_noise(aligned, averages)
     for run in (resumed, second):
-        checks.finished(aligned.launcher, aligned.task.resume, run)
+        failures.finished(aligned.launcher, aligned.task.resume, run)
     noise = noise_between(resumed, second, judge.window)
 
     def measured_with(repairs: list[str]) -> Noise:
@@ -66,7 +66,7 @@ def _two_resumes(aligned: Aligned, judge: WithinNoise, repairs: list[str]) -> tu
     order = aligned.resume("resuming, to measure the noise", plan)
     first, second = aligned.launcher.run_all([order, order])
     for run in (first, second):
-        checks.unbroken(aligned.task.resume, run)
+        failures.unbroken(aligned.task.resume, run)
     return first, second
 
 

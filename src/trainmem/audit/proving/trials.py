@@ -3,11 +3,11 @@
 import logging
 from dataclasses import replace
 
-from trainmem.audit import checks
 from trainmem.audit.judging.divergence import LONGER
 from trainmem.audit.outcome import Trial
 from trainmem.audit.proving.case import Case
 from trainmem.audit.proving.search import Outcome, Unit
+from trainmem.launch import failures
 from trainmem.launch.events import Repaired
 from trainmem.launch.launcher import Order
 from trainmem.launch.runs import Run
@@ -37,7 +37,7 @@ class Trials:
         return case.aligned.resume(purpose, plan, case.judge.early_stop())
 
     def _outcome(self, names: Unit, run: Run) -> Outcome:
-        checks.unbroken(self._case.aligned.task.resume, run)
+        failures.unbroken(self._case.aligned.task.resume, run)
         divergence = self._case.judge.divergence(run)
         # Fed batches cannot end a loop of the script's own where the reference's ended.
         if divergence and divergence.names == (LONGER,) and BATCH_ORDER in names:

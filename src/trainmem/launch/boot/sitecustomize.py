@@ -15,30 +15,27 @@ def _load(spec: "importlib.machinery.ModuleSpec | None") -> None:
         spec.loader.exec_module(module)
 
 
-def _start(record: "str | None") -> None:
+def _start() -> None:
     # The script's environment need not have trainmem installed.
     _load(importlib.machinery.PathFinder.find_spec("trainmem", [str(_HERE.parents[2])]))
-    if record:
-        starting = importlib.import_module("trainmem.watching.starting")
-        starting.watch(record, strict="TRAINMEM_WATCH_STRICT" in os.environ)
-    else:
-        importlib.import_module("trainmem.launch.process.attach").attach()
+    module, function = os.environ["TRAINMEM_START"].split(":")
+    getattr(importlib.import_module(module), function)()
 
 
 def _give_up(reason: str) -> None:
     sys.stderr.write("trainmem " + reason + "\n")
     sys.stderr.flush()
-    if not _record:  # a real job goes on, but an audited script would run unguarded
+    # A real job goes on, but an audited or measured script would run unguarded.
+    if "TRAINMEM_AUDIT_PLAN" in os.environ:
         os._exit(70)
 
 
-_record = None if "TRAINMEM_AUDIT_PLAN" in os.environ else os.environ.get("TRAINMEM_WATCH_RECORD")
 if sys.version_info < (3, 10):  # noqa: UP036
     _version = ".".join(map(str, sys.version_info[:2]))
     _give_up("needs Python 3.10 or later, but " + sys.executable + " is " + _version + ".")
-else:
+elif "TRAINMEM_START" in os.environ:
     try:
-        _start(_record)
+        _start()
     except Exception as error:
         _give_up("cannot watch " + sys.executable + ": " + repr(error))
 _others = [entry for entry in sys.path if Path(entry) != _HERE]

@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 from trainmem.launch.events import Attached
-from trainmem.launch.plans import Launch, RecordingPlan
+from trainmem.launch.plans import Launch
 from trainmem.launch.process import seeding
 from trainmem.launch.process.channel import Channel
 from trainmem.launch.process.guard import Guard
@@ -22,7 +22,8 @@ def attach() -> None:
     if SERVER_VARIABLE in os.environ:
         from trainmem.launch.process.warm_start import serve
 
-        serve(int(os.environ.pop(SERVER_VARIABLE)))
+        descriptor, entry_point = os.environ.pop(SERVER_VARIABLE).split(":")
+        serve(int(descriptor), entry_point)
     if PLAN_VARIABLE not in os.environ:
         return
     launch: Launch = decoded(Path(os.environ[PLAN_VARIABLE]).read_bytes())
@@ -39,8 +40,6 @@ def attach() -> None:
         patches.after_import("numpy.random", lambda _: seeding.seed_numpy(seed))
 
     def watch_torch(_: object) -> None:
-        measures = isinstance(launch.plan, RecordingPlan)
-        hooks = "trainmem.measure.command.inside" if measures else "trainmem.audit.inside.hooks"
-        import_module(hooks).install(launch, channel, guard, imports)
+        import_module(launch.entry_point).install(launch, channel, guard, imports)
 
     patches.after_import("torch", watch_torch)

@@ -18,14 +18,14 @@ from typing import Any
 
 from trainmem.files import write_atomically
 
-_ALWAYS = ("torch", "numpy.random", "torch._dynamo", "trainmem.audit.inside.hooks")
+_ALWAYS = ("torch", "numpy.random", "torch._dynamo")
 _SURVIVE_A_FORK = ("jemalloc_bg_thd",)  # threads of an allocator that restarts them in the child
 _DRIVERS = ("/dev/nvidia", "/dev/kfd", "/dev/dri", "/dev/dxg", "/dev/accel")
 
 
-def serve(descriptor: int) -> None:
+def serve(descriptor: int, entry_point: str) -> None:
     """Answer the audit's requests, one a line. Returns only in a child."""
-    drew = _preload(_ALWAYS)
+    drew = _preload([*_ALWAYS, entry_point])
     children: dict[int, str] = {}
     with os.fdopen(descriptor, "rb", closefd=False) as requests:
         while True:

@@ -9,14 +9,15 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trainmem.audit import checks
 from trainmem.errors import warn
+from trainmem.launch import failures
 from trainmem.launch.commands import Command
 from trainmem.launch.events import Finished, Progress, Taped
 from trainmem.launch.launcher import Launcher, Order
 from trainmem.launch.plans import Options, Question, RecordingPlan
 from trainmem.launch.protocol import MADE, MADE_IN_TRAINING
 from trainmem.launch.runs import Run
+from trainmem.measure.command import ENTRY_POINT
 from trainmem.measure.tapes.window import sizes_for, too_short
 from trainmem.report.text import first_few
 
@@ -38,14 +39,14 @@ def measure_command(request: Request, announce: Callable[[str], None]) -> None:
     options = replace(request.options, seed=_SEED)
     with (
         tempfile.TemporaryDirectory(prefix="trainmem-", dir=request.scratch) as name,
-        closing(Launcher(Path(name).resolve(), options, announce)) as launcher,
+        closing(Launcher(ENTRY_POINT, Path(name).resolve(), options, announce)) as launcher,
     ):
         plan = RecordingPlan(request.at, request.updates or sizes_for(request.question.name)[0])
         changed = _run(launcher, request, "recording with a changed state, as a check", plan)
         plan = replace(_fitted(plan, request, changed), question=request.question)
         run = _run(launcher, request, "recording", replace(plan, changed_run=changed.folder))
         if not run.on_all_ranks(Finished):
-            checks.fail(
+            failures.fail(
                 "The command ended earlier in the second run than in the first, before it could be "
                 "measured; pass a lower --at or --updates.",
                 run,
@@ -59,8 +60,8 @@ def measure_command(request: Request, announce: Callable[[str], None]) -> None:
 def _fitted(plan: RecordingPlan, request: Request, changed: Run) -> RecordingPlan:
     """The measurement runs inside the training loop, so it has to begin before that ends."""
     if not changed.early:
-        checks.fail(
-            f"The command stepped no torch optimizer. {checks.why_no_step(changed)}", changed
+        failures.fail(
+            f"The command stepped no torch optimizer. {failures.why_no_step(changed)}", changed
         )
     recorded = changed.first(Taped)
     if recorded and not recorded.ended:
@@ -87,7 +88,7 @@ def _run(launcher: Launcher, request: Request, purpose: str, plan: RecordingPlan
         run = launcher.run(Order(purpose, request.command, None, plan, is_done))
     finally:
         _remove_what_training_wrote(launcher.scratch)
-    checks.finished(launcher, request.command, run)
+    failures.finished(launcher, request.command, run)
     return run
 
 
