@@ -15,9 +15,9 @@ from trainmem.audit.inside.actions.describe import described
 from trainmem.audit.inside.actions.outlook import Outlook
 from trainmem.audit.inside.actions.repair import differences
 from trainmem.launch.process.store import Snapshot
+from trainmem.observe.checksums_by_key import fingerprint
 from trainmem.observe.discovery.access_paths import Scope
 from trainmem.observe.discovery.live import Live, surveyed
-from trainmem.observe.fingerprint import fingerprint
 from trainmem.state.values import copied
 
 SCRIPT = """\

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 from watching.jobs import apart
 
+from trainmem.observe.checksums_by_key import changed, fingerprint
 from trainmem.observe.discovery.live import surveyed
-from trainmem.observe.fingerprint import changed, fingerprint
 from trainmem.observe.listener import Listener
 from trainmem.observe.observer import Observer
 from trainmem.observe.patches import Patches
@@ -114,7 +114,7 @@ def test_a_patch_under_someone_elses_is_undone_too():
 SCRIPT = """
 import torch
 from trainmem.observe.discovery.live import surveyed
-from trainmem.observe.fingerprint import fingerprint
+from trainmem.observe.checksums_by_key import fingerprint
 
 def main():
     torch.manual_seed(0)

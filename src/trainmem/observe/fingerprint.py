@@ -1,20 +1,126 @@
-"""Checksums of all of a script's live state, and their comparison."""
+"""Take the fingerprint of a script's live state, and say what each value in it is."""
 
-from collections.abc import Callable
+from collections.abc import Collection
+from functools import cached_property
+from typing import Any
 
+import torch
+from torch import Tensor, nn
+
+from trainmem.observe import frameworks
+from trainmem.observe.compat.pytorch import SCHEDULER_NOTES
 from trainmem.observe.discovery.live import Live
-from trainmem.state.carriers import Key
-from trainmem.state.checksums import checksums
-
-Fingerprint = dict[Key, str]
-
-
-def fingerprint(live: Live, wanted: Callable[[Key], bool] = lambda key: True) -> Fingerprint:
-    """It holds no value, and equal states give equal fingerprints in every process."""
-    values = {key: value for key, value in live.read().items() if wanted(key)}
-    return dict(zip(values, checksums(list(values.values())), strict=True))
+from trainmem.state.carriers import TABLE, WIRING, Key
+from trainmem.state.checksums import checksums, combined
+from trainmem.state.fingerprint import ABSENT, Entry, Fingerprint, Role, Spread
+from trainmem.state.inventory import is_data_source
+from trainmem.state.sharded import distributes, has_sharded_weights
 
 
-def changed(before: Fingerprint, after: Fingerprint) -> list[Key]:
-    """The keys whose checksums differ, or that only one of the two has."""
-    return [key for key in {**before, **after} if before.get(key) != after.get(key)]
+def take(
+    live: Live, first: Fingerprint | None = None, averages: Collection[str] = ()
+) -> Fingerprint:
+    """It holds no tensor, and equal states give equal fingerprints in every process.
+
+    A value has moved if `first`, from where training began, lacks it or has another checksum.
+    `averages` are the paths of the variables that hold a moving average of the weights.
+    """
+    values = live.read()
+    by_key = dict(zip(values, checksums(list(values.values())), strict=True))
+    by_key |= _of_split_variables(live)
+    kinds = _Kinds(live, averages)
+    fingerprint = {}
+    for key, checksum in by_key.items():
+        value = values.get(key)
+        moved = first is not None and (key not in first or first[key].checksum != checksum)
+        role = kinds.role(key, value)
+        fingerprint[key] = Entry(key, role, kinds.spread(key), moved, checksum, _whole(value))
+    return fingerprint
+
+
+def _of_split_variables(live: Live) -> dict[Key, str]:
+    """Along another run's layout, the names of one variable may lead to several values, or none."""
+    by_key = {}
+    for path, variable in live.variables.items():
+        aliases = live.aliases(path)
+        if not aliases and live.has(path):
+            by_key[live.variable_key(path)] = ABSENT
+        elif len(variable.access_paths) > 1:
+            distinct = set(checksums([live.without_parameters(alias) for alias in aliases]))
+            if len(distinct) > 1:
+                by_key[live.variable_key(path)] = combined(sorted(distinct))
+    return by_key
+
+
+def _whole(value: Any) -> int | None:
+    if type(value) is int:
+        return value
+    if type(value) is Tensor and value.dtype is torch.int64 and value.is_cpu and not value.ndim:
+        return int(value)
+    return None
+
+
+class _Kinds:
+    """Tells the role and the spread of each value."""
+
+    def __init__(self, live: Live, averages: Collection[str]) -> None:
+        self._live = live
+        self._averages = averages
+        self._optimizers = live.of_kind("optimizer")
+        self._grown = set(live.layout.grown)
+
+    def role(self, key: Key, value: Any) -> Role:
+        if key.owner in self._live.variables:
+            return self._role_of_variable(key.owner, value)
+        if key.carrier == "rng":
+            return "generator"
+        if key.carrier == "schedule" and key.name in SCHEDULER_NOTES:
+            return "cache"
+        if key.carrier == "buffers" and (key.owner, key.name) in self._grown:
+            return "cache"
+        if key.carrier == "optimizer" and not key.name:
+            # An attribute of the optimizer itself may be a timer or a flag, as well as state.
+            return "plain"
+        return "state"
+
+    def _role_of_variable(self, path: str, value: Any) -> Role:
+        if path in self._averages:
+            return "state"
+        parents = [
+            access_path[:-1]
+            for access_path in self._live.variables[path].access_paths
+            if len(access_path) > 2
+        ]
+        holders = map(self._live.scope.get, parents)
+        if type(value) is not float and any(map(is_data_source, holders)):
+            return "position"
+        return "plain"
+
+    def spread(self, key: Key) -> Spread:
+        if key.carrier in self._sharded:
+            return "shard"
+        if key.carrier == "buffers" and key.owner in self._broadcasting:
+            return "replicated"
+        return "per rank" if TABLE[key.carrier].is_per_rank else "replicated"
+
+    @cached_property
+    def _sharded(self) -> tuple[str, ...]:
+        """The carriers of which this rank has only a share."""
+        optimizers = self._optimizers.values()
+        modules = self._live.of_kind("module").values()
+        partitions = any(frameworks.partitions_state(type(o).__module__) for o in optimizers)
+        if partitions or any(map(has_sharded_weights, modules)):
+            return ("weights", "optimizer", "average", WIRING)
+        if any(map(distributes, optimizers)):
+            return ("optimizer", WIRING)
+        return ()
+
+    @cached_property
+    def _broadcasting(self) -> set[str]:
+        """DDP gives every rank the first one's buffers, before it reads them."""
+        ddp = nn.parallel.DistributedDataParallel
+        return {
+            owner
+            for owner, module in self._live.of_kind("module").items()
+            if any(isinstance(part, ddp) and part.broadcast_buffers for part in module.modules())
+        }

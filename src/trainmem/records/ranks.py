@@ -1,15 +1,11 @@
 """What the recorder and `save_state` need to know of a process group. They join no collective."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import nn
-
 from trainmem.state.carriers import Key
-from trainmem.state.checkpoints.sharding import is_sharded
 from trainmem.state.inventory import Inventory, numbered
-from trainmem.state.optimizers import wrapped
+from trainmem.state.sharded import distributes, fsdp_wrappers, has_sharded_weights
 
 
 def distributing(optimizers: Sequence[Any]) -> dict[str, Any]:
@@ -17,8 +13,7 @@ def distributing(optimizers: Sequence[Any]) -> dict[str, Any]:
     return {
         owner: optimizer
         for owner, optimizer in numbered("optimizer", optimizers)
-        if any(base.__module__.startswith("torch.distributed.") for base in type(optimizer).__mro__)
-        and wrapped(optimizer)
+        if distributes(optimizer)
     }
 
 
@@ -34,24 +29,6 @@ def holds_shards(inventory: Inventory) -> bool:
     return any(map(has_sharded_weights, inventory.modules.values()))
 
 
-def has_sharded_weights(module: nn.Module) -> bool:
-    if any(map(is_sharded, module.parameters())):
-        return True
-    # The shards of FullyShardedDataParallel are ordinary tensors, so its wrappers are asked.
-    if wrappers := _fsdp_wrappers(module).values():
-        return any(wrapper.sharding_strategy.name != "NO_SHARD" for wrapper in wrappers)
-    # A module from inside a wrapper has only the mark on its parameters.
-    return any(getattr(parameter, "_fsdp_flattened", False) for parameter in module.parameters())
-
-
-def _fsdp_wrappers(module: nn.Module) -> dict[str, Any]:
-    library = sys.modules.get("torch.distributed.fsdp")
-    if library is None:
-        return {}
-    wrapper_type = library.FullyShardedDataParallel
-    return {name: part for name, part in module.named_modules() if isinstance(part, wrapper_type)}
-
-
 def wrapper_attributes(
     inventory: Inventory, live: Mapping[Key, Any], saved: Mapping[Key, Any]
 ) -> dict[Key, Any]:
@@ -62,7 +39,7 @@ def wrapper_attributes(
     wrappers = {
         (owner, name)
         for owner, module in inventory.modules.items()
-        for name in _fsdp_wrappers(module)
+        for name in fsdp_wrappers(module)
     }
     return {
         key: {**live[key], "training": attributes["training"]}

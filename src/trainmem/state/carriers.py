@@ -5,23 +5,36 @@ from typing import NamedTuple
 
 from trainmem.errors import check_choice
 
-CARRIERS = (
-    "weights",
-    "buffers",
-    "gradients",
-    "optimizer",
-    "schedule",
-    "scaler",
-    "average",
-    "rng",
-    "data",
-    "other",
-)
 # Not a value but a connection: which tensors an optimizer holds, a tie, `requires_grad`.
 WIRING = "wiring"
-ORDER = (*CARRIERS[:-1], WIRING, "other")  # in which every result lists them
-# What an update reads before it computes anything. Each of these can cause those after it.
-INPUTS = (WIRING, "data", "rng", "schedule")
+
+
+class Carrier(NamedTuple):
+    """What holds for all values of one carrier. Ask this table, and keep no list of names."""
+
+    is_per_rank: bool = False  # each rank has its own, and not a copy or a shard of one
+    rests: bool = False  # only an update changes it, and no forward pass or loader does
+    is_input: bool = False  # an update reads it before it computes anything
+
+
+# In the order in which every result lists them.
+TABLE = {
+    "weights": Carrier(rests=True),
+    "buffers": Carrier(is_per_rank=True),
+    "gradients": Carrier(is_per_rank=True, rests=True),
+    "optimizer": Carrier(rests=True),
+    "schedule": Carrier(rests=True, is_input=True),
+    "scaler": Carrier(rests=True),
+    "average": Carrier(rests=True),
+    "rng": Carrier(is_per_rank=True, is_input=True),
+    "data": Carrier(is_per_rank=True, is_input=True),
+    WIRING: Carrier(rests=True, is_input=True),
+    "other": Carrier(is_per_rank=True),
+}
+ORDER = tuple(TABLE)
+CARRIERS = tuple(name for name in ORDER if name != WIRING)  # those that hold values
+# Each of these can cause those after it.
+INPUTS = tuple(name for name in reversed(ORDER) if TABLE[name].is_input)
 
 
 class Key(NamedTuple):

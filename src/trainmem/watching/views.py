@@ -18,12 +18,13 @@ from trainmem.observe.discovery.kinds import kind_of
 from trainmem.observe.discovery.live import Live
 from trainmem.observe.discovery.walk import Entry
 from trainmem.records.grouping import sample
-from trainmem.records.ranks import distributing, has_sharded_weights
+from trainmem.records.ranks import distributing
 from trainmem.state.carriers import WIRING, Key
 from trainmem.state.checksums import checksums, combined
 from trainmem.state.inventory import is_data_source
 from trainmem.state.optimizers import held_parameters, with_modes
 from trainmem.state.ranks import rank_and_count
+from trainmem.state.sharded import has_sharded_weights
 from trainmem.state.values import map_leaves
 from trainmem.watching.store import Loader, Part, Role, View
 

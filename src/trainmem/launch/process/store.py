@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from trainmem.launch.protocol import POOL
+from trainmem.observe.checksums_by_key import Fingerprint
 from trainmem.observe.discovery.layout import Layout
-from trainmem.observe.fingerprint import Fingerprint
 from trainmem.state.carriers import Key
 from trainmem.state.digests import Digest
 from trainmem.state.values import HOME, has_data, leaves, local, map_leaves, meta_like

@@ -32,9 +32,13 @@ _MEMBERS: dict[Any, tuple[str, ...]] = {
 
 
 class Scope:
-    """The roots at one moment: frames from the outermost in, each after its module's globals."""
+    """The roots at one moment: frames from the outermost in, each after its module's globals.
 
-    def __init__(self) -> None:
+    A light scope is for a real job. It samples what is large, and calls none of the user's code.
+    """
+
+    def __init__(self, *, is_light: bool = False) -> None:
+        self.is_light = is_light
         frames = [f for f in stack()[::-1] if module_of(f) != CALL_MACHINERY]
         self._running = {package(module_of(frame)) for frame in frames}
         self.roots: dict[str, Any] = {}

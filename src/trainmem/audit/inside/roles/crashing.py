@@ -17,8 +17,8 @@ from trainmem.launch.events import Changing, Finished, Loaded
 from trainmem.launch.process.copies import copy_folder, kind_of
 from trainmem.launch.process.identity import Process
 from trainmem.launch.protocol import STATES
+from trainmem.observe.checksums_by_key import fingerprint
 from trainmem.observe.discovery.frames import users_line
-from trainmem.observe.fingerprint import fingerprint
 from trainmem.observe.tracking import files
 from trainmem.observe.tracking.lines import Tracer
 from trainmem.observe.tracking.passes import data_in

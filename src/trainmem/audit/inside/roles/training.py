@@ -24,13 +24,13 @@ from trainmem.launch import plans
 from trainmem.launch.events import Compared, Kept, SaveFound
 from trainmem.launch.process.identity import Process
 from trainmem.launch.process.store import Snapshot, size_of
+from trainmem.observe.checksums_by_key import Fingerprint, fingerprint
 from trainmem.observe.compat.fsdp import as_sharded
 from trainmem.observe.discovery import caches
 from trainmem.observe.discovery.access_paths import Scope
 from trainmem.observe.discovery.frames import users_line
 from trainmem.observe.discovery.layout import Layout, survey
 from trainmem.observe.discovery.live import Live, surveyed
-from trainmem.observe.fingerprint import Fingerprint, fingerprint
 from trainmem.observe.frameworks import rebuilds_buckets
 from trainmem.observe.places import Line, SavePoint
 from trainmem.observe.tracking.lines import Tracer
