@@ -48,6 +48,13 @@ class Exiting(Message):
 
 
 @dataclass(frozen=True)
+class HeldAtExit(Message):
+    """The script has ended, and waits to be killed, so that its wrapper does not go on."""
+
+    status: int
+
+
+@dataclass(frozen=True)
 class Gone(Message):
     """A process on another machine is about to kill itself."""
 

@@ -16,6 +16,7 @@ from trainmem.launch.events import (
     Broken,
     Exiting,
     Gone,
+    HeldAtExit,
     Holding,
     Joined,
     Refused,
@@ -82,6 +83,8 @@ class Job:
         self._copy_checkpoint()
         if run.first(Refused) or run.first(Broken) or self._has_stopped_early():
             return True
+        if status is None and run.on_all_ranks(HeldAtExit):
+            status = max(held.status for held in run.all(HeldAtExit))
         run.status = status
         run.hung = time.monotonic() - self._heard > self.launch.options.timeout
         if self._a_rank_has_failed() and status is None:

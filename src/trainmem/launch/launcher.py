@@ -20,15 +20,15 @@ from trainmem.launch.events import Note, Refused, Synced
 from trainmem.launch.job import Job
 from trainmem.launch.plans import Launch, Options, Plan, ResumingPlan
 from trainmem.launch.process.copies import copy_folder
+from trainmem.launch.process.made import Made
 from trainmem.launch.protocol import (
     EVENTS,
     LIFELINE,
-    MADE,
     OUTPUT,
+    OVERLAY,
     PLAN,
     PLAN_VARIABLE,
     ROOT_VARIABLE,
-    made_outside,
 )
 from trainmem.launch.runs import Run
 from trainmem.launch.warm_start import WarmStart
@@ -83,18 +83,17 @@ class Launcher:
         self.notes: list[str] = []  # that the runs have sent
         self._has_forecast = False
         self._warm = WarmStart(entry_point, warm, options, scratch, self.dir)
-        (scratch / MADE).mkdir()
+        self._made = Made(scratch)
 
     def close(self) -> None:
         self._warm.close()
 
     def litter(self) -> list[str]:
         """What the runs made outside scratch, caches and temporary files apart."""
-        made = made_outside(self.scratch)
         caches = (Path(tempfile.gettempdir()), Path.home() / ".cache", Path("/dev"))
         return [
             str(path)
-            for path in dict.fromkeys(made)
+            for path in self._made.entries.paths()
             if path.exists()
             if path.is_relative_to(Path.cwd()) or not any(map(path.is_relative_to, caches))
         ]
@@ -170,6 +169,8 @@ class Launcher:
         job = Job(launch, process, order.enough, self._forecast)
         if self.options.debug:
             stack.callback(keep_run, job.run, Path(self.options.debug))
+        stack.callback(shutil.rmtree, launch.file(OVERLAY), ignore_errors=True)
+        stack.callback(self._made.remove_placeholders)
         stack.callback(job.end)
         return job
 

@@ -145,6 +145,14 @@ class RecordingPlan(Message):
 Plan = TrainingPlan | ResumingPlan | CopyingPlan | RecordingPlan
 
 
+def is_diverted(plan: Plan) -> bool:
+    """Does such a run hold a state that the script alone would not, so that no job may find it?
+
+    The second run of `measure` counts too: it has our seed, and then trains the branches.
+    """
+    return isinstance(plan, RepairPlan | UndoneSavePlan | RecordingPlan)
+
+
 @dataclass(frozen=True)
 class Launch(Message):
     """All that a watched process is told."""

@@ -18,8 +18,7 @@ START_VARIABLE = "TRAINMEM_START"  # "module:function", which the start-up file 
 PLAN_VARIABLE = "TRAINMEM_AUDIT_PLAN"
 SERVER_VARIABLE = "TRAINMEM_AUDIT_SERVER"
 ROOT_VARIABLE = "TRAINMEM_AUDIT_PID"  # tells the process that the audit starts from its children
-MADE = "made"  # in scratch, with a file for each machine: the paths created outside scratch
-MADE_IN_TRAINING = ".training.jsonl"  # ends the name of such a file, for `trainmem measure`
+WRAPPED_VARIABLE = "TRAINMEM_AUDIT_WRAPPED"  # set if a program that is not Python came first
 SKETCH = 31  # numbers that stand for one difference of tensors
 
 # Files in a run's folder.
@@ -31,6 +30,8 @@ CHECKPOINT = "checkpoint"  # the copy of {dir}
 STATES = "states"  # copies of {dir} in mid-save, by number
 POOL = "pool"  # of large tensors
 COPIED = "copied"  # exists once that copy is whole
+OVERLAY = "overlay"  # what a changed run has written outside scratch
+DIVERTING = "diverting"  # exists once such writes go there
 SAVE_BEGAN = "save-began"  # its time is that of the audited save's start
 
 _OF_THE_OBSERVER = (Block, Line, Location, PassedOver, Reach, SavePoint)
@@ -53,11 +54,6 @@ def decoded(line: bytes) -> Any:
         return _TYPES[fields.pop("@")](**fields) if "@" in fields else fields
 
     return json.loads(line, object_hook=typed)
-
-
-def made_outside(scratch: Path) -> list[Path]:
-    lines = (line for file in (scratch / MADE).iterdir() for line in file.read_text().splitlines())
-    return [Path(json.loads(line)) for line in lines]
 
 
 def rank_output(folder: str, rank: int) -> Path:

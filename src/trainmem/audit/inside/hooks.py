@@ -34,7 +34,7 @@ def install(launch: Launch, channel: Channel, guard: Guard, imports: ImportRepor
         torch.use_deterministic_algorithms(True)
         torch.backends.cudnn.deterministic = True
         torch.backends.cudnn.benchmark = False
-    watcher = Watcher(launch, channel, imports)
+    watcher = Watcher(launch, channel, guard, imports)
     watcher.observer.attach()
     channel.send(Watching())
     patches = watcher.observer.patches

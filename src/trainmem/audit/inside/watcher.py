@@ -14,6 +14,7 @@ from trainmem.audit.inside.roles import role_for
 from trainmem.launch import events
 from trainmem.launch.plans import Launch, ResumingPlan
 from trainmem.launch.process.channel import Channel
+from trainmem.launch.process.guard import Guard
 from trainmem.launch.process.identity import Process
 from trainmem.launch.process.imports import ImportReport
 from trainmem.observe.compat.fsdp import as_sharded
@@ -27,7 +28,10 @@ from trainmem.state.values import tensors
 
 
 class Watcher(Listener):
-    def __init__(self, launch: Launch, channel: Channel, imports: ImportReport | None) -> None:
+    def __init__(
+        self, launch: Launch, channel: Channel, guard: Guard, imports: ImportReport | None
+    ) -> None:
+        self._guard = guard
         self.observer = Observer(self, launch.dir)
         self.process = Process(launch, channel, self.observer, self._at_exit)
         self._tracer = Tracer(self._on_line)
@@ -46,6 +50,7 @@ class Watcher(Listener):
     def _on_line(self, frame: FrameType, line: Line) -> None:
         if self.observer.thread.is_current():
             with self.process.unobserved():
+                self._guard.state_may_change()
                 self.role.on_line(frame, line)
 
     def fetch(self, original: Any, iterator: Any) -> Any:
@@ -64,6 +69,7 @@ class Watcher(Listener):
         return None
 
     def on_start(self, record: UpdateRecord) -> None:
+        self._guard.state_may_change()
         self.process.join()
         with as_sharded():
             self._channel.send(events.Started(checksum(record.tensors()[0])))
@@ -81,6 +87,7 @@ class Watcher(Listener):
 
     def _sync(self, module: nn.Module | None, inputs: Any) -> Any:
         self.observer.thread.claim()
+        self._guard.state_may_change()
         self.process.join()
         self._channel.send(self._sync_point.event())
         self._sync_point.passed = True

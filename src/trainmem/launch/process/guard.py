@@ -1,88 +1,203 @@
-"""Stops the script before it destroys a file of the user's."""
+"""Stops the script before it destroys a file of the user's, or leaves changed state among them."""
 
 import builtins
+import fcntl
 import io
-import json
+import mmap
 import os
 import shutil
+import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
-from trainmem.launch.plans import Launch
-from trainmem.launch.process.channel import HOST, Channel
-from trainmem.launch.protocol import MADE, MADE_IN_TRAINING, made_outside
+from trainmem.launch.plans import Launch, is_diverted
+from trainmem.launch.process.channel import Channel
+from trainmem.launch.process.made import Made
+from trainmem.launch.process.overlay import Overlay, lifted
+from trainmem.launch.protocol import DIVERTING, OVERLAY
 from trainmem.observe.patches import Patches
 from trainmem.observe.tracking import files
 
 _SYSTEM = (Path("/proc"), Path("/sys"))
+_CACHED = ("huggingface", "torch", "torch_extensions", "matplotlib")
+_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_EXTENSIONS_DIR")
+_CURE = "send its output to {dir}, or pass --cwd {dir} if it writes to a fixed relative path."
 
 
 class Guard:
     def __init__(self, launch: Launch, channel: Channel) -> None:
-        self._channel = channel
-        self._knows_dir = launch.knows_dir
+        self.launch = launch
+        self.channel = channel
+        self.overlay = Overlay(launch.file(OVERLAY))
+        self.made = Made(Path(launch.scratch))
         self._dir = Path(launch.dir)
-        self._scratch = Path(launch.scratch)
-        # What any run of this audit has made outside scratch is not the user's.
-        self._made = self._scratch / MADE / f"{HOST}.jsonl"
+        self._open_to_all = [Path(launch.scratch), *_SYSTEM]
+        self._caches = _library_caches()
+        self._may_divert = is_diverted(launch.plan)
+        self._diverts = False
+        self._written: set[Path] = set()  # outside scratch, by this process, before that
+        self._mapped: set[Path] = set()  # into memory, for writing
+        self._moving: list[Path] = []  # what is inside the folder that is being renamed
 
     def install(self, patches: Patches) -> None:
         files.subscribe(patches, self._on_file)
+        sys.addaudithook(self._on_audit_event)
         opener = io.open
 
         def open_guarded(file: Any, mode: str = "r", *rest: Any, **named: Any) -> Any:
             opened: Any = opener(file, mode, *rest, **named)
-            path = files.target_of(file) if "a" in mode else None
-            if path and self._is_users(path) and path.is_file():
-                # Appending is allowed, and a file's `truncate` raises no audit event.
-                opened.truncate = lambda size=None: self._protect(path, "truncate")
+            if "a" in mode:
+                with lifted():
+                    self._protect_from_truncate(opened, files.target_of(file))
             return opened
 
         # As a staticmethod it is not bound when a class keeps it, like the built-in.
         builtins.open = io.open = staticmethod(open_guarded)
 
-    def training_begins(self) -> None:
-        """List what is made from now on apart."""
-        self._made = self._made.with_name(f"{HOST}{MADE_IN_TRAINING}")
+    def _protect_from_truncate(self, opened: Any, path: Path | None) -> None:
+        """Appending is allowed, and a file's `truncate` raises no audit event."""
+        if path and self._is_users(path) and path.is_file():
+            opened.truncate = lambda size=None: self.protect(path, "truncate")
+
+    def allow(self, folder: Path) -> None:
+        """Make a folder of our own, in which anything may be written."""
+        with lifted(), files.untold():
+            folder.mkdir(parents=True, exist_ok=True)
+            self._open_to_all.append(folder.resolve())
+
+    def state_may_change(self) -> None:
+        """From now on, no process of a changed run writes among the user's files."""
+        if self._may_divert and not self._diverts:
+            with lifted():
+                self.launch.file(DIVERTING).touch()
+                self.diverts()
+
+    def diverts(self) -> bool:
+        """Has that moment come, in any process? Ask with the overlay lifted."""
+        if self._may_divert and not self._diverts and self.launch.file(DIVERTING).exists():
+            self._diverts = True
+            self._divert_open_files()
+        return self._diverts
+
+    def must_divert(self, path: Path) -> bool:
+        """Is this a place where a job might find what is written to it?"""
+        if self._is_open_to_all(path) or any(map(path.is_relative_to, self._caches)):
+            return False
+        if path.is_relative_to("/dev") and not path.is_relative_to("/dev/shm"):
+            return False
+        if path.is_fifo() or path.is_socket():
+            return False
+        return not self.made.temporary.covers(path)
+
+    def _divert_open_files(self) -> None:
+        """A log, say, that the script opened before training."""
+        for descriptor in (int(link.name) for link in Path("/dev/fd").iterdir()):
+            try:
+                flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
+                path = files.open_file(descriptor).resolve()
+            except OSError:  # it was that of the listing
+                continue
+            if path not in self._written or flags == os.O_RDONLY or files.is_lock(path):
+                continue
+            if not (path.is_file() and self.must_divert(path)):
+                continue
+            if path in self._mapped:
+                self._stop_undiverted(path)
+            copy = os.open(self.overlay.copy_up(path), flags)
+            os.lseek(copy, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+            os.dup2(copy, descriptor, os.get_inheritable(descriptor))
+            os.close(copy)
+
+    def _stop_undiverted(self, path: Path) -> None:
+        self.channel.refuse(
+            f"The script was stopped before it could write to {path} in a run whose state trainmem "
+            f"changes, since a real job might find that file; {_CURE}"
+        )
 
     def check_destination(self, file: Any) -> None:
         """Without {dir} anywhere, a save would only litter the user's folder."""
-        if not self._knows_dir and (path := files.target_of(file)) and not path.exists():
-            self._channel.refuse(
+        if not self.launch.knows_dir and (path := files.target_of(file)) and not path.exists():
+            self.channel.refuse(
                 f"The script saves to {path}, where the audit cannot give each run its own copy; "
                 "send its output to {dir}, or pass --cwd {dir}."
             )
 
-    def _on_file(self, operation: files.Operation, path: Path) -> None:
-        if operation in ("write", "truncate") and path.is_relative_to(self._dir):
-            _part_from_its_links(path)
-        if operation == "write":
-            if not os.path.lexists(path) and self._is_users(path):
-                with self._made.open("a") as file:
-                    file.write(json.dumps(str(path)) + "\n")
-        elif operation == "append to":
-            if path.is_file() and self._is_users(path):
-                self._channel.note(f"Each run appended to {path}, which is outside scratch.")
-        elif operation != "read" and not files.is_lock(path):
-            self._protect(path, operation)
+    def _on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event in ("tempfile.mkstemp", "tempfile.mkdtemp"):
+            with lifted(), files.untold():
+                self._on_temporary(Path(os.fsdecode(arguments[0])))
+        elif event == "mmap.__new__":
+            descriptor, _, access, _ = arguments
+            if descriptor >= 0 and access not in (mmap.ACCESS_READ, mmap.ACCESS_COPY):
+                with lifted():
+                    self._mapped.add(files.open_file(descriptor).resolve())
 
-    def _protect(self, path: Path, operation: files.Operation) -> None:
-        if os.path.lexists(path) and self._is_users(path):
-            self._channel.refuse(
+    def _on_temporary(self, name: Path) -> None:
+        self.made.whole.add(name.resolve())
+        if tempfile.tempdir and name.parent == Path(os.fsdecode(tempfile.tempdir)):
+            self.made.temporary.add(name.resolve())
+
+    def _on_file(self, operation: files.Operation, path: Path) -> None:
+        if operation == "read":
+            return
+        with lifted(), files.untold():
+            if operation in ("write", "truncate") and path.is_relative_to(self._dir):
+                _part_from_its_links(path)
+            if operation == "rename":
+                self.on_rename(path)
+            elif operation == "write":
+                if not self._is_open_to_all(path):
+                    self._on_write(path)
+                self._moving = []
+            elif operation == "append to":
+                if path.is_file() and self._is_users(path):
+                    self.channel.note(f"Each run appended to {path}, which is outside scratch.")
+            else:
+                self.protect(path, operation)
+
+    def _on_write(self, path: Path) -> None:
+        if self.diverts() and not path.is_dir() and self.must_divert(path):
+            self._stop_undiverted(path)  # the call went past the functions that divert
+        self._written.add(path)
+        if not os.path.lexists(path):
+            self.made.entries.add(path)
+            if any(map(path.is_relative_to, self._caches)):  # compilers fill such a folder
+                self.made.whole.add(path)
+            for inner in self._moving:
+                self.made.entries.add(path / inner)
+
+    def protect(self, path: Path, operation: files.Operation) -> None:
+        """Stop the script, unless the real entry at `path` is missing or the runs' own."""
+        if os.path.lexists(path) and self._is_users(path) and not files.is_lock(path):
+            self.channel.refuse(
                 f"The script was stopped before it could {operation} {path}, which is outside the "
-                "scratch folder; send its output to {dir}, or pass --cwd {dir} if it writes to a "
-                "fixed relative path."
+                f"scratch folder; {_CURE}"
             )
 
+    def on_rename(self, source: Path) -> None:
+        """A folder takes along all that is in it, and another job may have put something there."""
+        inside = [] if source.is_symlink() else list(source.rglob("*"))
+        for path in (source, *inside):
+            self.protect(path, "rename")
+        self._moving = [path.relative_to(source) for path in inside]
+
+    def _is_open_to_all(self, path: Path) -> bool:
+        return "__pycache__" in path.parts or any(map(path.is_relative_to, self._open_to_all))
+
     def _is_users(self, path: Path) -> bool:
-        if "__pycache__" in path.parts or any(map(path.is_relative_to, (self._scratch, *_SYSTEM))):
-            return False
-        return not any(map(path.is_relative_to, made_outside(self._scratch)))
+        return not (self._is_open_to_all(path) or path in self.made)
+
+
+def _library_caches() -> list[Path]:
+    """They hold downloads and compiled code, which native code reads, and no state of a run."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
+    named = [Path(os.environ[name]) for name in _CACHE_VARIABLES if os.environ.get(name)]
+    return [folder.resolve() for folder in (*(home / name for name in _CACHED), *named)]
 
 
 def _part_from_its_links(path: Path) -> None:
     """The audit's copy of a large checkpoint is a hard link to this very file."""
     if path.is_file() and path.stat().st_nlink > 1:
-        with files.untold():
-            shutil.copy2(path, apart := path.with_name(f".{path.name}.{os.getpid()}"))
-            apart.replace(path)
+        shutil.copy2(path, apart := path.with_name(f".{path.name}.{os.getpid()}"))
+        apart.replace(path)

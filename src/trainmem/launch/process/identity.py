@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from trainmem.launch.events import Exiting, Joined
-from trainmem.launch.plans import Launch
+from trainmem.launch.events import Exiting, HeldAtExit, Joined
+from trainmem.launch.plans import Launch, is_diverted
 from trainmem.launch.process.channel import HOST, Channel
 from trainmem.launch.process.store import Store
-from trainmem.launch.protocol import rank_output, rank_terminated
+from trainmem.launch.protocol import WRAPPED_VARIABLE, rank_output, rank_terminated
 from trainmem.observe.frameworks import blames_a_peer
 from trainmem.observe.observer import Observer
 from trainmem.state.ranks import has_group, rank_and_count
@@ -118,11 +118,16 @@ class Process:
         if self._joined != os.getpid() or self.exiting:
             return
         self.exiting = True
-        self.channel.send(_exiting(sys.exc_info()[1]))  # `mp.spawn` ends a rank inside a handler
+        exiting = _exiting(sys.exc_info()[1])  # `mp.spawn` ends a rank inside a handler
+        self.channel.send(exiting)
         thread = self.observer.thread
         if thread.in_this_process and not thread.finished:
             with thread.unobserved():
                 self._on_exit()
+        if is_diverted(self.launch.plan) and WRAPPED_VARIABLE in os.environ:
+            # The wrapper's next line may copy this run's checkpoint to where a job would find it.
+            crashed = exiting.crashed or hasattr(sys, "last_value")
+            self.channel.halt(HeldAtExit(int(crashed)))
 
 
 def _exiting(error: BaseException | None) -> Exiting:

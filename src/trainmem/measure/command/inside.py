@@ -24,7 +24,6 @@ from trainmem.measure.tapes.session import Session
 from trainmem.observe.compat.pytorch import saves_tensors_plainly
 from trainmem.observe.observer import hook_native_writers
 from trainmem.observe.patches import Patches
-from trainmem.observe.tracking import files
 from trainmem.observe.tracking.records import UpdateRecord
 
 _NEEDED = ("pandas", "pyarrow", "scipy", "matplotlib", "jinja2", "rich", "filelock")
@@ -58,7 +57,7 @@ class _Inside(Session):
                 f"The measurement runs inside the script, whose Python lacks {', '.join(missing)}; "
                 "install trainmem in that environment."
             )
-        self._guard.training_begins()
+        self._guard.state_may_change()
         self._process.join()
         self._channel.send(events.Started(""))
 
@@ -83,7 +82,7 @@ class _Inside(Session):
     def _finish(self) -> NoReturn:
         self.detach()
         try:
-            with files.untold(), saves_tensors_plainly():
+            with saves_tensors_plainly():
                 if self.changes_state:
                     self._keep_signatures(ended=False)
                 else:
@@ -118,6 +117,7 @@ class _Inside(Session):
         self.recorder = None  # with its copy of the state
         if captured.verdict.faithful != "no":
             self._channel.send(events.Progress("measuring"))
+        self._guard.allow(Path(self._plan.question.out))
         answer(self._plan.question, captured)
 
     def _beat(self, *_: Any) -> None:

@@ -1,8 +1,5 @@
 """Run the user's command twice: with a changed state as a check, and then to measure."""
 
-import json
-import os
-import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import closing
@@ -15,7 +12,6 @@ from trainmem.launch.commands import Command
 from trainmem.launch.events import Finished, Progress, Taped
 from trainmem.launch.launcher import Launcher, Order
 from trainmem.launch.plans import Options, Question, RecordingPlan
-from trainmem.launch.protocol import MADE, MADE_IN_TRAINING
 from trainmem.launch.runs import Run
 from trainmem.measure.command import ENTRY_POINT
 from trainmem.measure.tapes.window import sizes_for, too_short
@@ -84,21 +80,6 @@ def _run(launcher: Launcher, request: Request, purpose: str, plan: RecordingPlan
                 launcher.announce(f"  {event.text}")
         return run.on_all_ranks(Finished)
 
-    try:
-        run = launcher.run(Order(purpose, request.command, None, plan, is_done))
-    finally:
-        _remove_what_training_wrote(launcher.scratch)
+    run = launcher.run(Order(purpose, request.command, None, plan, is_done))
     failures.finished(launcher, request.command, run)
     return run
-
-
-def _remove_what_training_wrote(scratch: Path) -> None:
-    """These are new files only. A checkpoint of the changed run must never be resumed from."""
-    for record in (scratch / MADE).glob(f"*{MADE_IN_TRAINING}"):
-        for path in (Path(json.loads(line)) for line in record.read_text().splitlines()):
-            if any(map(path.is_relative_to, (Path.home() / ".cache", Path("/dev")))):
-                continue
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            elif os.path.lexists(path):
-                path.unlink()

@@ -145,7 +145,7 @@ def _open(name: Any, mode: Any, flags: int) -> None:
 
 
 def _change(operation: Operation, name: Any, folder: int | None = None) -> None:
-    entry = _open_file(name) if isinstance(name, int) else _entry(name, folder)
+    entry = open_file(name) if isinstance(name, int) else _entry(name, folder)
     if (path := Path(os.path.realpath(entry))).is_file() or path.is_dir():
         _tell(operation, path)
 
@@ -182,11 +182,12 @@ def _entry(name: Any, folder: int | None) -> Path:
     """The directory entry itself, which may be a link, relative to an open folder if given."""
     path = Path(os.fsdecode(name))
     if folder is not None and folder >= 0:
-        path = _open_file(folder) / path
+        path = open_file(folder) / path
     return Path(os.path.normpath(Path(os.path.realpath(path.parent), path.name)))
 
 
-def _open_file(descriptor: int) -> Path:
+def open_file(descriptor: int) -> Path:
+    """The path of the file that is open there, or a link to it."""
     if sys.platform == "darwin":
         import fcntl
 

@@ -1,0 +1,101 @@
+"""Give the diverted path to libraries that open files in native code. This imports no torch."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from trainmem.launch.process.diversion import Paths, applies, replace_everywhere
+from trainmem.launch.process.guard import Guard
+from trainmem.launch.process.overlay import lifted
+from trainmem.observe.patches import Patches
+
+_H5_FLAGS = {"r": os.O_RDONLY, "w": os.O_TRUNC, "x": os.O_CREAT | os.O_EXCL}
+_H5_FLAGS["w-"] = _H5_FLAGS["x"]
+
+
+def install(guard: Guard, patches: Patches) -> None:
+    libraries = _Libraries(guard, patches)
+    patches.after_import("torch", libraries.hook_torch)
+    patches.after_import("tokenizers", libraries.hook_tokenizers)
+    patches.after_import("h5py", libraries.hook_h5py)
+    patches.after_import("sqlite3", libraries.hook_sqlite)
+    patches.after_import("pyarrow.parquet", libraries.hook_parquet)
+    patches.after_import("cv2", libraries.hook_opencv)
+
+
+class _Libraries:
+    def __init__(self, guard: Guard, patches: Patches) -> None:
+        self._guard = guard
+        self._patches = patches
+        self._paths = Paths(guard)
+
+    def hook_torch(self, torch: Any) -> None:
+        from trainmem.observe.compat.pytorch import NATIVE_WRITERS
+
+        for owner, name in NATIVE_WRITERS:
+            self._divert(owner, name, 1, "filename", self._paths.to_replace)
+        self._divert(torch, "load", 0, "f", self._paths.to_read)  # with mmap=True it is native
+        self._divert(torch.jit, "load", 0, "f", self._paths.to_read)
+        # Only now, so that the observer's hook is inside this one, and is given the diverted path.
+        self._patches.after_import("safetensors", self.hook_safetensors)
+
+    def hook_safetensors(self, library: Any) -> None:
+        before = library.serialize_file, library.safe_open
+        self._divert(library, "serialize_file", 1, "filename", self._paths.to_replace)
+        self._divert(library, "safe_open", 0, "filename", self._paths.to_read)
+        after = library.serialize_file, library.safe_open
+        replace_everywhere(dict(zip(before, after, strict=True)))
+
+    def hook_tokenizers(self, library: Any) -> None:
+        self._divert(library.Tokenizer, "save", 1, "path", self._paths.to_replace)
+
+    def hook_parquet(self, library: Any) -> None:
+        self._divert(library.ParquetWriter, "__init__", 1, "where", self._local(os.O_TRUNC))
+        self._divert(library, "read_table", 0, "source", self._local(os.O_RDONLY))
+
+    def hook_opencv(self, library: Any) -> None:
+        if hasattr(library, "imwrite"):  # it imports itself a second time to get its functions
+            self._divert(library, "imwrite", 0, "filename", self._paths.to_replace)
+
+    def hook_sqlite(self, library: Any) -> None:
+        def new_only(database: Any) -> Any:
+            """One that exists may be a large data set, and nothing says that it will be written."""
+            if str(database).startswith((":memory:", "file:")) or os.path.lexists(database):
+                return database
+            return self._paths.to_create(database)
+
+        for owner in (library, library.dbapi2):
+            self._divert(owner, "connect", 0, "database", new_only)
+
+    def hook_h5py(self, library: Any) -> None:
+        def open_file(
+            original: Any, file: Any, name: Any, mode: Any = "r", *rest: Any, **named: Any
+        ) -> None:
+            if applies(self._guard):
+                with lifted():
+                    name = self._paths.to_open(name, _H5_FLAGS.get(mode, os.O_RDWR | os.O_APPEND))
+            original(file, name, mode, *rest, **named)
+
+        self._patches.around(library.File, "__init__", open_file)
+
+    def _local(self, flags: int) -> Callable[[Any], Any]:
+        """For a library that takes URLs too."""
+        to_open = functools.partial(self._paths.to_open, flags=flags)
+        return lambda name: name if "://" in str(name) else to_open(name)
+
+    def _divert(
+        self, owner: Any, name: str, position: int, keyword: str, diverted: Callable[[Any], Any]
+    ) -> None:
+        """The path is the argument at `position`, or else the one named `keyword`."""
+
+        def hook(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if applies(self._guard):
+                with lifted():
+                    if keyword in kwargs:
+                        kwargs[keyword] = diverted(kwargs[keyword])
+                    elif position < len(args):
+                        args = (*args[:position], diverted(args[position]), *args[position + 1 :])
+            return original(*args, **kwargs)
+
+        self._patches.around(owner, name, hook)
