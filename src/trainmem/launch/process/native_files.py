@@ -37,8 +37,8 @@ class _Libraries:
             self._divert(owner, name, 1, "filename", self._paths.to_replace)
         self._divert(torch, "load", 0, "f", self._paths.to_read)  # with mmap=True it is native
         self._divert(torch.jit, "load", 0, "f", self._paths.to_read)
-        # Only now, so that the observer's hook is inside this one, and is given the diverted path.
-        self._patches.after_import("safetensors", self.hook_safetensors)
+        # The newest `Patches` acts last, so the observer's hook is given the diverted path.
+        Patches().after_import("safetensors", self.hook_safetensors)
 
     def hook_safetensors(self, library: Any) -> None:
         before = library.serialize_file, library.safe_open
