@@ -116,12 +116,12 @@ def test_pickle_runs_only_when_allowed(tmp_path):
 
 def test_the_command(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    compared(tmp_path, lambda c: c.update({"<b>": 1}))
+    compared(tmp_path, lambda c: c.update({"extra": "<b>"}))
     done = CliRunner().invoke(app, ["diff", "a.pt", "b.pt", "--json", "--out", "out"])
     result = json.loads(done.stdout)
-    assert (done.exit_code, result["equal"], result["differences"][0]["path"]) == (1, False, "<b>")
+    assert (done.exit_code, result["equal"], result["differences"][0]["path"]) == (1, False, "extra")
     page = (tmp_path / "out/report.html").read_text()
-    assert "<b>" not in page and "&lt;b&gt;" in page
+    assert "<text-" not in page and "&lt;text-" in page
     assert CliRunner().invoke(app, ["diff", "a.pt", "a.pt"]).exit_code == 0
     (tmp_path / "cut").write_bytes((tmp_path / "a.pt").read_bytes()[:900])
     (tmp_path / "text").write_text("hello")

@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from trainmem import privacy
 from trainmem.audit import ENTRY_POINT
 from trainmem.audit.outcome import NOISE, Crash
 from trainmem.audit.result import Audit
@@ -132,6 +133,7 @@ def audit_resume(
         warm = resuming if fork else None
         with closing(Launcher(ENTRY_POINT, folder, options, announce, warm)) as launcher:
             result = replace(_audit(launcher, task), settings=settings, allow=allowed)
+    result = privacy.masked_data(result)
     if debug_folder:
         keep_result(str(result), result.to_dict(), debug_folder)
     return result

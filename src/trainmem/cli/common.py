@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from trainmem import privacy
 from trainmem.errors import InputError, TrainmemWarning
 from trainmem.files import check_writable, to_json, write_atomically
 from trainmem.report.page import PAGE_FILE, is_page
@@ -41,10 +42,10 @@ def reporting_errors() -> Iterator[None]:
     except (typer.Exit, typer.Abort, typer.BadParameter):
         raise
     except (InputError, OSError) as error:
-        typer.echo(f"error: {error}", err=True)
+        typer.echo(f"error: {privacy.masked_data(str(error))}", err=True)
         raise typer.Exit(2) from None
     except Exception:
-        traceback.print_exc()
+        typer.echo(privacy.masked_data(traceback.format_exc()), err=True, nl=False)
         typer.echo(
             "error: This is a bug in trainmem, unless the traceback ends in your own code. "
             "Please report it, with the traceback.",
@@ -61,7 +62,7 @@ def working() -> Iterator[None]:
 
         def show_plainly(message: Any, category: type[Warning], *rest: Any, **named: Any) -> None:
             if issubclass(category, TrainmemWarning):
-                typer.echo(f"warning: {message}", err=True)
+                typer.echo(f"warning: {privacy.masked_data(str(message))}", err=True)
             else:
                 show(message, category, *rest, **named)
 

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from trainmem import privacy
 from trainmem.cli.common import Words, reporting_errors
 from trainmem.errors import InputError
 from trainmem.launch.protocol import BOOT, START_VARIABLE
@@ -44,7 +45,8 @@ def watch(
                 os.execvpe(command[0], command, environment)
             status = _run_strictly(command, environment, Store(record, 0))
         except (FileNotFoundError, PermissionError) as error:
-            raise InputError(f"{command[0]!r} cannot be started: {error.strerror}.") from None
+            program = privacy.masked_command(command)[0]
+            raise InputError(f"{program!r} cannot be started: {error.strerror}.") from None
     raise typer.Exit(status)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from trainmem import privacy
 from trainmem.errors import InputError
 
 Role = Literal["train", "resume"]
@@ -39,10 +40,12 @@ class Command:
                 f"The {role} command holds {min(shell)!r}, but it runs without a shell; "
                 "put it in a script, or in bash -c '...'."
             )
+        privacy.masked_command(words)  # so that its secrets are known in any output
         return cls(role, tuple(words))
 
     def __str__(self) -> str:
-        return " ".join(map(_quoted, self.words))
+        """For people to read. Its secrets are masked."""
+        return " ".join(map(_quoted, privacy.masked_command(self.words)))
 
     @property
     def mentions_dir(self) -> bool:
@@ -73,5 +76,5 @@ class Command:
 
 def _quoted(word: str) -> str:
     """As a shell would need it, but for the braces of our own placeholders."""
-    plain = word.replace(DIR, "d").replace(CHECKPOINT, "c")
+    plain = word.replace(DIR, "d").replace(CHECKPOINT, "c").replace(privacy.MASK, "m")
     return word if shlex.quote(plain) == plain else shlex.quote(word)

@@ -1,25 +1,30 @@
 """The folder of --debug: all that is needed to see afterwards what an audit did, and why.
 
-It holds no tensor, no batch and no environment variable.
+It holds no tensor and no batch, and all that goes into it is masked by the rule in `privacy`.
 """
 
 import json
 import logging
 import platform
-import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
-from trainmem import __version__
+from trainmem import __version__, privacy
 from trainmem.errors import InputError
-from trainmem.launch.events import Broken, Ended, Heard, Kept, Logged, Note
-from trainmem.launch.protocol import PLAN
+from trainmem.launch.events import Attached, Broken, Ended, Heard, Kept, Logged, Note
+from trainmem.launch.protocol import PLAN, Message, decoded
 from trainmem.launch.runs import Run
 
 log = logging.getLogger("trainmem.audit")  # the parent of every logger of the audit
 HEARD = "events.jsonl"
+
+
+class _MaskingFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return str(privacy.masked_data(super().format(record)))
 
 
 @contextmanager
@@ -31,7 +36,7 @@ def logging_to(folder: Path | None) -> Iterator[None]:
         raise InputError(f"{folder} is not an empty folder; name a new one for --debug.")
     folder.mkdir(parents=True, exist_ok=True)
     handler = logging.FileHandler(folder / "log.txt", encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(module)s: %(message)s"))
+    handler.setFormatter(_MaskingFormatter("%(asctime)s %(module)s: %(message)s"))
     level = log.level
     log.addHandler(handler)
     log.setLevel(logging.DEBUG)
@@ -52,15 +57,25 @@ def keep_run(run: Run, folder: Path) -> None:
     source = Path(run.folder)
     target = folder / source.name
     target.mkdir()
-    for file in (source / PLAN, *source.glob("output*.txt")):
-        shutil.copyfile(file, target / file.name)
+    launch = decoded((source / PLAN).read_bytes())
+    (target / PLAN).write_bytes(privacy.masked_data(launch).encoded())
+    for file in source.glob("output*.txt"):
+        output = privacy.masked_output(file.read_bytes().decode(errors="replace"))
+        (target / file.name).write_text(output, encoding="utf-8")
     ending = Ended(run.status, run.hung, run.failed_rank)
-    heard = [Heard(rank, event) for rank, event in (*run.heard, (0, ending))]
+    heard = [Heard(rank, _masked_words(event)) for rank, event in (*run.heard, (0, ending))]
+    heard = privacy.masked_data(heard)
     (target / HEARD).write_bytes(b"".join(line.encoded() for line in heard))
     for rank, event in run.heard:
         for line in _lines(event):
             log.debug("%s, rank %d: %s", source.name, rank, line)
     log.debug("%s made %d updates after its sync point: %s", source.name, len(run.updates), ending)
+
+
+def _masked_words(event: Message) -> Message:
+    if isinstance(event, Attached):
+        return replace(event, words=privacy.masked_command(event.words))
+    return event
 
 
 def _lines(event: object) -> list[str]:

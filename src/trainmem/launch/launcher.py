@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainmem import privacy
 from trainmem.errors import InputError
 from trainmem.launch import disk, processes, side_by_side
 from trainmem.launch.commands import DIR, Command
@@ -163,8 +164,9 @@ class Launcher:
             start = server.fork if server else processes.spawn
             process = start(words, environment, cwd, launch.file(OUTPUT))
         except OSError as error:
+            program = privacy.masked_command(words)[0]
             raise InputError(
-                f"The {order.command.role} command cannot start {words[0]!r}: {error.strerror}."
+                f"The {order.command.role} command cannot start {program!r}: {error.strerror}."
             ) from None
         job = Job(launch, process, order.enough, self._forecast)
         if self.options.debug:

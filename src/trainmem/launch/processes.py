@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 
+from trainmem import privacy
 from trainmem.launch.protocol import PLAN_VARIABLE
 
 _LONGEST_OUTPUT = 2**24  # bytes
@@ -85,7 +86,7 @@ def tail(path: Path) -> str:
         return ""
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - 16_000))
-        text = file.read().decode(errors="replace")
+        text = privacy.masked_output(file.read().decode(errors="replace"))
     if report := _TORCHRUN_REPORT.search(text):
         text = text[: report.end()]
     return "\n".join(text[-4000:].strip().splitlines()[-_TAIL:])

@@ -23,6 +23,7 @@ from trainmem.learner.batches import (
     private_copy,
 )
 from trainmem.learner.learner import Learner
+from trainmem.privacy import error_text
 from trainmem.state.distances import as_response, float64_device, widened
 from trainmem.state.rng import global_generators, preserved, reseed
 from trainmem.state.values import map_leaves, tensors
@@ -63,8 +64,8 @@ def explaining_failures(learner: Learner) -> Iterator[None]:
         if learner.predict is not default_predict or isinstance(error, torch.OutOfMemoryError):
             raise
         raise InputError(
-            f"The model failed on the probe ({error}). The probe must be a list of batches, and "
-            "a model that takes more than their first tensor needs predict= and loss=."
+            f"The model failed on the probe ({error_text(error)}). The probe must be a list of "
+            "batches, and a model that takes more than their first tensor needs predict= and loss=."
         ) from error
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trainmem.errors import InputError
 from trainmem.learner.learner import Learner, needs_closure
+from trainmem.privacy import error_text
 from trainmem.state.optimizers import held_parameters, is_stock
 
 
@@ -92,8 +93,9 @@ def _step(optimizer: Any) -> None:
         if is_stock(optimizer) or isinstance(error, torch.OutOfMemoryError | InputError):
             raise
         raise InputError(
-            f"{type(optimizer).__name__}.step() failed after one backward pass ({error!r}); if it "
-            "needs a closure, a second pass or the loss, pass your own training step as step=."
+            f"{type(optimizer).__name__}.step() failed after one backward pass "
+            f"({error_text(error)}); if it needs a closure, a second pass or the loss, pass your "
+            "own training step as step=."
         ) from error
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from trainmem import privacy
 from trainmem.errors import InputError
 from trainmem.records.result import Diff, Difference
 from trainmem.report.page import Finding
@@ -53,7 +54,7 @@ def compare_checkpoints(a: Path, b: Path, allow_pickle: bool, tolerance: float) 
         str(a),
         str(b),
         _finding(differences, held, _no_weight_in_common(ours, theirs), tolerance),
-        differences,
+        privacy.masked_data(differences),
         absent=[carrier for carrier in CARRIERS[:-1] if carrier not in held],
         carriers=sizes,
         notes=notes,
@@ -150,7 +151,12 @@ def _difference(
     carrier: str, path: str, ours: Contents, theirs: Contents, tolerance: float
 ) -> Difference | None:
     first, second = (loaded(side[path][1]) if path in side else ABSENT for side in (ours, theirs))
-    if (found := difference(first, second, tolerance)) is None:
+    is_credential = privacy.is_credential(path.rpartition(".")[2])
+
+    def is_public(text: str) -> bool:
+        return not is_credential and privacy.looks_like_a_name(text)
+
+    if (found := difference(first, second, tolerance, is_public)) is None:
         return None
     if carrier == "rng" and found.kind == "value":
         return Difference(carrier, path, "one state", "another")

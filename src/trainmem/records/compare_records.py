@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from trainmem import privacy
 from trainmem.errors import InputError
 from trainmem.records.divergence import Comparison, compare
 from trainmem.records.log import Record, rank_folders, read_record
@@ -144,7 +145,8 @@ def _diverged(found: Comparison, ranks: str, count: int) -> Finding:
 def _settings(records: tuple[Record, Record], step: int) -> list[dict[str, Any]]:
     """Those of the processes that logged this step."""
     ours, theirs = (
-        {**record.start_of(record.steps[step])["settings"], "lr": record.steps[step].get("lr")}
+        privacy.masked_settings(record.start_of(record.steps[step])["settings"])
+        | {"lr": record.steps[step].get("lr")}
         for record in records
     )
     names = (name for name in {**ours, **theirs} if repr(ours.get(name)) != repr(theirs.get(name)))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainmem import privacy
 from trainmem.errors import InputError
 from trainmem.learner.learner import Learner
 from trainmem.records import log
@@ -128,7 +129,8 @@ class Recorder:
     def _begin(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        settings = settings_of(self._inventory) | {str(n): v for n, v in self._settings.items()}
+        given = privacy.masked_settings({str(n): v for n, v in self._settings.items()})
+        settings = settings_of(self._inventory) | given
         start = {"format": log.FORMAT, "start": self._start, "before": self._before}
         start["helpers"] = self._inventory.with_helpers
         place = {"rank": self._rank, "ranks": self._ranks}
@@ -151,4 +153,6 @@ def _column(name: str, value: Any) -> Any:
         value = value.item()
     if not isinstance(value, bool | int | float | str | None):
         raise InputError(f"{name} must be one number or text, not a {type(value).__name__}.")
+    if isinstance(value, str):
+        return privacy.masked_data(value)
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from trainmem import privacy
 from trainmem.state.inventory import Inventory, numbered
 from trainmem.state.optimizers import held_parameters
 from trainmem.state.values import is_data
@@ -44,14 +45,25 @@ def settings_of(inventory: Inventory) -> dict[str, Any]:
             fields = {name: group[name] for name in defaults if name in group}
             rate = group.get("initial_lr", defaults.get("lr"))
             fields["lr"] = None if rate is None else float(rate)
-            found |= {f"{owner}.param_groups[{index}].{n}": v for n, v in fields.items()}
+            found |= _public(f"{owner}.param_groups[{index}]", fields, each)
     found |= {name: type(part).__name__ for name, part in inventory.extras.items()}
     for _, owner, part in inventory.parts:
         found[owner] = type(part).__name__
         if isinstance(part, torch.optim.lr_scheduler.LRScheduler):
             fixed = (i for i in vars(part).items() if i[0][0] != "_" and i[0] != "last_epoch")
-            found |= {f"{owner}.{name}": value for name, value in fixed if is_data(value)}
+            found |= _public(owner, {name: value for name, value in fixed if is_data(value)}, part)
     return found
+
+
+def _public(prefix: str, fields: dict[str, Any], holder: Any) -> dict[str, Any]:
+    """With a checksum for each string that neither the script nor the holder's class spells."""
+    privacy.read_source(["__main__", *(kind.__module__ for kind in type(holder).__mro__)])
+    public = {}
+    for name, value in fields.items():
+        if not privacy.looks_like_a_name(str(name)):
+            name = privacy.shown_name(str(name), after=prefix)
+        public[f"{prefix}.{name}"] = privacy.shown_data(value)
+    return public
 
 
 def rates_of(optimizers: Sequence[Any]) -> list[float | None]:

@@ -1,15 +1,16 @@
 """The one comparison of values, for snapshots, `diff` and the audit."""
 
 import math
-import reprlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from enum import Enum
 from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from trainmem import privacy
 from trainmem.state.digests import Digest
 from trainmem.state.values import (
     SCALARS,
@@ -25,8 +26,6 @@ from trainmem.state.values import (
 
 ABSENT: Any = object()  # stands for the side that has no such value
 _CHUNK = 2**20  # elements compared at a time, which bounds the memory that it takes
-_SHORT = reprlib.Repr()
-_SHORT.maxstring, _SHORT.maxlist, _SHORT.maxdict = 80, 3, 3
 
 Name = TypeVar("Name")
 
@@ -113,20 +112,23 @@ def differing(
     return [name for name, a, b in pairs if a is ABSENT or b is ABSENT or not identical(a, b)]
 
 
-def difference(first: Any, second: Any, tolerance: float = 0.0) -> Difference | None:
+def difference(
+    first: Any, second: Any, tolerance: float = 0.0, is_public: privacy.Rule = privacy.is_spelled
+) -> Difference | None:
     """None if they are equal, or differ in floating-point values by at most `tolerance`.
 
     The tolerance bounds the `relative_distance` of each tensor or number.
     """
     if first is ABSENT or second is ABSENT:
-        return Difference("absent", summary(first), summary(second))
+        return Difference("absent", summary(first, is_public), summary(second, is_public))
     if identical(first, second):
         return None
     first, second = unresolved(first), unresolved(second)
     if (places := _places(first, second)) is not None:
         for place, ours, theirs in places:
-            if found := difference(ours, theirs, tolerance):
-                return replace(found, element=f"[{place!r}]{found.element}")
+            if found := difference(ours, theirs, tolerance, is_public):
+                key = privacy.shown(place, is_public)
+                return replace(found, element=f"[{key}]{found.element}")
         return None
     ours, theirs = _as_tensor(first), _as_tensor(second)
     if isinstance(ours, Tensor) and isinstance(theirs, Tensor):
@@ -135,7 +137,8 @@ def difference(first: Any, second: Any, tolerance: float = 0.0) -> Difference | 
     if floats and (relative_distance(first, second) or math.inf) <= tolerance:
         return None
     lists = isinstance(first, SEQUENCES) and isinstance(second, SEQUENCES)
-    return Difference("shape" if lists else "value", summary(first), summary(second))
+    sides = (summary(first, is_public), summary(second, is_public))
+    return Difference("shape" if lists else "value", *sides)
 
 
 def _places(first: Any, second: Any) -> list[tuple[Any, Any, Any]] | None:
@@ -240,25 +243,33 @@ def _tensor_count(value: Any) -> int:
     return isinstance(value, Tensor)
 
 
-def summary(value: Any) -> str:
+def summary(value: Any, is_public: privacy.Rule = privacy.is_spelled) -> str:
     """A value in a few words."""
     if value is ABSENT:
         return "absent"
     if isinstance(value, Digest):
         return f"{value.dtype} tensor of shape {value.shape} with other values"
     if isinstance(value, Tensor):
-        if any(shard.is_meta for shard in local_shards(value)):
-            return f"{_form(value)} on the meta device"
-        if not has_data(value):
-            return f"{_form(value)} whose memory was freed"
-        if value.shape.numel() != 1 or local(value).numel() != 1:
-            return _form(value)
-        number = local(value).item()
-        return f"{number:.9g}" if value.dtype == torch.float32 else repr(number)
+        return _tensor_summary(value)
     if isinstance(value, np.generic):
-        return repr(value.item())
+        return privacy.shown(value.item(), is_public)
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype} array of shape {value.shape}"
+    if isinstance(value, torch.dtype | torch.device | Enum):
+        return str(value)
     if count := _tensor_count(value := unresolved(value)):
         return "1 tensor" if count == 1 else f"{count} tensors"
     if isinstance(value, list | dict) and len(value) > 3:
         return f"{len(value)} entries"
-    return _SHORT.repr(value)
+    return privacy.shown(value, is_public)
+
+
+def _tensor_summary(tensor: Tensor) -> str:
+    if any(shard.is_meta for shard in local_shards(tensor)):
+        return f"{_form(tensor)} on the meta device"
+    if not has_data(tensor):
+        return f"{_form(tensor)} whose memory was freed"
+    if tensor.shape.numel() != 1 or local(tensor).numel() != 1:
+        return _form(tensor)
+    number = local(tensor).item()
+    return f"{number:.9g}" if tensor.dtype == torch.float32 else repr(number)

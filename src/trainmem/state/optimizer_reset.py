@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from trainmem.errors import InputError, warn
+from trainmem.privacy import error_text
 from trainmem.state.carriers import Key
 from trainmem.state.compare import difference, differing, identical
 from trainmem.state.inventory import helper_adapters, optimizer_helpers
@@ -76,10 +77,12 @@ class OptimizerReset:
             raise
         except Exception as error:  # any constructor or step can be behind this
             if not factory:
-                raise self._refusal(f"a trial of a new instance failed ({error!r})") from error
+                raise self._refusal(
+                    f"a trial of a new instance failed ({error_text(error)})"
+                ) from error
             warn(
-                f"{type(self.optimizer).__name__} cannot take a trial step ({error!r}), so its "
-                "reset is not checked against optimizer_factory's."
+                f"{type(self.optimizer).__name__} cannot take a trial step ({error_text(error)}), "
+                "so its reset is not checked against optimizer_factory's."
             )
 
     def apply(self) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from trainmem import privacy
 from trainmem.observe.compat.compiling import UncompiledPatches
 from trainmem.observe.compat.fsdp import as_sharded
 from trainmem.observe.compat.pytorch import is_in_functional_transform
@@ -19,6 +20,7 @@ from trainmem.observe.listener import Listener
 from trainmem.observe.observer import Observer
 from trainmem.observe.tracking.passes import data_in
 from trainmem.observe.tracking.records import UpdateRecord
+from trainmem.privacy import error_text
 from trainmem.records import log
 from trainmem.records.settings import rates_of, settings_of
 from trainmem.state.checksums import checksum
@@ -76,7 +78,7 @@ class Watch(Listener):
                 function(*args)
 
     def on_error(self, error: Exception) -> None:
-        say([f"Watching has stopped, and the job goes on: {error!r}"])
+        say([f"Watching has stopped, and the job goes on: {error_text(error)}"])
 
     @property
     def _is_training_thread(self) -> bool:
@@ -96,6 +98,7 @@ class Watch(Listener):
         if self._saves is None and self._is_training_thread and not self._passes:
             self._has_loaded = True
             self._resume.has_reseeded = False
+            source = privacy.masked_data(source)  # as a save's files are stored
             if source and source not in self._resume.files:
                 self._resume.files = [*self._resume.files[-_MOST_NOTED:], source]
             self._await_pass()

@@ -10,10 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from trainmem import privacy
 from trainmem.errors import InputError
 from trainmem.records import log
 
-FORMAT = 1
+FORMAT = 2  # format 1 has the script's private strings in its paths
 SAVES = "saves.jsonl"
 # A difference in "state" is a loss. A "position" belongs to a source of data.
 Role = Literal["state", "generator", "position", "plain"]
@@ -114,7 +115,7 @@ class Store:
         return max(log.read_starts(self.folder), default=0)
 
     def note(self, saved: Saved) -> None:
-        log.append(self.folder / SAVES, {"format": FORMAT, **vars(saved)})
+        log.append(self.folder / SAVES, {"format": FORMAT, **vars(privacy.masked_data(saved))})
 
     def saves(self) -> dict[SaveId, Saved]:
         """Oldest first."""
@@ -122,7 +123,7 @@ class Store:
         for entry in log.read_lines(self.folder / SAVES, {"format": int, "id": list})[0]:
             save = SaveId(*entry["id"])
             saves[save] = Saved(**{**self._checked(entry), "id": save})
-        return saves
+        return dict(privacy.masked_data(saves))
 
     def _view_file(self, save: SaveId, moment: str) -> Path:
         return self.folder / "saves" / f"{'-'.join(map(str, save))}-{moment}.json"
@@ -133,7 +134,7 @@ class Store:
     def view(self, save: SaveId, moment: Literal["save", "pass"]) -> View | None:
         """At the save itself, or at the first training pass after it if the job lived that long."""
         stored = self._read(self._view_file(save, moment))
-        return View.of(stored) if stored else None
+        return View.of(privacy.map_texts(privacy.respelled, stored)) if stored else None
 
     def keep_verdict(self, start: int, verdict: Verdict) -> None:
         self._write(self.folder / "resumes" / f"{start}.json", verdict)
@@ -171,7 +172,8 @@ class Store:
             return None
         with path.open("rb") as lines:
             whole = (line for line in lines if line.startswith(opening) and line.endswith(b"}}\n"))
-            return next(map(json.loads, whole), None)
+            row: dict[str, Any] | None = next(map(json.loads, whole), None)
+        return row and privacy.map_texts(privacy.respelled, row)
 
     def _write(self, path: Path, content: Any) -> None:
         """A kill leaves the whole file or none. Waiting for the disk would cost the job time."""
@@ -192,6 +194,9 @@ class Store:
                 f"{self.folder} has fingerprints of format {version}, and this trainmem reads "
                 f"{FORMAT}; upgrade it."
             )
+        if version == 1 and "lost" in entry:  # a verdict, which `report` shows without the source
+            entry = privacy.map_texts(privacy.respelled, entry)
+            entry = privacy.map_texts(privacy.without_odd_names, entry)
         return entry
 
 

@@ -3,7 +3,6 @@
 import resource
 import sys
 import time
-import traceback
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -23,6 +22,7 @@ from trainmem.observe.observer import Observer
 from trainmem.observe.places import Line, Load, Save
 from trainmem.observe.tracking.lines import Tracer
 from trainmem.observe.tracking.records import UpdateRecord
+from trainmem.privacy import traceback_text
 from trainmem.state.checksums import checksum, combined
 from trainmem.state.values import tensors
 
@@ -177,7 +177,7 @@ class Watcher(Listener):
         self._sync_point.on_load(load)
 
     def on_error(self, error: Exception) -> None:
-        self._channel.halt(events.Broken("".join(traceback.format_exception(error))))
+        self._channel.halt(events.Broken(traceback_text(error)))
 
     def _finish(self) -> None:
         self._sync_point.finish()

@@ -3,7 +3,6 @@
 import json
 import random
 import time
-import traceback
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
@@ -25,6 +24,7 @@ from trainmem.observe.compat.pytorch import saves_tensors_plainly
 from trainmem.observe.observer import hook_native_writers
 from trainmem.observe.patches import Patches
 from trainmem.observe.tracking.records import UpdateRecord
+from trainmem.privacy import traceback_text
 
 _NEEDED = ("pandas", "pyarrow", "scipy", "matplotlib", "jinja2", "rich", "filelock")
 _BEAT = 1  # seconds between two signs of life
@@ -72,7 +72,7 @@ class _Inside(Session):
     def on_error(self, error: Exception) -> NoReturn:
         if isinstance(error, InputError):
             self._channel.refuse(str(error))
-        self._channel.halt(events.Broken("".join(traceback.format_exception(error))))
+        self._channel.halt(events.Broken(traceback_text(error)))
 
     def _at_exit(self) -> None:
         if self.changes_state and self.recorded:

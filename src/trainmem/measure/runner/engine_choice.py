@@ -17,6 +17,7 @@ from trainmem.learner.engine import Engine, groups
 from trainmem.learner.loop import LoopEngine
 from trainmem.learner.phase import Draw, Phase, steps
 from trainmem.measure.runner.measurement import Cost
+from trainmem.privacy import error_text
 from trainmem.state.compare import identical
 from trainmem.state.rng import generator_adapters
 from trainmem.state.snapshot import State
@@ -83,7 +84,7 @@ def _try_batched(trial: Trial, must: bool) -> tuple[int, pd.DataFrame, str]:
         raise
     except Exception as error:  # the loop has just run the same code, so this is vmap's doing
         raise NotBatchable(
-            f"the model fails under vmap ({str(error).splitlines()[0][:160]})"
+            f"the model fails under vmap ({error_text(error).splitlines()[0][:160]})"
         ) from error
     if not agree(
         reference, table.iloc[: len(reference)], 1e-3, 1e-6 + NOISE_SLACK * trial.noise_floor

@@ -13,6 +13,7 @@ from itertools import compress, repeat
 from types import FrameType, FunctionType, GeneratorType, MethodType
 from typing import Any, Literal
 
+from trainmem import privacy
 from trainmem.observe.compat.python import frame_variables, set_local
 from trainmem.observe.discovery.frames import function_of, is_installed, is_main, module_of, stack
 from trainmem.observe.frameworks import CALL_MACHINERY, is_library, package
@@ -190,9 +191,20 @@ def attributes(value: Any) -> Any:
 
 
 def label(access_path: AccessPath) -> str:
-    """The access path as the script would write it."""
-    forms = {"item": "[{!r}]", "entry": ".values()[{}]"}
-    steps = (forms.get(kind, ".{}").format(key) for kind, key in access_path[1:])
+    """The access path as the script would write it, with a checksum for each private string.
+
+    Only the access path itself leads back to the value.
+    """
     root = access_path[0]
     is_imported_module = ":" not in root and root != "__main__"
-    return ((root if is_imported_module else "") + "".join(steps)).lstrip(".")
+    path = root if is_imported_module else ""
+    for kind, key in access_path[1:]:
+        if kind == "item":
+            path += f"[{privacy.shown_key(key)}]"
+        elif kind == "entry":
+            path += f".values()[{key}]"
+        elif kind == "attribute" and not key.startswith("__"):
+            path += f".{privacy.shown_name(key, after=path)}"
+        else:
+            path = f"{path}.{key}".lstrip(".")
+    return path

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from trainmem import privacy
 from trainmem.observe.discovery.access_paths import AccessPath, Scope
 from trainmem.observe.discovery.kinds import Kind
 from trainmem.observe.discovery.limits import MOST_BYTES, PassedOver
@@ -36,6 +37,8 @@ class Layout:
     released: dict[str, list[AccessPath]] = field(default_factory=dict)  # by optimizer
     grown: list[tuple[str, str]] = field(default_factory=list)  # owner and name; see `caches`
     passed_over: list[PassedOver] = field(default_factory=list)
+    # What may be shown. A run that follows this layout makes no walk of its own to find that.
+    spelled: frozenset[str] = field(default_factory=privacy.allowed, repr=False)
 
     def of_kind(self, kind: Kind) -> list[Entry]:
         return [entry for entry in self.entries if entry.kind == kind]

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from trainmem import privacy
 from trainmem.observe.discovery.access_paths import MISSING, AccessPath, Scope
 from trainmem.observe.discovery.iterators import is_iterator, upcoming
 from trainmem.observe.discovery.kinds import Kind, held_still, is_plain, kind_of
@@ -41,6 +42,7 @@ def global_adapters() -> dict[str, GeneratorAdapter]:
 
 class Live:
     def __init__(self, layout: Layout, scope: Scope) -> None:
+        privacy.allow(layout.spelled)
         self.layout = layout
         self.scope = scope
         self.replaced: dict[int, Tensor] = {}  # the tensors that a write took out of variables
@@ -161,7 +163,9 @@ class Live:
             return key
         if key.carrier == "schedule" and key.name.startswith("param_groups["):
             is_setting = is_hyperparameter(self.objects[key.owner], key.slot)
-            return key if is_setting else key._replace(carrier="optimizer")
+            return _without_private_slot(key if is_setting else key._replace(carrier="optimizer"))
+        if key.carrier == "optimizer":
+            return _without_private_slot(key)
         copies = self.layout.copied_modules
         is_copy = any(key.owner == owner and is_under(key.name, prefix) for owner, prefix in copies)
         stored = key.carrier in ("weights", "buffers")
@@ -269,6 +273,13 @@ def surveyed(inputs: Any = ()) -> Live:
     """All the state that the running script reaches. `inputs` are as for `survey`."""
     scope = Scope()
     return Live(survey(scope, inputs), scope)
+
+
+def _without_private_slot(key: Key) -> Key:
+    """Libraries name most fields of an optimizer, but a script may add some from its data."""
+    if not isinstance(key.slot, str) or privacy.looks_like_a_name(key.slot):
+        return key
+    return key._replace(slot=privacy.shown_name(key.slot, after=key.name))
 
 
 def _like(value: Any, present: list[Any]) -> Any:

@@ -13,6 +13,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from trainmem import privacy
 from trainmem.observe.compat.pytorch import LoaderIterator
 from trainmem.observe.discovery import limits
 from trainmem.observe.discovery.access_paths import (
@@ -32,6 +33,7 @@ from trainmem.state.in_place import address
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _OF_THEIR_HOLDER = ("builtins", "argparse", "types", "collections", "functools", "queue")
+_NAMESPACES = ("builtins", "argparse", "types", "abc", "typing")  # they name no attribute
 _READ_WHOLE = ("variable", "generator", "scaler")
 _OPAQUE = (ModuleType, Tensor, np.ndarray, enum.Enum, LoaderIterator)
 
@@ -53,7 +55,10 @@ class Walk:
         self._entries: dict[Any, Entry] = {}
         self._seen: dict[int, Any] = {}  # keeps the objects alive, so that ids stay unique
         self.passed_over: list[limits.PassedOver] = []
-        for root in _roots(scope):
+        roots = _roots(scope)
+        modules = {root.partition(":")[0] for root in roots}
+        privacy.read_source(filter(scope.is_users, modules))
+        for root in roots:
             self._walk(root)
         for root, generator in scope.suspended.items():
             if id(generator) not in self._seen:
@@ -138,6 +143,7 @@ def _holds_users(value: Any, scope: Scope, held_by_user: bool) -> bool:
 def _children(value: Any, kind: Kind | None, scope: Scope) -> Iterator[tuple[AccessPath, Any]]:
     if kind == "module":
         for name, module in value.named_modules():
+            privacy.allow([*module._modules, *module._parameters, *module._buffers])
             prefix = tuple(("attribute", part) for part in name.split(".") if part)
             for step, child in _attribute_steps(module):
                 # The sizes and options of torch's own layers are many, and never move.
@@ -208,7 +214,11 @@ def _variable_steps(value: Any) -> list[tuple[Step, Any]]:
 
 
 def _attribute_steps(value: Any) -> list[tuple[Step, Any]]:
-    return [(("attribute", name), child) for name, child in _public(attributes(value))]
+    named = _public(attributes(value))
+    modules = {str(kind.__module__) for kind in type(value).__mro__}
+    if not all(is_local(module) or module in _NAMESPACES for module in modules):
+        privacy.allow(name for name, _ in named)  # a library's source spells them
+    return [(("attribute", name), child) for name, child in named]
 
 
 def _public(entries: Any) -> list[tuple[str, Any]]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from trainmem import privacy
 from trainmem.state.carriers import WIRING
 from trainmem.state.checkpoints.on_demand import is_tensor, unloaded
 from trainmem.state.checkpoints.reader import Checkpoint
@@ -77,7 +78,14 @@ def _holds_tensors(value: Any) -> bool:
 
 
 def _joined(path: str, key: Any) -> str:
-    return f"{path}[{key}]" if isinstance(key, int) else f"{path}.{key}".lstrip(".")
+    if isinstance(key, int):
+        return f"{path}[{key}]"
+    # By parts, so that a name still matches its twin under a wrapper's prefix.
+    if re.fullmatch(r"[\w./\[\]-]*", str(key)):
+        name = privacy.without_odd_names(f".{key}")
+    else:
+        name = f".{privacy.stand_in(str(key))}"
+    return f"{path}{name}".lstrip(".")
 
 
 def _sorted(value: Any, path: str, carrier: str | None) -> _Entries:

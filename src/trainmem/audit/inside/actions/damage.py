@@ -14,6 +14,7 @@ from trainmem.launch.process.identity import Process
 from trainmem.launch.process.store import SMALL, Store, size_of
 from trainmem.observe.discovery.kinds import is_plain
 from trainmem.observe.tracking.records import UpdateRecord
+from trainmem.privacy import error_text
 from trainmem.state import distances
 from trainmem.state.compare import distance
 from trainmem.state.in_place import write_into
@@ -80,7 +81,9 @@ class WeightSnapshots:
             self.keep(updates)
             self.process.channel.send(self._damage(reference))
         except Exception as error:  # the verdict does not depend on this figure
-            self.process.channel.note(f"The distance between the runs was not measured: {error!r}")
+            self.process.channel.note(
+                f"The distance between the runs was not measured: {error_text(error)}"
+            )
 
     def _damage(self, reference: Store) -> DamageMeasured:
         resumed = self.process.output
@@ -144,7 +147,7 @@ class WeightSnapshots:
             with torch.no_grad():
                 output = self._model.eval()(*args, **kwargs)
         except Exception as error:  # a model need not work outside its loop
-            self.process.channel.log(f"The model gave no predictions: {error!r}")
+            self.process.channel.log(f"The model gave no predictions: {error_text(error)}")
             return None
         floats = [t for t in tensors(output) if t.is_floating_point() and t.ndim]
         # Beyond (batch, position, class) the classes' axis is anyone's guess.

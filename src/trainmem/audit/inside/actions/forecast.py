@@ -7,6 +7,7 @@ from trainmem.audit.inside.actions.describe import optimizer_part
 from trainmem.launch.events import Forecast, Settled
 from trainmem.launch.process.identity import Process
 from trainmem.observe.discovery.live import Live
+from trainmem.privacy import error_text
 from trainmem.state.checksums import checksum, checksums, combined
 from trainmem.state.optimizers import OptimizerAdapter
 
@@ -48,6 +49,6 @@ class OptimizerWatch:
                             tuple(float(g["lr"]) for g in scheduler.optimizer.param_groups)
                         )
             except Exception as error:  # it has ended, or needs a metric
-                self._channel.log(f"{path} ran {len(rates)} steps ahead: {error!r}")
+                self._channel.log(f"{path} ran {len(rates)} steps ahead: {error_text(error)}")
             if rates:
                 self._channel.send(Forecast(path, position, checksum(rates), len(set(rates)) > 1))

@@ -2,7 +2,6 @@
 
 import ast
 import time
-import traceback
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -23,6 +22,7 @@ from trainmem.observe.flow import source
 from trainmem.observe.flow.future import Future, Mark
 from trainmem.observe.flow.statements import Interpreter
 from trainmem.observe.places import Reach
+from trainmem.privacy import error_text, traceback_text
 from trainmem.state.carriers import Key
 from trainmem.state.compare import relative_distance
 from trainmem.stats.tolerances import ROUNDING
@@ -64,10 +64,10 @@ class Outlook:
                 future.mark(mark)
             return future.follow()
         except Exception as error:  # the comparison of the runs does not depend on this
-            self._log(traceback.format_exc())
+            self._log(traceback_text(error))
             self._channel.note(
                 "The script's source could not be followed, to see what it reads after the "
-                f"compared updates: {error!r}"
+                f"compared updates: {error_text(error)}"
             )
             return None
 

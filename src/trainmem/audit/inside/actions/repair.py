@@ -12,6 +12,7 @@ from trainmem.launch.suspect import BATCH_IN_HAND, Suspect
 from trainmem.observe.discovery.layout import Layout
 from trainmem.observe.discovery.links import is_link
 from trainmem.observe.discovery.live import Live
+from trainmem.privacy import error_text
 from trainmem.state.carriers import WIRING, Key
 from trainmem.state.compare import differing
 from trainmem.state.digests import Digest
@@ -81,7 +82,7 @@ def _write(live: Live, keys: list[Key], snapshot: Snapshot) -> str:
     try:
         live.write(keys, snapshot.values)
     except (RuntimeError, LookupError, AttributeError, TypeError, ValueError) as error:
-        return repr(error)
+        return error_text(error)
     return ""
 
 

@@ -12,6 +12,7 @@ from trainmem.launch.plans import ResumingPlan
 from trainmem.launch.process.identity import Process
 from trainmem.observe.places import Load, SavePoint
 from trainmem.observe.tracking.lines import Tracer
+from trainmem.privacy import error_text
 from trainmem.state.values import has_data, local, map_leaves
 
 
@@ -52,7 +53,9 @@ class AfterLoad(SyncPoint):
                 try:  # a copy, since the script goes on to change what it got
                     self.unpickled[name] = map_leaves(_copy_on_cpu, content)
                 except Exception as error:
-                    self.process.channel.log(f"What {name} holds cannot be copied: {error!r}")
+                    self.process.channel.log(
+                        f"What {name} holds cannot be copied: {error_text(error)}"
+                    )
         return content
 
     def is_here(self) -> bool:

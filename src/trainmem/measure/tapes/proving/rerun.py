@@ -15,6 +15,7 @@ from trainmem.measure.tapes.containers import held_tensors, sample_of
 from trainmem.measure.tapes.proving.verdict import Verdict, agreed
 from trainmem.measure.tapes.recording.holdings import Holdings
 from trainmem.measure.tapes.replaying.replay import Replay, Update
+from trainmem.privacy import error_text
 from trainmem.state.carriers import Key
 from trainmem.state.checksums import checksums
 from trainmem.state.compare import distance, relative_distance
@@ -68,7 +69,7 @@ class Rerun:
             if rank_and_count()[1] > 1 or isinstance(error, torch.OutOfMemoryError):
                 raise  # the other ranks are waiting in a collective
             line = self._following(self._last).line
-            return Verdict("no", f"The replay failed at {line}: {error!r}.", line)
+            return Verdict("no", f"The replay failed at {line}: {error_text(error)}.", line)
         if all(gathered(self._is_exact(courses[0]))):
             count = len(self.updates)
             return Verdict("yes", f"Replayed, {count} updates gave the script's state bit for bit.")
