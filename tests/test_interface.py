@@ -80,7 +80,6 @@ def test_names_signatures_and_flags_are_as_pinned():
         ("state.carriers", "Key CARRIERS"),
         ("state.snapshot", "capture restore"),
         ("state.values", "copied"),
-        ("state.objects", "holder_for"),
         ("measure.results.result", "Result"),
     ],
 )

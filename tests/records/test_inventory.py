@@ -76,7 +76,7 @@ def test_what_was_stored_without_helpers_compares_equal(tmp_path):
     train_with_helpers(learner, tmp_path / "resumed", (3, 4))
     train_with_helpers(build_with_helpers(), tmp_path / "whole", range(1, 5))
     records = tm.diff(tmp_path / "whole", tmp_path / "resumed")
-    assert records.equal and "optimizer.rng" in records.notes[0]
+    assert records.equal and "4 steps" in records.finding.answer
 
 
 def test_a_helpers_value_that_needs_pickle_does_not_stop_the_save(tmp_path):

@@ -211,8 +211,6 @@ class Learner:
     def adapters(self) -> list[Adapter]:
         return self.inventory.adapters
 
-    holders = adapters  # the name that the first release's manual gives
-
 
 def all_modules(learner: Learner) -> list[nn.Module]:
     return [module for root in learner.modules.values() for module in root.modules()]

@@ -13,6 +13,7 @@ from trainmem.report.page import Finding
 from trainmem.report.text import ranks_text
 from trainmem.state.carriers import CARRIERS, INPUTS
 from trainmem.state.divergence import carrier_of
+from trainmem.state.old_formats import convert_records
 
 _QUESTION = "Do the two runs agree?"
 _MOST_NOTES = 9  # each rank may have its own
@@ -26,6 +27,8 @@ def compare_records(a: Path, b: Path) -> Diff:
             "One record is a Recorder's and the other a watched job's, which take their checksums "
             "at different moments; record both runs in the same way."
         )
+    for pair in pairs.values():
+        convert_records([(record.starts, record.rows) for record in pair])
     found = {rank: compare(*pair) for rank, pair in pairs.items()}
     origin = _origin(found)
     shown = origin[0] if origin else min(pairs, key=lambda rank: len(found[rank].steps))

@@ -8,7 +8,13 @@ from typing import Any
 from trainmem.errors import InputError
 from trainmem.records.log import Record
 from trainmem.state.carriers import INPUTS, WIRING
-from trainmem.state.divergence import Divergence, carrier_of, first_divergence
+from trainmem.state.divergence import (
+    UNKNOWN,
+    Divergence,
+    carrier_of,
+    first_divergence,
+    same_checksum,
+)
 
 _SETTINGS = ".settings"  # a module's floats, flags and text, which may be timers and paths
 
@@ -44,14 +50,12 @@ def compare(a: Record, b: Record) -> Comparison:
         raise InputError(
             f"{a.folder} and {b.folder} have no step in common, so there is nothing to compare."
         )
-    _rename_format_1(a, b)
     logged = (_names(a.rows), _names(b.rows))
     shared = (logged[0] & logged[1]) - _idle(a, b, logged[0])
     settings = {name for name in shared if name.endswith(_SETTINGS)}
-    pair = _Pair(a, b)
-    first = first_divergence(pair.differing(step, shared - settings) for step in steps)
+    first = first_divergence(_differing(a, b, step, shared - settings) for step in steps)
     so_far = steps[: first.index + 1] if first else steps
-    changed = {name for step in so_far for name in pair.differing(step, settings)}
+    changed = {name for step in so_far for name in _differing(a, b, step, settings)}
     modules = sorted(name.partition(":")[2].removesuffix(_SETTINGS) for name in changed)
     if first is None:
         return Comparison(steps, None, False, logged, modules, None)
@@ -60,58 +64,19 @@ def compare(a: Record, b: Record) -> Comparison:
     ]
     first = Divergence(first.index, tuple(dict.fromkeys([*lost, *first.names])))
     weights = [name for name in shared if carrier_of(name) == "weights"]
-    weights_step = next((step for step in steps if pair.differing(step, weights)), None)
+    weights_step = next((step for step in steps if _differing(a, b, step, weights)), None)
     return Comparison(steps, first, bool(lost), logged, modules, weights_step)
 
 
 def _names(rows: Iterable[dict[str, Any]]) -> set[str]:
-    return {name for row in rows for name in row["state"]}
+    return {name for row in rows for name, value in row["state"].items() if value != UNKNOWN}
 
 
-def _is_format_1(record: Record, row: dict[str, Any]) -> bool:
-    return bool(record.start_of(row)["format"] == 1)
-
-
-def _rename_format_1(*records: Record) -> None:
-    """It has a generator in `extras` under its bare name, and a sampler there as "other"."""
-    rows = [(row, _is_format_1(record, row)) for record in records for row in record.rows]
-    current = _names(row for row, old in rows if not old)
-    older = {"rng:extras.": "rng:", "data:": "other:"}
-    renamed = {
-        before + name.removeprefix(now): name
-        for name in current - {"data:batch"}
-        for now, before in older.items()
-        if name.startswith(now)
-    }
-    for row in (row for row, old in rows if old):
-        row["state"] = {renamed.get(name, name): value for name, value in row["state"].items()}
-
-
-def _same(first: Any, second: Any, format_1: bool) -> bool:
-    """Format 1 has only the part of a checksum before the "+"."""
-    if format_1:
-        return str(first).partition("+")[0] == str(second).partition("+")[0]
-    return bool(first == second)
-
-
-class _Pair:
-    def __init__(self, *records: Record) -> None:
-        self._records = records
-        # A record that was begun in format 1 logs more from the step at which it was continued.
-        self._in_format_1 = [_names(r for r in x.rows if _is_format_1(x, r)) for x in records]
-
-    def differing(self, step: int, names: Iterable[str]) -> list[str]:
-        ours, theirs = rows = [record.steps[step] for record in self._records]
-        if ours["state"] == theirs["state"]:
-            return []
-        sides = zip(self._records, rows, self._in_format_1, strict=True)
-        limits = [known for record, row, known in sides if _is_format_1(record, row)]
-        return [
-            name
-            for name in names
-            if all(name in known for known in limits)
-            and not _same(ours["state"].get(name), theirs["state"].get(name), bool(limits))
-        ]
+def _differing(a: Record, b: Record, step: int, names: Iterable[str]) -> list[str]:
+    in_a, in_b = a.steps[step]["state"], b.steps[step]["state"]
+    if in_a == in_b:
+        return []
+    return [name for name in names if not same_checksum(in_a.get(name), in_b.get(name))]
 
 
 def _idle(a: Record, b: Record, names: set[str]) -> set[str]:
@@ -133,7 +98,4 @@ def _lost(record: Record, step: int, name: str) -> bool:
     if earlier is None or earlier["start"] == row["start"]:
         return False
     before, left = record.start_of(row)["before"], earlier["state"]
-    old = _is_format_1(record, earlier)
-    if name not in before or (old and name not in left):
-        return False
-    return not _same(before[name], left.get(name), old)
+    return name in before and not same_checksum(before[name], left.get(name))

@@ -47,7 +47,7 @@ class Record:
         return steps
 
     def start_of(self, row: dict[str, Any]) -> dict[str, Any]:
-        return self.starts.get(row["start"], {"format": 1, "settings": {}, "before": {}})
+        return self.starts.get(row["start"], {"settings": {}, "before": {}})
 
 
 def rank_folder(folder: Path, rank: int) -> Path:

@@ -77,13 +77,8 @@ class Recorder:
         self._own.mkdir(parents=True, exist_ok=True)
         record = log.read_record(self._own)  # refuses a foreign one before anything is written
         self._start = 1 + max([*record.starts, *(row["start"] for row in record.rows)], default=0)
-        # A record that was begun without the helpers goes on without them. Its earlier steps
-        # would otherwise differ from those of any run that logs them throughout.
-        with_helpers = all(start.get("helpers") for start in record.starts.values())
         named = {**inventory.extras, **(extras or {})}
-        self._inventory = replace(
-            inventory, extras=named, copy_frozen=True, with_helpers=with_helpers
-        )
+        self._inventory = replace(inventory, extras=named, copy_frozen=True)
         readable = {name: _readable(part) for name, part in named.items()}
         self._grouping = Grouping(
             replace(self._inventory, average=_readable(inventory.average), extras=readable)
@@ -132,7 +127,7 @@ class Recorder:
         given = privacy.masked_settings({str(n): v for n, v in self._settings.items()})
         settings = settings_of(self._inventory) | given
         start = {"format": log.FORMAT, "start": self._start, "before": self._before}
-        start["helpers"] = self._inventory.with_helpers
+        start["helpers"] = True  # the objects inside optimizers and data sources are logged
         place = {"rank": self._rank, "ranks": self._ranks}
         log.append(self._own / log.STARTS, {**start, **place, "settings": settings})
 

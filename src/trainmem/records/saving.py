@@ -21,6 +21,7 @@ from trainmem.state.checksums import checksum
 from trainmem.state.in_place import write_into
 from trainmem.state.inventory import Inventory, helper_adapters, numbered
 from trainmem.state.objects import StateDictAdapter
+from trainmem.state.old_formats import saved_values
 from trainmem.state.ranks import rank_and_count
 from trainmem.state.rng import generator_adapters, global_generators, reseed, seed_for
 from trainmem.state.snapshot import Adapter, read_all, restore
@@ -116,12 +117,14 @@ def restore_state(path: str | Path, learner: "Learner", *, data: Any = None) -> 
     _check_parts(file, parts, _parts(learner, data))
     _check_shapes(file, saved, live)
     _check_groups(file, saved.header.groups or {}, _groups(inventory))
-    state = _from_format_1(saved, inventory) if saved.header.groups is None else saved
+    state = dict(
+        saved_values(saved, saved.header, _data_sources(inventory), _data_owner(inventory))
+    )
     wrappers = distributing(inventory.optimizers)
     kept = {k: v for k, v in live.items() if callable(v) and k not in state}
     kept |= {key: value for key, value in live.items() if is_bookkeeping(key, wrappers)}
     kept |= wrapper_attributes(inventory, live, state)
-    # A file from an earlier release has no helpers, which then stay as they are.
+    # A helper that the file lacks stays as the script built it.
     kept |= {
         k: v for k, v in read_all(helper_adapters(inventory.helpers)).items() if k not in state
     }
@@ -151,13 +154,6 @@ def _resized_parts(file: Path, header: Header, learner: "Learner", data: Any) ->
     live = _parts(learner, data)
     parts = {name: kind for name, kind in header.parts.items() if name != "data" or name in live}
     return parts | {"accumulate": live["accumulate"]}
-
-
-def _from_format_1(saved: Mapping[Key, Any], inventory: Inventory) -> dict[Key, Any]:
-    """It has a sampler or loader in `extras` under the carrier "other"."""
-    moved = {("other", owner): ("data", owner) for owner in _data_sources(inventory)}
-    moved["data", "data"] = ("data", _data_owner(inventory))
-    return {Key(*moved.get(key[:2], key[:2]), *key[2:]): value for key, value in saved.items()}
 
 
 def _data_sources(inventory: Inventory) -> list[str]:

@@ -15,6 +15,7 @@ SCHEDULE = "schedule:optimizer"
 WEIGHTS = "weights:model"
 BUFFERS = "buffers:model"
 SKIPPED = "scaler:skipped"  # "True" if a scaler skipped the update
+UNKNOWN = "?"  # in place of a checksum that was not taken, or of its part after the "+"
 _CAUSES_FIRST = (*INPUTS, "scaler", *ORDER)
 
 
@@ -36,6 +37,15 @@ def average_name(path: str, access_path: int) -> str:
 
 def average_path(name: str) -> str:
     return name.partition(":")[2].rpartition("#")[0]
+
+
+def same_checksum(first: str | None, second: str | None) -> bool:
+    """As far as both are known. None stands for a value that did not exist."""
+    if UNKNOWN in (first, second):
+        return True
+    if first and second and (first.endswith(UNKNOWN) or second.endswith(UNKNOWN)):
+        return first.partition("+")[0] == second.partition("+")[0]
+    return first == second
 
 
 def differing(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]:

@@ -112,7 +112,6 @@ class Inventory:
     accumulation: Any = None  # counts the batches since the last update
     copy_frozen: bool = True
     shared_once: bool = False  # leave the model out of an average or extra that refers to it
-    with_helpers: bool = True
 
     @property
     def modules(self) -> dict[str, nn.Module]:
@@ -166,8 +165,6 @@ class Inventory:
     @property
     def helpers(self) -> list[Part]:
         """What optimizers and data sources keep in objects that their own adapters pass over."""
-        if not self.with_helpers:
-            return []
         helpers = []
         for owner, optimizer in numbered("optimizer", self.optimizers):
             helpers += optimizer_helpers(optimizer, owner)

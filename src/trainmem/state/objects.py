@@ -93,6 +93,3 @@ class AttributeAdapter(_ObjectAdapter):
         live.update(
             (name, self._originals.restored(name, value)) for name, value in entries.items()
         )
-
-
-holder_for = adapter_for  # the name that the first release's manual gives

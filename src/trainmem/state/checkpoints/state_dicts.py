@@ -10,6 +10,7 @@ from trainmem.errors import InputError, warn
 from trainmem.state.carriers import Key
 from trainmem.state.checkpoints.names import match_names
 from trainmem.state.checkpoints.state_file import SavedState
+from trainmem.state.old_formats import saved_groups
 from trainmem.state.optimizers import is_optimizer
 
 _ASK = "build the Learner as at the save, and call trainmem.restore_state"
@@ -60,23 +61,19 @@ def as_state_dicts(
 def _members(
     state: SavedState, owner: str, model: nn.Module, live: Any, saved: list[str]
 ) -> list[list[str]]:
-    """The saved names of each group's parameters. Format 1 leaves them to the caller."""
-    if state.header.groups is not None:
-        return state.header.groups[owner]
-    own = dict(model.named_parameters())
-    names = {id(own[name]): theirs for name, theirs in match_names(own, saved).items()}
+    """The saved names of each group's parameters."""
+    parameters = dict(model.named_parameters())
+    matched = match_names(parameters, saved)
+    names = {id(parameters[name]): saved_name for name, saved_name in matched.items()}
+    trained = [
+        matched[name] for name in parameters if name in matched and parameters[name].requires_grad
+    ]
+    live_groups = None
     if is_optimizer(live):
-        groups = [group["params"] for group in live.param_groups]
-    else:
-        groups = [[parameter for parameter in own.values() if parameter.requires_grad]]
-    count = len({k.name for k in state if k[:2] == ("schedule", owner)})
-    several = state.header.parts.keys() >= {"optimizer 2"}
-    if count != len(groups) or (several and not is_optimizer(live)):
-        raise InputError(
-            "This file does not say which parameter was in which group; build the optimizer with "
-            "its groups as training did, and pass that in place of the class."
-        )
-    return [[names[id(p)] for p in group if id(p) in names] for group in groups]
+        live_groups = [
+            [names[id(p)] for p in group["params"] if id(p) in names] for group in live.param_groups
+        ]
+    return saved_groups(state, state.header, owner, live_groups, trained)
 
 
 def _optimizer(state: Mapping[Key, Any], owner: str, members: list[list[str]]) -> dict[str, Any]:

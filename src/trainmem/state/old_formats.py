@@ -1,0 +1,103 @@
+"""What earlier releases stored, converted to today's form as it is read. This imports no torch.
+
+No other module knows how an earlier format differed.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from trainmem.errors import InputError
+from trainmem.state.carriers import Key
+from trainmem.state.divergence import BATCH, UNKNOWN
+
+Entry = dict[str, Any]  # one line of a record
+
+# Format 1 has a generator in `extras` under its bare name, and a sampler there as "other".
+_PREFIXES_IN_FORMAT_1 = {"rng:extras.": "rng:", "data:": "other:"}
+
+
+def convert_records(records: Sequence[tuple[Mapping[int, Entry], list[Entry]]]) -> None:
+    """Convert, in place, the starts and rows of records that are to be compared.
+
+    What an earlier release did not log becomes `UNKNOWN`. That takes all of the records, since
+    only today's rows show which names there are.
+    """
+    names_today: set[str] = set()
+    for starts, rows in records:
+        for row in rows:
+            if not _is_format_1(starts.get(row["start"])):
+                names_today.update(row["state"])
+    for starts, rows in records:
+        in_format_1 = [row for row in rows if _is_format_1(starts.get(row["start"]))]
+        for row in in_format_1:
+            row["state"] = _checksums_from_format_1(row["state"], names_today)
+        _fill_in(in_format_1, names_today)
+        for start in filter(_is_format_1, starts.values()):
+            start["before"] = _checksums_from_format_1(start["before"], names_today)
+        without_helpers = [row for row in rows if _lacks_helpers(starts.get(row["start"], {}))]
+        _fill_in(without_helpers, set(filter(_may_be_a_helper, names_today)))
+
+
+def _is_format_1(start: Entry | None) -> bool:
+    return start is None or start["format"] == 1
+
+
+def _checksums_from_format_1(checksums: Mapping[str, str], names_today: set[str]) -> dict[str, str]:
+    """That format has only the part of a checksum before the "+"."""
+    renamed = {
+        before + name.removeprefix(today): name
+        for name in names_today - {BATCH}
+        for today, before in _PREFIXES_IN_FORMAT_1.items()
+        if name.startswith(today)
+    }
+    return {renamed.get(name, name): f"{value}+{UNKNOWN}" for name, value in checksums.items()}
+
+
+def _lacks_helpers(start: Entry) -> bool:
+    """Helpers are the objects inside optimizers and data sources. A watch has its own names."""
+    return not (start.get("helpers") or start.get("watched"))
+
+
+def _may_be_a_helper(name: str) -> bool:
+    return name.startswith(("optimizer:", "data:")) and "." in name
+
+
+def _fill_in(rows: list[Entry], names: set[str]) -> None:
+    never_logged = names - {name for row in rows for name in row["state"]}
+    for row in rows:
+        row["state"].update(dict.fromkeys(never_logged, UNKNOWN))
+
+
+def saved_values(
+    values: Mapping[Key, Any], header: Any, data_sources: Collection[str], data_owner: str
+) -> Mapping[Key, Any]:
+    """Those of a file of `save_state`. In format 1, a sampler in `extras` counts as "other"."""
+    if header.groups is not None:
+        return values
+    moved = {("other", owner): ("data", owner) for owner in data_sources}
+    moved["data", "data"] = ("data", data_owner)
+    return {Key(*moved.get(key[:2], key[:2]), *key[2:]): value for key, value in values.items()}
+
+
+def saved_groups(
+    values: Mapping[Key, Any],
+    header: Any,
+    owner: str,
+    live_groups: list[list[str]] | None,
+    trained: list[str],
+) -> list[list[str]]:
+    """The parameters in each group of a saved optimizer.
+
+    Format 1 does not say. Then they are the groups of the caller's optimizer, if there is one, or
+    else one group of all that is `trained`.
+    """
+    if header.groups is not None:
+        return list(header.groups[owner])
+    groups = [trained] if live_groups is None else live_groups
+    count = len({key.name for key in values if key[:2] == ("schedule", owner)})
+    if count != len(groups) or ("optimizer 2" in header.parts and live_groups is None):
+        raise InputError(
+            "This file does not say which parameter was in which group; build the optimizer with "
+            "its groups as training did, and pass that in place of the class."
+        )
+    return groups
