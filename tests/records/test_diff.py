@@ -119,7 +119,8 @@ def test_the_command(tmp_path, monkeypatch):
     compared(tmp_path, lambda c: c.update({"extra": "<b>"}))
     done = CliRunner().invoke(app, ["diff", "a.pt", "b.pt", "--json", "--out", "out"])
     result = json.loads(done.stdout)
-    assert (done.exit_code, result["equal"], result["differences"][0]["path"]) == (1, False, "extra")
+    assert (done.exit_code, result["equal"]) == (1, False)
+    assert result["differences"][0]["path"] == "extra"
     page = (tmp_path / "out/report.html").read_text()
     assert "<text-" not in page and "&lt;text-" in page
     assert CliRunner().invoke(app, ["diff", "a.pt", "a.pt"]).exit_code == 0
