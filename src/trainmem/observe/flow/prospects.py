@@ -1,0 +1,247 @@
+"""Does this value matter? What the audit and the watch ask about the state that differs."""
+
+import ast
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainmem.observe import frameworks
+from trainmem.observe.discovery.access_paths import AccessPath
+from trainmem.observe.discovery.frames import is_local
+from trainmem.observe.discovery.kinds import kind_of
+from trainmem.observe.discovery.live import DEVICE_GENERATOR, Live, global_adapters
+from trainmem.observe.flow import source
+from trainmem.observe.flow.following import Mark, Uses, follow
+from trainmem.observe.places import Reach
+from trainmem.state.carriers import Key
+from trainmem.state.checksums import checksums
+from trainmem.state.fingerprint import Fingerprint
+
+Place = tuple[str, str]  # a carrier and an owner
+
+_STARTS = (None, False, True, -1, 0, 1)  # what a position holds in a run that has not resumed
+_DAY = 86_400  # seconds; a number this near to a clock's reading is taken for one
+_IN_MODULES = ("weights", "buffers", "average")
+
+
+@dataclass(frozen=True)
+class Prospect:
+    """What the rest of the script would do with one value."""
+
+    reach: Reach | None  # None if every use of it is a harmless one
+    is_overwritten: bool = False  # it is a copy of the weights that the script fills anew
+    failure: Exception | None = None  # why the source could not be followed
+
+
+def prospects(
+    live: Live,
+    saved: Fingerprint,
+    differing: Iterable[Key],
+    *,
+    loader: Any = None,
+    seconds: float = 15,
+    saved_values: Mapping[Key, Any] | None = None,
+) -> dict[Key, Prospect]:
+    """For the keys that differ from `saved`. Call it on the training thread, inside the loop.
+
+    A key is left out if the source cannot tell, as for an optimizer's moments or the batch in hand.
+    `loader` is the one that feeds training, and `seconds` bounds the CPU time. With `saved_values`,
+    only those names of a variable are followed that lead to another value.
+    """
+    result = {}
+    marks: dict[Key, Mark] = {}
+    for key in differing:
+        if key not in saved or key.owner in live.layout.batch:
+            continue
+        if key.owner not in live.variables:
+            mark = _mark_of_an_object(live, key, saved[key].moved)
+        elif (mark := _mark_of_a_variable(live, saved, key, saved_values)) is None:
+            result[key] = Prospect(None)
+        if mark:
+            marks[key] = mark
+    if not marks:
+        return result
+    distinct = list({mark.label: mark for mark in marks.values()}.values())
+    try:
+        uses = follow(live, distinct, _moving(live, saved), loader=loader, seconds=seconds)
+    except Exception as error:  # nothing may reach the user's job, and nothing is known to be safe
+        return result | dict.fromkeys(marks, Prospect(Reach("unknown", None), failure=error))
+    for key, mark in marks.items():
+        result[key] = _prospect(live, key, uses[mark.label])
+    return result
+
+
+def unsaved_later(
+    live: Live, saved: Fingerprint, differing: Iterable[Key], *, loader: Any = None
+) -> dict[Place, Prospect]:
+    """State that had not moved by this save, moves later, acts, and is passed to no save.
+
+    This resume gets it right only because it starts afresh. This may raise, as `follow` does.
+    """
+    left_out = {key[:2] for key in differing} | {key[:2] for key in saved if saved[key].moved}
+    keys = {key[:2]: key for key in saved if key[:2] not in left_out}
+    moving = _moving(live, saved)
+    variables = [
+        Mark(_label(key), variable.access_paths, is_copy=key.carrier == "average")
+        for key in keys.values()
+        if (variable := live.variables.get(key.owner)) and variable.users
+        if not any(_is_a_librarys(live, path, is_constant=True) for path in variable.access_paths)
+    ]
+    # A label hides its value, and most of these are settings that choose the path. So look first.
+    stores = follow(live, variables, moving, loader=loader, labelled=False)
+    marks = {
+        mark.label: mark
+        for mark in variables
+        if mark.is_copy or _starts_from_a_literal(mark.access_paths[0], stores[mark.label])
+    }
+    for key in keys.values():
+        is_object = key.carrier in ("rng", *_IN_MODULES) and key.owner not in live.variables
+        if is_object and (mark := _mark_of_an_object(live, key, has_moved=False)):
+            marks[mark.label] = mark
+    uses = follow(live, list(marks.values()), moving, loader=loader) if marks else {}
+    result = {}
+    for place, key in keys.items():
+        use = uses.get(_label(key))
+        if use and use.changes and not use.is_saved:
+            result[place] = _prospect(live, key, use)
+    return {place: prospect for place, prospect in result.items() if prospect.reach}
+
+
+def _label(key: Key) -> str:
+    return f"{key.carrier}:{key.owner}"
+
+
+def _moving(live: Live, saved: Fingerprint) -> list[AccessPath]:
+    unmoved = {key.owner for key, entry in saved.items() if not entry.moved}
+    return [
+        access_path
+        for path, variable in live.variables.items()
+        if path not in unmoved
+        for access_path in variable.access_paths
+    ]
+
+
+def _prospect(live: Live, key: Key, uses: Uses) -> Prospect:
+    if key.owner in live.variables and uses.is_only_filled and _may_be_a_cache(live, key, uses):
+        return Prospect(None)  # it is filled again as it was
+    return Prospect(uses.reach, uses.is_overwritten)
+
+
+def _may_be_a_cache(live: Live, key: Key, uses: Uses) -> bool:
+    value = next(iter(live.aliases(key.owner)), None)
+    if uses.is_looked_up and (value is None or isinstance(value, dict)):
+        return True
+    # Beside a buffer that grows on demand, a number says how far it has grown.
+    parent = key.owner.rpartition(".")[0]
+    grown = (f"{owner}.{name}" for owner, name in live.layout.grown)
+    return bool(parent) and any(path.startswith(f"{parent}.") for path in grown)
+
+
+def _mark_of_a_variable(
+    live: Live, saved: Fingerprint, key: Key, saved_values: Mapping[Key, Any] | None
+) -> Mark | None:
+    """None if it is meant to differ, whatever the script does with it."""
+    entry = saved[key]
+    access_paths = live.variables[key.owner].access_paths
+    if saved_values is not None:
+        # One name may lead to the loaded checkpoint's stale copy, while another is right.
+        access_paths = live.paths_that_differ(key.owner, saved_values[key])
+    if all(_is_a_librarys(live, path, is_constant=not entry.moved) for path in access_paths):
+        return None
+    value = live.scope.get(access_paths[0])
+    is_start = entry.checksum in checksums(_STARTS)
+    is_setting = not (entry.moved or is_start) and type(value) in (str, bytes)  # as a run's name
+    if is_setting or _is_a_clock(value):
+        return None
+    offset = None
+    if type(value) is int and entry.whole_number is not None:
+        offset = value - entry.whole_number
+        # If the saved run had itself resumed, its position is that of its own checkpoint.
+        is_start |= offset > 0 and _is_a_counters_value(value, saved)
+    return Mark(
+        _label(key),
+        access_paths,
+        offset=offset,
+        is_position=is_start and not entry.moved,
+        is_copy=key.carrier == "average",
+    )
+
+
+def _mark_of_an_object(live: Live, key: Key, has_moved: bool) -> Mark | None:
+    if key.carrier == "rng":
+        shared = global_adapters().get(key.owner)
+        generator = shared.generator if shared else live.objects.get(key.owner)
+        if generator is None:
+            return None
+        # The source does not say on which device torch draws.
+        if key.owner == DEVICE_GENERATOR and has_moved:
+            return Mark(_label(key), objects=[generator, torch.default_generator])
+        return Mark(_label(key), objects=[generator])
+    owner = live.objects.get(key.owner)
+    if key.carrier in _IN_MODULES and isinstance(owner, nn.Module):
+        prefixes = [prefix for path, prefix in live.layout.copied_modules if path == key.owner]
+        if key.carrier != "average" or not prefixes:
+            prefixes = [""]
+        return Mark(_label(key), objects=list(map(owner.get_submodule, prefixes)), is_copy=True)
+    # An optimizer of the user's own may count its calls, for instance, only to print them.
+    is_attribute = key.carrier == "optimizer" and not key.name and key.slot != "state"
+    if is_attribute and is_local(type(owner).__module__):
+        (entry,) = (entry for entry in live.layout.entries if entry.path == key.owner)
+        paths = [(*start, ("attribute", key.slot)) for start in entry.access_paths]
+        return Mark(f"{_label(key)}.{key.slot}", paths)
+    return None
+
+
+def _is_a_librarys(live: Live, access_path: AccessPath, *, is_constant: bool) -> bool:
+    """Is this a library's own affair, such as its count of batches in this process?
+
+    So is a constant in any installed code, where it may be the path that was loaded.
+    """
+    scope = live.scope
+    holders = [scope.get(access_path[:end]) for end in range(2, len(access_path))]
+    if any(kind_of(holder) == "scheduler" for holder in holders):
+        return False
+    modules = [access_path[0].partition(":")[0], *(type(holder).__module__ for holder in holders)]
+    packages = [name for name in modules if not (is_local(name) or frameworks.is_library(name))]
+    if packages and (is_constant or any(map(scope.is_users, packages))):
+        return True  # a package that is running is a framework
+    return frameworks.is_bookkeeping(holders)
+
+
+def _is_a_counters_value(number: int, saved: Fingerprint) -> bool:
+    counts = (entry.whole_number for entry in saved.values() if entry.moved)
+    return any(count is not None and abs(count - number) <= 1 for count in counts)
+
+
+def _is_a_clock(value: Any) -> bool:
+    readings = (time.time(), time.monotonic(), time.perf_counter())
+    # A machine that has just started reads small numbers, which a loss may equal.
+    return type(value) is float and any(max(now - _DAY, now / 2) < value <= now for now in readings)
+
+
+def _starts_from_a_literal(access_path: AccessPath, uses: Uses) -> bool:
+    """Does the loop change it, and is it otherwise only ever set to something like 0 or inf?
+
+    If it is set in another way, a resume may well work it out again from the step.
+    """
+    if not uses.stored_at:
+        return False
+    kind, name = access_path[-1]
+    values = [
+        value
+        for file in uses.files
+        for line, value in source.assignments_to(str(name), file)
+        if line not in uses.stored_at
+    ]
+    if not values:
+        return kind != "name"  # a dataclass's field, or an entry of a dict
+    return all(map(_is_literal, values))
+
+
+def _is_literal(node: ast.expr) -> bool:
+    names = (part.id for part in ast.walk(node) if isinstance(part, ast.Name))
+    return all(name in ("float", "math", "np", "torch", "deque", "set", "dict") for name in names)
