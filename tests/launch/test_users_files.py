@@ -209,3 +209,28 @@ def test_an_audit_leaves_bystanders_unchanged_and_nothing_of_its_repaired_runs(h
     left = [*home.glob("best-[0-9]*"), *home.glob("copy-*"), *home.glob("checkpoints/[0-9]*")]
     assert {path.stem.rpartition("-")[2] for path in left} <= unchanged
     assert len(list(home.glob("wrapped-*"))) <= 3
+
+
+@pytest.mark.parametrize(
+    ("library", "code"),
+    [
+        (
+            "sqlite3",
+            "sqlite3.connect(file).execute('create table t (x)')\n"
+            "assert not sqlite3.connect(file).execute('select * from t').fetchall()",
+        ),
+        (
+            "pyarrow.parquet",
+            "pyarrow.parquet.write_table(pyarrow.table({'x': [1]}), file)\n"
+            "assert len(pyarrow.parquet.read_table(file)) == 1",
+        ),
+        ("tokenizers", "tokenizers.Tokenizer(tokenizers.models.BPE()).save(file)"),
+        ("h5py", "h5py.File(file, 'w')['x'] = [1]; assert h5py.File(file)['x'][0] == 1"),
+        ("cv2", "import numpy; assert cv2.imwrite(file, numpy.zeros((2, 2), 'uint8'))"),
+    ],
+)
+def test_a_native_writer_is_diverted(tmp_path, home, library, code):
+    pytest.importorskip(library)
+    writing = f"os.mkdir('step-1'); file = 'step-1/a.png'\n{code}\nassert os.path.getsize(file)"
+    run_code(tmp_path, f"import {library}", writing)
+    assert tree(home) == {}

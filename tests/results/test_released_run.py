@@ -1,61 +1,65 @@
-"""A run that the first release left unfinished continues to the table that it would have given.
-
-The model is one weight, read as a value, and every number is a short binary fraction. So no step
-rounds, and the fixture is the same on every machine. To write it, run this file with that release.
-"""
+"""Every kind of run that a release left unfinished continues, to the table of an unbroken run."""
 
 import json
-import shutil
+import zipfile
 from pathlib import Path
 
 import pandas as pd
+import pytest
 import torch
+from results.released_runs import RUNS
 
 import trainmem as tm
 
-FIXTURE = Path(__file__).parent / "fixtures" / "unfinished-1"
+FIXTURES = sorted((Path(__file__).parent / "fixtures").glob("unfinished-*.zip"))
+TORCH = "2.14.1"  # which wrote them
 
 
-def build(seed):
-    model = torch.nn.Linear(1, 1, bias=False).double()
-    torch.nn.init.constant_(model.weight, seed + 1)
-    return tm.Learner(
-        model,
-        torch.optim.SGD(model.parameters(), lr=0.25, momentum=0.5),
-        loss=lambda model, c: (model.weight - c).square().sum() / 2,
-        predict=lambda model, batch: model.weight,
-        outputs="values",
-    )
+def cases():
+    for fixture in FIXTURES:
+        with zipfile.ZipFile(fixture) as archive:
+            names = sorted({Path(name).parts[0] for name in archive.namelist()})
+        for name in names:
+            marks = [pytest.mark.slow] if "command" in name else []
+            yield pytest.param(fixture, name, id=f"{fixture.stem}-{name}", marks=marks)
 
 
-def run(out, stop_at=None):
-    drawn = []
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    results = {}
 
-    def histories(rng):
-        seed, repeat = rng.bit_generator.seed_seq.entropy
-        drawn.append((seed, repeat))
-        if (seed, repeat) == stop_at:
-            raise KeyboardInterrupt
-        return [repeat / 2, 1.0], [seed - 3.0, repeat / 4], [2.0, -1.0]
+    def result(name):
+        if name not in results:
+            RUNS[name](folder := tmp_path_factory.mktemp(name))
+            results[name] = tm.load(folder / "run")
+        return results[name]
 
-    probe = [torch.zeros(1)]
-    return tm.backflow(build, histories, probe, seeds=2, repeats=10, engine="loop", out=out), drawn
+    return result
 
 
-def test_an_unfinished_run_of_the_first_release_continues(tmp_path):
-    folder = Path(shutil.copytree(FIXTURE, tmp_path / "run"))
-    journal = folder / "parts" / "journal.json"
+def unpacked(fixture, name, folder):
+    with zipfile.ZipFile(fixture) as archive:
+        archive.extractall(folder)
+    journal = folder / name / "run" / "parts" / "journal.json"
     stored = json.loads(journal.read_text())
-    stored["identity"]["torch"] = str(torch.__version__)  # a folder is tied to its version
+    version = str(torch.__version__)  # a folder is tied to it
+    stored["identity"]["torch"] = version.partition("+")[0] if "study" in name else version
     journal.write_text(json.dumps(stored))
-    result, drawn = run(folder)
-    pd.testing.assert_frame_equal(result.frame, pd.read_parquet(FIXTURE / "whole.parquet"))
-    assert (1, 9) in drawn and (1, 7) not in drawn
+    return folder / name
 
 
-if __name__ == "__main__":
-    whole, _ = run(None)
-    try:
-        run(FIXTURE, stop_at=(1, 9))
-    except KeyboardInterrupt:
-        whole.frame.to_parquet(FIXTURE / "whole.parquet")
+@pytest.mark.parametrize(("fixture", "name"), list(cases()))
+def test_an_unfinished_run_of_a_release_continues(tmp_path, unbroken, fixture, name):
+    folder = unpacked(fixture, name, tmp_path)
+    (part,) = folder.glob("run/parts/**/*.parquet")
+    stored, bases = part.read_bytes(), set(folder.glob("run/bases/*"))
+    RUNS[name](folder)
+    continued, whole = tm.load(folder / "run"), unbroken(name)
+    assert part.read_bytes() == stored
+    if torch.__version__.startswith(TORCH):  # a base's name depends on it
+        assert set(folder.glob("run/bases/*")) == bases
+    expected = whole.frame.select_dtypes("number")
+    numbers = continued.frame[list(expected)].fillna(expected)  # a release may lack a column
+    pd.testing.assert_frame_equal(numbers, expected, check_dtype=False, rtol=1e-3, atol=1e-6)
+    answers = [[finding.answer for finding in each.findings()] for each in (continued, whole)]
+    assert answers[0] == answers[1]

@@ -93,11 +93,6 @@ def check_out(folder: Path | None, command: str) -> None:
             )
 
 
-def check_page(folder: Path) -> None:
-    if os.path.lexists(page := folder / PAGE_FILE) and not is_page(page):
-        raise InputError(f"{page} was not written by trainmem, and would be replaced; move it.")
-
-
 def _is_result(file: Path, command: str) -> bool:
     try:
         content = json.loads(file.read_bytes())

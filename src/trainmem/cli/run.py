@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from trainmem.cli.common import Json, check_page, described, show, working
+from trainmem.cli.common import Json, described, show, working
 from trainmem.cli.demos import demo_audit, demo_measure, demo_watch
 from trainmem.report.text import counted
 
@@ -114,7 +114,6 @@ def report(
         result: Report | Life
         if record := folder_of(folder):
             folder = record
-            check_page(folder)
             result = Life(folder)
             result.report(folder)
         else:

@@ -1,5 +1,6 @@
 """The one self-contained page that every result writes: the finding, then the evidence."""
 
+import os
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainmem import __version__
+from trainmem.errors import InputError
 from trainmem.files import write_atomically
 
 if TYPE_CHECKING:
@@ -69,7 +71,9 @@ class Page:
     def write(self, path: str | Path) -> Path:
         """To a file, or as report.html into a folder."""
         file = Path(path)
-        file = file if file.suffix and not file.is_dir() else file / PAGE_FILE
+        if file.is_dir() or not file.suffix:
+            check_page(file)
+            file = file / PAGE_FILE
         write_atomically(file, self.html())
         return file
 
@@ -109,3 +113,9 @@ def listing(value: object, nested: bool = False) -> str:
     else:
         return str(value)
     return f"({text})" if nested else text
+
+
+def check_page(folder: Path) -> None:
+    """Refuse to replace a report.html of the user's."""
+    if os.path.lexists(page := folder / PAGE_FILE) and not is_page(page):
+        raise InputError(f"{page} was not written by trainmem, and would be replaced; move it.")

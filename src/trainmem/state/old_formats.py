@@ -101,3 +101,19 @@ def saved_groups(
             "its groups as training did, and pass that in place of the class."
         )
     return groups
+
+
+def journal(stored: dict[str, Any]) -> dict[str, Any]:
+    """The header of a run folder's finished work."""
+    identity, notes = dict(stored["identity"]), dict(stored["notes"])
+    if "trainmem" in identity:  # a study was tied to the release that began it
+        notes["begun with"] = identity.pop("trainmem")
+    for name, made_of in stored["notes"].items():
+        if name.startswith("made of"):  # what a cell's own code reads was not traced at first
+            notes[name] = {"files": None, "trial": None, **made_of}
+    return {**stored, "identity": identity, "notes": notes}
+
+
+def seed_facts(facts: dict[str, Any]) -> dict[str, Any]:
+    """What a run folder knows of one seed's model. The first release noted less."""
+    return {"cpu": None, "remarks": [], **facts, "controls": {"rounding": 0.0, **facts["controls"]}}

@@ -63,7 +63,7 @@ class _Libraries:
             """One that exists may be a large data set, and nothing says that it will be written."""
             if str(database).startswith((":memory:", "file:")) or os.path.lexists(database):
                 return database
-            return self._paths.to_create(database)
+            return self._paths.to_replace(database)
 
         for owner in (library, library.dbapi2):
             self._divert(owner, "connect", 0, "database", new_only)

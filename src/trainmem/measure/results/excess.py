@@ -89,6 +89,8 @@ class ExcessResult(Result):
         excess = Excess(units[..., 0], parts, self._shared_chance(rows), level=self.level)
         notes = rows["note"].unique()
         note = notes[0] if len(notes) == 1 else ""
+        if LATER in notes:  # if it holds for one repeat, the change cannot be called harmless
+            note = LATER
         return Curve(steps, excess, lost.sum(0), "" if note == UNREAD and table.any() else note)
 
     def _shared_chance(self, rows: pd.DataFrame) -> np.ndarray | float:

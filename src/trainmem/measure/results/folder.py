@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import pandas as pd
 
 from trainmem.errors import InputError
 from trainmem.files import check_writable, to_json, write_atomically
+from trainmem.report.page import check_page, is_page
 
 FORMAT, VERSION = "trainmem-run", 1
 MANIFEST, SUMMARY, REPORT = "manifest.json", "summary.csv", "report.html"
@@ -26,6 +28,8 @@ def write_data(
     if (folder / MANIFEST).exists():
         listed = read_versioned(folder / MANIFEST, FORMAT, VERSION).get("tables", {})
         check_free(folder, [name for name in tables if name not in {MEASUREMENTS, *listed}])
+    elif not is_page(folder / REPORT):  # someone may have put these here while the run went on
+        check_free(folder, (SUMMARY, REPORT))
     for name, table in tables.items():
         content = table.to_parquet(index=False)
         hashes[name] = hashlib.sha256(content).hexdigest()
@@ -73,7 +77,7 @@ def check_free(
     folder: Path, names: Iterable[str] = (MANIFEST, MEASUREMENTS, DIAGNOSTICS, SUMMARY, REPORT)
 ) -> None:
     for name in names:
-        if (folder / name).exists():
+        if os.path.lexists(folder / name):
             raise InputError(
                 f"{folder} already holds a {name} that would be lost; use another folder."
             )
@@ -82,6 +86,7 @@ def check_free(
 def check_usable(folder: Path, *, continues: bool) -> None:
     """Before a long run: can it be written, and does it hold nothing but a run to continue?"""
     check_writable(folder)
+    check_page(folder)
     if not continues:
         return check_replaceable(folder)
     if (folder / JOURNAL).exists():

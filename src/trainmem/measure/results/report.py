@@ -71,8 +71,8 @@ class Report(BaseResult):
         self.write_derived(path)
 
     def write_derived(self, path: Path) -> None:
+        self.report(path)  # first, since the page shows that the summary beside it is ours
         write_atomically(path / folder.SUMMARY, csv_text(self.summary))
-        self.report(path / folder.REPORT)
 
     def stored_tables(self) -> dict[str, pd.DataFrame]:
         return {folder.MEASUREMENTS: self.frame}

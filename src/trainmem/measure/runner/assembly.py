@@ -44,13 +44,13 @@ def assemble(
             "probe": _largest([control["probe"] for control in controls]),
             "placebo": _largest([control["placebo"] for control in controls]),
             "faults": list(dict.fromkeys(f for control in controls for f in control["faults"])),
-            "rounding": max(control.get("rounding", 0.0) for control in controls),
+            "rounding": max(control["rounding"] for control in controls),
         },
         "cautions": [
             *job.cautions,
             *dict.fromkeys(c for facts in seeds.values() for c in facts["cautions"]),
         ],
-        "remarks": list(dict.fromkeys(r for f in seeds.values() for r in f.get("remarks", ()))),
+        "remarks": list(dict.fromkeys(r for f in seeds.values() for r in f["remarks"])),
     }
     if job.capture:
         manifest["capture"] = job.capture

@@ -15,9 +15,11 @@ from trainmem.errors import InputError
 from trainmem.files import to_json, write_atomically
 from trainmem.measure.results.folder import JOURNAL, check_free, read_versioned
 from trainmem.measure.runner.seeds import Part
+from trainmem.state import old_formats
 from trainmem.state.ranks import gathered, lockstep_rank
 
 FORMAT, VERSION = "trainmem-journal", 1
+_PARTS = "seed-*-from-*.parquet"
 
 
 class Journal:
@@ -42,7 +44,7 @@ class Journal:
 
     def parts(self, cell: str = "") -> list[Part]:
         if cell not in self._parts:
-            files = self._home(cell).glob("*.parquet") if self.folder else ()
+            files = self._home(cell).glob(_PARTS) if self.folder else ()
             self._parts[cell] = [_read_part(file) for file in files]
         return sorted(self._parts[cell], key=lambda part: part[:2])
 
@@ -95,8 +97,11 @@ def opened(out: str | Path | None, identity: Mapping[str, Any]) -> Iterator[Jour
         return
     journal, file = Journal(Path(out)), Path(out) / JOURNAL
     journal.identity = json.loads(to_json(identity))
-    if not file.exists():
-        check_free(Path(out))  # before anything is made in it
+    # Before anything is made in the folder, see that its files are ours.
+    if file.exists():
+        read_versioned(file, FORMAT, VERSION)
+    else:
+        check_free(Path(out))
     file.parent.mkdir(parents=True, exist_ok=True)
     try:
         lock = filelock.FileLock(file.with_suffix(".lock")).acquire(blocking=False)
@@ -105,10 +110,10 @@ def opened(out: str | Path | None, identity: Mapping[str, Any]) -> Iterator[Jour
             f"Another run is writing to {out}; wait for it, or use another folder."
         ) from None
     with lock:
-        if not (file.exists() and any(file.parent.rglob("*.parquet"))):
+        if not (file.exists() and any(file.parent.rglob(_PARTS))):
             check_free(Path(out))  # without its parts, a result cannot be shown to be this run's
         else:
-            stored = read_versioned(file, FORMAT, VERSION)
+            stored = old_formats.journal(read_versioned(file, FORMAT, VERSION))
             if changed := differences(stored["identity"], journal.identity):
                 raise changed_since(out, "; ".join(changed))
             journal.notes = stored["notes"]
@@ -145,6 +150,8 @@ def _part_bytes(part: Part) -> bytes:
 def _read_part(file: Path) -> Part:
     try:
         table = pq.read_table(file)
-        return Part(frame=table.to_pandas(), **json.loads(table.schema.metadata[b"trainmem"]))
+        about = json.loads(table.schema.metadata[b"trainmem"])
+        about["facts"] = old_formats.seed_facts(about["facts"])
+        return Part(frame=table.to_pandas(), **about)
     except (pa.ArrowException, OSError, KeyError, TypeError) as error:
         raise InputError(f"{file} is damaged; delete it, and that work is done again.") from error

@@ -44,7 +44,7 @@ def check_same_run(job: Job, counts: Counts, build: Build, journal: Journal) -> 
 
 
 def _why(stored: Facts, now: Facts) -> str:
-    if stored.get("cpu", now["cpu"]) != now["cpu"]:
+    if stored["cpu"] not in (None, now["cpu"]):
         return f"it was built on {stored['cpu']}, and this {now['cpu']} hardware rounds otherwise"
     return "the code or data of build changed, or this hardware rounds otherwise"
 
@@ -55,8 +55,9 @@ def _replays(part: Part, replayed: pd.DataFrame) -> bool:
     if controls["faults"]:
         warn("The controls failed, so a change in the code of this run would go unnoticed.")
         return True
-    # An earlier version may have stored fewer columns, or left some empty.
-    stored = part.frame.iloc[: len(replayed)].dropna(axis="columns", how="all")
+    # Only the numbers that were stored count. Words say nothing of the user's code.
+    numbers = part.frame.iloc[: len(replayed)].select_dtypes(["number", "bool"])
+    stored = numbers.dropna(axis="columns", how="all")
     floor = largest_floor(controls)
     exact = part.facts["device"] == "cpu" and not floor
     tolerances = (1e-6, 1e-12) if exact else (1e-3, 1e-6 + NOISE_SLACK * floor)

@@ -37,6 +37,7 @@ class Plan:
     files: dict[str, str] = field(default_factory=dict)  # hashes of what the user's code reads
     trials: dict[str, list[float]] = field(default_factory=dict)  # by cell, if it has such code
     continued: dict[str, Any] = field(default_factory=dict)  # stored `ingredients`, by cell
+    begun_with: str = software()["trainmem"]  # the release whose bases the folder goes on with
 
     def recipes(self, cells: Iterable[Cell]) -> Iterator[building.Recipe]:
         """Neighbours with the same data share one conversion of it to tensors."""
@@ -54,30 +55,35 @@ class Plan:
         """What may not change in a folder. Data counts by content, so it may move."""
         settings = self.study.model_dump(exclude={"seeds", "data", "interval", "margin"})
         names = list(dict.fromkeys(cell.key["data"] for cell in self.cells))
-        return {**settings, "data": names, **software()}
+        return {**settings, "data": names, "torch": software()["torch"]}
 
     def ingredients(self, cell: Cell) -> dict[str, Any]:
         """By cell, so that mending the code of one that failed does not undo the others."""
         code = self._sources(building.references(self.study, cell))
-        own = {"files": self.files, "trial": self.trials.get(cell.id)} if code else {}
-        return {"data": {cell.key["data"]: self.fingerprints[cell.data]}, "code": code, **own}
+        return {
+            "data": {cell.key["data"]: self.fingerprints[cell.data]},
+            "code": code,
+            "files": self.files if code else None,  # None if they were not traced
+            "trial": self.trials.get(cell.id),
+        }
 
     def has_own_code(self, cell: Cell) -> bool:
         return bool(own_files(building.references(self.study, cell)))
 
     def changes(self, cell: Cell, stored: dict[str, Any]) -> list[str]:
-        """Since `ingredients` was stored. Earlier versions stored fewer modules, and no trial."""
+        """What has changed of the `ingredients` that were stored."""
         now = self.ingredients(cell)
         code = {name: now["code"].get(name) for name in stored["code"]}
         found = differences(stored["data"], now["data"], "data")
         found += differences(stored["code"], code, "code")
-        files = tracing.hashes(self.folder / name for name in stored.get("files", ()))
+        traced = stored["files"] or {}
+        files = tracing.hashes(self.folder / name for name in traced)
         found = found or [
             f"{name}, which your code reads, has changed"
-            for name, before in stored.get("files", {}).items()
+            for name, before in traced.items()
             if files.get(self.folder / name, before) != before
         ]
-        before, after = stored.get("trial"), now.get("trial")
+        before, after = stored["trial"], now["trial"]
         if not found and before and after and not np.allclose(before, after, rtol=1e-3):
             found = [f"your code gives other numbers in a trial step of {cell.name}"]
         return found
@@ -96,11 +102,12 @@ class Plan:
             cell.stage,
             seed,
         )
-        machine = (software(), study.threads, study.device)
+        machine = ({**software(), "trainmem": self.begun_with}, study.threads, study.device)
         # A continued cell keeps the bases that it began with, since training may not repeat.
         known = self.continued.get(cell.id) or self.ingredients(cell)
         code = {name: value for name, value in code.items() if name in known["code"]}
-        if code and "files" in known:  # rounded, so that a processor's last digits do not matter
+        if code and known["files"] is not None:
+            # Rounded, so that a processor's last digits do not matter.
             trial = [f"{value:.3g}" for value in (known["trial"] or [])[: tracing.OF_THE_BASE]]
             code = {**code, **known["files"], "trial": " ".join(trial)}
         return (

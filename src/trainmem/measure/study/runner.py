@@ -47,6 +47,7 @@ def run_study(
     plan: Plan, out: Path, *, workers: int | None, scheduler: str | None, cache: Path | None
 ) -> StudyResult:
     with opened(out, plan.identity()) as journal:
+        plan.begun_with = journal.notes.setdefault("begun with", plan.begun_with)
         for cell in plan.cells:
             if journal.parts(cell.id):
                 check_seeds_kept(counts(plan.study, cell), journal, cell.id)

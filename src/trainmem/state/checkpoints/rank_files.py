@@ -29,7 +29,14 @@ def next_serial(path: Path) -> int:
 
 
 def _kept(file: Path) -> list[Path]:
-    return sorted(file.parent.glob(f"{glob.escape(file.name)}.previous-*"))
+    """The previous versions that `keep_previous` made, and no file of the user's of such a name."""
+    kept = []
+    for candidate in sorted(file.parent.glob(f"{glob.escape(file.name)}.previous-*")):
+        with suppress(InputError, OSError):
+            header = read_header(candidate)
+            if header.ranks != 1 and candidate.name == f"{file.name}.previous-{header.serial}":
+                kept.append(candidate)
+    return kept
 
 
 def _versions(file: Path) -> dict[int, Path]:
