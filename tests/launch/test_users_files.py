@@ -195,9 +195,10 @@ def test_a_killed_measure_leaves_nothing_to_resume_from(tmp_path, home):
 
 
 @pytest.mark.slow
-def test_an_audit_leaves_bystanders_unchanged_and_nothing_of_its_repaired_runs(home):
+@pytest.mark.parametrize("is_wrapped", [True, False])
+def test_an_audit_leaves_bystanders_unchanged_and_nothing_of_its_repaired_runs(home, is_wrapped):
     wrapper = f'{shlex.join(WRITERS)} "$@"; cp "$1/last.pt" wrapped-$$.pt'
-    train = ["sh", "-c", wrapper, "sh", "{dir}"]
+    train = ["sh", "-c", wrapper, "sh", "{dir}"] if is_wrapped else [*WRITERS, "{dir}"]
     purposes = []
     with among_bystanders(home, 1) as bystanders:
         result = tm.audit_resume(train, [*train, "resume"], announce=purposes.append)

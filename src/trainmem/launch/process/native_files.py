@@ -41,11 +41,15 @@ class _Libraries:
         Patches().after_import("safetensors", self.hook_safetensors)
 
     def hook_safetensors(self, library: Any) -> None:
-        before = library.serialize_file, library.safe_open
         self._divert(library, "serialize_file", 1, "filename", self._paths.to_replace)
         self._divert(library, "safe_open", 0, "filename", self._paths.to_read)
-        after = library.serialize_file, library.safe_open
-        replace_everywhere(dict(zip(before, after, strict=True)))
+        # After a warm start, its modules have already imported the functions inside these hooks.
+        stand_ins = {}
+        for outermost in (library.serialize_file, library.safe_open):
+            inner = outermost
+            while inner := getattr(inner, "__wrapped__", None):
+                stand_ins[inner] = outermost
+        replace_everywhere(stand_ins)
 
     def hook_tokenizers(self, library: Any) -> None:
         self._divert(library.Tokenizer, "save", 1, "path", self._paths.to_replace)
