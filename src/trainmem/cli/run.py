@@ -11,7 +11,7 @@ from trainmem.report.text import counted
 
 if TYPE_CHECKING:
     from trainmem.measure.results.report import Report
-    from trainmem.measure.study.plan import Plan
+    from trainmem.measure.study.plan import StudyPlan
 
 RunFolder = Annotated[
     Path | None,
@@ -129,7 +129,7 @@ def _from_here(data: str) -> str:
     return data if data in BUILT_IN else str(Path(data).expanduser().absolute())
 
 
-def _dry_run(plan: "Plan", workers: int | None) -> tuple[str, dict[str, Any]]:
+def _dry_run(plan: "StudyPlan", workers: int | None) -> tuple[str, dict[str, Any]]:
     from trainmem.measure.study.estimate import estimate
     from trainmem.measure.study.runner import usual_workers
     from trainmem.report.tables import table_text

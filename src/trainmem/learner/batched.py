@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainmem.learner.batchable import NotBatchable, check_batchable, common_steps
 from trainmem.learner.batches import private_copy
-from trainmem.learner.engine import Engine, Reading, Watch
+from trainmem.learner.engine import Engine, Reading, ScoringPlan
 from trainmem.learner.layout import RowsLast
 from trainmem.learner.loop import LoopEngine, alike, check_horizon
 from trainmem.learner.phase import Draw, Phase, Step, overridden
@@ -105,7 +105,7 @@ class BatchedEngine(Engine):
         return State(values)
 
     def track(
-        self, state: State, phases: Sequence[Phase], draw: Draw, watch: Watch
+        self, state: State, phases: Sequence[Phase], draw: Draw, watch: ScoringPlan
     ) -> tuple[np.ndarray, State | None]:
         groups, schedule = self._schedule(state, common_steps(phases))
         if self.loop.device.type == "cpu":

@@ -34,7 +34,7 @@ class Reading(NamedTuple):
     loss: Tensor | None  # summed over rows, where it took a forward pass of its own
 
 
-class Watch(NamedTuple):
+class ScoringPlan(NamedTuple):
     scorers: Sequence[Scorer]
     readings: Sequence[int]  # after how many steps, in rising order; 0 is before the first
     end: bool = False
@@ -75,7 +75,7 @@ class Engine(ABC):
 
     @abstractmethod
     def track(
-        self, state: State, phases: Sequence[Phase], draw: Draw, watch: Watch
+        self, state: State, phases: Sequence[Phase], draw: Draw, watch: ScoringPlan
     ) -> tuple[np.ndarray, State | None]:
         """Train, and score along the way: (replica, reading, scorer, whole and parts).
 

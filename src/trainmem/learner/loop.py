@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 from trainmem.errors import InputError, check_choice
 from trainmem.learner.batches import default_loss, private_copy
-from trainmem.learner.engine import SKIPPED, Engine, Reading, Watch, groups
+from trainmem.learner.engine import SKIPPED, Engine, Reading, ScoringPlan, groups
 from trainmem.learner.learner import Learner
 from trainmem.learner.outputs import kind_of_outputs
 from trainmem.learner.phase import Draw, Phase, Step, overridden, steps
@@ -136,7 +136,7 @@ class LoopEngine(Engine):
         return states[0]
 
     def track(
-        self, state: State, phases: Sequence[Phase], draw: Draw, watch: Watch
+        self, state: State, phases: Sequence[Phase], draw: Draw, watch: ScoringPlan
     ) -> tuple[np.ndarray, State | None]:
         plan, done, skipped = steps(phases[0]), 0, state[SKIPPED]
         table = np.full((1, len(watch.readings), len(watch.scorers), 1 + PARTS), np.nan)

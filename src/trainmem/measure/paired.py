@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trainmem.errors import InputError, check_count
-from trainmem.learner.engine import Watch, has_losses
+from trainmem.learner.engine import ScoringPlan, has_losses
 from trainmem.learner.learner import OnBatch, check_takes_model_and_batch
 from trainmem.learner.loop import LoopEngine
 from trainmem.learner.phase import Phase, window
@@ -56,7 +56,7 @@ def scorer_for(
 
 
 class Paired(Measurement):
-    may_fuse = True  # see `Watch`
+    may_fuse = True  # see `ScoringPlan`
 
     def __init__(self, histories: Histories, metric: OnBatch | None, points: int) -> None:
         check_count("points", points)
@@ -99,7 +99,7 @@ class Paired(Measurement):
         self, run: Branches, state: State, phases: Sequence[Phase], key: str = "b"
     ) -> np.ndarray:
         """Shape: (repeats, evaluated steps, the whole probe's loss and then each part's)."""
-        watch = Watch(self.scorers, self.steps, may_fuse=self.may_fuse)
+        watch = ScoringPlan(self.scorers, self.steps, may_fuse=self.may_fuse)
         return run.track(state, phases, key, watch)[0][:, :, 0]
 
     def reference(
@@ -119,7 +119,7 @@ class Paired(Measurement):
         name: str,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The table of `Engine.track`, and for each repeat a reason if its weights never moved."""
-        watch = Watch(self.scorers, steps, end=True, may_fuse=self.may_fuse)
+        watch = ScoringPlan(self.scorers, steps, end=True, may_fuse=self.may_fuse)
         table, end = run.track(state, phases, key, watch)
         assert end is not None
         return table, run.stalled([run.start], [end], name)

@@ -24,7 +24,7 @@ def point_text(point: Any) -> str:
     return numbers[0] if len(numbers) == 1 else f"({', '.join(numbers[:8])}{more})"
 
 
-class Result(BaseResult):
+class ApproximationResult(BaseResult):
     """A finding in plain words, then a table; as text, as JSON or as a page."""
 
     cautions: list[str]

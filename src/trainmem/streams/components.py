@@ -23,7 +23,7 @@ class Component:
 
 
 @dataclass(frozen=True)
-class Grouping:
+class RunGroups:
     """`members` gives each run's group. `spread` says that runs still differ within the groups."""
 
     members: np.ndarray
@@ -48,13 +48,13 @@ class _Counts:
         return (sparse.csr_array((np.ones(len(runs)), (members, runs))) @ self.cells).toarray()
 
 
-def group_runs(log: Sequences, order: int, rng: np.random.Generator) -> Grouping:
+def group_runs(log: Sequences, order: int, rng: np.random.Generator) -> RunGroups:
     """Fit mixtures of 1, 2, ... kernels, each either exact or with a Dirichlet spread around it.
 
     One kernel with a spread is a continuum, and beats any way of slicing a Pólya urn into groups.
     """
     if len(log.run_names) == 2:
-        return Grouping(np.arange(2), spread=False)
+        return RunGroups(np.arange(2), spread=False)
     history = order if log.actions is None else max(order, 1)
     while history > 1 and log.unit_count ** (history + 1) > 2**20:
         history -= 1
@@ -74,7 +74,7 @@ def group_runs(log: Sequences, order: int, rng: np.random.Generator) -> Grouping
             best, top, spread = members, evidence, loose
         elif size > best.max() + 3:
             break
-    return Grouping(_scores(everyone, counts, best).argmax(axis=1), spread)
+    return RunGroups(_scores(everyone, counts, best).argmax(axis=1), spread)
 
 
 def _scores(runs: _Counts, fitted: _Counts, members: np.ndarray) -> np.ndarray:

@@ -13,14 +13,14 @@ from pyarrow import csv as arrow_csv
 
 from trainmem.errors import InputError
 from trainmem.report.text import first_few
-from trainmem.streams.layout import Layout, find_layout, long_cells
-from trainmem.streams.roles import Roles, Table, resolve
+from trainmem.streams.layout import TextLayout, find_layout, long_cells
+from trainmem.streams.roles import LogTable, Roles, resolve
 from trainmem.streams.text_files import TextFile
 
 BLANK, HEADER, TITLE = "blank", "repeating the header", "above the header"
 
 
-def read_delimited(file: TextFile, asked: Roles) -> Table:
+def read_delimited(file: TextFile, asked: Roles) -> LogTable:
     lines, quoted = file.survey()
     layout = find_layout(file, [*(asked.state or ["state"]), *asked.others().values()])
     _check_not_a_value(layout, asked.names())
@@ -42,10 +42,10 @@ def read_delimited(file: TextFile, asked: Roles) -> Table:
     if len(table):
         cautions += _check_header(file, layout, table, roles.state[0], bool(asked.state))
     left_out = {TITLE: len(layout.above), HEADER: skipped[HEADER]}
-    return replace(Table.from_arrow(table, roles, cautions), left_out=left_out)
+    return replace(LogTable.from_arrow(table, roles, cautions), left_out=left_out)
 
 
-def _check_not_a_value(layout: Layout, names: Sequence[str]) -> None:
+def _check_not_a_value(layout: TextLayout, names: Sequence[str]) -> None:
     header = {name.casefold() for name in layout.names}
     for name in (name for name in names if name.strip().casefold() not in header):
         for row in layout.below:
@@ -57,7 +57,7 @@ def _check_not_a_value(layout: Layout, names: Sequence[str]) -> None:
                 )
 
 
-def _doubts(layout: Layout, headers: int) -> list[str]:
+def _doubts(layout: TextLayout, headers: int) -> list[str]:
     found = []
     full = [row for row in layout.above if sum(map(bool, row)) >= len(layout.names) > 1]
     if full:
@@ -74,7 +74,7 @@ def _doubts(layout: Layout, headers: int) -> list[str]:
 
 
 def _check_header(
-    file: TextFile, layout: Layout, table: pa.Table, name: str, asked: bool
+    file: TextFile, layout: TextLayout, table: pa.Table, name: str, asked: bool
 ) -> list[str]:
     """A header that nothing vouches for may be the first label, or a title."""
     vouched = asked or name.casefold() == "state"
@@ -98,7 +98,7 @@ def _check_header(
     return []
 
 
-def _check_quotes(file: TextFile, layout: Layout) -> list[str]:
+def _check_quotes(file: TextFile, layout: TextLayout) -> list[str]:
     """Arrow lets a stray quote swallow the rows after it. Python's strict reader does not."""
     start, marks = 1, len(layout.names) - 1
     found: list[str] = []
@@ -127,7 +127,7 @@ def _check_quotes(file: TextFile, layout: Layout) -> list[str]:
 
 
 def _read_columns(
-    file: TextFile, layout: Layout, names: Sequence[str], skipped: Counter[str]
+    file: TextFile, layout: TextLayout, names: Sequence[str], skipped: Counter[str]
 ) -> pa.Table:
     """The named columns as trimmed text, with null for an empty cell."""
     positions = [str(index) for index in range(len(layout.names))]

@@ -15,7 +15,7 @@ from trainmem.errors import InputError
 from trainmem.records import log
 from trainmem.report.text import first_few
 from trainmem.streams.columns import label_text
-from trainmem.streams.roles import Roles, Table, resolve
+from trainmem.streams.roles import LogTable, Roles, resolve
 from trainmem.streams.text_files import TextFile
 
 Objects = Callable[[], Iterator[dict[str, Any]]]
@@ -43,7 +43,7 @@ def parse_json(file: TextFile) -> Any:
     return lists[logs[0]] if logs else lists
 
 
-def read_json_lines(file: TextFile, asked: Roles) -> Table:
+def read_json_lines(file: TextFile, asked: Roles) -> LogTable:
     """A line that a full disk or a kill cut short is left out, and breaks the sequence."""
     lines, _ = file.survey()
     torn: dict[int, int] = {}  # each such line, with the number of rows before it
@@ -82,7 +82,7 @@ def read_json_lines(file: TextFile, asked: Roles) -> Table:
     )
 
 
-def read_record_folder(folder: Path, asked: Roles) -> Table:
+def read_record_folder(folder: Path, asked: Roles) -> LogTable:
     """What `trainmem.Recorder` logged, without the steps that a resume went on to replace."""
     if not (folder / log.STARTS).is_file():
         raise InputError(f"{folder} is a folder, and not a Recorder's; name a file in it.")
@@ -106,7 +106,7 @@ def _is_cut_short(line: str, error: json.JSONDecodeError) -> bool:
     return '{"'.startswith(opening) and error.msg != "Extra data"
 
 
-def read_objects(path: Path, objects: Objects, asked: Roles) -> Table:
+def read_objects(path: Path, objects: Objects, asked: Roles) -> LogTable:
     header = list({key: None for row in islice(objects(), 10_000) for key in row})
     if not header:
         raise InputError(f"{path} is empty; it needs one JSON object for each step.")
@@ -124,7 +124,7 @@ def read_objects(path: Path, objects: Objects, asked: Roles) -> Table:
         if watch_steps and (caution := _step_back([*previous, *batch])):
             cautions, watch_steps = [*cautions, caution], False
         previous = batch[-1:]
-    return replace(Table.from_arrow(pa.concat_tables(parts), roles, cautions), missing=(_NAN,))
+    return replace(LogTable.from_arrow(pa.concat_tables(parts), roles, cautions), missing=(_NAN,))
 
 
 def _step_back(rows: list[dict[str, Any]]) -> str | None:

@@ -16,7 +16,7 @@ LINES_EXAMINED = 200
 
 
 @dataclass(frozen=True)
-class Layout:
+class TextLayout:
     separator: str
     names: list[str]
     lines_before_data: int
@@ -34,7 +34,7 @@ def long_cells() -> Iterator[None]:
         csv.field_size_limit(limit)
 
 
-def find_layout(file: TextFile, expected: Sequence[str]) -> Layout:
+def find_layout(file: TextFile, expected: Sequence[str]) -> TextLayout:
     """The `expected` column names help to find the header."""
     with file.text() as text:
         lines = list(islice(text, LINES_EXAMINED))
@@ -59,7 +59,7 @@ def find_layout(file: TextFile, expected: Sequence[str]) -> Layout:
 
 def _candidate(
     lines: list[str], separator: str, wanted: set[str]
-) -> tuple[tuple[int, ...], Layout] | None:
+) -> tuple[tuple[int, ...], TextLayout] | None:
     """The most likely header if this is the separator, and how well it fits."""
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     numbered = [([cell.strip() for cell in row], reader.line_num) for row in reader]
@@ -83,7 +83,7 @@ def _candidate(
         return named, *shape(rows[index])
 
     best = max(range(len(rows)), key=fit)
-    layout = Layout(separator, rows[best], numbered[best][1], rows[:best], rows[best + 1 :])
+    layout = TextLayout(separator, rows[best], numbered[best][1], rows[:best], rows[best + 1 :])
     return (*fit(best), len(layout.names)), layout
 
 

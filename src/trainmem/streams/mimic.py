@@ -17,7 +17,7 @@ BLOCKS = 40
 
 
 @dataclass(frozen=True)
-class Mimic:
+class StreamMimic:
     """Next-state counts for each history, and the chain that they define on histories."""
 
     order: int
@@ -59,7 +59,7 @@ def transition_counts(log: Sequences) -> np.ndarray:
     return counts
 
 
-def fit_mimic(log: Sequences, order: int = 1, blocks: np.ndarray | None = None) -> Mimic:
+def fit_mimic(log: Sequences, order: int = 1, blocks: np.ndarray | None = None) -> StreamMimic:
     """`blocks` assigns rows to nearly independent stretches, when steps are not independent."""
     log = log.without_actions()
     size, labels = len(log.labels), list(log.labels)
@@ -88,7 +88,7 @@ def fit_mimic(log: Sequences, order: int = 1, blocks: np.ndarray | None = None) 
     low, high = _wilson(counts, np.maximum(inflation, 1))
     if terminal.any():
         low[terminal] = high[terminal] = links[terminal]
-    return Mimic(order, counts, labels, low, high, Chain(normalised(links, np.nan), names))
+    return StreamMimic(order, counts, labels, low, high, Chain(normalised(links, np.nan), names))
 
 
 def _histories(log: Sequences, order: int) -> np.ndarray:

@@ -35,7 +35,7 @@ class Roles:
 
 
 @dataclass
-class Table:
+class LogTable:
     columns: dict[str, pd.Series]
     roles: Roles
     cautions: list[str] = field(default_factory=list)
@@ -44,7 +44,7 @@ class Table:
     missing: tuple[str, ...] = ()  # labels of the state that the reader put for "no value"
 
     @classmethod
-    def from_arrow(cls, table: pa.Table, roles: Roles, cautions: list[str]) -> "Table":
+    def from_arrow(cls, table: pa.Table, roles: Roles, cautions: list[str]) -> "LogTable":
         check_rows(len(table))
         columns = {n: pd.Series(pd.arrays.ArrowExtensionArray(table[n])) for n in roles.names()}
         return cls(columns, roles, cautions)

@@ -10,7 +10,7 @@ import numpy as np
 from trainmem.errors import InputError
 from trainmem.streams import columns
 from trainmem.streams.columns import Coded
-from trainmem.streams.roles import Table
+from trainmem.streams.roles import LogTable
 from trainmem.streams.tables import merge_steps
 
 CHUNK = 1 << 18  # rows counted at a time: keeps temporaries in the cache
@@ -143,7 +143,7 @@ class Sequences:
 
 
 def sequences_from(
-    table: Table, bins: int | Sequence[float] | None = None, missing: Sequence[str] = ()
+    table: LogTable, bins: int | Sequence[float] | None = None, missing: Sequence[str] = ()
 ) -> Sequences:
     """Consume a table. Columns are dropped once coded, since they hold most of the memory."""
     whole, table = table, merge_steps(table)
@@ -195,7 +195,7 @@ def sequences_from(
 
 
 def _states_and_values(
-    table: Table, bins: int | Sequence[float] | None, missing: Sequence[str]
+    table: LogTable, bins: int | Sequence[float] | None, missing: Sequence[str]
 ) -> tuple[Coded, np.ndarray | None, str, list[str]]:
     names, parts, unseen = table.roles.state, [], []
     values, value_name = None, ""
@@ -236,7 +236,7 @@ def _without_unseen(state: Coded) -> Coded:
     return Coded(lookup[state.codes], [state.labels[index] for index in np.flatnonzero(seen)])
 
 
-def run_codes(table: Table) -> Coded:
+def run_codes(table: LogTable) -> Coded:
     name = table.roles.group
     if name is None:
         return Coded(np.zeros(len(table.columns[table.roles.state[0]]), dtype=np.int8), ["0"])

@@ -8,7 +8,7 @@ import numpy as np
 from trainmem.streams.components import Component
 from trainmem.streams.drift import Drift
 from trainmem.streams.error_bars import ErrorBar
-from trainmem.streams.mimic import Mimic
+from trainmem.streams.mimic import StreamMimic
 from trainmem.streams.order import OrderTest
 from trainmem.streams.sequences import Sequences
 from trainmem.streams.sharing import SharingTest
@@ -17,8 +17,8 @@ from trainmem.streams.sharing import SharingTest
 @dataclass(frozen=True, repr=False, eq=False)
 class Statistics:
     log: Sequences
-    first_order: Mimic
-    mimic: Mimic
+    first_order: StreamMimic
+    mimic: StreamMimic
     order_tests: list[OrderTest]
     order: int | None
     order_within_runs: int | None

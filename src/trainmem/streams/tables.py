@@ -18,7 +18,7 @@ from trainmem.errors import InputError, check_choice, require
 from trainmem.records import log
 from trainmem.streams.delimited import read_delimited
 from trainmem.streams.json_logs import parse_json, read_json_lines, read_objects, read_record_folder
-from trainmem.streams.roles import Roles, Table, check_rows, resolve
+from trainmem.streams.roles import LogTable, Roles, check_rows, resolve
 from trainmem.streams.text_files import TextFile
 from trainmem.streams.trainer_logs import is_trainers, read_trainers
 
@@ -26,7 +26,7 @@ DELIMITED, JSON = (".csv", ".tsv", ".txt", ".tab"), (".jsonl", ".ndjson", ".json
 BINARY, COMPRESSED = (".parquet", ".pq", ".npy", ".xlsx"), (".gz", ".bz2", ".zst")
 
 
-def load_table(data: Any, roles: Roles) -> Table:
+def load_table(data: Any, roles: Roles) -> LogTable:
     if isinstance(data, str | os.PathLike):
         return _read_file(Path(data), roles)
     if isinstance(data, np.ndarray) and not data.dtype.isnative:  # which pandas cannot take
@@ -45,7 +45,7 @@ def load_table(data: Any, roles: Roles) -> Table:
         check_rows(len(data))
         header = [str(name) for name in data.columns]
         roles, cautions = resolve(roles, header)
-        return Table({n: data.iloc[:, header.index(n)] for n in roles.names()}, roles, cautions)
+        return LogTable({n: data.iloc[:, header.index(n)] for n in roles.names()}, roles, cautions)
     if roles.names():
         raise InputError(
             f"Lists and arrays have no column {roles.names()[0]!r}; pass a table with named "
@@ -54,7 +54,7 @@ def load_table(data: Any, roles: Roles) -> Table:
     return _from_sequences(data)
 
 
-def _from_sequences(data: Any) -> Table:
+def _from_sequences(data: Any) -> LogTable:
     """One sequence, or one for each inner list or row. A tuple is a state of several parts."""
     if isinstance(data, pd.Categorical):
         data = pd.Series(data)
@@ -80,14 +80,14 @@ def _from_sequences(data: Any) -> Table:
         check_rows(sum(lengths))
         labels = [x for run in data for x in (run.tolist() if hasattr(run, "tolist") else run)]
         return _with_runs(pd.Series(labels), np.repeat(np.arange(len(lengths)), lengths))
-    return Table({"state": pd.Series(data)}, Roles(("state",)))
+    return LogTable({"state": pd.Series(data)}, Roles(("state",)))
 
 
-def _with_runs(labels: pd.Series, runs: np.ndarray) -> Table:
-    return Table({"state": labels, "run": pd.Series(runs)}, Roles(("state",), group="run"))
+def _with_runs(labels: pd.Series, runs: np.ndarray) -> LogTable:
+    return LogTable({"state": labels, "run": pd.Series(runs)}, Roles(("state",), group="run"))
 
 
-def _read_file(path: Path, roles: Roles) -> Table:
+def _read_file(path: Path, roles: Roles) -> LogTable:
     if not path.exists():
         raise InputError(f"There is no file {str(path)[:200]}; check the path.")
     if is_trainers(path) and not (path / log.STARTS).is_file():
@@ -114,14 +114,14 @@ def _read_file(path: Path, roles: Roles) -> Table:
         raise InputError(f"{path} cannot be read as a {suffix} file ({error}).") from None
 
 
-def _read_parquet(path: Path, asked: Roles) -> Table:
+def _read_parquet(path: Path, asked: Roles) -> LogTable:
     file = parquet.ParquetFile(path)
     check_rows(file.metadata.num_rows)
     roles, cautions = resolve(asked, file.schema_arrow.names)
-    return Table.from_arrow(file.read(roles.names()), roles, cautions)
+    return LogTable.from_arrow(file.read(roles.names()), roles, cautions)
 
 
-def _read_json(file: TextFile, roles: Roles) -> Table:
+def _read_json(file: TextFile, roles: Roles) -> LogTable:
     content = parse_json(file)
     if content is None:
         return read_json_lines(file, roles)
@@ -130,7 +130,7 @@ def _read_json(file: TextFile, roles: Roles) -> Table:
     return load_table(content, roles)
 
 
-def _read_workbook(path: Path, roles: Roles) -> Table:
+def _read_workbook(path: Path, roles: Roles) -> LogTable:
     """The first sheet with content, by way of CSV, so that titles and blanks follow one rule."""
     require("openpyxl", "excel")
     try:
@@ -156,7 +156,7 @@ def _read_array(path: Path) -> np.ndarray:
         ) from None
 
 
-def merge_steps(table: Table) -> Table:
+def merge_steps(table: LogTable) -> LogTable:
     """Make one row of the rows that share a run and a time, and hold one state between them.
 
     Loggers such as Lightning's write each metric of a step on a row of its own.

@@ -10,7 +10,7 @@ from trainmem.errors import InputError, check_choice, require
 from trainmem.observe.frameworks import TRAINER_STATE
 from trainmem.report.text import first_few
 from trainmem.streams.json_logs import read_objects
-from trainmem.streams.roles import Roles, Table
+from trainmem.streams.roles import LogTable, Roles
 
 _EVENTS = "*tfevents*"
 
@@ -25,7 +25,7 @@ def _runs_in(folder: Path) -> list[Path]:
     return sorted({file.parent for depth in ("", "*/") for file in folder.glob(depth + _EVENTS)})
 
 
-def read_trainers(path: Path, asked: Roles) -> Table:
+def read_trainers(path: Path, asked: Roles) -> LogTable:
     roles = replace(asked, time=asked.time or "step")
     state = path / TRAINER_STATE if path.is_dir() else path
     if state.name != TRAINER_STATE or not state.is_file():
@@ -37,7 +37,7 @@ def read_trainers(path: Path, asked: Roles) -> Table:
     return read_objects(state, lambda: iter(rows), replace(roles, state=roles.state or ("loss",)))
 
 
-def _read_events(path: Path, roles: Roles) -> Table:
+def _read_events(path: Path, roles: Roles) -> LogTable:
     folders = _runs_in(path) if path.is_dir() else [path]
     if len(folders) > 1:
         raise InputError(f"{path} holds several runs; name one of {first_few(folders, 4)}.")
@@ -56,4 +56,4 @@ def _read_events(path: Path, roles: Roles) -> Table:
     # A resume logs some steps again, and the later value stands.
     values = {event.step: event.value for event in events.Scalars(tag)}
     columns = {wanted: pd.Series(list(values.values())), "step": pd.Series(list(values))}
-    return Table(columns, Roles((wanted,), time="step"))
+    return LogTable(columns, Roles((wanted,), time="step"))

@@ -280,7 +280,7 @@ def applies(guard: Guard) -> bool:
         return guard.diverts()
 
 
-class _StandIn:
+class _DivertedFunction:
     """Like a built-in function, it can be pickled, and is not bound when a class keeps it."""
 
     def __init__(self, module: ModuleType, name: str, hook: Function, guard: Guard) -> None:
@@ -316,14 +316,14 @@ def install(guard: Guard) -> None:
         "scandir": calls.scandir,
     }
     stand_ins = {
-        getattr(os, name): _StandIn(os, name, hook, guard)
+        getattr(os, name): _DivertedFunction(os, name, hook, guard)
         for name, hook in hooks.items()
         if hasattr(os, name)
     }
     # shutil asks these sets what a function can do.
     for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
         able.update([stand_ins[function] for function in able if function in stand_ins])
-    stand_ins[io.open] = stand_ins[_io.open] = _StandIn(io, "open", calls.open, guard)
+    stand_ins[io.open] = stand_ins[_io.open] = _DivertedFunction(io, "open", calls.open, guard)
     replace_everywhere(stand_ins)
 
 

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from trainmem.measure.results.result import Result, Table, number
+from trainmem.measure.results.result import ComparedRows, Result, number
 from trainmem.report.page import Finding, Section
 from trainmem.report.plots import dot_plot
 
@@ -67,13 +67,13 @@ class AttributionResult(Result):
         ]
         return table.drop(columns=unused).rename(columns={"mean": "share"})
 
-    def compared(self) -> Table:
+    def compared(self) -> ComparedRows:
         own = [
             rows.assign(carrier=_name(carrier, part))
             for (carrier, part, metric), rows in self._rows.items()
             if metric == self.metric
         ]
-        return Table(pd.concat(own), ["carrier"], "share", f"share in {self.metric}")
+        return ComparedRows(pd.concat(own), ["carrier"], "share", f"share in {self.metric}")
 
     def findings(self) -> list[Finding]:
         limits = (

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from trainmem.measure.results.result import Result, Table, number
+from trainmem.measure.results.result import ComparedRows, Result, number
 from trainmem.report.page import Finding, Section
 from trainmem.report.plots import dot_plot
 from trainmem.stats.intervals import NO_VERDICT, verdict
@@ -278,9 +278,9 @@ class BackflowResult(Result):
         contrasts = self.contrasts.to_dict("records")
         return {**super().to_dict(), "hidden_memory": self.hidden_memory, "contrasts": contrasts}
 
-    def compared(self) -> Table:
+    def compared(self) -> ComparedRows:
         rows = self._in_metric(self.frame)
-        return Table(rows, ["condition"], "delta", f"Δ in {self.metric}")
+        return ComparedRows(rows, ["condition"], "delta", f"Δ in {self.metric}")
 
     def _figure(self) -> "Figure":
         """Δ under each condition, with a dot for each unit."""

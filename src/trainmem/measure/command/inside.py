@@ -16,7 +16,7 @@ from trainmem.launch.process.channel import Channel
 from trainmem.launch.process.guard import Guard
 from trainmem.launch.process.identity import Process
 from trainmem.launch.process.seeding import seed_torch
-from trainmem.measure.tapes.proving.feedback import Entry, signature
+from trainmem.measure.tapes.proving.feedback import SignatureEntry, signature
 from trainmem.measure.tapes.recording.cutting import cut
 from trainmem.measure.tapes.replaying.schedule import table_of
 from trainmem.measure.tapes.session import Session
@@ -113,7 +113,9 @@ class _Inside(Session):
         self._channel.send(events.Progress("checking the replay"))
         stored = self._signatures(self._plan.changed_run)
         entries = json.loads(stored.read_text()) if stored.exists() else []
-        captured = Recording(self).captured([[Entry(*each) for each in tape] for tape in entries])
+        captured = Recording(self).captured(
+            [[SignatureEntry(*each) for each in tape] for tape in entries]
+        )
         self.recorder = None  # with its copy of the state
         if captured.verdict.faithful != "no":
             self._channel.send(events.Progress("measuring"))

@@ -10,7 +10,7 @@ import pandas as pd
 from trainmem.launch.plans import Question
 from trainmem.measure.attribution.run import Attribution
 from trainmem.measure.backflow.run import Backflow
-from trainmem.measure.curve.run import Curve
+from trainmem.measure.curve.run import MemoryCurve
 from trainmem.measure.impact.run import Impact
 from trainmem.measure.order.run import OrderCost
 from trainmem.measure.reading.registry import RESULTS
@@ -78,5 +78,5 @@ def _measurement(name: str, updates: Sequence[Any]) -> Measurement:
     if name == "order_cost":
         return OrderCost(lambda rng: {"the script's order": updates}, True, None, _POINTS)
     if name == "memory_curve":
-        return Curve(histories(len(updates)))
+        return MemoryCurve(histories(len(updates)))
     return (Backflow if name == "backflow" else Attribution)(histories(_HISTORY))

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from trainmem.measure.results.result import Result, Table
+from trainmem.measure.results.result import ComparedRows, Result
 from trainmem.report.page import Finding, Section
 from trainmem.report.plots import curve_plot
 from trainmem.stats.decay import Decay, Tail, decay, tail_of
@@ -119,9 +119,9 @@ class CurveResult(Result):
         table = self._in_metric(self.summary)
         return table if table["noise_floor"].any() else table.drop(columns="noise_floor")
 
-    def compared(self) -> Table:
+    def compared(self) -> ComparedRows:
         rows = self._in_metric(self._whole)
-        return Table(rows, ["condition"], "distance", f"{self.metric} distance", "step")
+        return ComparedRows(rows, ["condition"], "distance", f"{self.metric} distance", "step")
 
     def findings(self) -> list[Finding]:
         limits = (

@@ -63,7 +63,7 @@ def memory_curve(
         >>> tm.memory_curve(learner, histories, probe, repeats=2).curves["step"].unique().tolist()
         [0, 1, 2, 3]
     """
-    measurement = Curve(histories, conditions=conditions, hidden=hidden)
+    measurement = MemoryCurve(histories, conditions=conditions, hidden=hidden)
     return measure(
         CurveResult,
         measurement,
@@ -77,7 +77,7 @@ def memory_curve(
     )
 
 
-class Curve(Measurement):
+class MemoryCurve(Measurement):
     name = "memory_curve"
 
     def __init__(

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from rich.filesize import decimal
 
-from trainmem.measure.results.excess import UNCHANGED, Curve, ExcessResult
+from trainmem.measure.results.excess import UNCHANGED, ExcessCurve, ExcessResult
 from trainmem.report.page import Finding
 
 # How to tell the user to make each built-in change that saves space.
@@ -42,7 +42,7 @@ class ImpactResult(ExcessResult):
     def _movement(self, name: str) -> float:
         return max(float(np.abs(self._curves[name].excess.mean).max()), _TRIFLE * self.margin())
 
-    def _is_lowered(self, curve: Curve) -> bool:
+    def _is_lowered(self, curve: ExcessCurve) -> bool:
         return bool((curve.excess.mean < -self.margin()).any())
 
     @property

@@ -41,7 +41,7 @@ def _rows_in(batch: Any) -> list[Any]:
     return [map_leaves(lambda leaf, row=row: leaf[row], batch) for row in range(count)]  # type: ignore[misc]
 
 
-class Rows:
+class PooledRows:
     """Of batches with one shape."""
 
     note = ""
@@ -149,7 +149,7 @@ def _padded(rows: list[Any]) -> Any:
     return {name: column(name) for name in rows[0]}
 
 
-Dealer = Rows | WholeUpdates | Recollated
+Dealer = PooledRows | WholeUpdates | Recollated
 
 
 def dealer_for(name: str, phase: Phase) -> Dealer:
@@ -159,7 +159,7 @@ def dealer_for(name: str, phase: Phase) -> Dealer:
     if hasattr(first, "as_rows"):
         if not all(update.as_rows for update in phase):
             return WholeUpdates(phase)
-        return Rows(Phase([update.as_rows(update) for update in phase], **phase.overrides))
+        return PooledRows(Phase([update.as_rows(update) for update in phase], **phase.overrides))
     for batch in phase:
         counts = {
             len(leaf) if isinstance(leaf, Tensor) and leaf.ndim else 0 for leaf in leaves(batch)
@@ -170,7 +170,7 @@ def dealer_for(name: str, phase: Phase) -> Dealer:
                 "with the rows on the first axis. Or give lists of rows, and pass collate=."
             )
     if len({_shapes(batch, 1) for batch in phase}) == 1:
-        return Rows(phase)
+        return PooledRows(phase)
     is_masked = isinstance(first, Mapping) and "attention_mask" in first
     apart = Collated(phase.batches, **phase.overrides)
     apart.rows = list(map(_rows_in, phase))

@@ -25,7 +25,7 @@ MOST_PLOTS, MOST_NAMED = 12, 4
 HALF_LIFE = "half-life"  # among the conditions of memory curves
 
 
-def compare(results: Mapping[Any, "Result | str | Path"]) -> "Comparison":
+def compare(results: Mapping[Any, "Result | str | Path"]) -> "ResultComparison":
     """Put results of one measurement in one table, plot and page.
 
     Each is set against the first. Two results are paired where they have the same seeds, or for
@@ -64,10 +64,10 @@ def compare(results: Mapping[Any, "Result | str | Path"]) -> "Comparison":
         if len(kinds := {getattr(result, what): name for name, result in named.items()}) > 1:
             clash = listed(f"{name!r} has {kind}" for kind, name in kinds.items())
             raise InputError(f"The results must share their {what}, but {clash}.")
-    return Comparison(named)
+    return ResultComparison(named)
 
 
-class Comparison(BaseResult):
+class ResultComparison(BaseResult):
     def __init__(self, results: Mapping[str, Result]) -> None:
         self.results = dict(results)
         self._tables = {name: result.compared() for name, result in results.items()}

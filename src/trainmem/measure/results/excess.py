@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import bdtr
 
-from trainmem.measure.results.result import Result, Table, number
+from trainmem.measure.results.result import ComparedRows, Result, number
 from trainmem.report.page import Finding, Section
 from trainmem.report.plots import excess_plot
 from trainmem.report.text import counted, listed, sentences
@@ -23,7 +23,7 @@ MOST_NAMED, CURVES = 4, 4  # in a sentence, and in a plot
 _REPEAT = ["seed", "repeat"]
 
 
-class Curve(NamedTuple):
+class ExcessCurve(NamedTuple):
     """One branch against its reference, over the repeats in which the reference stayed finite."""
 
     steps: np.ndarray
@@ -69,15 +69,15 @@ class ExcessResult(Result):
         return 0.0 if self.manifest["settings"].get("metric") else self.noise_floor.get("loss", 0)
 
     @cached_property
-    def _curves(self) -> dict[str, Curve]:
+    def _curves(self) -> dict[str, ExcessCurve]:
         groups = dict(iter(self._sound.groupby(self.key, sort=False)))
         steps = self.frame["step"].unique()
         none = np.empty((0, len(steps)))
-        empty = Curve(steps, Excess(none, none), 0 * steps, "")
+        empty = ExcessCurve(steps, Excess(none, none), 0 * steps, "")
         names = self.frame[self.key].unique()
         return {name: self._curve(groups[name]) if name in groups else empty for name in names}
 
-    def _curve(self, rows: pd.DataFrame) -> Curve:
+    def _curve(self, rows: pd.DataFrame) -> ExcessCurve:
         steps = rows["step"].unique()
         table = rows[["excess", *EXCESS_PARTS]].to_numpy().reshape(-1, len(steps), 1 + PARTS)
         lost = np.logical_or.accumulate(np.isnan(table[..., 0]), axis=1)
@@ -91,7 +91,9 @@ class ExcessResult(Result):
         note = notes[0] if len(notes) == 1 else ""
         if LATER in notes:  # if it holds for one repeat, the change cannot be called harmless
             note = LATER
-        return Curve(steps, excess, lost.sum(0), "" if note == UNREAD and table.any() else note)
+        return ExcessCurve(
+            steps, excess, lost.sum(0), "" if note == UNREAD and table.any() else note
+        )
 
     def _shared_chance(self, rows: pd.DataFrame) -> np.ndarray | float:
         return 0.0
@@ -118,7 +120,7 @@ class ExcessResult(Result):
             return f"the metric is NaN at every step; check that {self.metric} gives a number"
         return "most repeats were not finite" if lost else self.unsound(self._sound)
 
-    def _effect(self, curve: Curve) -> Effect:
+    def _effect(self, curve: ExcessCurve) -> Effect:
         if self._no_verdict or curve.note == UNREAD:
             return "unclear"
         if curve.note == UNCHANGED:
@@ -133,11 +135,11 @@ class ExcessResult(Result):
         surely = not others or bdtr(others, others + alone, 0.5) < 0.05
         return "harmful" if surely or effect == "harmful" else "unclear"
 
-    def _is_lowered(self, curve: Curve) -> bool:
+    def _is_lowered(self, curve: ExcessCurve) -> bool:
         """Does it move the loss beyond the margin, though downwards, where that is no gain?"""
         return False
 
-    def _is_beyond_repeats(self, curve: Curve) -> bool:
+    def _is_beyond_repeats(self, curve: ExcessCurve) -> bool:
         is_not_worse = curve.excess.effect(self._margin, self._floor) == "harmless"
         return curve.note == UNREAD or is_not_worse
 
@@ -182,11 +184,11 @@ class ExcessResult(Result):
         table = self.verdicts.iloc[np.argsort(urgency, kind="stable")]
         return table.drop(columns=["low", "high", *["note"] * (not table["note"].any())])
 
-    def compared(self) -> Table:
+    def compared(self) -> ComparedRows:
         """A branch that diverged has no figure, as its other repeats would flatter it."""
         whole = self._sound["excess"].notna().groupby(self._sound[self.key]).transform("all")
         rows = self._sound.assign(excess=self._sound["excess"].where(whole))
-        return Table(rows, [self.key], "excess", f"excess {self.metric}", "step")
+        return ComparedRows(rows, [self.key], "excess", f"excess {self.metric}", "step")
 
     def to_dict(self) -> dict[str, Any]:
         verdicts = self.verdicts.to_dict("records")
@@ -260,7 +262,7 @@ class ExcessResult(Result):
         margin = number(self._margin, False)
         return f"Against a margin of {margin}, the excess is at most {listed(bounds)}."
 
-    def _cure(self, curve: Curve) -> str:
+    def _cure(self, curve: ExcessCurve) -> str:
         if curve.note == UNREAD:
             return "the held-out loss does not read what changed, so pass a metric= that does"
         if self._is_beyond_repeats(curve) and not curve.diverged[-1]:

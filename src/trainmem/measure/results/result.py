@@ -21,7 +21,7 @@ FEW_REPEATS = 8
 MARGINS = {"tv": 1e-3, "hellinger": 1e-3, "js": 1e-6, "rms": None}  # js is quadratic in the gap
 
 
-class Table(NamedTuple):
+class ComparedRows(NamedTuple):
     """The raw rows of a result's main figures."""
 
     rows: pd.DataFrame
@@ -38,7 +38,7 @@ class Result(Report):
     value: ClassVar[str]  # the column that is NaN where a repeat failed
     phase: ClassVar[str] = "B"  # what the findings call the training that all branches share
 
-    def compared(self) -> Table:
+    def compared(self) -> ComparedRows:
         """The figures that `compare` sets side by side."""
         raise InputError(f"Results of {self.measurement} cannot be compared.")
 

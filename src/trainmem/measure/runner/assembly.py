@@ -10,12 +10,16 @@ from trainmem.files import to_json
 from trainmem.measure.runner.counts import Counts
 from trainmem.measure.runner.description import versions
 from trainmem.measure.runner.journal import Journal
-from trainmem.measure.runner.seeds import Job
+from trainmem.measure.runner.seeds import MeasurementJob
 from trainmem.state.values import fingerprint
 
 
 def assemble(
-    job: Job, counts: Counts, journal: Journal, analysis: Mapping[str, Any], cell: str = ""
+    job: MeasurementJob,
+    counts: Counts,
+    journal: Journal,
+    analysis: Mapping[str, Any],
+    cell: str = "",
 ) -> tuple[pd.DataFrame, dict[str, Any]]:
     parts = journal.parts(cell)
     seeds = {part.seed: part.facts for part in parts}

@@ -10,7 +10,7 @@ import pandas as pd
 
 from trainmem.errors import InputError, check_count
 from trainmem.measure.runner.journal import Journal
-from trainmem.measure.runner.seeds import Facts, Part
+from trainmem.measure.runner.seeds import Facts, FinishedBlock
 from trainmem.stats import precision
 from trainmem.stats.arguments import check_positive
 
@@ -65,7 +65,7 @@ class Counts:
         journal.note(f"design{cell}", self._design(parts))
         return self.remaining(journal, cell)
 
-    def _gaps(self, seed: int, repeats: int, parts: Sequence[Part]) -> list[Work]:
+    def _gaps(self, seed: int, repeats: int, parts: Sequence[FinishedBlock]) -> list[Work]:
         own = [part for part in parts if part.seed == seed]
         gaps, done = [], 0
         deltas = headline(own) if self.early_stop else np.empty(0)
@@ -76,9 +76,9 @@ class Counts:
             done = stop
         return gaps
 
-    def _design(self, parts: Sequence[Part]) -> dict[str, object]:
+    def _design(self, parts: Sequence[FinishedBlock]) -> dict[str, object]:
         assert self.precision is not None
-        models: dict[str, list[Part]] = {}
+        models: dict[str, list[FinishedBlock]] = {}
         for part in parts:
             models.setdefault(part.facts["model"], []).append(part)
         pilot = [deltas[np.isfinite(deltas)] for deltas in map(headline, models.values())]
@@ -109,7 +109,7 @@ def as_seeds(given: int | Iterable[int]) -> tuple[int, ...]:
     return tuple(map(int, seeds))
 
 
-def headline(parts: Iterable[Part]) -> np.ndarray:
+def headline(parts: Iterable[FinishedBlock]) -> np.ndarray:
     """Δ for each repeat, in the first metric, under `carry` or else the first condition."""
     return np.concatenate([np.empty(0), *(_headline(part.frame) for part in parts)])
 
@@ -120,7 +120,7 @@ def _headline(frame: pd.DataFrame) -> np.ndarray:
     return frame["delta"].to_numpy()[(conditions == condition) & (metrics == metrics[0])]
 
 
-def _costs(parts: Sequence[Part]) -> tuple[float, float]:
+def _costs(parts: Sequence[FinishedBlock]) -> tuple[float, float]:
     """Seconds for one more seed and for one more repeat. Medians, as first calls are slow."""
     overhead = max(part.facts.get("block_seconds") or 0.0 for part in parts)
     # Timings are noisy, and repeats are never free.

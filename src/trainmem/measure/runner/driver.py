@@ -14,11 +14,18 @@ from trainmem.measure.results.result import Result
 from trainmem.measure.runner.assembly import assemble
 from trainmem.measure.runner.counts import Counts, Work, as_seeds
 from trainmem.measure.runner.description import joint_fingerprint, versions
-from trainmem.measure.runner.engine_choice import ENGINES, Choice
+from trainmem.measure.runner.engine_choice import ENGINES, EngineChoice
 from trainmem.measure.runner.journal import Journal, opened_together
 from trainmem.measure.runner.measurement import Measurement
 from trainmem.measure.runner.resume import check_same_run, check_seeds_kept
-from trainmem.measure.runner.seeds import Build, Facts, Job, Part, probe_cautions, threads
+from trainmem.measure.runner.seeds import (
+    Build,
+    Facts,
+    FinishedBlock,
+    MeasurementJob,
+    probe_cautions,
+    threads,
+)
 from trainmem.measure.runner.sequential import until_settled
 from trainmem.measure.runner.work import built, carry_out
 from trainmem.progress import progress
@@ -57,7 +64,7 @@ def measure(
     metrics = [metrics] if isinstance(metrics, str) else metrics
     together = isinstance(source, Learner) and source.on_all_ranks
     with global_state_preserved(), in_lockstep(together):
-        job = Job(measurement, materialised(probe), engine, metrics)
+        job = MeasurementJob(measurement, materialised(probe), engine, metrics)
         _check_histories(job, counts)
         identity = {
             "measurement": measurement.name,
@@ -87,14 +94,14 @@ def measure(
 
 
 class _Run:
-    def __init__(self, job: Job, counts: Counts, build: Build, journal: Journal) -> None:
+    def __init__(self, job: MeasurementJob, counts: Counts, build: Build, journal: Journal) -> None:
         self.job, self.counts, self.build, self.journal = job, counts, build, journal
         self.waiting: dict[int, Learner] = {}
         self.warned: set[str] = set()
         self.announced, self.state_bytes = False, 0
         self.remaining: Sequence[Work] = ()
         if "engine" in journal.notes:
-            job.choice = Choice(**journal.notes["engine"])
+            job.choice = EngineChoice(**journal.notes["engine"])
 
     def finish(self) -> None:
         with threads(self.job.choice and self.job.choice.threads):
@@ -119,7 +126,7 @@ class _Run:
             self.waiting = {s: o for s, o in self.waiting.items() if o.model is not learner.model}
             self.waiting[work.seed] = learner
 
-    def _keep(self, part: Part) -> None:
+    def _keep(self, part: FinishedBlock) -> None:
         if "engine" not in self.journal.notes and self.job.choice:
             self.journal.note("engine", self.job.choice._asdict())
         self.journal.add(part)
@@ -186,7 +193,7 @@ def _seeds_for(source: Source, seeds: Seeds) -> tuple[int, ...]:
     return chosen
 
 
-def _check_histories(job: Job, counts: Counts) -> None:
+def _check_histories(job: MeasurementJob, counts: Counts) -> None:
     """Draw twice before any training, to catch empty data and a single-use iterator."""
     keys = [(seed, repeat) for seed in counts.seeds[:2] for repeat in range(min(2, counts.repeats))]
     job.drawn_early = {key: job.measurement.draw(*key) for key in keys[:2]}

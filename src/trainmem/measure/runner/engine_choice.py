@@ -31,14 +31,14 @@ NOISE_SLACK = 10  # noise floors by which two runs of one repeat may differ
 CPU_BYTES, CPU_WIDTH, GPU_WIDTH = 160 * 2**20, 256, 1024
 
 
-class Choice(NamedTuple):
+class EngineChoice(NamedTuple):
     name: str
     width: int  # repeats in a block
     threads: int
     reason: str
 
 
-class Trial(NamedTuple):
+class EngineTrial(NamedTuple):
     """What the choice can look at."""
 
     loop: LoopEngine
@@ -51,25 +51,25 @@ class Trial(NamedTuple):
     noise_floor: float = 0.0
 
 
-def choose(asked: str, trial: Trial) -> tuple[Choice, pd.DataFrame | None]:
+def choose(asked: str, trial: EngineTrial) -> tuple[EngineChoice, pd.DataFrame | None]:
     """The choice, and the first block's table if the trial has already made it."""
     threads = torch.get_num_threads()
     if asked == "loop":
-        return Choice("loop", LOOP_BLOCK, threads, "asked for"), None
+        return EngineChoice("loop", LOOP_BLOCK, threads, "asked for"), None
     try:
         width, first, reason = _try_batched(trial, must=asked == "batched")
     except NotBatchable as obstacle:
         if asked == "batched":
             raise refusal(obstacle) from obstacle
-        return Choice("loop", LOOP_BLOCK, threads, str(obstacle)), None
-    return Choice("batched", width, threads, reason), first
+        return EngineChoice("loop", LOOP_BLOCK, threads, str(obstacle)), None
+    return EngineChoice("batched", width, threads, reason), first
 
 
 def refusal(obstacle: NotBatchable) -> InputError:
     return InputError(f"The batched engine cannot run this, because {obstacle}; use engine='loop'.")
 
 
-def _try_batched(trial: Trial, must: bool) -> tuple[int, pd.DataFrame, str]:
+def _try_batched(trial: EngineTrial, must: bool) -> tuple[int, pd.DataFrame, str]:
     if trial.obstacle:
         raise NotBatchable(trial.obstacle)
     check_batchable(trial.loop.learner)
@@ -99,7 +99,9 @@ def _try_batched(trial: Trial, must: bool) -> tuple[int, pd.DataFrame, str]:
     return width, table, "it agreed with the loop on a trial, and was faster"
 
 
-def _timed(trial: Trial, engine: Engine, repeats: Sequence[int]) -> tuple[pd.DataFrame, float]:
+def _timed(
+    trial: EngineTrial, engine: Engine, repeats: Sequence[int]
+) -> tuple[pd.DataFrame, float]:
     began = time.perf_counter()
     return trial.table(engine, repeats), time.perf_counter() - began
 
@@ -124,7 +126,7 @@ def largest_floor(controls: Mapping[str, Any]) -> float:
     return float(max(*controls["probe"].values(), *controls["placebo"].values()))
 
 
-def _width(trial: Trial, least: int) -> int:
+def _width(trial: EngineTrial, least: int) -> int:
     """As many replicas as fit the memory budget, as a power of two."""
     loop, cost = trial.loop, trial.cost
     budget, widest = CPU_BYTES, CPU_WIDTH

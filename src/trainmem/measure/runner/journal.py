@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from trainmem.errors import InputError
 from trainmem.files import to_json, write_atomically
 from trainmem.measure.results.folder import JOURNAL, check_free, read_versioned
-from trainmem.measure.runner.seeds import Part
+from trainmem.measure.runner.seeds import FinishedBlock
 from trainmem.state import old_formats
 from trainmem.state.ranks import gathered, lockstep_rank
 
@@ -30,7 +30,7 @@ class Journal:
         self.writes = True  # of ranks that measure together, only the first does
         self.identity: dict[str, Any] = {}
         self.notes: dict[str, Any] = {}
-        self._parts: dict[str, list[Part]] = {}
+        self._parts: dict[str, list[FinishedBlock]] = {}
 
     def note(self, name: str, value: Any) -> None:
         self.notes[name] = value
@@ -42,13 +42,13 @@ class Journal:
             content = {**header, "identity": self.identity, "notes": self.notes}
             write_atomically(self.folder / JOURNAL, to_json(content))
 
-    def parts(self, cell: str = "") -> list[Part]:
+    def parts(self, cell: str = "") -> list[FinishedBlock]:
         if cell not in self._parts:
             files = self._home(cell).glob(_PARTS) if self.folder else ()
             self._parts[cell] = [_read_part(file) for file in files]
         return sorted(self._parts[cell], key=lambda part: part[:2])
 
-    def add(self, part: Part, cell: str = "") -> None:
+    def add(self, part: FinishedBlock, cell: str = "") -> None:
         self.parts(cell)
         if self.folder is not None and self.writes:
             if not (self.folder / JOURNAL).exists():
@@ -67,7 +67,7 @@ class Journal:
         assert self.folder is not None
         return (self.folder / JOURNAL).parent / cell
 
-    def _file(self, part: Part, cell: str) -> Path:
+    def _file(self, part: FinishedBlock, cell: str) -> Path:
         return self._home(cell) / f"seed-{part.seed}-from-{part.start}.parquet"
 
 
@@ -139,7 +139,7 @@ def differences(stored: Any, wanted: Any, path: str = "") -> list[str]:
     ]
 
 
-def _part_bytes(part: Part) -> bytes:
+def _part_bytes(part: FinishedBlock) -> bytes:
     about = {name: value for name, value in part._asdict().items() if name != "frame"}
     table, buffer = pa.Table.from_pandas(part.frame, preserve_index=False), io.BytesIO()
     metadata = {**table.schema.metadata, b"trainmem": to_json(about).encode()}
@@ -147,11 +147,11 @@ def _part_bytes(part: Part) -> bytes:
     return buffer.getvalue()
 
 
-def _read_part(file: Path) -> Part:
+def _read_part(file: Path) -> FinishedBlock:
     try:
         table = pq.read_table(file)
         about = json.loads(table.schema.metadata[b"trainmem"])
         about["facts"] = old_formats.seed_facts(about["facts"])
-        return Part(frame=table.to_pandas(), **about)
+        return FinishedBlock(frame=table.to_pandas(), **about)
     except (pa.ArrowException, OSError, KeyError, TypeError) as error:
         raise InputError(f"{file} is damaged; delete it, and that work is done again.") from error

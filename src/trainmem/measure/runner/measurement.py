@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 
 from trainmem.errors import InputError
-from trainmem.learner.engine import SKIPPED, Engine, Watch
+from trainmem.learner.engine import SKIPPED, Engine, ScoringPlan
 from trainmem.learner.loop import LoopEngine
 from trainmem.learner.phase import Draw, Phase, as_phase, changes, steps, window
 from trainmem.state.distances import widened
@@ -57,7 +57,7 @@ class Branches:
         return self.engine.advance(states, phases, Draw(self.seed, self.repeats, key or name))
 
     def track(
-        self, state: State, phases: Sequence[Phase], key: str, watch: Watch
+        self, state: State, phases: Sequence[Phase], key: str, watch: ScoringPlan
     ) -> tuple[np.ndarray, State | None]:
         """As `Engine.track`. Branches with one `key` draw alike."""
         return self.engine.track(state, phases, Draw(self.seed, self.repeats, key), watch)

@@ -8,7 +8,7 @@ from trainmem.measure.runner.counts import Counts
 from trainmem.measure.runner.description import model_fingerprint
 from trainmem.measure.runner.engine_choice import NOISE_SLACK, agree, largest_floor
 from trainmem.measure.runner.journal import Journal, changed_since, differences
-from trainmem.measure.runner.seeds import Build, Facts, Job, Part, seed_run
+from trainmem.measure.runner.seeds import Build, Facts, FinishedBlock, MeasurementJob, seed_run
 from trainmem.measure.runner.work import built
 
 
@@ -21,7 +21,7 @@ def check_seeds_kept(counts: Counts, journal: Journal, cell: str = "") -> None:
         raise changed_since(journal.folder, f"a precision target chose its seeds, without {added}")
 
 
-def check_same_run(job: Job, counts: Counts, build: Build, journal: Journal) -> None:
+def check_same_run(job: MeasurementJob, counts: Counts, build: Build, journal: Journal) -> None:
     """Build the first stored seed again and replay its first repeats."""
     assert journal.folder is not None and job.choice is not None
     part = journal.parts()[0]
@@ -49,7 +49,7 @@ def _why(stored: Facts, now: Facts) -> str:
     return "the code or data of build changed, or this hardware rounds otherwise"
 
 
-def _replays(part: Part, replayed: pd.DataFrame) -> bool:
+def _replays(part: FinishedBlock, replayed: pd.DataFrame) -> bool:
     """Whether the stored repeats came out the same, as far as the noise lets one tell."""
     controls = part.facts["controls"]
     if controls["faults"]:

@@ -24,14 +24,20 @@ from trainmem.measure.runner.description import (
     joint_fingerprint,
     model_fingerprint,
 )
-from trainmem.measure.runner.engine_choice import Choice, Trial, choose, largest_floor, refusal
+from trainmem.measure.runner.engine_choice import (
+    EngineChoice,
+    EngineTrial,
+    choose,
+    largest_floor,
+    refusal,
+)
 from trainmem.measure.runner.measurement import Branches, Drawn, Measurement
 from trainmem.state.values import byte_count
 
 Facts = dict[str, Any]  # about one model and its controls; plain JSON
 
 
-class Part(NamedTuple):
+class FinishedBlock(NamedTuple):
     """A finished block of one seed's repeats."""
 
     seed: int
@@ -43,14 +49,14 @@ class Part(NamedTuple):
 
 
 @dataclass
-class Job:
+class MeasurementJob:
     """All that is the same for every seed."""
 
     measurement: Measurement
     probe: list[Any]
     engine: str = "auto"
     metrics: Sequence[str] | None = None
-    choice: Choice | None = None  # made on the first seed
+    choice: EngineChoice | None = None  # made on the first seed
     outputs: str | None = None  # their kind, as found on the first seed
     cautions: Sequence[str] = ()
     capture: Mapping[str, Any] | None = None  # of a Learner that replays a script
@@ -61,7 +67,7 @@ class Job:
         return self.drawn_early.pop((seed, repeat), None) or self.measurement.draw(seed, repeat)
 
 
-def probe_cautions(job: Job) -> list[str]:
+def probe_cautions(job: MeasurementJob) -> list[str]:
     """Ready-made histories know their data, and so can look for the probe's rows in it."""
     look = getattr(job.measurement.histories, "cautions", None)
     return look(job.probe) if look else []
@@ -75,7 +81,7 @@ class SeedRun:
 
     def __init__(
         self,
-        job: Job,
+        job: MeasurementJob,
         loop: LoopEngine,
         seed: int,
         repeats: range,
@@ -117,7 +123,7 @@ class SeedRun:
         drawn, noise = [self._held[r] for r in repeats], self.facts["controls"]["probe_noise"]
         return self.job.measurement.table(Branches(engine, self.seed, repeats, drawn, noise))
 
-    def parts(self, pause_every: int | None = None) -> Iterator[Part]:
+    def parts(self, pause_every: int | None = None) -> Iterator[FinishedBlock]:
         """Blocks end at multiples of `pause_every`, so that the caller can stop there."""
         start = self.repeats.start
         while start < self.repeats.stop:
@@ -134,7 +140,7 @@ class SeedRun:
             self._held = {r: drawn for r, drawn in self._held.items() if r >= block.stop}
             self._trained = self.loop.base
             self.loop.frozen.check()
-            yield Part(self.seed, block.start, block.stop, frame, self.facts, seconds)
+            yield FinishedBlock(self.seed, block.start, block.stop, frame, self.facts, seconds)
             start = block.stop
 
     def _choose(self, ahead: range) -> pd.DataFrame | None:
@@ -146,7 +152,9 @@ class SeedRun:
             measurement.cost(drawn, self._trained),
         )
         floor = largest_floor(self.facts["controls"])
-        trial = Trial(self.loop, phase, self._trained, cost, ahead, self.table, obstacle, floor)
+        trial = EngineTrial(
+            self.loop, phase, self._trained, cost, ahead, self.table, obstacle, floor
+        )
         self.job.choice, frame = choose(self.job.engine, trial)
         return frame
 
@@ -175,7 +183,7 @@ class SeedRun:
 
 @contextmanager
 def seed_run(
-    job: Job, learner: Learner, seed: int, repeats: range, facts: Facts | None = None
+    job: MeasurementJob, learner: Learner, seed: int, repeats: range, facts: Facts | None = None
 ) -> Iterator[SeedRun]:
     if learner.accumulate != job.measurement.accumulate:
         job.measurement.count_in_updates(learner.accumulate)

@@ -9,7 +9,7 @@ import torch
 from trainmem.errors import InputError
 from trainmem.learner.learner import Learner
 from trainmem.measure.runner.counts import STOP_EVERY, Counts, Work, headline
-from trainmem.measure.runner.seeds import Build, Facts, Job, Part, seed_run
+from trainmem.measure.runner.seeds import Build, Facts, FinishedBlock, MeasurementJob, seed_run
 from trainmem.state.rng import global_generators, reseed
 
 
@@ -26,12 +26,12 @@ def built(build: Build, seed: int) -> Learner:
 
 
 def carry_out(
-    job: Job,
+    job: MeasurementJob,
     counts: Counts,
     work: Work,
     learner: Learner,
     build_seconds: float,
-    keep: Callable[[Part], None],
+    keep: Callable[[FinishedBlock], None],
     announce: Callable[[Facts], None] = lambda facts: None,
 ) -> None:
     began, deltas = time.perf_counter(), work.deltas

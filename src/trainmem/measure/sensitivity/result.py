@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from trainmem.measure.results.result import Result, Table, number
+from trainmem.measure.results.result import ComparedRows, Result, number
 from trainmem.report.page import Finding, Section
 from trainmem.report.plots import dot_plot
 
@@ -33,9 +33,9 @@ class SensitivityResult(Result):
     def brief(self) -> pd.DataFrame:
         return self._in_metric(self.summary).drop(columns="noise_floor")
 
-    def compared(self) -> Table:
+    def compared(self) -> ComparedRows:
         rows = self.frame[(self.frame["metric"] == self.metric) & (self.frame["subset"] == 0)]
-        return Table(rows, ["size"], "delta", f"Δ in {self.metric}")
+        return ComparedRows(rows, ["size"], "delta", f"Δ in {self.metric}")
 
     def findings(self) -> list[Finding]:
         limits = (

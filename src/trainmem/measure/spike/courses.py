@@ -25,7 +25,7 @@ _MOST_READ = 8  # batches of the probe, which is read after every update
 
 
 @dataclass
-class Course:
+class BranchCourse:
     """`probe` has a row before the first update and one after each. The rest go by update."""
 
     probe: np.ndarray  # (reading, batch)
@@ -34,12 +34,14 @@ class Course:
     rate: np.ndarray
     states: dict[int, State] = field(default_factory=dict)  # by reading
 
-    def copy(self) -> "Course":
-        return Course(self.probe.copy(), self.loss.copy(), self.gradient.copy(), self.rate.copy())
+    def copy(self) -> "BranchCourse":
+        return BranchCourse(
+            self.probe.copy(), self.loss.copy(), self.gradient.copy(), self.rate.copy()
+        )
 
 
 @dataclass(frozen=True)
-class Plan:
+class Intervention:
     skip: Collection[int] = ()
     clip: float | None = None
     rates: Mapping[int, float] = field(default_factory=dict)  # factors, by update
@@ -66,12 +68,18 @@ class Window:
         self._first = first[self._sound]
 
     def run(
-        self, plan: Plan, start: int = 0, state: State | None = None, like: Course | None = None
-    ) -> Course:
+        self,
+        plan: Intervention,
+        start: int = 0,
+        state: State | None = None,
+        like: BranchCourse | None = None,
+    ) -> BranchCourse:
         """From `state` at reading `start`. What comes before that is taken from `like`."""
         count = len(self.updates)
         blank = np.full(count, math.nan)
-        course = (like or Course(np.tile(self._first, (count + 1, 1)), blank, blank, blank)).copy()
+        course = (
+            like or BranchCourse(np.tile(self._first, (count + 1, 1)), blank, blank, blank)
+        ).copy()
         self.loop.load(self.loop.base if state is None else state)
         for index in range(start, count + 1):
             if index in plan.keep:
@@ -101,7 +109,7 @@ class Window:
                 optimizer.train()
         return np.array(list(map(float, losses)))
 
-    def _update(self, index: int, plan: Plan) -> tuple[float, float, float]:
+    def _update(self, index: int, plan: Intervention) -> tuple[float, float, float]:
         """Its training loss, its gradient's norm and its rate."""
         learner = self._learner
         if index in plan.skip:  # the schedule goes on, as if the script had dropped the batch

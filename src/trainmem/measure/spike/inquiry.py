@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trainmem.measure.spike.courses import Course, Plan, Window
+from trainmem.measure.spike.courses import BranchCourse, Intervention, Window
 from trainmem.measure.spike.result import AS_IT_IS, CLIP, HOLD, ROLL_BACK, SKIP
 from trainmem.state.carriers import Key
 from trainmem.state.optimizers import FIRST_MOMENTS, SECOND_MOMENTS
@@ -25,7 +25,7 @@ _UNUSUAL = 4  # robust deviations of a batch's loss or gradient
 _PARTS = {"first moment": FIRST_MOMENTS, "second moment": SECOND_MOMENTS}
 
 
-def held_out(course: Course) -> np.ndarray:
+def held_out(course: BranchCourse) -> np.ndarray:
     return course.probe.mean(axis=1)
 
 
@@ -45,39 +45,41 @@ class Inquiry:
     """Updates and readings go by their index in the window. Reading i comes before update i."""
 
     window: Window
-    courses: dict[str, Course] = field(default_factory=dict)  # to show, by name
+    courses: dict[str, BranchCourse] = field(default_factory=dict)  # to show, by name
     spike: Spike | None = None
     culprits: list[int] = field(default_factory=list)
-    without: dict[frozenset[int], Course] = field(default_factory=dict)
+    without: dict[frozenset[int], BranchCourse] = field(default_factory=dict)
     excess: dict[str, float] = field(default_factory=dict)  # a moment's size, over that without
     jump: int | None = None  # the update at which the rate jumps
     cause: str = "none"  # or "batches", "rate", "instability" or "unknown"
 
     def run(self) -> None:
-        self.original = self.courses[AS_IT_IS] = self.window.run(Plan())
+        self.original = self.courses[AS_IT_IS] = self.window.run(Intervention())
         self.spike = find_spike(held_out(self.original), self.original.loss)
         if self.spike is None:
             return
         self._start = max(0, self.spike.onset - 1 - _LOOK_BACK)
-        self._state = self.window.run(Plan(keep=[self._start], stops=True)).states[self._start]
+        self._state = self.window.run(Intervention(keep=[self._start], stops=True)).states[
+            self._start
+        ]
         self._search(self.spike)
         if self.culprits:  # what rose before them was drift
             self.spike = self.spike._replace(onset=max(self.spike.onset, self.culprits[0] + 1))
         self._remedies(self.spike)
 
-    def _rerun(self, plan: Plan) -> Course:
+    def _rerun(self, plan: Intervention) -> BranchCourse:
         return self.window.run(plan, self._start, self._state, self.original)
 
-    def _left_out(self, updates: list[int]) -> Course:
+    def _left_out(self, updates: list[int]) -> BranchCourse:
         if (key := frozenset(updates)) not in self.without:
-            self.without[key] = self._rerun(Plan(skip=key))
+            self.without[key] = self._rerun(Intervention(skip=key))
         return self.without[key]
 
-    def _left(self, course: Course) -> Spike | None:
+    def _left(self, course: BranchCourse) -> Spike | None:
         assert self.spike is not None
         return rises(held_out(course), self.spike.threshold)
 
-    def _suspects(self, course: Course, spike: Spike) -> list[tuple[int, float]]:
+    def _suspects(self, course: BranchCourse, spike: Spike) -> list[tuple[int, float]]:
         """With how unusual each is, the likeliest first. Later updates are only its victims."""
         first = max(self._start, spike.onset - 1 - _LOOK_BACK)
         calm = self.spike.onset - 1 if self.spike else 0
@@ -140,7 +142,7 @@ class Inquiry:
             for at in range(jump, len(rates))
             if rates[at] > 0
         }
-        self.courses[HOLD] = self._rerun(Plan(rates=factors))
+        self.courses[HOLD] = self._rerun(Intervention(rates=factors))
         return self._left(self.courses[HOLD]) is None
 
     def _remedies(self, spike: Spike) -> None:
@@ -148,7 +150,7 @@ class Inquiry:
         noticed = min(spike.peak, spike.onset + _LOOK_BACK, count)
         after = self.culprits[-1] + 1 if self.culprits else None
         # One more pass over the spike itself gives the states that the other branches start from.
-        kept = self._kept(Plan(keep=[noticed, *([after] if after else [])]))
+        kept = self._kept(Intervention(keep=[noticed, *([after] if after else [])]))
         calm = self.original.gradient[: max(1, spike.onset - 1)]
         self.clip = 1.5 * float(np.median(calm))
         self.noticed = noticed
@@ -156,22 +158,24 @@ class Inquiry:
             self.courses[SKIP] = self._left_out(self.culprits)
         first = self.culprits[0] if self.culprits else spike.onset - 1
         if noticed < count:
-            self.courses[ROLL_BACK] = self._rerun(Plan(skip=range(first, max(noticed, after or 0))))
-        self.courses[CLIP] = self._rerun(Plan(clip=self.clip))
+            self.courses[ROLL_BACK] = self._rerun(
+                Intervention(skip=range(first, max(noticed, after or 0)))
+            )
+        self.courses[CLIP] = self._rerun(Intervention(clip=self.clip))
         for name, keys in self._parts(kept[noticed]) if noticed < count else ():
             zeroed = {
                 key: map_leaves(lambda x: x.zero_(), copied(kept[noticed][key])) for key in keys
             }
             state = State({**kept[noticed], **zeroed})
             self.courses[f"reset the {name}"] = self.window.run(
-                Plan(), noticed, state, self.original
+                Intervention(), noticed, state, self.original
             )
         if after:
             self._transplants(
-                after, kept[after], self._kept(Plan(self.culprits, keep=[after]))[after]
+                after, kept[after], self._kept(Intervention(self.culprits, keep=[after]))[after]
             )
 
-    def _kept(self, plan: Plan) -> dict[int, State]:
+    def _kept(self, plan: Intervention) -> dict[int, State]:
         return self._rerun(replace(plan, stops=True)).states
 
     def _parts(self, state: State) -> Iterator[tuple[str, list[Key]]]:
@@ -189,5 +193,5 @@ class Inquiry:
             # Without the second moment that divides it, the first would do far more than it did.
             scale = parts.get("second moment", []) if name == "first moment" else []
             state = clean.take_keys([*keys, *scale], source=damaged)
-            course = self.window.run(Plan(), reading, state, self.courses[SKIP])
+            course = self.window.run(Intervention(), reading, state, self.courses[SKIP])
             self.courses[f"damage in the {name}"] = course

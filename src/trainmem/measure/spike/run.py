@@ -18,7 +18,7 @@ from trainmem.learner.learner import Learner
 from trainmem.learner.probe import materialised
 from trainmem.measure.runner.description import describe, versions
 from trainmem.measure.runner.work import built
-from trainmem.measure.spike.courses import Course, Window
+from trainmem.measure.spike.courses import BranchCourse, Window
 from trainmem.measure.spike.inquiry import Inquiry, held_out
 from trainmem.measure.spike.result import SpikeResult
 from trainmem.state.compare import dtype_name
@@ -145,7 +145,7 @@ def _updates_before(learner: Learner, batch: Any) -> int | None:
     return max(counts, default=None)
 
 
-def _table(name: str, course: Course, first: int) -> pd.DataFrame:
+def _table(name: str, course: BranchCourse, first: int) -> pd.DataFrame:
     """A row for the start, and one for after each update."""
     columns = {"loss": course.loss, "gradient_norm": course.gradient, "rate": course.rate}
     return pd.DataFrame(

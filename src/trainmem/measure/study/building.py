@@ -22,16 +22,16 @@ from trainmem.learner.probe import DATASET_BATCH
 from trainmem.learner.stepping import Stepper
 from trainmem.measure.attribution.run import Attribution
 from trainmem.measure.backflow.run import Backflow
-from trainmem.measure.curve.run import Curve
+from trainmem.measure.curve.run import MemoryCurve
 from trainmem.measure.diagnostics import LONGEST, Diagnostics
 from trainmem.measure.impact.run import Impact
 from trainmem.measure.runner.counts import Counts
 from trainmem.measure.runner.measurement import Histories, Measurement
-from trainmem.measure.runner.seeds import Job
+from trainmem.measure.runner.seeds import MeasurementJob
 from trainmem.measure.runner.work import built
 from trainmem.measure.sensitivity.run import Sensitivity
 from trainmem.measure.study.code import Code, is_own, resolve
-from trainmem.measure.study.settings import Cell, Optimizer, Regime, Study, short
+from trainmem.measure.study.settings import Cell, Optimizer, Study, StudyRegime, short
 from trainmem.measure.switch.run import Switch
 from trainmem.measure.tomography.run import Tomography
 from trainmem.state.inventory import as_list
@@ -41,7 +41,7 @@ from trainmem.zoo.data import Data, Examples
 from trainmem.zoo.models import MODELS
 from trainmem.zoo.optimizers import OPTIMIZERS
 
-_KINDS: list[Any] = [Backflow, Attribution, Curve, Tomography, Switch, Sensitivity, Impact]
+_KINDS: list[Any] = [Backflow, Attribution, MemoryCurve, Tomography, Switch, Sensitivity, Impact]
 MEASUREMENTS = {kind.name: kind for kind in _KINDS}
 DIAGNOSTIC_ROWS = 512
 
@@ -135,7 +135,7 @@ class Recipe:
             x = change(x.clone())
         return list(zip(x.split(DATASET_BATCH), y.split(DATASET_BATCH), strict=True))
 
-    def histories(self, regime: Regime) -> Histories:
+    def histories(self, regime: StudyRegime) -> Histories:
         train, shape = (
             self.datasets[0],
             regime.model_dump(include={"k", "b_steps", "overlap", "match", "reuse"}),
@@ -186,10 +186,10 @@ class Recipe:
     def _own(self, reference: str) -> Callable[..., Any]:
         return resolve(reference, {}, "function", self.code)
 
-    def job(self) -> Job:
+    def job(self) -> MeasurementJob:
         new_task = self.study.measurement == "switch"
         probe = self.probe(self.augmentation(self.cell.regime.b if new_task else "none"))
-        return Job(
+        return MeasurementJob(
             self.measurement(), probe, "loop" if self.cell.diagnostics else self.study.engine
         )
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from trainmem.errors import InputError, check_choice
 
 
-class Source(NamedTuple):
+class SourceFiles(NamedTuple):
     """A file, and the modules beside it that it imports."""
 
     folder: str
@@ -20,7 +20,7 @@ class Source(NamedTuple):
     files: tuple[tuple[str, bytes], ...]
 
 
-Code = Mapping[str, Source]  # by the file's name as the study gives it
+Code = Mapping[str, SourceFiles]  # by the file's name as the study gives it
 
 
 def is_own(reference: str) -> bool:
@@ -31,7 +31,7 @@ def own_files(references: Iterable[str]) -> list[str]:
     return sorted({reference.rpartition(":")[0] for reference in references if is_own(reference)})
 
 
-def gather(references: Iterable[str], folder: Path) -> dict[str, Source]:
+def gather(references: Iterable[str], folder: Path) -> dict[str, SourceFiles]:
     code = {}
     for name in own_files(references):
         path = (folder / Path(name).expanduser()).resolve()
@@ -40,7 +40,7 @@ def gather(references: Iterable[str], folder: Path) -> dict[str, Source]:
         _imported(path, path.read_bytes())
         files = sorted({path, *_neighbours(path.parent)})
         content = tuple((str(file.relative_to(path.parent)), file.read_bytes()) for file in files)
-        code[name] = Source(str(path.parent), path.name, content)
+        code[name] = SourceFiles(str(path.parent), path.name, content)
     return code
 
 
@@ -77,7 +77,7 @@ def resolve(
 
 
 @cache
-def _module(source: Source) -> ModuleType:
+def _module(source: SourceFiles) -> ModuleType:
     folder = Path(source.folder)
     if not all(
         (folder / n).is_file() and (folder / n).read_bytes() == text for n, text in source.files

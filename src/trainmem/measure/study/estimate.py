@@ -12,7 +12,7 @@ from trainmem.learner.phase import Draw, Phase, steps
 from trainmem.measure.runner.engine_choice import saved_sizes
 from trainmem.measure.runner.seeds import threads
 from trainmem.measure.study.building import Recipe, counts
-from trainmem.measure.study.plan import Plan
+from trainmem.measure.study.plan import StudyPlan
 from trainmem.state.rng import global_state_preserved
 from trainmem.state.snapshot import State
 from trainmem.state.values import byte_count
@@ -31,7 +31,7 @@ class _Pilot(NamedTuple):
     trained: State
 
 
-def estimate(plan: Plan) -> pd.DataFrame:
+def estimate(plan: StudyPlan) -> pd.DataFrame:
     """For one worker on the loop engine, with no early stop. A shared base is counted once."""
     study, rows = plan.study, []
     pilots: dict[tuple[str, ...], _Pilot] = {}

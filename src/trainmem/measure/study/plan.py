@@ -16,7 +16,7 @@ from trainmem.measure.runner.journal import differences
 from trainmem.measure.study import building, tracing
 from trainmem.measure.study.code import Code, gather, is_own, own_files, resolve
 from trainmem.measure.study.settings import Cell, Study, cells, locate, read_study
-from trainmem.measure.study.tasks import Order, software
+from trainmem.measure.study.tasks import WorkOrder, software
 from trainmem.state.rng import global_generators, global_state_preserved, reseed
 from trainmem.state.values import fingerprint
 from trainmem.zoo import data as zoo
@@ -25,7 +25,7 @@ BASE_FORMAT = 1  # part of each cached base's name, so a new format simply misse
 
 
 @dataclass
-class Plan:
+class StudyPlan:
     name: str
     study: Study
     cells: list[Cell]
@@ -48,8 +48,8 @@ class Plan:
                 recipe.datasets = datasets
                 yield recipe
 
-    def order(self, cell: Cell) -> Order:
-        return Order(self.study, cell, self.code, software())
+    def order(self, cell: Cell) -> WorkOrder:
+        return WorkOrder(self.study, cell, self.code, software())
 
     def identity(self) -> dict[str, Any]:
         """What may not change in a folder. Data counts by content, so it may move."""
@@ -118,7 +118,7 @@ class Plan:
         )
 
 
-def read_plan(name: str, changes: dict[str, Any]) -> Plan:
+def read_plan(name: str, changes: dict[str, Any]) -> StudyPlan:
     file = locate(name)
     study = read_study(file, changes)
     study = study.model_copy(update={"data": [_data_name(n, file.parent) for n in study.data]})
@@ -135,7 +135,7 @@ def read_plan(name: str, changes: dict[str, Any]) -> Plan:
         for name in study.data
     }
     hashes = {name: fingerprint(each) for name, each in data.items()}
-    plan = Plan(file.stem, study, found, code, data, hashes, file.parent.resolve())
+    plan = StudyPlan(file.stem, study, found, code, data, hashes, file.parent.resolve())
     _trace(plan, read)
     plan.code = gather([*study.data, *used], file.parent)  # with what functions imported
     for recipe in plan.recipes(found):
@@ -148,7 +148,7 @@ def read_plan(name: str, changes: dict[str, Any]) -> Plan:
     return plan
 
 
-def _trace(plan: Plan, read: set[Path]) -> None:
+def _trace(plan: StudyPlan, read: set[Path]) -> None:
     """Run the user's parts once, since they may import modules and read files only when called."""
     if own := [cell for cell in plan.cells if plan.has_own_code(cell)]:
         with tracing.files_read() as called:

@@ -22,14 +22,14 @@ from trainmem.measure.results import folder
 from trainmem.measure.runner.assembly import assemble
 from trainmem.measure.runner.counts import Work
 from trainmem.measure.runner.description import versions
-from trainmem.measure.runner.engine_choice import Choice
+from trainmem.measure.runner.engine_choice import EngineChoice
 from trainmem.measure.runner.journal import Journal, changed_since, opened
 from trainmem.measure.runner.resume import check_seeds_kept
-from trainmem.measure.runner.seeds import Part
+from trainmem.measure.runner.seeds import FinishedBlock
 from trainmem.measure.study import tasks
 from trainmem.measure.study.building import counts
 from trainmem.measure.study.executors import Cluster, Here, Processes
-from trainmem.measure.study.plan import Plan
+from trainmem.measure.study.plan import StudyPlan
 from trainmem.measure.study.settings import Cell
 from trainmem.progress import progress
 from trainmem.report.text import listed
@@ -44,7 +44,7 @@ _LIMIT = (
 
 
 def run_study(
-    plan: Plan, out: Path, *, workers: int | None, scheduler: str | None, cache: Path | None
+    plan: StudyPlan, out: Path, *, workers: int | None, scheduler: str | None, cache: Path | None
 ) -> StudyResult:
     with opened(out, plan.identity()) as journal:
         plan.begun_with = journal.notes.setdefault("begun with", plan.begun_with)
@@ -78,7 +78,7 @@ def _check_nothing_lost(result: StudyResult, out: Path) -> None:
             )
 
 
-def usual_workers(plan: Plan) -> int:
+def usual_workers(plan: StudyPlan) -> int:
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
@@ -87,13 +87,13 @@ def usual_workers(plan: Plan) -> int:
     return max(1, min(wanted, psutil.virtual_memory().available // (DATA_COPIES * largest)))
 
 
-def _gpus(plan: Plan) -> int:
+def _gpus(plan: StudyPlan) -> int:
     # The count comes from the driver, which also lists GPUs that this build of torch cannot use.
     usable = plan.study.device != "cpu" and torch.cuda.is_available()
     return torch.cuda.device_count() if usable else 0
 
 
-def _executor(plan: Plan, workers: int | None, scheduler: str | None) -> Here:
+def _executor(plan: StudyPlan, workers: int | None, scheduler: str | None) -> Here:
     if scheduler and workers:
         raise InputError(
             "Give --workers for local processes or --scheduler for a cluster, not both."
@@ -106,7 +106,7 @@ def _executor(plan: Plan, workers: int | None, scheduler: str | None) -> Here:
 
 
 class _Dispatch:
-    def __init__(self, plan: Plan, journal: Journal, executor: Here, cache: Path) -> None:
+    def __init__(self, plan: StudyPlan, journal: Journal, executor: Here, cache: Path) -> None:
         self.plan, self.journal, self.executor, self.cache = plan, journal, executor, cache
         self.open = list(plan.cells)
         self.failures: dict[str, str] = {}
@@ -163,18 +163,18 @@ class _Dispatch:
         self.running[future] = (base, cell, partial(write_atomically, base))
 
     def _measure(self, cell: Cell, work: Work, base: Path) -> None:
-        def keep_all(finished: list[tuple[Part, Choice]]) -> None:
+        def keep_all(finished: list[tuple[FinishedBlock, EngineChoice]]) -> None:
             for part, choice in finished:
                 self._keep(cell, part, choice)
 
         noted = self.journal.notes.get(f"engine{cell.id}")
         keep = partial(self._keep, cell) if self.executor.in_process else None
         future = self._submit(
-            tasks.measure_seed, cell, work, base.read_bytes(), noted and Choice(**noted), keep
+            tasks.measure_seed, cell, work, base.read_bytes(), noted and EngineChoice(**noted), keep
         )
         self.running[future] = ((cell.id, work.seed), cell, keep_all)
 
-    def _keep(self, cell: Cell, part: Part, choice: Choice) -> None:
+    def _keep(self, cell: Cell, part: FinishedBlock, choice: EngineChoice) -> None:
         if not (earlier := self.journal.parts(cell.id)):
             self.journal.notes[f"made of{cell.id}"] = self.plan.ingredients(cell)
             self.journal.note(f"engine{cell.id}", choice._asdict())
@@ -201,7 +201,7 @@ class _Dispatch:
             self.failures[cell.id] = f"{kind}{error}"
 
 
-def _result(plan: Plan, journal: Journal, failures: dict[str, str]) -> StudyResult:
+def _result(plan: StudyPlan, journal: Journal, failures: dict[str, str]) -> StudyResult:
     study, described = plan.study, []
     frames: dict[bool, list[pd.DataFrame]] = {False: [], True: []}
     analysis = {

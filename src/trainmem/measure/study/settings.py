@@ -88,7 +88,7 @@ class Optimizer(BaseModel):
         return _folded_keys({k: v for k, v in given.items() if k not in kept}) | kept
 
 
-class Regime(_Table):
+class StudyRegime(_Table):
     name: _RegimeName
     like: _Name | None = None
     histories: _Name = "augmentation"
@@ -103,12 +103,12 @@ class Regime(_Table):
     lr: PositiveFloat | None = None
     momentum: float | None = Field(default=None, ge=0, lt=1)
 
-    def resolved(self) -> "Regime":
+    def resolved(self) -> "StudyRegime":
         """With a built-in regime's values wherever the file gives none."""
         if self.like or self.model_fields_set == {"name"}:
             check_choice("regime", self.like or self.name, REGIMES)
         own = self.model_dump(exclude_unset=True)
-        return Regime(**{**REGIMES.get(self.like or self.name, {}), **own})
+        return StudyRegime(**{**REGIMES.get(self.like or self.name, {}), **own})
 
 
 class Base(_Table):
@@ -126,7 +126,9 @@ class Study(_Table):
     data: Annotated[list[Annotated[str, _Some]], _OneOrMany, _Some]  # "" would name the folder
     models: Annotated[list[_Name], _OneOrMany, _Some]
     optimizers: Annotated[list[Optimizer], _OneOrMany, _Some] = [Optimizer(name="protocol")]
-    regimes: Annotated[list[Annotated[Regime, _Named]], _OneOrMany, _Some] = [Regime(name="rows")]
+    regimes: Annotated[list[Annotated[StudyRegime, _Named]], _OneOrMany, _Some] = [
+        StudyRegime(name="rows")
+    ]
     stages: Annotated[list[NonNegativeInt], _OneOrMany, _Some] = [3]
     seeds: Annotated[tuple[int, ...], BeforeValidator(as_seeds)] = (0, 1, 2, 3, 4)
     repeats: PositiveInt = 16
@@ -151,7 +153,7 @@ class Cell(NamedTuple):
     data: str
     model: str
     optimizer: Optimizer
-    regime: Regime
+    regime: StudyRegime
     stage: int
     diagnostics: bool = False
 
@@ -194,7 +196,7 @@ def cells(study: Study) -> list[Cell]:
     return found + [cell._replace(diagnostics=True) for cell in found if study.diagnostics]
 
 
-def _for_optimizer(regime: Regime, optimizer: Optimizer) -> Regime:
+def _for_optimizer(regime: StudyRegime, optimizer: Optimizer) -> StudyRegime:
     """The published rates suit SGD with momentum. Other optimizers keep their own, unless told."""
     full = regime.resolved()
     own = {"lr", "momentum"} if optimizer.name != "protocol" else set(optimizer.model_extra or ())

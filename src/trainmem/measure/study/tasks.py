@@ -8,8 +8,8 @@ from typing import NamedTuple
 from trainmem.errors import InputError
 from trainmem.measure.runner.counts import Work
 from trainmem.measure.runner.description import versions
-from trainmem.measure.runner.engine_choice import Choice
-from trainmem.measure.runner.seeds import Part, threads
+from trainmem.measure.runner.engine_choice import EngineChoice
+from trainmem.measure.runner.seeds import FinishedBlock, threads
 from trainmem.measure.runner.work import carry_out
 from trainmem.measure.study.building import Recipe, counts
 from trainmem.measure.study.code import Code
@@ -20,7 +20,7 @@ from trainmem.zoo.data import Data
 _ONE_AT_A_TIME = threading.Lock()  # a worker's threads share the global random generators
 
 
-class Order(NamedTuple):
+class WorkOrder(NamedTuple):
     study: Study
     cell: Cell
     code: Code
@@ -33,7 +33,7 @@ def software() -> dict[str, str]:
 
 
 @contextmanager
-def _working(order: Order, data: Data) -> Iterator[Recipe]:
+def _working(order: WorkOrder, data: Data) -> Iterator[Recipe]:
     if software() != order.versions:
         raise InputError(
             f"A worker has {software()}, and the study runs on {dict(order.versions)}."
@@ -42,26 +42,26 @@ def _working(order: Order, data: Data) -> Iterator[Recipe]:
         yield Recipe(order.study, order.cell, order.code, data)
 
 
-def train_base(order: Order, data: Data, seed: int) -> bytes:
+def train_base(order: WorkOrder, data: Data, seed: int) -> bytes:
     with _working(order, data) as recipe:
         return recipe.train_base(seed)
 
 
 def measure_seed(
-    order: Order,
+    order: WorkOrder,
     data: Data,
     work: Work,
     base: bytes,
-    choice: Choice | None,
-    keep: Callable[[Part, Choice], None] | None = None,
-) -> list[tuple[Part, Choice]]:
+    choice: EngineChoice | None,
+    keep: Callable[[FinishedBlock, EngineChoice], None] | None = None,
+) -> list[tuple[FinishedBlock, EngineChoice]]:
     """The finished parts are returned, or handed to `keep` as they come."""
-    finished: list[tuple[Part, Choice]] = []
+    finished: list[tuple[FinishedBlock, EngineChoice]] = []
     with _working(order, data) as recipe:
         job = recipe.job()
         job.choice = choice
 
-        def hand_over(part: Part) -> None:
+        def hand_over(part: FinishedBlock) -> None:
             assert job.choice is not None
             if keep:
                 keep(part, job.choice)

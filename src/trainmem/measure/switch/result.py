@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from trainmem.measure.results.result import Result, Table
+from trainmem.measure.results.result import ComparedRows, Result
 from trainmem.report.page import Finding, Section
 from trainmem.report.plots import curve_plot, dot_plot
 from trainmem.report.text import sentences
@@ -92,8 +92,8 @@ class SwitchResult(Result):
             table.append({**row, "n": len(excess.units), "effect": effect})
         return pd.DataFrame(table)
 
-    def compared(self) -> Table:
-        return Table(self.frame, ["task", "choice"], "loss", "held-out loss", "step")
+    def compared(self) -> ComparedRows:
+        return ComparedRows(self.frame, ["task", "choice"], "loss", "held-out loss", "step")
 
     @property
     def recommendation(self) -> str:

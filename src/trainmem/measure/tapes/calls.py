@@ -69,7 +69,7 @@ class Constant:
 
 
 @dataclass(eq=False)
-class Call:
+class RecordedCall:
     kind: Kind
     name: str
     function: Any = None
@@ -95,7 +95,7 @@ class Call:
 class Program:
     """Calls in the order in which they run."""
 
-    calls: Sequence[Call]
+    calls: Sequence[RecordedCall]
 
     @cached_property
     def last_uses(self) -> dict[int, list[int]]:
@@ -120,11 +120,11 @@ class Player:
     data: Mapping[int, Tensor] = field(default_factory=dict)  # by slot
     own_rng: bool = False  # draw what the script drew
     evaluating: bool = False
-    after: Callable[[Call, Any], None] | None = None  # hears each call's result
+    after: Callable[[RecordedCall, Any], None] | None = None  # hears each call's result
 
     def __post_init__(self) -> None:
         self.slots: dict[int, Tensor] = {}
-        self._closure: list[Call] = []
+        self._closure: list[RecordedCall] = []
 
     def play(self, program: Program) -> Any:
         """Returns the result of the last call."""
@@ -147,7 +147,7 @@ class Player:
             result = self._run(call)
         return result
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: RecordedCall) -> Any:
         result = self._result_of(call)
         if call.results:
             returned = zip(call.results, held_tensors(result), strict=False)
@@ -158,7 +158,7 @@ class Player:
             self.slots.pop(slot, None)
         return result
 
-    def _result_of(self, call: Call) -> Any:
+    def _result_of(self, call: RecordedCall) -> Any:
         if call.constant:
             given = self.data.get(call.results[0] or 0)
             # A closure may run several times, and each run may edit its data.
@@ -222,7 +222,7 @@ def argument_leaves(arguments: Any) -> Iterator[Any]:
             yield leaf
 
 
-def plain_arguments(call: Call) -> list[Any]:
+def plain_arguments(call: RecordedCall) -> list[Any]:
     """Its numbers and texts. Anything else, a tensor included, stands by its type."""
     return [
         leaf

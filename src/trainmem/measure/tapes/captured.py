@@ -15,12 +15,17 @@ from trainmem.measure.tapes.calls import Player, Program
 from trainmem.measure.tapes.proving import feedback
 from trainmem.measure.tapes.proving.obstacles import find_obstacle
 from trainmem.measure.tapes.proving.rerun import Rerun
-from trainmem.measure.tapes.proving.verdict import Verdict, agreed
+from trainmem.measure.tapes.proving.verdict import ReplayVerdict, agreed
 from trainmem.measure.tapes.recording.cutting import cut, make_steady
 from trainmem.measure.tapes.replaying.learner import Parts, ReplayLearner
-from trainmem.measure.tapes.replaying.passes import Source, find_source, loss_site, passes_of
+from trainmem.measure.tapes.replaying.passes import (
+    PredictionSource,
+    find_source,
+    loss_site,
+    passes_of,
+)
 from trainmem.measure.tapes.replaying.predictions import MOST_GATHERED, Predictor
-from trainmem.measure.tapes.replaying.replay import Replay, Update
+from trainmem.measure.tapes.replaying.replay import RecordedUpdate, TapeReplay
 from trainmem.measure.tapes.replaying.rows import allow_dealing
 from trainmem.measure.tapes.replaying.schedule import RecordedSchedule, own_schedulers, table_of
 from trainmem.measure.tapes.session import Session
@@ -32,9 +37,9 @@ from trainmem.state.ranks import gathered, in_lockstep, rank_and_count
 @dataclass
 class Captured:
     learner: ReplayLearner
-    updates: list[Update]
-    probe: list[Update]
-    verdict: Verdict
+    updates: list[RecordedUpdate]
+    probe: list[RecordedUpdate]
+    verdict: ReplayVerdict
 
 
 class Recording:
@@ -50,7 +55,7 @@ class Recording:
         self.table = table_of(self.tapes, self.recorder.rates)
         self.signatures = list(map(feedback.signature, self.tapes, self.table))
         self.schedule = RecordedSchedule(self.holdings.optimizers, self.table)
-        self.replay = Replay(self.tapes)
+        self.replay = TapeReplay(self.tapes)
         self.remarks: list[str] = []
 
     def rewind(self) -> None:
@@ -82,13 +87,15 @@ class Recording:
         own = own_schedulers(holdings, self.table, optimizers)
         replay.schedulers = own or ([self.schedule] if any(self.table) else [])
         self.rewind()
-        updates = [Update.of(tape, tape.calls) for tape in self.tapes]
+        updates = [RecordedUpdate.of(tape, tape.calls) for tape in self.tapes]
         if not replay.obstacle:
             rerun = Rerun(holdings, replay, updates, self.rewind, self.session.course)
             verdict = self._checked(rerun, changed_run)
             self.rewind()
         parts = Parts(holdings, optimizers, [key for keys in gathered(changed) for key in keys])
-        predictor = Predictor(replay, list(holdings.roots.values()), parts.frozen, Source("", ""))
+        predictor = Predictor(
+            replay, list(holdings.roots.values()), parts.frozen, PredictionSource("", "")
+        )
         learner = parts.learner(replay, predictor)
         count = self.session.updates
         probe = updates[count:]
@@ -107,7 +114,9 @@ class Recording:
         learner.capture = self._description(verdict, predictor, learner)
         return Captured(learner, updates[:count], probe, verdict)
 
-    def _checked(self, rerun: Rerun, changed_run: Sequence[feedback.Signature] | None) -> Verdict:
+    def _checked(
+        self, rerun: Rerun, changed_run: Sequence[feedback.Signature] | None
+    ) -> ReplayVerdict:
         verdict = rerun.check()
         if verdict.faithful == "no":
             return verdict
@@ -119,7 +128,7 @@ class Recording:
 
     def _second_check(
         self, rerun: Rerun, changed_run: Sequence[feedback.Signature]
-    ) -> Verdict | None:
+    ) -> ReplayVerdict | None:
         """None if the two runs cannot be compared."""
         ignored: set[str] = set()
         while True:
@@ -148,7 +157,7 @@ class Recording:
                 f"A value leaves the model at {first_few(suspects, 3)}. It changed no update in "
                 "either run, but if the script acts on it in a rare case, no branch does."
             )
-        return Verdict(
+        return ReplayVerdict(
             "yes", "In a second run with a changed state, the script made the same calls."
         )
 
@@ -162,9 +171,9 @@ class Recording:
             call.function = function
         return is_unread
 
-    def _by_source(self, *, reran: bool) -> Verdict:
+    def _by_source(self, *, reran: bool) -> ReplayVerdict:
         if not (suspects := self.session.suspects):
-            return Verdict(
+            return ReplayVerdict(
                 "yes", "The script's source lets no value that leaves the model come back."
             )
         cure = (
@@ -173,7 +182,7 @@ class Recording:
             if reran
             else "`trainmem measure` tests that with a second run."
         )
-        return Verdict(
+        return ReplayVerdict(
             "unknown",
             f"A value leaves the model at {first_few(suspects, 3)}, and may come back into the "
             f"step, where a replay would take it for a constant. {cure}",
@@ -181,15 +190,17 @@ class Recording:
         )
 
     def _prepare(
-        self, learner: ReplayLearner, predictor: Predictor, updates: list[Update]
-    ) -> list[Update]:
+        self, learner: ReplayLearner, predictor: Predictor, updates: list[RecordedUpdate]
+    ) -> list[RecordedUpdate]:
         """Find the predictions, and return the probe: one batch for each later pass."""
         site = loss_site(self.tapes)
         count = self.session.updates
         for update in updates:
             update.passes = passes_of(update.tape, self.recorder.slots.groups, site)
         later = [(update.tape, each) for update in updates[count:] for each in update.passes]
-        probe = [Update.of(tape, each.calls) for tape, each in later[: self.session.probe_passes]]
+        probe = [
+            RecordedUpdate.of(tape, each.calls) for tape, each in later[: self.session.probe_passes]
+        ]
         for batch, (_, each) in zip(probe, later, strict=False):
             batch.passes = [each]
         with evaluating(learner.modules.values()), predictor.reading():
@@ -206,7 +217,9 @@ class Recording:
             self._choose_outputs(learner, probe[0], outputs)
         return probe
 
-    def _choose_outputs(self, learner: ReplayLearner, batch: Update, outputs: torch.Tensor) -> None:
+    def _choose_outputs(
+        self, learner: ReplayLearner, batch: RecordedUpdate, outputs: torch.Tensor
+    ) -> None:
         if outputs.shape[-1] > 1 and is_normalised(outputs):
             learner.outputs = "probabilities"
         else:
@@ -215,7 +228,7 @@ class Recording:
         learner.declares_outputs = True
 
     def _description(
-        self, verdict: Verdict, predictor: Predictor, learner: ReplayLearner
+        self, verdict: ReplayVerdict, predictor: Predictor, learner: ReplayLearner
     ) -> dict[str, Any]:
         at, count = self.session.at, self.session.updates
         line, _ = loss_site(self.tapes)

@@ -9,10 +9,10 @@ import torch
 
 from trainmem.measure.tapes.calls import Kind
 from trainmem.measure.tapes.proving import feedback
-from trainmem.measure.tapes.proving.rerun import Course
+from trainmem.measure.tapes.proving.rerun import RerunCourse
 from trainmem.measure.tapes.recording.holdings import Holdings
 from trainmem.measure.tapes.recording.hooks import hook_objects, hook_torch
-from trainmem.measure.tapes.recording.recorder import Recorder
+from trainmem.measure.tapes.recording.recorder import TapeRecorder
 from trainmem.measure.tapes.window import probe_size
 from trainmem.observe.compat.pytorch import eager, remove_mode
 from trainmem.observe.listener import Listener
@@ -30,8 +30,8 @@ class Session(Listener):
         self.most = updates + further  # tapes
         self.changes_state = False  # for the second check
         self.observer = Observer(self, None, passes=False)
-        self.recorder: Recorder | None = None
-        self.course = Course()
+        self.recorder: TapeRecorder | None = None
+        self.course = RerunCourse()
         self.suspects: list[str] = []  # lines at which a value leaves that may come back
         self.outermost: FrameType | None = None  # the frame with the `with` block
         self.error: Exception | None = None
@@ -72,9 +72,9 @@ class Session(Listener):
             self.recorder.has_stopped = True
             remove_mode(self.recorder)  # a call that was under way has put it back
 
-    def _hook(self) -> Recorder:
+    def _hook(self) -> TapeRecorder:
         if self.recorder is None:
-            self.recorder = Recorder(self._at_boundary)
+            self.recorder = TapeRecorder(self._at_boundary)
             hook_torch(self.recorder, self._patches)
         return self.recorder
 
@@ -119,7 +119,7 @@ class Session(Listener):
         if self._is_done and trains:
             self._when_done()
 
-    def _starts_anew(self, recorder: Recorder) -> bool:
+    def _starts_anew(self, recorder: TapeRecorder) -> bool:
         if len(recorder.segments) != 1:
             return not recorder.segments
         (first,) = recorder.segments
@@ -127,7 +127,7 @@ class Session(Listener):
             self.at = 1  # the first step had begun before its optimizer could be found
         return first.update == self.at  # update `at` had a further step, as a GAN's has
 
-    def _begin(self, recorder: Recorder) -> None:
+    def _begin(self, recorder: TapeRecorder) -> None:
         if not (self._stepped or torch.is_grad_enabled()):
             return
         holdings = Holdings(self._stepped.values())
@@ -136,7 +136,7 @@ class Session(Listener):
             recorder.begin(holdings)
             recorder.awaits_boundary = False
 
-    def _end_segment(self, recorder: Recorder) -> None:
+    def _end_segment(self, recorder: TapeRecorder) -> None:
         recorder.segments[-1].skipped = self.observer.updates.record.skipped
         is_whole = self._is_whole(recorder)
         count = len(self.recorded)
@@ -163,7 +163,7 @@ class Session(Listener):
         if recorder and recorder.segments and recorder.segments[-1].update and not self._is_done:
             self.close_segment(last=True)
 
-    def _is_whole(self, recorder: Recorder) -> bool:
+    def _is_whole(self, recorder: TapeRecorder) -> bool:
         """Have all optimizers stepped that every earlier update had?"""
         stepped: dict[int | None, set[int]] = {}
         for segment in recorder.segments:
@@ -171,6 +171,6 @@ class Session(Listener):
         *earlier, last = stepped.values()
         return not earlier or set.intersection(*earlier) <= last
 
-    def _later_passes(self, recorder: Recorder) -> int:
+    def _later_passes(self, recorder: TapeRecorder) -> int:
         later = [each for each in recorder.segments if (each.update or 0) > self.at + self.updates]
         return sum(call.kind == "backward" for segment in later for call in segment.calls)

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import pandas as pd
 
-from trainmem.measure.results.result import Result, Table, number
+from trainmem.measure.results.result import ComparedRows, Result, number
 from trainmem.report.page import Finding, Section
 from trainmem.report.plots import curve_plot, dot_plot
 
@@ -66,9 +66,9 @@ class TomographyResult(Result):
         smaller = self.summary[self.summary["term"] == "interaction"].sort_values("mean").index[:-6]
         return table.drop(index=smaller, columns="noise_floor")
 
-    def compared(self) -> Table:
+    def compared(self) -> ComparedRows:
         rows = self.frame[self.frame["term"] == "effect"]
-        return Table(
+        return ComparedRows(
             rows.assign(lag=rows["lag"].map("lag {:g}".format)), ["lag"], "value", "effect"
         )
 

@@ -18,7 +18,7 @@ from trainmem.sa.noise.source import (
     probabilities,
     start_shares,
 )
-from trainmem.sa.results import Figures, Result, Rows
+from trainmem.sa.results import ApproximationResult, Figures, Rows
 from trainmem.sa.simulation.iteration import simulate
 from trainmem.sa.simulation.result import Simulation
 from trainmem.sa.simulation.schedules import Schedule
@@ -123,7 +123,7 @@ def _process(transitions: Any, rewards: Any, features: Any) -> _Process:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Learned(Result):
+class Learned(ApproximationResult):
     """`observed` (the mean over runs) and `predicted` by feature and action; `true` beside them.
 
     For Q-learning these are values, and `true` is by state. For a policy gradient they are action

@@ -8,7 +8,7 @@ import numpy as np
 
 from trainmem.errors import check_count, warn
 from trainmem.sa.noise.source import FiniteModel, Noise, Point, as_point, check_noise, check_range
-from trainmem.sa.results import Figures, Result, Rows, point_text
+from trainmem.sa.results import ApproximationResult, Figures, Rows, point_text
 from trainmem.sa.simulation.iteration import sample
 from trainmem.sa.theory.frozen import long_run_shares, reachable_classes, settling_time
 from trainmem.stats.intervals import t_interval
@@ -17,7 +17,7 @@ Loss = Callable[[Point, Any], float]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class GradientGap(Result):
+class GradientGap(ApproximationResult):
     """Measured at one x, by coordinate. `exact` is the gap in closed form, for a finite source.
 
     All are averages over the noise's classes. `by_class` has a row with each one's exact gap.

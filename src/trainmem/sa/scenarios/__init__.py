@@ -7,11 +7,11 @@ from typing import Any
 
 from trainmem.errors import InputError, TrainmemWarning, check_choice
 from trainmem.sa.scenarios import learning, limits, memory
-from trainmem.sa.scenarios.outcome import Evidence, Outcome
+from trainmem.sa.scenarios.outcome import ScenarioEvidence, ScenarioResult
 from trainmem.sa.simulation.iteration import check_sizes
 
 # Each scenario with its default runs and steps.
-_TABLE: list[tuple[Callable[..., Evidence], int, int]] = [
+_TABLE: list[tuple[Callable[..., ScenarioEvidence], int, int]] = [
     (limits.classes, 400, 10_000),
     (limits.mixture, 400, 10_000),
     (limits.echo, 400, 10_000),
@@ -58,7 +58,7 @@ def _defaults(name: str) -> dict[str, Any]:
     return defaults | {"runs": runs, "steps": steps, "seed": 0}
 
 
-def scenario(name: str, /, **parameters: Any) -> Outcome:
+def scenario(name: str, /, **parameters: Any) -> ScenarioResult:
     """Run one of the experiments that `trainmem simulate` lists.
 
     Args:
@@ -84,7 +84,7 @@ def scenario(name: str, /, **parameters: Any) -> Outcome:
         warnings.simplefilter("always", TrainmemWarning)
         evidence = _SCENARIOS[name][0](**settings)
     cautions = [str(w.message) for w in caught if issubclass(w.category, TrainmemWarning)]
-    return Outcome(name, _idea(name), settings, evidence, list(dict.fromkeys(cautions)))
+    return ScenarioResult(name, _idea(name), settings, evidence, list(dict.fromkeys(cautions)))
 
 
 def _number(name: str, given: Any, kind: type) -> float:

@@ -13,7 +13,7 @@ from trainmem.sa.algorithms.minimizer import minimize
 from trainmem.sa.noise import finite
 from trainmem.sa.noise.source import Noise, check_range
 from trainmem.sa.results import Figures
-from trainmem.sa.scenarios.outcome import Check, Evidence, mean_check
+from trainmem.sa.scenarios.outcome import Check, ScenarioEvidence, mean_check
 from trainmem.sa.simulation.schedules import Schedule
 from trainmem.sa.theory.frozen import settling_time
 from trainmem.sa.theory.prediction import compare
@@ -52,7 +52,7 @@ def _minima(
 
 def gradient_gap(
     mu: float = 0.1, epsilon: float = 0.25, *, runs: int, steps: int, seed: int
-) -> Evidence:
+) -> ScenarioEvidence:
     """When the data respond to the model, SGD stops short of the optimum.
 
     X = ±1 and Y ~ Bernoulli(½ + μX + εθX). The prediction is ½ + θX, with squared loss. SGD finds
@@ -83,10 +83,10 @@ def gradient_gap(
         Check("gradient gap there", gap.exact[0], gap.gap[0], gap.low[0], gap.high[0]),
         mean_check("SPSA", mu / (1 - 2 * epsilon), minima),
     ]
-    return Evidence(checks, lambda: sgd._figures()[:1] + gap._figures(), gap._statements())
+    return ScenarioEvidence(checks, lambda: sgd._figures()[:1] + gap._figures(), gap._statements())
 
 
-def settling(keep: float = 0.8, *, runs: int, steps: int, seed: int) -> Evidence:
+def settling(keep: float = 0.8, *, runs: int, steps: int, seed: int) -> ScenarioEvidence:
     """Finite differences find the optimum only if the noise settles at each point.
 
     F = x²/2 − z, and z is kept with chance `keep` or redrawn from Bernoulli(¼ + x/2). The optimum
@@ -98,10 +98,10 @@ def settling(keep: float = 0.8, *, runs: int, steps: int, seed: int) -> Evidence
             warnings.simplefilter("ignore", TrainmemWarning)
             minima = _minima(tilted_loss, noise, runs, steps, seed, settle=m)
         checks.append(mean_check(f"m = {m}", (1 - keep**m) / 2, minima))
-    return Evidence(checks, lambda: _bars(checks, "Steps of settling"))
+    return ScenarioEvidence(checks, lambda: _bars(checks, "Steps of settling"))
 
 
-def estimators(keep: float = 0.3, *, runs: int, steps: int, seed: int) -> Evidence:
+def estimators(keep: float = 0.3, *, runs: int, steps: int, seed: int) -> ScenarioEvidence:
     """With a measured settling time, all four gradient-free estimators find the optimum.
 
     F = x²/2 − z, and z is kept with chance `keep` or redrawn from Bernoulli(¼ + x/2). The optimum
@@ -112,10 +112,10 @@ def estimators(keep: float = 0.3, *, runs: int, steps: int, seed: int) -> Eviden
         mean_check(method, 0.5, _minima(tilted_loss, noise, runs, steps, seed, method=method))
         for method in ESTIMATORS
     ]
-    return Evidence(checks, lambda: _bars(checks, "Four estimators"))
+    return ScenarioEvidence(checks, lambda: _bars(checks, "Four estimators"))
 
 
-def q_learning(discount: float = 0.5, **options: Any) -> Evidence:
+def q_learning(discount: float = 0.5, **options: Any) -> ScenarioEvidence:
     """Q-learning on features converges to the mimic's values, not the true ones.
 
     A hidden cycle of three states is seen as A, A, B, with reward 1 in B.
@@ -126,10 +126,10 @@ def q_learning(discount: float = 0.5, **options: Any) -> Evidence:
     checks = [
         mean_check(f"Q({n})", learned.predicted[i, 0], ends[:, i]) for i, n in enumerate("AB")
     ]
-    return Evidence.of(learned, checks)
+    return ScenarioEvidence.of(learned, checks)
 
 
-def policy_gradient(penalty: float = 0.02, **options: Any) -> Evidence:
+def policy_gradient(penalty: float = 0.02, **options: Any) -> ScenarioEvidence:
     """An actor–critic on features follows the mimic's gradient, not the true one.
 
     Two states look the same. Action 0 pays 0.3 and leads to the poor one. Action 1 pays nothing
@@ -139,6 +139,6 @@ def policy_gradient(penalty: float = 0.02, **options: Any) -> Evidence:
     learned = aggregation.policy_gradient(moves, rewards, [0, 0], penalty=penalty, **options)
     logits = learned.simulation.final
     patient = 1 / (1 + np.exp(logits[:, 0] - logits[:, 1]))
-    return Evidence.of(
+    return ScenarioEvidence.of(
         learned, [mean_check("chance of action 1", learned.predicted[0, 1], patient)]
     )

@@ -9,7 +9,7 @@ from trainmem.sa.noise import finite, long_memory
 from trainmem.sa.noise.source import Noise, check_range
 from trainmem.sa.results import Figures
 from trainmem.sa.scenarios.limits import SIGNS, lag_two, running_mean
-from trainmem.sa.scenarios.outcome import Check, Evidence, mean_check
+from trainmem.sa.scenarios.outcome import Check, ScenarioEvidence, mean_check
 from trainmem.sa.simulation.iteration import sample, simulate
 from trainmem.sa.theory.frozen import long_run_shares, mimic, word_shares
 from trainmem.sa.theory.prediction import compare
@@ -22,7 +22,7 @@ def _chart(caption: str, *arguments: Any, **options: Any) -> Figures:
     return [(lines(*arguments, **options), caption)]
 
 
-def error_bar(copy: float = 0.9, **options: Any) -> Evidence:
+def error_bar(copy: float = 0.9, **options: Any) -> ScenarioEvidence:
     """The mimic keeps the limit, but not the error bar.
 
     On ±1, Z(n+1) copies Z(n−1) with chance `copy` and otherwise negates it. x is its mean.
@@ -37,10 +37,10 @@ def error_bar(copy: float = 0.9, **options: Any) -> Evidence:
         assert source.model is not None and runs is not None
         variance = drift_variance(source.model, 0.0, np.array(SIGNS)[:, None])
         checks.append(mean_check(f"n·Var x, {name}", variance, options["steps"] * runs.final**2))
-    return Evidence.of(comparison, checks)
+    return ScenarioEvidence.of(comparison, checks)
 
 
-def higher_order(copy: float = 0.9, *, runs: int, steps: int, seed: int) -> Evidence:
+def higher_order(copy: float = 0.9, *, runs: int, steps: int, seed: int) -> ScenarioEvidence:
     """An update that reads three symbols needs a mimic of second order.
 
     On ±1, Z(n+1) copies Z(n−1) with chance `copy`. The quantity is the mean of Z(n)·Z(n−2).
@@ -60,7 +60,9 @@ def higher_order(copy: float = 0.9, *, runs: int, steps: int, seed: int) -> Evid
     axes = "Mean of Z(n)·Z(n−2)", "step", "running mean", "x"
     levels = [check.predicted for check in checks]
     n = np.arange(1, steps - 1)
-    return Evidence(checks, lambda: _chart("One run of each.", n, curves, *axes, predicted=levels))
+    return ScenarioEvidence(
+        checks, lambda: _chart("One run of each.", n, curves, *axes, predicted=levels)
+    )
 
 
 def _lagged_product(noise: Noise) -> float:
@@ -70,7 +72,7 @@ def _lagged_product(noise: Noise) -> float:
     return float(np.einsum("abc,a,c->", triples, SIGNS, SIGNS))
 
 
-def elephant(p: float = 0.9, *, runs: int, steps: int, seed: int) -> Evidence:
+def elephant(p: float = 0.9, *, runs: int, steps: int, seed: int) -> ScenarioEvidence:
     """The elephant walk forgets in the mean, and remembers in its fluctuations.
 
     Each step repeats a random past one with chance `p`. Var S(n) grows as n/(3 − 4p) below
@@ -88,10 +90,14 @@ def elephant(p: float = 0.9, *, runs: int, steps: int, seed: int) -> Evidence:
     ]
     curves = {"elephant": (position**2).mean(axis=0), "fair coin": kept}
     axes, exact = ("Spread of the walk", "step", "mean of S(n)²", "xy"), np.array(second)[kept - 1]
-    return Evidence(checks, lambda: _chart("Against the recursion.", kept, curves, *axes, [exact]))
+    return ScenarioEvidence(
+        checks, lambda: _chart("Against the recursion.", kept, curves, *axes, [exact])
+    )
 
 
-def attention(slip: float = 0.1, widest: int = 64, *, runs: int, steps: int, seed: int) -> Evidence:
+def attention(
+    slip: float = 0.1, widest: int = 64, *, runs: int, steps: int, seed: int
+) -> ScenarioEvidence:
     """A wider attention window remembers the start for longer.
 
     Each ±1 symbol copies a random one of the last W, or with chance `slip` is a fair toss. The
@@ -112,14 +118,14 @@ def attention(slip: float = 0.1, widest: int = 64, *, runs: int, steps: int, see
         )
     curves, exact = {"observed": [c.observed for c in checks]}, [c.predicted for c in checks]
     axes = "Memory of the prompt", "window W", "steps remembered", "xy"
-    return Evidence(
+    return ScenarioEvidence(
         checks, lambda: _chart("It grows in step with W.", windows, curves, *axes, [exact])
     )
 
 
 def continual(
     alpha: float = 0.8, pull: float = 0.9, *, runs: int, steps: int, seed: int
-) -> Evidence:
+) -> ScenarioEvidence:
     """Events weighted by α^τ fix the limit for good; weighted by α^(n − τ), they fade.
 
     Each ±1 symbol is an event, and the next has mean pull·(1 − α)·ξ. x is the running mean.
@@ -147,4 +153,6 @@ def continual(
         curves[name] = paths.paths[:, 1:].mean(axis=0)
         checks.append(mean_check(f"mean x after a first +1, {name}", exact[-1][-1], paths.final))
     axes = "Memory of the first event", "step", "mean x", "x"
-    return Evidence(checks, lambda: _chart("Every run starts with +1.", kept, curves, *axes, exact))
+    return ScenarioEvidence(
+        checks, lambda: _chart("Every run starts with +1.", kept, curves, *axes, exact)
+    )

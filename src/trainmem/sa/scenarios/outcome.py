@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from trainmem.sa.results import Figures, Result, Rows
-from trainmem.sa.theory.result import Comparison, nearest_limit
+from trainmem.sa.results import ApproximationResult, Figures, Rows
+from trainmem.sa.theory.result import TheoryComparison, nearest_limit
 from trainmem.stats.intervals import t_interval
 
 
@@ -36,7 +36,7 @@ def share_check(quantity: str, predicted: float, hits: np.ndarray) -> Check:
     return Check(quantity, float(predicted), float(hits.mean()), low, high)
 
 
-def limit_checks(comparison: Comparison) -> list[Check]:
+def limit_checks(comparison: TheoryComparison) -> list[Check]:
     """Each predicted limit, and its probability unless that was itself simulated."""
     limits, checks = comparison.prediction.limits, []
     simulated = comparison.prediction.probabilities_from == "simulation"
@@ -52,23 +52,23 @@ def limit_checks(comparison: Comparison) -> list[Check]:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class ScenarioEvidence:
     checks: list[Check]
     figures: Callable[[], Figures]
     statements: list[tuple[str, str, str]] = field(default_factory=list)
 
     @classmethod
-    def of(cls, result: Result, checks: list[Check]) -> "Evidence":
+    def of(cls, result: ApproximationResult, checks: list[Check]) -> "ScenarioEvidence":
         return cls(checks, result._figures, result._statements())
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Outcome(Result):
+class ScenarioResult(ApproximationResult):
     title = "A scenario of stochastic approximation"
     name: str
     idea: str
     parameters: dict[str, Any]
-    evidence: Evidence
+    evidence: ScenarioEvidence
     cautions: list[str]
 
     def _statements(self) -> list[tuple[str, str, str]]:

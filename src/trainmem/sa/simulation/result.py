@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from trainmem.sa.results import Figures, Result, point_text
+from trainmem.sa.results import ApproximationResult, Figures, point_text
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Simulation(Result):
+class Simulation(ApproximationResult):
     """`paths[run, i]` is x at `steps[i]`: a number or a vector, as x0 was. NaN once diverged."""
 
     title = "Stochastic approximation, simulated"

@@ -39,7 +39,7 @@ class Sampled:
 
 
 @dataclass(frozen=True, repr=False)
-class Mimic:
+class NoiseMimic:
     """`kernel[oldest, ..., latest, next]`, its chain over histories, and itself as a source."""
 
     kernel: np.ndarray
@@ -120,7 +120,7 @@ def sampled(noise: Noise, x: Point, seed: int, compile: bool = True) -> Sampled:
     return Sampled(symbols.reshape(runs, steps), means, True, draws)
 
 
-def mimic(noise: Noise, x: Any = 0.0, *, order: int = 1, seed: int = 0) -> Mimic:
+def mimic(noise: Noise, x: Any = 0.0, *, order: int = 1, seed: int = 0) -> NoiseMimic:
     """Find the Markov chain that has the same transition probabilities as a noise source.
 
     It pools all runs, so it blends groups of runs that behave differently; `predict` keeps them
@@ -148,7 +148,7 @@ def mimic(noise: Noise, x: Any = 0.0, *, order: int = 1, seed: int = 0) -> Mimic
     return mimic_of(noise.model or noise.limit_laws or sampled(noise, x, seed), x, order)
 
 
-def mimic_of(source: FiniteModel | LimitLaws | Sampled, x: Point, order: int = 1) -> Mimic:
+def mimic_of(source: FiniteModel | LimitLaws | Sampled, x: Point, order: int = 1) -> NoiseMimic:
     size = len(source.values)
     if size ** min(order, 64) > MAX_HIDDEN_STATES:
         raise InputError(
@@ -176,7 +176,7 @@ def mimic_of(source: FiniteModel | LimitLaws | Sampled, x: Point, order: int = 1
     matrix[np.isnan(kernel).any(axis=-1).ravel()] = np.nan
     names = [label_text(value if np.ndim(value) == 0 else tuple(value)) for value in source.values]
     chain = Chain(matrix, [" → ".join(word) for word in product(names, repeat=order)])
-    return Mimic(kernel, chain, noise, isinstance(source, FiniteModel))
+    return NoiseMimic(kernel, chain, noise, isinstance(source, FiniteModel))
 
 
 def exact_kernel(model: FiniteModel, x: Point, order: int) -> tuple[np.ndarray, np.ndarray]:

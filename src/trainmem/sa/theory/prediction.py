@@ -17,8 +17,14 @@ from trainmem.sa.simulation.result import Simulation
 from trainmem.sa.theory import ode, validity
 from trainmem.sa.theory.frozen import exact_kernel, mimic_of, reads_x
 from trainmem.sa.theory.ode import Field, LimitSet
-from trainmem.sa.theory.regimes import UNKNOWN, Regime, Regimes, later_regimes, regimes_of
-from trainmem.sa.theory.result import Comparison, Limit, Prediction, nearest_limit, reached_limit
+from trainmem.sa.theory.regimes import UNKNOWN, NoiseRegime, Regimes, later_regimes, regimes_of
+from trainmem.sa.theory.result import (
+    Limit,
+    Prediction,
+    TheoryComparison,
+    nearest_limit,
+    reached_limit,
+)
 from trainmem.sa.theory.spread import spread_at
 from trainmem.streams.chain import Chain
 
@@ -93,7 +99,7 @@ def compare(
     seed: int = 0,
     threads: int | None = None,
     compile: bool = True,
-) -> Comparison:
+) -> TheoryComparison:
     """Show `predict` beside `simulate`, under the true noise and under its Markov mimic.
 
     Args:
@@ -127,7 +133,9 @@ def compare(
     cautions = list(dict.fromkeys([*missed, *prediction.cautions, *true.cautions, *cautions]))
     for caution in cautions:
         warn(caution)
-    return Comparison(prediction, true, mimic, task.kept[windows[1:]], own, imitated, cautions)
+    return TheoryComparison(
+        prediction, true, mimic, task.kept[windows[1:]], own, imitated, cautions
+    )
 
 
 def _as_meant(task: Problem) -> Problem:
@@ -218,7 +226,7 @@ def _predict(task: Problem, noise: Noise) -> tuple[Prediction, Regimes, list[Fie
     return prediction, regimes, fields
 
 
-def _with_spread(limit: Limit, classes: list[tuple[Regime, Field]], noise: Noise) -> Limit:
+def _with_spread(limit: Limit, classes: list[tuple[NoiseRegime, Field]], noise: Noise) -> Limit:
     if limit.place.stability != "stable":
         return limit
     own = [classes[number - 1] for number in limit.classes]
@@ -253,7 +261,7 @@ def _attractors(field: Field, end: LimitSet, zeros: list[LimitSet], rng: Any) ->
     return distinct or [end]
 
 
-def _merged(regimes: list[Regime], attractors: list[list[LimitSet]]) -> list[Limit]:
+def _merged(regimes: list[NoiseRegime], attractors: list[list[LimitSet]]) -> list[Limit]:
     """Classes that lead to the same place are one limit."""
     limits: list[Limit] = []
     for number, (regime, found) in enumerate(zip(regimes, attractors, strict=True), start=1):
@@ -271,7 +279,7 @@ def _continuum(
     """The limit under each of a sample of distributions. NaN where it is not a point."""
     start, found = np.atleast_1d(pooled.task.x0), []
     for distribution in distributions:
-        field = replace(pooled, distribution=Regime.constant(1.0, distribution).distribution)
+        field = replace(pooled, distribution=NoiseRegime.constant(1.0, distribution).distribution)
         zero = ode.zero_near(field, end.points[0])
         if zero is None or ode.stability(field, zero) != "stable":
             limit = ode.follow(field, start)
@@ -290,7 +298,7 @@ def _continuum(
 def _doubts(
     noise: Noise,
     task: Problem,
-    regimes: list[Regime],
+    regimes: list[NoiseRegime],
     paths: list[np.ndarray],
     ends: list[LimitSet],
     limits: list[Limit],

@@ -25,7 +25,7 @@ SAME_LOG = (
 
 
 @dataclass(frozen=True)
-class Regime:
+class NoiseRegime:
     probability: float
     distribution: Callable[[Point], np.ndarray]  # of the symbols, at a frozen x
     hidden_shares: np.ndarray | None = None  # at x0, for a finite model
@@ -34,7 +34,7 @@ class Regime:
     @classmethod
     def constant(
         cls, chance: float, distribution: np.ndarray, hidden: np.ndarray | None = None
-    ) -> "Regime":
+    ) -> "NoiseRegime":
         return cls(chance, lambda x: distribution, hidden)
 
 
@@ -44,7 +44,7 @@ class Regimes:
 
     source: FiniteModel | LimitLaws | Sampled | None
     values: np.ndarray
-    each: list[Regime]
+    each: list[NoiseRegime]
     continuum: np.ndarray | None = None
     estimated: bool = False
     cautions: list[str] = field(default_factory=list)
@@ -59,7 +59,7 @@ def regimes_of(noise: Noise, task: Problem) -> Regimes:
     if reads_x(noise, task.x0, [task.x0 + shift for shift in (-3.1, -0.4, 0.3, 1.0, 2.7)]):
         return UNKNOWN
     if known := noise.limit_laws:
-        pooled = [Regime.constant(1.0, known.laws.mean(axis=0))]
+        pooled = [NoiseRegime.constant(1.0, known.laws.mean(axis=0))]
         continuum, notes = known.laws if known.continuum else None, [noise.note] * bool(noise.note)
         return Regimes(known, known.values, pooled, continuum, cautions=notes)
     paths = sampled(noise, task.x0, task.seed + 1, task.compile)
@@ -69,7 +69,7 @@ def regimes_of(noise: Noise, task: Problem) -> Regimes:
 
 def later_regimes(
     model: FiniteModel, task: Problem, ends: np.ndarray
-) -> list[tuple[Regime, np.ndarray]]:
+) -> list[tuple[NoiseRegime, np.ndarray]]:
     """Classes that exist where runs ended but not at x0, each with a point where it does."""
     known = {tuple(closed.members) for closed in Chain(model.matrix(task.x0), ()).classes}
     found = []
@@ -94,9 +94,9 @@ def _exact(model: FiniteModel, moves: bool, x0: Point) -> Regimes:
     each = []
     for hidden, chance in closed_classes(model, x0):
         if moves:  # a class out of reach at x0 may come within reach
-            each.append(Regime(chance, partial(_shown_at, model, hidden), hidden))
+            each.append(NoiseRegime(chance, partial(_shown_at, model, hidden), hidden))
         elif chance > 0:
-            each.append(Regime.constant(chance, _shown(model, hidden), hidden))
+            each.append(NoiseRegime.constant(chance, _shown(model, hidden), hidden))
     return Regimes(model, model.values, each)
 
 
@@ -119,11 +119,11 @@ def _estimated(paths: Sampled, burn_in: bool) -> Regimes:
         if found.spread and groups:
             cautions.append("Runs differ within a component too, so each limit is a range.")
     if not groups:
-        pooled = [Regime.constant(1.0, normalised(counts.sum(axis=0)))]
+        pooled = [NoiseRegime.constant(1.0, normalised(counts.sum(axis=0)))]
         return Regimes(paths, paths.values, pooled, normalised(counts), True, cautions)
     each = [
         replace(
-            Regime.constant(len(group) / runs, normalised(counts[group].sum(axis=0))),
+            NoiseRegime.constant(len(group) / runs, normalised(counts[group].sum(axis=0))),
             draws=paths.draws[group, -late.shape[1] :],
         )
         for group in groups

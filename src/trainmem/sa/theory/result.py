@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trainmem.report.text import first_few
-from trainmem.sa.results import Figures, Result, Rows, point_text
+from trainmem.sa.results import ApproximationResult, Figures, Rows, point_text
 from trainmem.sa.simulation.result import Simulation
 from trainmem.sa.theory.ode import LimitSet
 from trainmem.sa.theory.spread import Spread
@@ -120,7 +120,7 @@ def reached_limit(limits: Sequence[Limit], runs: Simulation) -> np.ndarray:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Prediction(Result):
+class Prediction(ApproximationResult):
     """`limits` is empty where they form a continuum; `continuum` then holds a sample of them."""
 
     title = "Stochastic approximation, predicted"
@@ -203,7 +203,7 @@ class Prediction(Result):
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Comparison(Result):
+class TheoryComparison(ApproximationResult):
     """The tracking error at a step is how far runs are from the ODE restarted one window before."""
 
     title = "Stochastic approximation beside its predicted limits"

@@ -12,7 +12,7 @@ from trainmem.sa.theory.covariances import Covariances
 from trainmem.sa.theory.frozen import long_run_shares
 from trainmem.sa.theory.moments import Linear, final_covariance, solvable, stationary_moments
 from trainmem.sa.theory.ode import Field, GaveUp
-from trainmem.sa.theory.regimes import Regime
+from trainmem.sa.theory.regimes import NoiseRegime
 from trainmem.streams.chain import communicating_sets
 
 TOLERANCE = 0.2  # the relative error that an approximation may have without a caution
@@ -39,7 +39,7 @@ class Spread:
         return float(np.trace(self.covariance) / np.trace(self.independent))
 
 
-def spread_at(y: np.ndarray, classes: Sequence[tuple[Regime, Field]], noise: Noise) -> Spread:
+def spread_at(y: np.ndarray, classes: Sequence[tuple[NoiseRegime, Field]], noise: Noise) -> Spread:
     """Over all the classes of the noise whose runs end at y."""
     classes = [each for each in classes if each[0].probability] or classes
     try:
@@ -65,7 +65,7 @@ def spread_at(y: np.ndarray, classes: Sequence[tuple[Regime, Field]], noise: Noi
     return Spread(covariance, mean("independent"), shift, exact, note, doubt)
 
 
-def _in_class(y: np.ndarray, regime: Regime, field: Field, noise: Noise) -> Spread:
+def _in_class(y: np.ndarray, regime: NoiseRegime, field: Field, noise: Noise) -> Spread:
     task = field.task
     if any(not np.allclose(field.projected(p), p, 0, 1e-12) for p in _around(y, _nudges(y))):
         return Spread(note="The limit lies on the boundary of the region that x is kept in.")

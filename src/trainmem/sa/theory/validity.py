@@ -10,7 +10,7 @@ from trainmem.sa.results import point_text
 from trainmem.sa.simulation.iteration import Problem
 from trainmem.sa.theory.frozen import long_run_shares, mimic_of
 from trainmem.sa.theory.ode import LimitSet
-from trainmem.sa.theory.regimes import Regime
+from trainmem.sa.theory.regimes import NoiseRegime
 from trainmem.streams.chain import Chain, communicating_sets, long_run_variance
 
 GAP_MARGIN = 10.0  # the gap must be this many times the step size
@@ -45,7 +45,7 @@ def changing_classes(model: FiniteModel, task: Problem, points: np.ndarray) -> s
 
 
 def slow_mixing(
-    model: FiniteModel, task: Problem, regime: Regime, path: np.ndarray, moves: bool
+    model: FiniteModel, task: Problem, regime: NoiseRegime, path: np.ndarray, moves: bool
 ) -> list[str]:
     """Compare the true noise's gap with the step size, over the last nine tenths of the run."""
     assert regime.hidden_shares is not None
@@ -81,7 +81,7 @@ def slow_absorption(model: FiniteModel, task: Problem) -> list[str]:
 
 
 def misleading_mimic(
-    model: FiniteModel, task: Problem, regimes: Sequence[Regime], ends: Sequence[LimitSet]
+    model: FiniteModel, task: Problem, regimes: Sequence[NoiseRegime], ends: Sequence[LimitSet]
 ) -> list[str]:
     """Whether the pooled mimic hides components, or else misjudges the error bar."""
     distributions = np.array(

@@ -9,7 +9,7 @@ import pandas as pd
 from trainmem.errors import InputError
 from trainmem.streams import columns
 from trainmem.streams.numeric.events import Event, divergence, events_in
-from trainmem.streams.roles import Table
+from trainmem.streams.roles import LogTable
 from trainmem.streams.sequences import row_order, run_codes
 from trainmem.streams.tables import merge_steps
 
@@ -44,7 +44,7 @@ class Series:
 
 
 def series_from(
-    table: Table, missing: Sequence[str] = (), steps: pd.Series | None = None
+    table: LogTable, missing: Sequence[str] = (), steps: pd.Series | None = None
 ) -> Series:
     """Rows without a value are skipped, since a metric is often logged only now and then.
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from trainmem.measure.tapes.calls import plain_arguments
-from trainmem.measure.tapes.proving.verdict import Verdict
+from trainmem.measure.tapes.proving.verdict import ReplayVerdict
 from trainmem.measure.tapes.recording.cutting import Tape
 from trainmem.measure.tapes.recording.holdings import Holdings
 from trainmem.measure.tapes.recording.recorder import Escape
@@ -34,14 +34,14 @@ _SHRUNK = 0.9  # moves every loss and many predicted classes, and training still
 _EXPLICIT = ("item", "tolist", "numpy", "__float__", "__int__", "__array__")
 
 
-class Entry(NamedTuple):
+class SignatureEntry(NamedTuple):
     kind: str
     name: str
     line: str
     checksum: str
 
 
-Signature = list[Entry]  # of one tape
+Signature = list[SignatureEntry]  # of one tape
 
 
 def change_state(holdings: Holdings) -> None:
@@ -57,17 +57,17 @@ def change_state(holdings: Holdings) -> None:
 
 def signature(tape: Tape, rates: dict[Field, Any]) -> Signature:
     """All that the tape takes for given. Ask before any number is made to go by position."""
-    entries = [Entry("skip", "", "", str(tape.skipped))]
+    entries = [SignatureEntry("skip", "", "", str(tape.skipped))]
     for call in (call for call in (*tape.calls, *tape.tail) if call.kind != "mark"):
         given = call.constant.value if call.constant else plain_arguments(call)
-        entries.append(Entry(call.kind, call.name, call.line, checksum(given)))
+        entries.append(SignatureEntry(call.kind, call.name, call.line, checksum(given)))
     step = next((call.line for call in tape.calls if call.kind == "step"), "")
-    return [*entries, Entry("rate", "", step, checksum(list(rates.values())))]
+    return [*entries, SignatureEntry("rate", "", step, checksum(list(rates.values())))]
 
 
 def first_difference(
     ours: Sequence[Signature], changed: Sequence[Signature], ignored: Iterable[str] = ()
-) -> tuple[int, Entry] | None:
+) -> tuple[int, SignatureEntry] | None:
     """Which tape it is in, and our side of it. `ignored` are the names of settings."""
     left_out = {("setting", name) for name in ignored}
     # The last tape's tail is cut short, and the two runs may end at different ones.
@@ -81,10 +81,10 @@ def first_difference(
     return None
 
 
-def came_back(entry: Entry, update: int, suspects: Sequence[str]) -> Verdict:
+def came_back(entry: SignatureEntry, update: int, suspects: Sequence[str]) -> ReplayVerdict:
     what = {"rate": "the learning rate", "data": "the data", "setting": f"`{entry.name}`"}
     through = f" It may have left at {first_few(suspects, 3)}." if suspects else ""
-    return Verdict(
+    return ReplayVerdict(
         "no",
         f"After a change of state, {what.get(entry.kind, 'the call or a number in it')} at "
         f"{entry.line} was different in update {update}. So a value leaves the model, as through "

@@ -2,37 +2,42 @@
 
 from collections.abc import Sequence
 
-from trainmem.measure.tapes.calls import Call
-from trainmem.measure.tapes.proving.verdict import YES, Verdict, agreed
+from trainmem.measure.tapes.calls import RecordedCall
+from trainmem.measure.tapes.proving.verdict import YES, ReplayVerdict, agreed
 from trainmem.measure.tapes.recording.cutting import Tape, handed_over
 from trainmem.measure.tapes.recording.operations import COLLECTIVES
-from trainmem.measure.tapes.recording.recorder import Recorder
+from trainmem.measure.tapes.recording.recorder import TapeRecorder
 from trainmem.state.ranks import gathered
 
 
-def find_obstacle(recorder: Recorder, opening: list[Call], tapes: Sequence[Tape]) -> Verdict:
+def find_obstacle(
+    recorder: TapeRecorder, opening: list[RecordedCall], tapes: Sequence[Tape]
+) -> ReplayVerdict:
     calls = [call for tape in tapes for call in (*tape.calls, *tape.tail)]
     talks = [
         call for call in calls if call.name in COLLECTIVES or call.kind in ("backward", "step")
     ]
     if len({tuple(names) for names in gathered([call.name for call in talks])}) > 1:
-        return Verdict(
+        return ReplayVerdict(
             "no", "The ranks make different backward passes or collectives, as pipeline stages do."
         )
     return agreed(_on_this_rank(recorder, opening, tapes, calls))
 
 
 def _on_this_rank(
-    recorder: Recorder, opening: list[Call], tapes: Sequence[Tape], calls: list[Call]
-) -> Verdict:
+    recorder: TapeRecorder,
+    opening: list[RecordedCall],
+    tapes: Sequence[Tape],
+    calls: list[RecordedCall],
+) -> ReplayVerdict:
     if where := recorder.transformed:
         reason = "computes under torch.func or a tracer, whose calls cannot be recorded."
-        return Verdict("no", f"{where.line} {reason}", where.line)
+        return ReplayVerdict("no", f"{where.line} {reason}", where.line)
     if not all(any(call.kind == "backward" for call in tape.calls) for tape in tapes):
-        return Verdict("no", "An update had no backward pass, so no loss is known for it.")
+        return ReplayVerdict("no", "An update had no backward pass, so no loss is known for it.")
     if pair := handed_over(opening, tapes):
         made, used = pair
-        return Verdict(
+        return ReplayVerdict(
             "no",
             f"A tensor from {made.line} is used by a later update, at {used.line}, as a recurrent "
             "state, a queue or on-policy rollouts are. So an update is not a function of its own "
@@ -42,7 +47,7 @@ def _on_this_rank(
         )
     for call in (call for call in calls if call.kind == "data"):
         if call.results[0] in recorder.slots.strays:
-            return Verdict(
+            return ReplayVerdict(
                 "no",
                 f"{call.line} uses a tensor that left the model by a hook or a list, which a "
                 "replay cannot follow. Return it from `forward`, or keep it in an attribute of "
@@ -51,9 +56,9 @@ def _on_this_rank(
             )
         if call.constant is None:
             reason = "uses over a gigabyte of evaluation batches, which were not kept."
-            return Verdict("no", f"The update at {call.line} {reason}", call.line)
+            return ReplayVerdict("no", f"The update at {call.line} {reason}", call.line)
     if keys := recorder.holdings.changed_without_a_copy():
-        return Verdict(
+        return ReplayVerdict(
             "no",
             f"Training changed the frozen weight {keys[0].path}, which is too large to have been "
             "copied, and so could not be put back.",

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from trainmem.learner.batches import private_copy
-from trainmem.measure.tapes.calls import Call
+from trainmem.measure.tapes.calls import RecordedCall
 from trainmem.measure.tapes.containers import held_tensors, sample_of
-from trainmem.measure.tapes.proving.verdict import Verdict, agreed
+from trainmem.measure.tapes.proving.verdict import ReplayVerdict, agreed
 from trainmem.measure.tapes.recording.holdings import Holdings
-from trainmem.measure.tapes.replaying.replay import Replay, Update
+from trainmem.measure.tapes.replaying.replay import RecordedUpdate, TapeReplay
 from trainmem.privacy import error_text
 from trainmem.state.carriers import Key
 from trainmem.state.checksums import checksums
@@ -29,12 +29,14 @@ _NOISY_REPLAYS = 3
 
 
 @dataclass
-class Course:
+class RerunCourse:
     """What one run through the updates left."""
 
     marks: list[Samples] = field(default_factory=list)  # after each update
     end: dict[Key, str] = field(default_factory=dict)  # checksums at the last mark
-    gaps: list[tuple[Call, float]] = field(default_factory=list)  # to the script's own results
+    gaps: list[tuple[RecordedCall, float]] = field(
+        default_factory=list
+    )  # to the script's own results
     in_first_update: int = 0  # how many of those come before the first step
 
     def mark(self, holdings: Holdings, *, last: bool = False) -> None:
@@ -57,33 +59,35 @@ def samples(values: dict[Key, Any]) -> Samples:
 @dataclass
 class Rerun:
     holdings: Holdings
-    replay: Replay
-    updates: Sequence[Update]
+    replay: TapeReplay
+    updates: Sequence[RecordedUpdate]
     rewind: Callable[[], None]
-    script: Course
+    script: RerunCourse
 
-    def check(self) -> Verdict:
+    def check(self) -> ReplayVerdict:
         try:
             courses = [self._course()]
         except Exception as error:
             if rank_and_count()[1] > 1 or isinstance(error, torch.OutOfMemoryError):
                 raise  # the other ranks are waiting in a collective
             line = self._following(self._last).line
-            return Verdict("no", f"The replay failed at {line}: {error_text(error)}.", line)
+            return ReplayVerdict("no", f"The replay failed at {line}: {error_text(error)}.", line)
         if all(gathered(self._is_exact(courses[0]))):
             count = len(self.updates)
-            return Verdict("yes", f"Replayed, {count} updates gave the script's state bit for bit.")
+            return ReplayVerdict(
+                "yes", f"Replayed, {count} updates gave the script's state bit for bit."
+            )
         courses += [self._course() for _ in range(_NOISY_REPLAYS - 1)]
         return agreed(self._judge(courses))
 
-    def _course(self) -> Course:
-        course = Course()
-        self._last: Call | None = None
+    def _course(self) -> RerunCourse:
+        course = RerunCourse()
+        self._last: RecordedCall | None = None
         self.rewind()
         self._start = samples(self.holdings.read())
         count = sum(call.kind == "mark" for call in self._calls())
 
-        def after(call: Call, result: Any) -> None:
+        def after(call: RecordedCall, result: Any) -> None:
             self._last = call
             if call.kind == "mark":
                 course.mark(self.holdings, last=len(course.marks) + 1 == count)
@@ -98,20 +102,20 @@ class Rerun:
             self.replay.step(None, batch, own_rng=True, after=after)
         return course
 
-    def _calls(self) -> list[Call]:
+    def _calls(self) -> list[RecordedCall]:
         return [call for tape in self.replay.tapes for call in (*tape.calls, *tape.tail)]
 
-    def _following(self, call: Call | None) -> Call:
+    def _following(self, call: RecordedCall | None) -> RecordedCall:
         calls = self._calls()
         later = calls[calls.index(call) + 1 :] if call else calls
         return next((each for each in later if each.location), calls[0])
 
-    def _is_exact(self, course: Course) -> bool:
+    def _is_exact(self, course: RerunCourse) -> bool:
         same_end = all(course.end.get(key) == value for key, value in self.script.end.items())
         pairs = zip(course.marks, self.script.marks, strict=True)
         return same_end and not any(gap for pair in pairs for gap in _gaps(*pair).values())
 
-    def _judge(self, courses: list[Course]) -> Verdict:
+    def _judge(self, courses: list[RerunCourse]) -> ReplayVerdict:
         first = courses[0]
         suspect = agreed(self._first_pass(first))
         rows = [self._at_mark(index, courses) for index in range(len(self.script.marks))]
@@ -124,7 +128,7 @@ class Rerun:
         if start is not None and (not any(noises) or _is_large(rows[start])):
             return self._astray(first, start)
         if start is not None or noises[0] > TOO_NOISY:
-            return Verdict(
+            return ReplayVerdict(
                 "unknown",
                 "Two replays from one state differ, as under nondeterministic kernels, and by too "
                 "much to compare them with the script. Try "
@@ -133,25 +137,27 @@ class Rerun:
         if any(gathered(not any(noises) and not any(gap for row in rows for gap, *_ in row))):
             return self._astray(first, len(rows) - 1)  # in values that were not sampled
         count = len(self.updates)
-        return Verdict("yes", f"Replayed, {count} updates gave the script's state up to rounding.")
+        return ReplayVerdict(
+            "yes", f"Replayed, {count} updates gave the script's state up to rounding."
+        )
 
-    def _first_pass(self, course: Course) -> Verdict:
+    def _first_pass(self, course: RerunCourse) -> ReplayVerdict:
         """Before the first step the state is the script's own, and rounding has not grown."""
         for call, gap in course.gaps[: course.in_first_update]:
             assert call.sample is not None
             dtypes = [call.sample.dtype, *(dtype for _, dtype in call.autocast)]
             steps = [torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point]
             if steps and gap > max(ROUNDING, 4 * max(steps)):
-                return Verdict(
+                return ReplayVerdict(
                     "no",
                     f"From the same state and data, {call.line} gave another result in the replay. "
                     "It reads something that is in no snapshot, such as a list, a global variable "
                     "or an unseeded generator; keep that in a buffer of the module.",
                     call.line,
                 )
-        return Verdict("yes")
+        return ReplayVerdict("yes")
 
-    def _at_mark(self, index: int, courses: list[Course]) -> list[tuple[float, float, float]]:
+    def _at_mark(self, index: int, courses: list[RerunCourse]) -> list[tuple[float, float, float]]:
         """By carrier: the gap, its limit and the noise, as parts of the script's own change."""
         script = self.script.marks[index]
         marks = [course.marks[index] for course in courses]
@@ -174,7 +180,7 @@ class Rerun:
             rows.append((gap, max(TIMES_THE_NOISE[carrier] * noise, ROUNDING), noise))
         return rows
 
-    def _astray(self, course: Course, index: int) -> Verdict:
+    def _astray(self, course: RerunCourse, index: int) -> ReplayVerdict:
         gaps = _gaps(course.marks[index], self.script.marks[index])
         differing = [key for key, value in self.script.end.items() if course.end.get(key) != value]
         worst = max(gaps, key=gaps.__getitem__) if any(gaps.values()) else [*differing, *gaps][0]
@@ -184,7 +190,7 @@ class Rerun:
         astray = (call for call, gap in course.gaps if gap > ROUNDING and id(call) in earlier)
         call = next(astray, None) or [call for call in before if call.kind == "step"][-1]
         update = next(t.update for t in self.replay.tapes if call in (*t.calls, *t.tail))
-        return Verdict(
+        return ReplayVerdict(
             "no",
             f"The replay leaves the script's course at {call.line}, in update {update}, and "
             f"{worst.path} differs. Near that line the script changes its state in a way that no "

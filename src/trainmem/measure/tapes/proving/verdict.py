@@ -7,15 +7,15 @@ from trainmem.state.ranks import gathered
 Faithful = Literal["no", "unknown", "yes"]
 
 
-class Verdict(NamedTuple):
+class ReplayVerdict(NamedTuple):
     faithful: Faithful
     reason: str = ""
     line: str | None = None  # at fault
 
 
-YES = Verdict("yes")
+YES = ReplayVerdict("yes")
 
 
-def agreed(verdict: Verdict) -> Verdict:
+def agreed(verdict: ReplayVerdict) -> ReplayVerdict:
     """The worst of all ranks', so that they go on alike."""
     return min(gathered(verdict), key=lambda each: ("no", "unknown", "yes").index(each.faithful))

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from trainmem.measure.tapes.calls import Call, Steady
+from trainmem.measure.tapes.calls import RecordedCall, Steady
 from trainmem.measure.tapes.recording.attributes import ABSENT, assign
 from trainmem.measure.tapes.recording.rates import Fields
-from trainmem.measure.tapes.recording.recorder import Recorder, Segment
+from trainmem.measure.tapes.recording.recorder import Segment, TapeRecorder
 from trainmem.measure.tapes.recording.slots import STATE
 from trainmem.state.values import leaves, map_leaves
 
@@ -23,15 +23,17 @@ class Tape:
     """One update. Its `tail` follows the step and uses no data, as an average's update does."""
 
     update: int
-    calls: list[Call] = field(default_factory=list)
-    tail: list[Call] = field(default_factory=list)
+    calls: list[RecordedCall] = field(default_factory=list)
+    tail: list[RecordedCall] = field(default_factory=list)
     rates: dict[int, Fields] = field(default_factory=dict)
     skipped: bool = False
 
 
 def ancestors(
-    calls: Sequence[Call], groups: Mapping[int, int], is_wanted: Callable[[Call], bool]
-) -> list[Call]:
+    calls: Sequence[RecordedCall],
+    groups: Mapping[int, int],
+    is_wanted: Callable[[RecordedCall], bool],
+) -> list[RecordedCall]:
     """The wanted calls, and those whose results they need, in order."""
     kept, slots, aliased = [], set[int | None](), set[int]()
     for call in reversed(calls):
@@ -43,7 +45,7 @@ def ancestors(
     return kept[::-1]
 
 
-def cut(recorder: Recorder) -> tuple[list[Call], list[Tape]]:
+def cut(recorder: TapeRecorder) -> tuple[list[RecordedCall], list[Tape]]:
     """The calls that end the update before the first tape, and the tapes."""
     segments = [segment for segment in recorder.segments if segment.update is not None]
     groups = recorder.slots.groups
@@ -56,7 +58,7 @@ def cut(recorder: Recorder) -> tuple[list[Call], list[Tape]]:
             tape.calls += [*_settings(recorder, segment, call), call] if id(call) in kept else []
         tape.rates = segment.rates | tape.rates
         tape.skipped |= segment.skipped
-    opening: list[Call] = []
+    opening: list[RecordedCall] = []
     earlier = opening
     for tape in tapes.values():
         start = _start_of_pass(tape.calls, groups)
@@ -67,17 +69,17 @@ def cut(recorder: Recorder) -> tuple[list[Call], list[Tape]]:
     return opening, list(tapes.values())
 
 
-def _acts(call: Call) -> bool:
+def _acts(call: RecordedCall) -> bool:
     return STATE in call.writes or call.kind not in ("data", "op", "module")
 
 
-def _settings(recorder: Recorder, segment: Segment, call: Call) -> list[Call]:
+def _settings(recorder: TapeRecorder, segment: Segment, call: RecordedCall) -> list[RecordedCall]:
     """Each call sets all that the script ever sets, so that tapes can come in any order."""
     if id(call) not in segment.settings:
         return []
     values, attributes = segment.settings[id(call)], recorder.attributes
     return [
-        Call(
+        RecordedCall(
             "setting",
             str(place[1]),
             partial(assign, attributes.holder(place), place[1]),
@@ -89,7 +91,7 @@ def _settings(recorder: Recorder, segment: Segment, call: Call) -> list[Call]:
     ]
 
 
-def _start_of_pass(calls: list[Call], groups: Mapping[int, int]) -> int:
+def _start_of_pass(calls: list[RecordedCall], groups: Mapping[int, int]) -> int:
     """An evaluation may have ended the last update early, before its `zero_grad` or its average."""
     training = set(map(id, ancestors(calls, groups, _trains)))
     start = next((index for index, call in enumerate(calls) if id(call) in training), 0)
@@ -101,7 +103,7 @@ def _start_of_pass(calls: list[Call], groups: Mapping[int, int]) -> int:
     return start
 
 
-def _trains(call: Call) -> bool:
+def _trains(call: RecordedCall) -> bool:
     return call.kind in ("backward", "step") or call.in_closure
 
 
@@ -120,13 +122,15 @@ def _split_off_tail(tape: Tape) -> None:
     tape.calls, tape.tail = head, rest
 
 
-def _results(calls: Iterable[Call]) -> set[int]:
+def _results(calls: Iterable[RecordedCall]) -> set[int]:
     return {slot for call in calls for slot in call.results if slot is not None}
 
 
-def handed_over(opening: list[Call], tapes: Sequence[Tape]) -> tuple[Call, Call] | None:
+def handed_over(
+    opening: list[RecordedCall], tapes: Sequence[Tape]
+) -> tuple[RecordedCall, RecordedCall] | None:
     """A call that made a tensor, and the one in a later update that uses it."""
-    makers: dict[int | None, Call] = {}
+    makers: dict[int | None, RecordedCall] = {}
     for calls in (opening, *([*tape.calls, *tape.tail] for tape in tapes)):
         for call in calls:
             if earlier := next((makers[slot] for slot in call.reads if slot in makers), None):
@@ -135,9 +139,9 @@ def handed_over(opening: list[Call], tapes: Sequence[Tape]) -> tuple[Call, Call]
     return None
 
 
-def make_steady(tapes: Sequence[Tape]) -> list[Call]:
+def make_steady(tapes: Sequence[Tape]) -> list[RecordedCall]:
     """Let numbers that rise or fall with the updates, as a loss's warm-up does, go by position."""
-    alike: dict[tuple[Any, ...], list[Call]] = defaultdict(list)
+    alike: dict[tuple[Any, ...], list[RecordedCall]] = defaultdict(list)
     for tape in tapes:
         seen: Counter[tuple[Any, ...]] = Counter()
         for call in tape.calls:
@@ -165,6 +169,6 @@ def _is_steady(values: Sequence[Any]) -> bool:
     return bool((changes >= 0).all() or (changes <= 0).all())
 
 
-def _replace_leaves(call: Call, replacements: Mapping[int, Any]) -> None:
+def _replace_leaves(call: RecordedCall, replacements: Mapping[int, Any]) -> None:
     new = (replacements.get(at, leaf) for at, leaf in enumerate(list(leaves(call.arguments))))
     call.arguments = map_leaves(lambda _: next(new), call.arguments)

@@ -8,13 +8,13 @@ from torch import nn
 
 from trainmem.measure.tapes.calls import Kind
 from trainmem.measure.tapes.recording.operations import COLLECTIVES
-from trainmem.measure.tapes.recording.recorder import Recorder
+from trainmem.measure.tapes.recording.recorder import TapeRecorder
 from trainmem.observe.compat import pytorch
 from trainmem.observe.patches import Patches
 from trainmem.state.optimizers import nested
 
 
-def hook_torch(recorder: Recorder, patches: Patches) -> None:
+def hook_torch(recorder: TapeRecorder, patches: Patches) -> None:
     def clip(original: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
         listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
         return recorder.call("effect", "clip", original, (listed, *args), kwargs)
@@ -42,7 +42,7 @@ def _subclasses(kind: Any) -> set[type]:
     return {each for direct in kind.__subclasses__() for each in (direct, *_subclasses(direct))}
 
 
-def _hook_function(recorder: Recorder, patches: Patches, kind: Any) -> None:
+def _hook_function(recorder: TapeRecorder, patches: Patches, kind: Any) -> None:
     """By its `forward`, since a script may have bound `apply` to a name of its own long ago."""
     if "forward" not in vars(kind):
         return
@@ -72,7 +72,7 @@ def _hook_function(recorder: Recorder, patches: Patches, kind: Any) -> None:
 
 
 def hook_objects(
-    recorder: Recorder,
+    recorder: TapeRecorder,
     patches: Patches,
     optimizers: list[Any],
     scalers: list[Any],
@@ -90,14 +90,16 @@ def hook_objects(
             _whole(recorder, patches, live, name, "effect")
 
 
-def _whole(recorder: Recorder, patches: Patches, owner: Any, name: str, kind: Kind) -> None:
+def _whole(recorder: TapeRecorder, patches: Patches, owner: Any, name: str, kind: Kind) -> None:
     def hook(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         return recorder.call(kind, name, original, args, kwargs)
 
     patches.around(owner, name, hook)
 
 
-def _collective(recorder: Recorder, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _collective(
+    recorder: TapeRecorder, name: str, original: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     if not (recorder.sees and kwargs.get("async_op")):
         return recorder.call("op", name, original, args, kwargs)
 

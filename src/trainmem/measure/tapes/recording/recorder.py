@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from trainmem.measure.tapes.calls import Call, Closure, Kind
+from trainmem.measure.tapes.calls import Closure, Kind, RecordedCall
 from trainmem.measure.tapes.containers import held_tensors, sample_of
 from trainmem.measure.tapes.recording import operations
 from trainmem.measure.tapes.recording.attributes import Attributes, Place, assign
@@ -43,14 +43,14 @@ class Escape(NamedTuple):
 class Segment:
     """The calls from one boundary to the next. A boundary is the first pass after a step."""
 
-    calls: list[Call] = field(default_factory=list)
+    calls: list[RecordedCall] = field(default_factory=list)
     settings: dict[int, dict[Place, Any]] = field(default_factory=dict)  # by a call's id
     rates: dict[int, Fields] = field(default_factory=dict)  # by optimizer, as it stepped
     update: int | None = None  # that its steps belong to
     skipped: bool = False  # by a scaler
 
 
-class Recorder(TorchFunctionMode):
+class TapeRecorder(TorchFunctionMode):
     """`at_boundary` is called where training goes on after a step."""
 
     def __init__(self, at_boundary: Callable[[Kind], None]) -> None:
@@ -77,7 +77,7 @@ class Recorder(TorchFunctionMode):
 
     def end_segment(self) -> None:
         self._note_attributes(at_settings=False)
-        self.segments[-1].calls.append(Call("mark", "mark"))
+        self.segments[-1].calls.append(RecordedCall("mark", "mark"))
         self.segments.append(Segment())
         self.slots.next_segment()
 
@@ -135,7 +135,7 @@ class Recorder(TorchFunctionMode):
                 self._at_boundary(kind)
             if not self.segments or (kind == "op" and not self._has_live(inputs)):
                 return function(*args, **kwargs)
-            call = Call(kind, name, function, module=module)
+            call = RecordedCall(kind, name, function, module=module)
             return self._record(call, args, kwargs, inputs)
 
     def _has_live(self, inputs: list[Tensor]) -> bool:
@@ -150,7 +150,7 @@ class Recorder(TorchFunctionMode):
             return operations.may_train(name, function, inputs)
         return kind in ("module", "backward")
 
-    def _record(self, call: Call, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
+    def _record(self, call: RecordedCall, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
         segment = self.segments[-1]
         call.location = self._location(frame := _callers_frame())
         if pytorch.is_traced():
@@ -161,7 +161,7 @@ class Recorder(TorchFunctionMode):
         if call.kind in ("module", "backward"):
             self._note_attributes(at_settings=True)
             segment.settings[id(call)] = self.attributes.settings
-        loads: list[Call] = []
+        loads: list[RecordedCall] = []
         closure = _closure_of(args, kwargs) if call.kind == "step" else None
         call.arguments = self.slots.template(
             _swapped(args, kwargs, closure, Closure()), call, loads
@@ -192,7 +192,7 @@ class Recorder(TorchFunctionMode):
             segment.calls.append(call)
         return result
 
-    def _run(self, call: Call, args: Any, kwargs: Any) -> Any:
+    def _run(self, call: RecordedCall, args: Any, kwargs: Any) -> Any:
         call.grad = torch.is_grad_enabled()
         call.autocast = pytorch.autocasts()
         call.in_closure = self._in_closure
@@ -215,7 +215,7 @@ class Recorder(TorchFunctionMode):
         ]
         return result
 
-    def _note_effects(self, call: Call, loads: list[Call]) -> None:
+    def _note_effects(self, call: RecordedCall, loads: list[RecordedCall]) -> None:
         if call.kind == "backward":  # data may get a gradient too, as for an adversarial example
             for each in self.segments[-1].calls:
                 if each.constant and each.constant.requires_grad:
@@ -236,7 +236,7 @@ class Recorder(TorchFunctionMode):
         self.attributes.set_by_script.update(dict.fromkeys(settings))
         for place in rebound:
             holder = self.attributes.holder(place)
-            call = Call("effect", "store", partial(assign, holder, place[1]))
+            call = RecordedCall("effect", "store", partial(assign, holder, place[1]))
             call.location = self._location(_callers_frame())
             call.in_closure = self._in_closure
             calls = self.segments[-1].calls
@@ -260,7 +260,7 @@ class Recorder(TorchFunctionMode):
                     result = closure()
             finally:
                 self.is_hidden, self._in_closure = True, False
-            returning = Call("result", "result", _same)
+            returning = RecordedCall("result", "result", _same)
             returned = result if held_tensors(result) else None  # a number would be a constant
             returning.arguments = self.slots.template(((returned,), {}), returning, calls)
             calls.append(returning)

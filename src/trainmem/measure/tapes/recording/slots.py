@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from trainmem.measure.tapes.calls import Call, Constant, Slot, wrapped
+from trainmem.measure.tapes.calls import Constant, RecordedCall, Slot, wrapped
 from trainmem.measure.tapes.containers import held_tensors
 from trainmem.measure.tapes.recording.attributes import Attributes
 from trainmem.measure.tapes.recording.holdings import Holdings
@@ -41,7 +41,7 @@ class Slots:
         self.groups: dict[int, int] = {}  # by slot; tensors of one group share their memory
         self.segment = 0
         self.strays: set[int] = set()  # slots of data that has a graph, so is no data at all
-        self._evaluated: deque[Call] = deque()
+        self._evaluated: deque[RecordedCall] = deque()
         self._evaluated_bytes = 0
 
     def known(self, tensor: Tensor) -> Known | None:
@@ -64,7 +64,7 @@ class Slots:
         known = self.known(tensor)
         return STATE if known is None or self.is_state(tensor) else self.groups[known.slot]
 
-    def template(self, value: Any, call: Call, loads: list[Call]) -> Any:
+    def template(self, value: Any, call: RecordedCall, loads: list[RecordedCall]) -> Any:
         """`value` with a placeholder for each tensor. `loads` gets the calls that load its data."""
 
         def placeholder(leaf: Any) -> Any:
@@ -78,7 +78,7 @@ class Slots:
 
         return map_leaves(placeholder, value)
 
-    def _placeholder(self, tensor: Tensor, call: Call, loads: list[Call]) -> Any:
+    def _placeholder(self, tensor: Tensor, call: RecordedCall, loads: list[RecordedCall]) -> Any:
         known = self.known(tensor)
         # What is being stored in an attribute is there already.
         held = None if call.name == "store" else self._attributes.held(tensor)
@@ -90,7 +90,9 @@ class Slots:
         call.reads.append(known.slot)
         return Slot(known.slot)
 
-    def _load(self, tensor: Tensor, before: Known | None, call: Call, loads: list[Call]) -> Known:
+    def _load(
+        self, tensor: Tensor, before: Known | None, call: RecordedCall, loads: list[RecordedCall]
+    ) -> Known:
         unchanged = before and before.loaded and before.loaded[1] == _version(tensor)
         constant = before.constant if before and unchanged and not tensor.is_inference() else None
         if constant is None:
@@ -102,7 +104,7 @@ class Slots:
         if tensor.grad_fn is not None:
             self.strays.add(known.slot)
         loads.append(
-            Call(
+            RecordedCall(
                 "data",
                 "data",
                 None,
@@ -125,7 +127,9 @@ class Slots:
         self.groups[known.slot] = known.slot if group is None else group
         return known
 
-    def add_results(self, call: Call, inputs: list[Tensor], results: list[Tensor]) -> list[Known]:
+    def add_results(
+        self, call: RecordedCall, inputs: list[Tensor], results: list[Tensor]
+    ) -> list[Known]:
         groups = {_storage(tensor): self.group(tensor) for tensor in inputs}
         groups.pop(0, None)
         added = []
@@ -139,7 +143,7 @@ class Slots:
             call.results.append(added[-1].slot)
         return added
 
-    def note_evaluated(self, loads: list[Call]) -> None:
+    def note_evaluated(self, loads: list[RecordedCall]) -> None:
         """So that a whole validation set is never kept."""
         self._evaluated += loads
         self._evaluated_bytes += sum(call.constant.value.nbytes for call in loads if call.constant)

@@ -10,7 +10,7 @@ from torch import nn
 from trainmem.learner.learner import Learner
 from trainmem.measure.tapes.recording.holdings import Holdings
 from trainmem.measure.tapes.replaying.predictions import Predictor
-from trainmem.measure.tapes.replaying.replay import Replay
+from trainmem.measure.tapes.replaying.replay import TapeReplay
 from trainmem.state.carriers import Key
 from trainmem.state.inventory import Inventory
 from trainmem.state.optimizers import held_parameters
@@ -18,7 +18,7 @@ from trainmem.state.rng import global_generators
 
 
 class ReplayLearner(Learner):
-    replay: Replay
+    replay: TapeReplay
 
     @property
     def inventory(self) -> Inventory:
@@ -75,7 +75,7 @@ class Parts:
         container._parameters.update((f"parameter {n}", each) for n, each in enumerate(loose))
         return container
 
-    def learner(self, replay: Replay, predictor: Predictor) -> ReplayLearner:
+    def learner(self, replay: TapeReplay, predictor: Predictor) -> ReplayLearner:
         others = dict(self.others)
         average = others.pop(self.averages[0]) if self.averages else None
         calls = [call for tape in replay.tapes for call in (*tape.calls, *tape.tail)]

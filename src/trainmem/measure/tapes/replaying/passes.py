@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainmem.measure.tapes.calls import Call, Player, Program, Slot
+from trainmem.measure.tapes.calls import Player, Program, RecordedCall, Slot
 from trainmem.measure.tapes.containers import held_tensors
 from trainmem.measure.tapes.recording.cutting import Tape, ancestors
 from trainmem.observe.places import Location
@@ -21,7 +21,7 @@ _CLASS_LOSSES = ("cross_entropy", "nll_loss", "log_softmax", "binary_cross_entro
 
 
 @dataclass(frozen=True)
-class Source:
+class PredictionSource:
     """Where the predictions come from, in every pass of one kind."""
 
     name: str  # of the call
@@ -33,15 +33,15 @@ class Source:
 
 
 @dataclass(eq=False)
-class Pass:
+class RecordedPass:
     """All that one backward call needs."""
 
-    calls: list[Call]
+    calls: list[RecordedCall]
     losses: list[int]  # slots
     count: int  # of such passes in its update
 
     @cached_property
-    def data(self) -> list[Call]:
+    def data(self) -> list[RecordedCall]:
         return [call for call in self.calls if call.constant]
 
     @property
@@ -59,7 +59,10 @@ class Pass:
     def _program(self) -> Program:
         returned: Any = (tuple(map(Slot, self.losses)), {})
         return Program(
-            [*self.calls, Call("result", "loss", _sum, returned, reads=self.losses, grad=True)]
+            [
+                *self.calls,
+                RecordedCall("result", "loss", _sum, returned, reads=self.losses, grad=True),
+            ]
         )
 
     def loss(self, player: Player) -> Tensor:
@@ -69,13 +72,13 @@ class Pass:
             loss = player.play(self._program) * self.count
         return loss if wanted else loss.detach()
 
-    def call_of(self, source: Source) -> Call:
+    def call_of(self, source: PredictionSource) -> RecordedCall:
         alike = [
             call for call in self.calls if (call.name, call.line) == (source.name, source.line)
         ]
         return alike[-1] if alike else self._program.calls[-1]
 
-    def outputs(self, player: Player, source: Source) -> Tensor:
+    def outputs(self, player: Player, source: PredictionSource) -> Tensor:
         """Of shape (..., classes), or (..., values)."""
         call, calls = self.call_of(source), self._program.calls
         inner: list[Any] = []
@@ -94,11 +97,11 @@ class Pass:
             return outputs.movedim(1, -1)
         return outputs.reshape(-1, 1) if outputs.ndim < 2 else outputs
 
-    def used_results(self, call: Call) -> list[int]:
+    def used_results(self, call: RecordedCall) -> list[int]:
         read = {slot for later in self.calls for slot in later.reads}
         return [index for index, slot in enumerate(call.results) if slot in read]
 
-    def mask(self, source: Source, data: Mapping[int, Tensor]) -> Tensor | None:
+    def mask(self, source: PredictionSource, data: Mapping[int, Tensor]) -> Tensor | None:
         """What the module was told is padding."""
         for part in (*self.call_of(source).arguments[0], self.call_of(source).arguments[1]):
             given = part.get("attention_mask") if isinstance(part, Mapping) else None
@@ -106,7 +109,7 @@ class Pass:
                 return data.get(given.number)
         return None
 
-    def labels(self, source: Source) -> Tensor | None:
+    def labels(self, source: PredictionSource) -> Tensor | None:
         known = source.labels is not None and source.labels < len(self.data)
         constant = self.data[source.labels or 0].constant if known else None
         return constant.value if constant and constant.value.dtype is torch.int64 else None
@@ -118,7 +121,7 @@ def _sum(*losses: Tensor) -> Tensor:
     ).sum()
 
 
-def _backward_calls(tape: Tape) -> list[tuple[Call, Site]]:
+def _backward_calls(tape: Tape) -> list[tuple[RecordedCall, Site]]:
     """One helper may call `backward` for several losses, so the line of the loss counts too."""
     lines: dict[int | None, Location | None] = {}
     found = []
@@ -137,13 +140,15 @@ def loss_site(tapes: Sequence[Tape]) -> Site:
     return (common or [site for some in sites for site in some] or [(None, None)])[-1]
 
 
-def passes_of(tape: Tape, groups: Mapping[int, int], site: Site) -> list[Pass]:
+def passes_of(tape: Tape, groups: Mapping[int, int], site: Site) -> list[RecordedPass]:
     every = _backward_calls(tape)
     backwards = [call for call, where in every if where == site] or [every[-1][0]]
     return [_pass(tape, backward, groups, len(backwards)) for backward in backwards]
 
 
-def _pass(tape: Tape, backward: Call, groups: Mapping[int, int], count: int) -> Pass:
+def _pass(
+    tape: Tape, backward: RecordedCall, groups: Mapping[int, int], count: int
+) -> RecordedPass:
     earlier = tape.calls[: tape.calls.index(backward)]
     scaled = {
         call.results[0]: call.reads[0] for call in earlier if call.name == "scale" and call.reads
@@ -158,7 +163,7 @@ def _pass(tape: Tape, backward: Call, groups: Mapping[int, int], count: int) -> 
             following = call
         elif id(following) in kept:
             kept.add(id(call))
-    return Pass([call for call in earlier if id(call) in kept], losses, count)
+    return RecordedPass([call for call in earlier if id(call) in kept], losses, count)
 
 
 def _chosen(result: Any, used: Collection[int] = ()) -> Tensor | None:
@@ -172,7 +177,7 @@ def _chosen(result: Any, used: Collection[int] = ()) -> Tensor | None:
     return next((each for each in ranked if each.ndim > 1 and each.is_floating_point()), None)
 
 
-def find_source(passes: Sequence[Pass], trained: Collection[int]) -> Source:
+def find_source(passes: Sequence[RecordedPass], trained: Collection[int]) -> PredictionSource:
     source = _find_source(passes[0], trained)
     # Every rank makes as many passes, whatever shapes it has.
     if any(gathered(len({each.shapes for each in passes}) > 1)):
@@ -181,10 +186,10 @@ def find_source(passes: Sequence[Pass], trained: Collection[int]) -> Source:
     return source
 
 
-def _find_source(first: Pass, trained: Collection[int]) -> Source:
+def _find_source(first: RecordedPass, trained: Collection[int]) -> PredictionSource:
     """The last call on the way to the loss that applies trained weights to data."""
-    shapes: dict[Call, torch.Size] = {}
-    inner: dict[Call, tuple[nn.Module, torch.Size]] = {}
+    shapes: dict[RecordedCall, torch.Size] = {}
+    inner: dict[RecordedCall, tuple[nn.Module, torch.Size]] = {}
     latest: list[tuple[nn.Module, torch.Size]] = []
     of_classes: list[torch.Size] = []
     player = Player(evaluating=True)
@@ -193,7 +198,7 @@ def _find_source(first: Pass, trained: Collection[int]) -> Source:
         if (outputs := _chosen(result)) is not None and next(module.parameters(), None) is not None:
             latest[:] = [(module, outputs.shape)]
 
-    def after_call(call: Call, result: Any) -> None:
+    def after_call(call: RecordedCall, result: Any) -> None:
         if (outputs := _chosen(result, first.used_results(call))) is not None:
             shapes[call] = outputs.shape
         elif latest:
@@ -210,10 +215,12 @@ def _find_source(first: Pass, trained: Collection[int]) -> Source:
             return _source(first, call, None, shapes[call], of_classes)
     for call, (module, shape) in reversed(inner.items()):
         return _source(first, call, module, shape, of_classes)
-    return Source("loss", first.calls[-1].line)
+    return PredictionSource("loss", first.calls[-1].line)
 
 
-def _applying_weights(first: Pass, trained: Collection[int], classifies: bool) -> Iterator[Call]:
+def _applying_weights(
+    first: RecordedPass, trained: Collection[int], classifies: bool
+) -> Iterator[RecordedCall]:
     from_data: set[int | None] = set()
     for call in first.calls:
         if call.kind in ("data", "module") or from_data.intersection(call.reads):
@@ -230,12 +237,12 @@ def _applying_weights(first: Pass, trained: Collection[int], classifies: bool) -
 
 
 def _source(
-    first: Pass,
-    call: Call,
+    first: RecordedPass,
+    call: RecordedCall,
     inner: nn.Module | None,
     shape: torch.Size,
     of_classes: list[torch.Size],
-) -> Source:
+) -> PredictionSource:
     data = [each.constant.value for each in first.data if each.constant]
     whole = {index: value.shape for index, value in enumerate(data) if value.dtype is torch.int64}
     by_pixel = (shape[0], *shape[2:])
@@ -247,4 +254,4 @@ def _source(
         i for i in fitting if isinstance(named, Slot) and first.data[i].results[0] == named.number
     ]
     labels = (given or fitting)[-1] if fitting else None
-    return Source(call.name, call.line, inner, channels_first, labels=labels)
+    return PredictionSource(call.name, call.line, inner, channels_first, labels=labels)

@@ -12,8 +12,8 @@ from torch.nn import functional
 from trainmem.learner.batches import IGNORED_LABEL
 from trainmem.learner.scoring import evaluating
 from trainmem.measure.tapes.calls import Player
-from trainmem.measure.tapes.replaying.passes import Pass, Source
-from trainmem.measure.tapes.replaying.replay import Replay, Update
+from trainmem.measure.tapes.replaying.passes import PredictionSource, RecordedPass
+from trainmem.measure.tapes.replaying.replay import RecordedUpdate, TapeReplay
 from trainmem.observe.compat.fsdp import reshard
 from trainmem.state.ranks import gathered, rank_and_count
 
@@ -22,10 +22,10 @@ MOST_GATHERED = 2**24  # outputs of one probe batch; the ranks beyond that only 
 
 @dataclass
 class Predictor:
-    replay: Replay
+    replay: TapeReplay
     roots: Sequence[nn.Module]
     frozen: Sequence[nn.Module]  # that the Learner does not hold, and so does not put in eval mode
-    source: Source
+    source: PredictionSource
     ranks: int = 1  # whose batches are in the probe
 
     @contextmanager
@@ -38,18 +38,18 @@ class Predictor:
             for root in self.roots:
                 reshard(root)
 
-    def _players(self, batch: Update) -> Iterator[tuple[Pass, Player]]:
+    def _players(self, batch: RecordedUpdate) -> Iterator[tuple[RecordedPass, Player]]:
         self.replay.check(batch)
         # At position 0, or a loss's weight would differ from step to step.
         return ((each, Player(0, batch.by_slot(), evaluating=True)) for each in batch.passes)
 
-    def loss(self, model: Any, batch: Update) -> Tensor:
+    def loss(self, model: Any, batch: RecordedUpdate) -> Tensor:
         with self.reading():
             loss = torch.stack([each.loss(player) for each, player in self._players(batch)]).mean()
         of_ranks = self.of_ranks(loss)
         return loss if of_ranks[0] is loss else torch.stack(of_ranks).mean()
 
-    def predict(self, model: Any, batch: Update) -> Tensor | tuple[Tensor, Tensor]:
+    def predict(self, model: Any, batch: RecordedUpdate) -> Tensor | tuple[Tensor, Tensor]:
         outputs, masks = [], []
         with self.reading():
             for each, player in self._players(batch):
@@ -61,7 +61,7 @@ class Predictor:
         whole = _joined(self.of_ranks(_joined(outputs, 0, classes=1)), 0, classes=1)
         return whole, _joined(self.of_ranks(_joined(masks, False)), False)
 
-    def labels(self, passes: Sequence[Pass], *, of_all_ranks: bool) -> Tensor | None:
+    def labels(self, passes: Sequence[RecordedPass], *, of_all_ranks: bool) -> Tensor | None:
         """The measurement checks that they give the loss, before it uses them."""
         found = [each.labels(self.source) for each in passes]
         if of_all_ranks:

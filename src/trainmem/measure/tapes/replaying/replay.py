@@ -9,20 +9,22 @@ import torch
 from torch import Tensor
 
 from trainmem.errors import InputError
-from trainmem.measure.tapes.calls import Call, Player, Program
+from trainmem.measure.tapes.calls import Player, Program, RecordedCall
 from trainmem.measure.tapes.recording.cutting import Tape
 
 
-class Update(dict[str, Any]):
+class RecordedUpdate(dict[str, Any]):
     """A recorded update, which serves as a batch. Its entries are its data."""
 
     tape: Tape
     slots: list[int]  # of each tensor in self["data"]
     passes: Sequence[Any] = ()  # that a probe reads
-    as_rows: Callable[["Update"], "Update"] | None = None  # if rows can move between updates
+    as_rows: Callable[["RecordedUpdate"], "RecordedUpdate"] | None = (
+        None  # if rows can move between updates
+    )
 
     @classmethod
-    def of(cls, tape: Tape, calls: Sequence[Call]) -> "Update":
+    def of(cls, tape: Tape, calls: Sequence[RecordedCall]) -> "RecordedUpdate":
         data = {call.results[0]: call.constant.value for call in calls if call.constant}
         # With a tensor that has no rows, no measurement cuts it: a tape holds its own shapes.
         update = cls(data=list(data.values()), update=torch.tensor(tape.update))
@@ -44,7 +46,7 @@ class Position:
     updates: int = 0
 
 
-class Replay:
+class TapeReplay:
     def __init__(self, tapes: Sequence[Tape], obstacle: str = "") -> None:
         self.tapes = tapes
         self.obstacle = obstacle  # why these tapes cannot be played at all
@@ -58,7 +60,7 @@ class Replay:
     def check(self, batch: Any) -> None:
         if self.obstacle:
             raise InputError(f"These updates cannot be replayed. {self.obstacle}")
-        if not (isinstance(batch, Update) and batch.tape in self._programs):
+        if not (isinstance(batch, RecordedUpdate) and batch.tape in self._programs):
             raise InputError(
                 "This Learner replays recorded updates, so its batches must come from the "
                 f"`updates` or the `probe` of the same capture, not be a {type(batch).__name__}."
@@ -67,10 +69,10 @@ class Replay:
     def step(
         self,
         model: Any,
-        batch: Update,
+        batch: RecordedUpdate,
         *,
         own_rng: bool = False,
-        after: Callable[[Call, Any], None] | None = None,
+        after: Callable[[RecordedCall, Any], None] | None = None,
     ) -> None:
         self.check(batch)
         position = self.position.updates

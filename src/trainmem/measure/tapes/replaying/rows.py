@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from trainmem.measure.tapes.calls import plain_arguments
-from trainmem.measure.tapes.replaying.replay import Update
+from trainmem.measure.tapes.replaying.replay import RecordedUpdate
 from trainmem.state.checksums import checksum
 from trainmem.state.compare import identical
 from trainmem.state.ranks import gathered
 
 
-class Rows(Update):
+class UpdateRows(RecordedUpdate):
     """Its entries are the columns of an update's data, each with the rows of all passes."""
 
     columns: dict[str, list[int]]  # each entry's slots, pass by pass
@@ -28,7 +28,9 @@ class Rows(Update):
         }
 
 
-def allow_dealing(updates: Sequence[Update], loss: Callable[[Update], float]) -> None:
+def allow_dealing(
+    updates: Sequence[RecordedUpdate], loss: Callable[[RecordedUpdate], float]
+) -> None:
     """Set `as_rows` if the updates differ only in rows, whose order does not change the loss."""
     columns = _columns(updates)
     if not all(gathered(bool(columns))):
@@ -44,7 +46,7 @@ def allow_dealing(updates: Sequence[Update], loss: Callable[[Update], float]) ->
             update.as_rows = as_rows
 
 
-def _columns(updates: Sequence[Update]) -> list[list[int]]:
+def _columns(updates: Sequence[RecordedUpdate]) -> list[list[int]]:
     """The places in an update's data that vary, as one list for each column."""
     if len({_form(update) for update in updates}) > 1:
         return []
@@ -68,16 +70,16 @@ def _columns(updates: Sequence[Update]) -> list[list[int]]:
     )
 
 
-def _form(update: Update) -> str:
+def _form(update: RecordedUpdate) -> str:
     calls = [
         (call.name, plain_arguments(call)) for call in update.tape.calls if call.kind != "setting"
     ]
     return checksum([calls, [list(value.shape) for value in update["data"]]])
 
 
-def _as_rows(columns: list[list[int]], update: Update) -> Update:
+def _as_rows(columns: list[list[int]], update: RecordedUpdate) -> RecordedUpdate:
     labels = update.get("labels")
-    rows = Rows()
+    rows = UpdateRows()
     vars(rows).update(vars(update), columns={})
     for number, places in enumerate(columns):
         column = torch.cat([update["data"][place] for place in places])
