@@ -69,7 +69,7 @@ def test_an_overflow_is_noticed():
     for factor in (1.0, torch.inf):
         scaler.scale(weight.sum() * factor).backward()
         scaler.step(optimizer)
-        assert pytorch.found_overflow(scaler, optimizer) == (factor == torch.inf)
+        assert any(pytorch.overflow_flags(scaler, optimizer)) == (factor == torch.inf)
         scaler.update()
 
 

@@ -75,7 +75,7 @@ def test_watch_and_report(tmp_path):
         assert planted.trainmem(*watch, *planted.script("job", *flags)).returncode == 0
     (resume,) = json.loads(planted.trainmem("report", "out/record", "--json").stdout)["resumes"]
     assert [loss["carrier"] for loss in resume["lost"]] == ["rng"]
-    assert "calls['spelled']" in str(resume)
+    assert "calls[<text-" in str(resume)
     assert planted.leaks() == []
 
 
@@ -102,13 +102,17 @@ def test_measure(tmp_path):
 
 
 def test_a_job_whose_record_has_its_keys_unmasked_goes_on(tmp_path):
-    """The record is of format 1. Its second start lost the generator."""
+    """The record is of format 1. Its second start lost the generator.
+
+    That format has nothing by which a generator of the script's own could be seen to have come
+    back, where the job ended at its save.
+    """
     planted = Planted(tmp_path, seed=1)
     shutil.copytree(HERE / "job-1", tmp_path, dirs_exist_ok=True)
     assert planted.environment["ACCOUNT"] in (tmp_path / "record/resumes/2.json").read_text()
     for flags in (("--resume", "--complete"), ("--resume",)):
         planted.trainmem("watch", "--record", "record", "--", *planted.script("job", *flags))
     resumes = json.loads(planted.trainmem("report", "record", "--json").stdout)["resumes"]
-    assert [resume["restored"] for resume in resumes] == ["no", "yes", "no"]
+    assert [resume["restored"] for resume in resumes] == ["no", "unknown", "no"]
     assert resumes[0]["lost"] == resumes[2]["lost"]
     assert MARK not in planted.printed

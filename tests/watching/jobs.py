@@ -108,7 +108,7 @@ def watched(folder):
     try:
         yield watch
     finally:
-        watch.observer.detach()
+        watch.detach()
 
 
 def apart(function, *args, **kwargs):
@@ -129,7 +129,10 @@ def run(folder, *words, **options):
 
 if __name__ == "__main__":
     folder, words = Path(sys.argv[1]), sys.argv[2:]
-    options = {"resume": 4} if "resume" in words else {}
+    options = {}
+    if "resume" in words:  # as a constant that training reads, the word would be a suspect
+        words.remove("resume")
+        options["resume"] = 4
     if "line" in words:
         import trainmem
 
@@ -141,4 +144,4 @@ if __name__ == "__main__":
         if os.environ["RANK"] == "0" and "elsewhere" in words:
             words = []
     train(folder, *words, **options)
-    sys.exit(7 if "fail" in words else 0)
+    sys.exit(int(os.environ.get("STATUS", 0)))

@@ -15,10 +15,10 @@ pytestmark = pytest.mark.slow
 JOB = Path(__file__).with_name("jobs.py")
 
 
-def watch(folder, *words, strict=False, launcher=(sys.executable,)):
+def watch(folder, *words, strict=False, launcher=(sys.executable,), status=0):
     options = ["--record", folder / "record", *(["--strict"] if strict else [])]
     command = [sys.executable, "-m", "trainmem", "watch", *options, "--", *launcher, JOB, folder]
-    settings = {**os.environ, **dict([OWN_STORE.split("=")])}
+    settings = {**os.environ, **dict([OWN_STORE.split("=")]), "STATUS": str(status)}
     return subprocess.run(
         [*map(str, command), *words], capture_output=True, text=True, env=settings
     )
@@ -29,7 +29,7 @@ def test_a_job_is_killed_at_its_save_and_a_strict_resume_ends_before_the_next(tm
     ended = watch(tmp_path, "resume", "schedule", strict=True)
     assert ended.returncode == 4 and "Lost: schedule, in schedule" in ended.stderr
     assert not (tmp_path / "8.pt").exists()
-    passed = watch(tmp_path, "resume", "fail", strict=True)
+    passed = watch(tmp_path, "resume", strict=True, status=7)
     assert passed.returncode == 7 and "all state came back" in passed.stderr
 
 

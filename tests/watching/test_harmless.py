@@ -1,7 +1,6 @@
 """The job comes first: watching changes nothing, and no error of ours reaches it."""
 
 import gc
-import inspect
 import shutil
 import sys
 import tracemalloc
@@ -12,8 +11,9 @@ import torch
 from torch._dynamo.testing import CompileCounter
 from watching.jobs import apart, run, train, watched
 
+from trainmem.observe.tracking.save_calls import SaveCalls
 from trainmem.observe.tracking.updates import UpdateTracker
-from trainmem.watching import comparing, hooks, job, rows, saves, store, views
+from trainmem.watching import batches, job, loaders, resumes, rows, saves, store, survey, telling
 
 
 def same(first, second):
@@ -26,25 +26,19 @@ def two_starts(folder, start, *words):
     return start(folder, *words, resume=4, until=9)
 
 
-def methods(kind):
-    return [(kind, name) for name, value in vars(kind).items() if inspect.isfunction(value)]
-
-
 HOOKS = [
-    *(
-        pair
-        for pair in methods(job.Watch)
-        if pair[1].startswith(("on_", "before_")) and pair[1] != "on_error"
-    ),
-    *((job.Watch, name) for name in ("_view_at_pass", "_tell", "_begin")),
+    *((job.Watch, name) for name in ("before_backward", "on_step", "before_save", "after_save")),
+    *((job.Watch, name) for name in ("before_reading", "after_loading", "on_seed")),
     *((UpdateTracker, name) for name in ("_before_backward", "close", "_start")),
-    (hooks.Hooks, "_keep_iterator"),
-    (hooks, "_name"),
-    (rows.Sampler, "read"),
-    (saves.Saves, "keep_pass"),
-    (store.Store, "_write"),
-    (views.Viewer, "view"),
-    (comparing._Comparison, "of_this_rank"),
+    (SaveCalls, "_save_of"),
+    (loaders._Epoch, "__init__"),
+    (batches.Batches, "take"),
+    (rows.Sampler, "fill"),
+    (saves.Saves, "keep_update"),
+    (store.RankStore, "keep_moment"),
+    (survey.Survey, "search"),
+    (resumes.Examination, "findings"),
+    (telling.Teller, "tell"),
 ]
 
 
@@ -65,7 +59,7 @@ def test_a_failure_in_any_hook_costs_one_warning(
 
     monkeypatch.setattr(owner, name, fail)
     assert same(two_starts(tmp_path / "job", run, "loader", "background"), unwatched)
-    assert capsys.readouterr().err.count("injected") == 1
+    assert capsys.readouterr().err.count("Watching has stopped") == 1
 
 
 def test_a_vanished_disk_costs_one_warning(tmp_path, capsys):
@@ -78,7 +72,7 @@ def test_a_vanished_disk_costs_one_warning(tmp_path, capsys):
         return model
 
     assert same(run(tmp_path, wrap=vanish), apart(train, tmp_path))
-    assert capsys.readouterr().err.count("trainmem:") == 1
+    assert capsys.readouterr().err.count("Watching has stopped") == 1
 
 
 @pytest.mark.parametrize("compiled", ["model", "whole step"])
@@ -108,7 +102,7 @@ def test_compiled_code_is_compiled_as_often_and_gives_the_same(tmp_path, compile
     watched_weights, watched_counts = apart(watched(tmp_path)(job_with), CompileCounter())
     assert same(weights, watched_weights) and counts == watched_counts
     assert len((tmp_path / "record" / "steps.jsonl").read_text().splitlines()) == 6
-    assert len(list((tmp_path / "record" / "saves").glob("*-pass.json"))) == 2
+    assert len(list((tmp_path / "record" / "saves").glob("*-update.json"))) == 2
 
 
 def test_memory_stays_flat_and_a_state_dict_at_every_update_is_no_save(tmp_path):

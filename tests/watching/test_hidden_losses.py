@@ -200,8 +200,8 @@ def test_only_the_fault_is_named(tmp_path, kind, carrier, until):
 
 def test_a_fixed_copy_of_the_weights_that_has_changed_is_not_called_restored(tmp_path):
     right, faulty = right_and_faulty(tmp_path, Anchored)
-    assert (right["restored"], faulty["restored"]) == ("yes", "unknown")
-    assert "job.anchor" in faulty["not_compared"][0]
+    assert (right["restored"], faulty["restored"]) == ("yes", "no")
+    assert [loss["path"] for loss in faulty["lost"]] == ["job.anchor"]
 
 
 @pytest.mark.parametrize(("kind", "path"), [(Scaled, "job.scale"), (Counting, "job.calls")])
@@ -212,11 +212,10 @@ def test_a_setting_or_a_counter_that_differs_is_listed(tmp_path, kind, path):
 
 def test_a_first_run_is_no_resume_though_its_optimizer_has_state(tmp_path, capsys):
     apart(train, tmp_path, WithStateFromTheStart, range(3))
-    assert not capsys.readouterr().err
+    assert len(capsys.readouterr().err.splitlines()) == 1
     assert not Life(tmp_path / "record").to_dict()["resumes"]
 
 
-def test_torch_func_ends_the_watch_with_a_reason_and_not_the_job(tmp_path, capsys):
-    apart(train, tmp_path, Functional, range(3))
-    assert capsys.readouterr().err.count("torch.func can be audited") == 1
-    assert (tmp_path / "last.pt").exists()
+def test_a_model_under_torch_func_is_watched_too(tmp_path):
+    right, _ = right_and_faulty(tmp_path, Functional)
+    assert right["restored"] == "yes"

@@ -34,7 +34,7 @@ def resumes(folder):
 )
 def test_what_the_load_leaves_out_is_named(tmp_path, capsys, until, word, carriers):
     run(tmp_path, word, until=until)
-    assert not capsys.readouterr().err
+    assert capsys.readouterr().err.startswith("trainmem: Watching net, optimizer, schedule")
     run(tmp_path, word, resume=4)
     assert resumes(tmp_path) == [("no" if carriers else "yes", carriers)]
     said = capsys.readouterr().err
@@ -54,7 +54,7 @@ def test_the_report_has_the_whole_life(tmp_path, capsys):
     run(tmp_path, resume=4, until=6)
     run(tmp_path, until=2)
     said = capsys.readouterr().err
-    assert "A later save, after update 8" in said and "starts over" in said and "total" in said
+    assert "A later save, after update 8" in said and "starts over" in said and "total" not in said
     life = json.loads(studies.trainmem("report", tmp_path / "record", "--json").stdout)
     assert [save["step"] for save in life["saves"]] == [4, 8]
     assert (life["updates"], life["repeated_updates"], life["started_over"]) == (14, 4, [3])

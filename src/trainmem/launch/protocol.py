@@ -14,7 +14,7 @@ from trainmem.observe.discovery.limits import PassedOver
 from trainmem.observe.places import Block, Line, Location, Reach, SavePoint
 
 BOOT = Path(__file__).parent / "boot"  # goes first on the PYTHONPATH of a command
-START_VARIABLE = "TRAINMEM_START"  # "module:function", which the start-up file there calls
+START_VARIABLE = "PYTHON_TRAINMEM_START"  # "module:function", for the start-up file there
 PLAN_VARIABLE = "TRAINMEM_AUDIT_PLAN"
 SERVER_VARIABLE = "TRAINMEM_AUDIT_SERVER"
 ROOT_VARIABLE = "TRAINMEM_AUDIT_PID"  # tells the process that the audit starts from its children

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from trainmem.observe import frameworks
 from trainmem.observe.compat.pytorch import SCHEDULER_NOTES
+from trainmem.observe.discovery.access_paths import AccessPath
 from trainmem.observe.discovery.live import Live
-from trainmem.state.carriers import TABLE, WIRING, Key
+from trainmem.observe.stand_ins import stand_ins
+from trainmem.state.carriers import ORDER, TABLE, WIRING, Key
 from trainmem.state.checksums import checksums, combined
 from trainmem.state.fingerprint import ABSENT, Entry, Fingerprint, Role, Spread
 from trainmem.state.inventory import is_data_source
@@ -18,16 +20,22 @@ from trainmem.state.sharded import distributes, has_sharded_weights
 
 
 def take(
-    live: Live, first: Fingerprint | None = None, averages: Collection[str] = ()
+    live: Live,
+    first: Fingerprint | None = None,
+    averages: Collection[str] = (),
+    carriers: Collection[str] = ORDER,
 ) -> Fingerprint:
     """It holds no tensor, and equal states give equal fingerprints in every process.
 
     A value has moved if `first`, from where training began, lacks it or has another checksum.
     `averages` are the paths of the variables that hold a moving average of the weights.
     """
-    values = live.read()
-    by_key = dict(zip(values, checksums(list(values.values())), strict=True))
-    by_key |= _of_split_variables(live)
+    values = live.read(carriers)
+    if live.scope.is_light:
+        by_key = dict(zip(values, checksums(stand_ins(live, values)), strict=True))
+    else:
+        by_key = dict(zip(values, checksums(list(values.values())), strict=True))
+        by_key |= _of_split_variables(live)
     kinds = _Kinds(live, averages)
     fingerprint = {}
     for key, checksum in by_key.items():
@@ -91,10 +99,22 @@ class _Kinds:
             for access_path in self._live.variables[path].access_paths
             if len(access_path) > 2
         ]
+        if type(value) is int and not self._holders_of_averages.isdisjoint(parents):
+            return "state"  # its count of updates, on which the decay depends
         holders = map(self._live.scope.get, parents)
         if type(value) is not float and any(map(is_data_source, holders)):
             return "position"
         return "plain"
+
+    @cached_property
+    def _holders_of_averages(self) -> set[AccessPath]:
+        """The objects that hold an average, and are not the whole trainer."""
+        entries = self._live.layout.entries
+
+        def holders(paths: Collection[str]) -> set[AccessPath]:
+            return {way[:-1] for e in entries if e.path in paths for way in e.access_paths}
+
+        return holders(self._averages) - holders(self._optimizers) if self._averages else set()
 
     def spread(self, key: Key) -> Spread:
         if key.carrier in self._sharded:

@@ -2,12 +2,13 @@
 
 import multiprocessing.process
 import multiprocessing.queues
+import pickle
 import queue
 import random
 import threading
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ from trainmem.observe.tracking.saves import SaveTracker
 from trainmem.observe.tracking.thread import TrainingThread
 from trainmem.observe.tracking.updates import UpdateTracker
 
-HAND_OFFS = (
+_HAND_OFFS = (
     (threading.Thread, "start"),
     (multiprocessing.process.BaseProcess, "start"),
     (ThreadPoolExecutor, "submit"),
@@ -56,8 +57,8 @@ _GENERATOR_SETTERS = (
 class Observer:
     """Use it in a `with` block, or call `attach` and `detach`. No hook draws a random number.
 
-    Checkpoints are looked for in and below `folder`, if there is one. Without `passes` no
-    module's call is hooked, torch.compile can stay on, and an update is whole only at the next
+    Saves and loads are seen by their calls, and in `folder` also by their files. Without `passes`
+    no module's call is hooked, torch.compile can stay on, and an update is whole only at the next
     backward pass.
     """
 
@@ -69,8 +70,11 @@ class Observer:
         self._passes = passes
         self.patches = Patches() if passes else UncompiledPatches()
         self.thread = TrainingThread(self._on_error)
-        self.updates = UpdateTracker(self.thread, listener, self.report_checkpoints)
+        self.updates = UpdateTracker(
+            self.thread, listener, self.report_checkpoints, describes_steps=passes
+        )
         self.saves = SaveTracker(self.thread, self.updates, listener)
+        self.saves.locating = folder is not None
         self.loads = LoadTracker(self.thread, listener)
 
     def __enter__(self) -> "Observer":
@@ -82,9 +86,10 @@ class Observer:
 
     def attach(self) -> None:
         self._hook_training()
+        self._hook_saves()
+        self._hook_loads()
         if self._folder:
-            self._hook_saves()
-            self._hook_loads()
+            hook_native_writers(self.patches)
             files.subscribe(self.patches, partial(self._on_file, self._folder))
             files.hook_safetensors(self.patches)
 
@@ -124,32 +129,70 @@ class Observer:
         self.patches.around(torch.autograd, "backward", updates.backward)
         self.patches.around(torch.amp.GradScaler, "scale", updates.scale)
         self.patches.around(torch.amp.GradScaler, "step", updates.scaler_step)
+        self.patches.before(torch.optim.Optimizer, "add_param_group", updates.on_param_group)
+        self.patches.before(torch.cuda.CUDAGraph, "capture_begin", updates.graphs.begin)
+        self.patches.around(torch.cuda.CUDAGraph, "replay", updates.replay)
         after = self.patches.uncompiled(lambda optimizer, *_: updates.stepped(optimizer))
         self.patches.add("after Optimizer.step", register_optimizer_step_post_hook(after).remove)
         before = self.patches.uncompiled(updates.before_step)
         self.patches.add("before Optimizer.step", register_optimizer_step_pre_hook(before).remove)
 
     def _hook_saves(self) -> None:
-        background = self.saves.background
-        self.patches.around(torch, "save", background.writing)
-        self.patches.replace(torch.serialization, "save", torch.save)  # so that it can be pickled
-        hook_native_writers(self.patches)
+        patches = self.patches
+        calls = self.saves.calls
+        patches.around(torch, "save", partial(calls.writing, "f"))
+        patches.replace(torch.serialization, "save", torch.save)
+        for library, name in ((pickle, "dump"), (np, "savez"), (np, "savez_compressed")):
+            patches.around(library, name, partial(calls.writing, "file"))
         self._tell(torch.optim.Optimizer, "state_dict", self.saves.on_call, OPTIMIZER_STATE)
-        self._tell(nn.Module, "state_dict", self.saves.on_call, MODULE_STATE)
-        for owner, name in HAND_OFFS:
+        self._hook_module_state()
+        for owner, name in _HAND_OFFS:
             self._tell(owner, name, self.saves.on_call, HAND_OFF)
 
-        def hook_distributed(checkpoint: Any) -> None:
-            self.patches.around(checkpoint, "save", background.writing)
-            self.patches.around(checkpoint, "async_save", background.writing_later)
+        def hook_safetensors(library: Any) -> None:
+            for name in ("save", "save_file"):
+                patches.around(library, name, partial(calls.writing, "filename"))
 
-        self.patches.after_import("torch.distributed.checkpoint", hook_distributed)
+        def hook_distributed(library: Any) -> None:
+            patches.around(library, "save", partial(calls.writing, "checkpoint_id"))
+            patches.around(library, "async_save", partial(calls.writing_later, "checkpoint_id"))
+
+        patches.after_import("safetensors.torch", hook_safetensors)
+        patches.after_import("torch.distributed.checkpoint", hook_distributed)
+
+    def _hook_module_state(self) -> None:
+        """An average may ask for it at every update, and each module asks its children."""
+        original = nn.Module.state_dict
+        self._tell(nn.Module, "state_dict", self.saves.on_call, MODULE_STATE)
+        hooked = nn.Module.state_dict
+
+        @wraps(original)
+        def state_dict(*args: Any, **kwargs: Any) -> Any:
+            if kwargs.get("prefix"):
+                return original(*args, **kwargs)
+            return hooked(*args, **kwargs)
+
+        self.patches.replace(nn.Module, "state_dict", state_dict)
 
     def _hook_loads(self) -> None:
+        patches = self.patches
+        loads = self.loads
+        patches.around(torch, "load", partial(loads.reading, 0, "f"))
+        patches.replace(torch.serialization, "load", torch.load)
         for kind in _LOADABLE:
-            self.patches.before(kind, "load_state_dict", self.loads.on_load)
+            patches.around(kind, "load_state_dict", loads.loading)
         for owner, name, generator in _GENERATOR_SETTERS:
-            self.patches.before(owner, name, partial(self.loads.on_load, generator))
+            patches.around(owner, name, partial(loads.setting, generator))
+        patches.before(torch, "manual_seed", loads.on_seed)
+
+        def hook_safetensors(library: Any) -> None:
+            patches.around(library, "load_file", partial(loads.reading, 0, "filename"))
+
+        def hook_distributed(library: Any) -> None:
+            patches.around(library, "load", partial(loads.reading, 1, "checkpoint_id"))
+
+        patches.after_import("safetensors.torch", hook_safetensors)
+        patches.after_import("torch.distributed.checkpoint", hook_distributed)
 
     def _tell(self, owner: Any, name: str, tracker: Callable[[str], None], call: str) -> None:
         self.patches.before(owner, name, lambda *_, **__: tracker(call))

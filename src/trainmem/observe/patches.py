@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import sys
 from collections.abc import Callable, Collection
+from types import ModuleType
 from typing import Any
 
 
@@ -33,6 +34,10 @@ class Patches:
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return hook(original, *args, **kwargs) if active else original(*args, **kwargs)
+
+        if isinstance(owner, ModuleType):  # pickle looks a function up by these
+            wrapper.__module__ = owner.__name__
+            wrapper.__qualname__ = name
 
         def deactivate() -> None:
             nonlocal active

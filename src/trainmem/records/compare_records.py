@@ -12,7 +12,7 @@ from trainmem.records.result import Diff, Difference
 from trainmem.report.page import Finding
 from trainmem.report.text import ranks_text
 from trainmem.state.carriers import CARRIERS, INPUTS
-from trainmem.state.divergence import carrier_of
+from trainmem.state.divergence import UNKNOWN, WEIGHTS_SAMPLE, carrier_of
 from trainmem.state.old_formats import convert_records
 
 _QUESTION = "Do the two runs agree?"
@@ -22,12 +22,8 @@ _MOST_NOTES = 9  # each rank may have its own
 def compare_records(a: Path, b: Path) -> Diff:
     ours, theirs = ({rank: read_record(f) for rank, f in rank_folders(p).items()} for p in (a, b))
     pairs = _by_rank(a, b, ours, theirs)
-    if len({bool(_last_start(side[min(side)]).get("watched")) for side in (ours, theirs)}) > 1:
-        raise InputError(
-            "One record is a Recorder's and the other a watched job's, which take their checksums "
-            "at different moments; record both runs in the same way."
-        )
     for pair in pairs.values():
+        _keep_comparable(pair)
         convert_records([(record.starts, record.rows) for record in pair])
     found = {rank: compare(*pair) for rank, pair in pairs.items()}
     origin = _origin(found)
@@ -56,6 +52,24 @@ def compare_records(a: Path, b: Path) -> Diff:
         notes=notes[:_MOST_NOTES],
         ranks=origin,
     )
+
+
+def _keep_comparable(records: tuple[Record, Record]) -> None:
+    """A watch reads a row at the step, and a Recorder later. Only the weights rest in between."""
+    are_watched = [bool(_last_start(record).get("watched")) for record in records]
+    rows = [row for record in records for row in record.rows]
+    for row in rows:
+        sample = {name: value for name, value in row["state"].items() if name == WEIGHTS_SAMPLE}
+        if not any(are_watched):
+            row["state"].pop(WEIGHTS_SAMPLE, None)  # both have all of the weights
+        elif not all(are_watched):
+            row["state"] = sample
+    if any(are_watched):  # to keep to its budget, a watch leaves checksums out
+        unknown = {name: UNKNOWN for row in rows for name in row["state"]}
+        for record in records:
+            record.rows[:] = [
+                {**row, "state": unknown | row["state"]} for row in record.rows if row["state"]
+            ]
 
 
 def _last_start(record: Record) -> dict[str, Any]:
@@ -138,7 +152,12 @@ def _diverged(found: Comparison, ranks: str, count: int) -> Finding:
         sentences.append("The weights agree at every step.")
     elif found.weights_step > found.step:
         sentences.append(f"The weights first differ at step {found.weights_step}.")
-    if found.step == found.steps[0]:
+    index = found.steps.index(found.step)
+    if index and found.steps[index - 1] < found.step - 1:
+        sentences.append(
+            f"The last step at which both show them equal is {found.steps[index - 1]}."
+        )
+    if not index:
         sentences.append("It is the first step that both hold, so they may have diverged earlier.")
     where = f", first in {found.carrier}" if found.carrier else ""
     answer = f"No: they diverge at step {found.step}{ranks}{where}."

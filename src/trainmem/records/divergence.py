@@ -89,7 +89,7 @@ def _idle(a: Record, b: Record, names: set[str]) -> set[str]:
 
 def _moves(record: Record, name: str) -> bool:
     pairs = (pair for pair in pairwise(record.rows) if pair[0]["start"] == pair[1]["start"])
-    return any(before["state"].get(name) != after["state"].get(name) for before, after in pairs)
+    return not all(same_checksum(a["state"].get(name), b["state"].get(name)) for a, b in pairs)
 
 
 def _lost(record: Record, step: int, name: str) -> bool:

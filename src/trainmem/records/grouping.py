@@ -3,7 +3,6 @@
 from collections import defaultdict
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from trainmem.records.ranks import distributing, is_bookkeeping
@@ -13,10 +12,10 @@ from trainmem.state.checksums import combined
 from trainmem.state.inventory import Inventory, numbered
 from trainmem.state.optimizers import held_parameters, innermost
 from trainmem.state.rng import global_generators
-from trainmem.state.values import has_data, local
+from trainmem.state.sampling import sample
 
 # Reading memory is most of the cost. What a sample of these misses shows in the next weights.
-_SAMPLED, _SAMPLE = ("optimizer", "gradients"), 4096  # elements of each tensor
+_SAMPLED = ("optimizer", "gradients")
 
 
 class Grouping:
@@ -38,7 +37,8 @@ class Grouping:
                 if key.slot == "attributes":
                     attributes[name] += value.items()
                 elif name:
-                    groups[name][label] = sample(value) if key.carrier in _SAMPLED else value
+                    is_sampled = key.carrier in _SAMPLED and isinstance(value, Tensor)
+                    groups[name][label] = sample(value) if is_sampled else value
         for name, pairs in attributes.items():
             groups[f"{name}.attributes"], groups[f"{name}.settings"] = _split(pairs)
         return {**groups, **self._wiring}
@@ -101,15 +101,3 @@ def _split(attributes: list[tuple[str, Any]]) -> tuple[list[Any], str]:
 
 def _has_tensor(value: Any) -> bool:
     return any(map(_has_tensor, value)) if type(value) is tuple else isinstance(value, Tensor)
-
-
-def sample(value: Any) -> Any:
-    """Of a large tensor, a few thousand evenly spread elements."""
-    if not isinstance(value, Tensor):
-        return value
-    value = local(value)
-    if (size := value.numel()) < 2 * _SAMPLE or value.layout is not torch.strided:
-        return value
-    if not has_data(value):
-        return value
-    return value.reshape(-1)[:: (size // _SAMPLE) | 1]

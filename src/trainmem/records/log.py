@@ -17,14 +17,15 @@ STARTS, STEPS = "starts.jsonl", "steps.jsonl"
 _OPENINGS = (b'{"step": ', b'{"format": ')
 
 
-def append(path: Path, entry: dict[str, Any]) -> None:
-    """One write a line, so that a kill cannot lose a line that was logged."""
-    line = json.dumps(entry, default=str).encode() + b"\n"
+def append(path: Path, *entries: dict[str, Any]) -> int:
+    """In one write, so that a kill cannot lose a line that was logged. Returns the file's size."""
+    lines = b"".join(json.dumps(entry, default=str).encode() + b"\n" for entry in entries)
     with path.open("ab+") as file:
-        if file.tell():  # a full disk may have left half a line, which must not swallow this one
+        if file.tell():  # a full disk may have left half a line, which must not swallow these
             file.seek(-1, 2)
-            line = line if file.read() == b"\n" else b"\n" + line
-        file.write(line)
+            lines = lines if file.read() == b"\n" else b"\n" + lines
+        file.write(lines)
+        return file.tell()
 
 
 @dataclass(frozen=True)

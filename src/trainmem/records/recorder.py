@@ -15,9 +15,12 @@ from trainmem.errors import InputError
 from trainmem.learner.learner import Learner
 from trainmem.records import log
 from trainmem.records.grouping import Grouping
+from trainmem.records.rows import Row, RowWriter
+from trainmem.records.samples import weights_sample
 from trainmem.records.settings import rates_of, settings_of
 from trainmem.state.carriers import WIRING
 from trainmem.state.checksums import checksums
+from trainmem.state.divergence import WEIGHTS_SAMPLE
 from trainmem.state.inventory import Inventory, as_list
 from trainmem.state.optimizers import innermost, is_optimizer
 from trainmem.state.ranks import rank_and_count
@@ -72,10 +75,10 @@ class Recorder:
         if not (isinstance(inventory.model, nn.Module) and has_optimizers):
             raise InputError("A Recorder needs a model and its optimizer, or a Learner.")
         self.folder, self._settings = Path(folder), dict(settings or {})
-        self._rank, self._ranks = rank_and_count()
-        self._own = log.rank_folder(self.folder, self._rank)
-        self._own.mkdir(parents=True, exist_ok=True)
-        record = log.read_record(self._own)  # refuses a foreign one before anything is written
+        self._writer = RowWriter(self.folder, *rank_and_count())
+        self._writer.folder.mkdir(parents=True, exist_ok=True)
+        # This refuses a foreign record before anything is written.
+        record = log.read_record(self._writer.folder)
         self._start = 1 + max([*record.starts, *(row["start"] for row in record.rows)], default=0)
         named = {**inventory.extras, **(extras or {})}
         self._inventory = replace(inventory, extras=named, copy_frozen=True)
@@ -110,9 +113,9 @@ class Recorder:
         groups = self._grouping.read()
         if batch is not None:
             groups["data:batch"] = batch
+        groups[WEIGHTS_SAMPLE] = weights_sample(self._inventory.optimizers)
         rates = rates_of(self._inventory.optimizers)
-        row = {"step": int(step), "start": self._start, **columns, "lr": rates}
-        log.append(self._own / log.STEPS, {**row, "state": _checksums(groups)})
+        self._writer.write([Row(int(step), self._start, rates, _checksums(groups), columns)])
         self._last = int(step)
 
     def _before_first_step(self, *ignored: Any) -> None:
@@ -126,10 +129,8 @@ class Recorder:
             hook.remove()
         given = privacy.masked_settings({str(n): v for n, v in self._settings.items()})
         settings = settings_of(self._inventory) | given
-        start = {"format": log.FORMAT, "start": self._start, "before": self._before}
-        start["helpers"] = True  # the objects inside optimizers and data sources are logged
-        place = {"rank": self._rank, "ranks": self._ranks}
-        log.append(self._own / log.STARTS, {**start, **place, "settings": settings})
+        # With `helpers`, the objects inside optimizers and data sources are logged too.
+        self._writer.begin(self._start, settings, before=self._before, helpers=True)
 
 
 def _readable(part: Any) -> Any:

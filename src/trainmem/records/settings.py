@@ -10,6 +10,7 @@ import torch
 
 from trainmem import privacy
 from trainmem.state.inventory import Inventory, numbered
+from trainmem.state.modules import parameters_of
 from trainmem.state.optimizers import held_parameters
 from trainmem.state.values import is_data
 
@@ -35,7 +36,7 @@ def settings_of(inventory: Inventory) -> dict[str, Any]:
         "seed": torch.initial_seed(),
         "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED"),
         "model": type(inventory.model).__name__,
-        "model.parameters": sum(p.numel() for p in inventory.model.parameters()),
+        "model.parameters": sum(p.numel() for p in parameters_of(inventory.model).values()),
     }
     found |= {name: sys.modules[name].__version__ for name in _LIBRARIES if name in sys.modules}
     for owner, each in numbered("optimizer", inventory.optimizers):

@@ -6,7 +6,6 @@ content of objects, if the value has any.
 """
 
 import ctypes
-import hashlib
 import re
 import zlib
 from collections import defaultdict
@@ -21,6 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainmem.state.divergence import combined
 from trainmem.state.values import (
     SCALARS,
     SEQUENCES,
@@ -38,6 +38,7 @@ from trainmem.state.values import (
 # The number is prime, so that reordering rows of any usual width moves them to other columns.
 _COLUMNS = 1021
 _FOLD_FROM = 32 * 1024  # bytes
+_SPARSE_CHUNK = 2**17  # bytes of a sparse tensor that are folded at once
 _IN_NUMPY = frozenset({torch.float32, torch.float64, torch.int64, torch.uint8})
 _WITH_OWN_MEMORY = (Tensor, torch.nn.Parameter)
 _OF_NONE = fingerprint(None)
@@ -91,6 +92,10 @@ def tensor_checksums(tensors: Sequence[Tensor]) -> list[int]:
 
 def _folded(tensor: Tensor) -> tuple[Tensor, ...]:
     """At most 32 KiB that stand for the tensor, on its device."""
+    if tensor.layout is not torch.strided and not inner_tensors(tensor):
+        dense_size = tensor.numel() * tensor.element_size()
+        if dense_size >= _FOLD_FROM:
+            return _folded_sparse(tensor, dense_size)
     plain = tensor.dtype in _IN_NUMPY and tensor.layout is torch.strided and tensor.numel() > 1
     plain = plain and not inner_tensors(tensor)
     raw = (
@@ -104,14 +109,32 @@ def _folded(tensor: Tensor) -> tuple[Tensor, ...]:
     return raw[:whole].view(torch.int64).view(-1, _COLUMNS).sum(0), raw[whole:]
 
 
+def _folded_sparse(tensor: Tensor, dense_size: int) -> tuple[Tensor, Tensor]:
+    """What `_folded` gives for the dense tensor, which may be far too large to build."""
+    entries = tensor.detach().to_sparse_coo().coalesce()
+    device = tensor.device
+    places = torch.zeros(len(entries.values()), dtype=torch.int64, device=device)
+    for index, length in zip(entries.indices(), tensor.shape, strict=False):
+        places = places * length + index
+    width = entries.values().shape[1:].numel() * tensor.element_size()  # bytes of one entry
+    content = as_bytes(entries.values() + 0).view(len(places), width)  # dense, -0.0 becomes 0.0
+    whole = dense_size - dense_size % (8 * _COLUMNS)
+    columns = torch.zeros(_COLUMNS, dtype=torch.int64, device=device)
+    rest = torch.zeros(dense_size - whole, dtype=torch.uint8, device=device)
+    rows = max(1, _SPARSE_CHUNK // width)
+    for some_places, some_bytes in zip(places.split(rows), content.split(rows), strict=True):
+        offsets = some_places[:, None] * width + torch.arange(width, device=device)
+        is_folded = offsets < whole
+        rest[offsets[~is_folded] - whole] = some_bytes[~is_folded]
+        offsets = offsets[is_folded]
+        words = some_bytes[is_folded].long() << (offsets % 8 * 8)
+        columns.index_add_(0, offsets // 8 % _COLUMNS, words)
+    return columns, rest
+
+
 @lru_cache(maxsize=1024)
 def _start(dtype: torch.dtype, shape: torch.Size) -> int:
     return zlib.crc32(f"{dtype}{shape}".encode())
-
-
-def combined(parts: Iterable[Any]) -> str:
-    """One checksum of several checksums or scalars, in order."""
-    return hashlib.blake2b(repr(list(parts)).encode(), digest_size=8).hexdigest()
 
 
 def checksum(value: Any) -> str:

@@ -3,8 +3,10 @@
 A checksum's name is "carrier:owner", such as "weights:model". This imports no torch.
 """
 
+import hashlib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from trainmem.state.carriers import INPUTS, ORDER
 
@@ -15,6 +17,11 @@ SCHEDULE = "schedule:optimizer"
 WEIGHTS = "weights:model"
 BUFFERS = "buffers:model"
 SKIPPED = "scaler:skipped"  # "True" if a scaler skipped the update
+# Of a few values only. Every row of a `Recorder` has the first, and some rows of a watch have all.
+WEIGHTS_SAMPLE = "weights:sample"
+SLOTS_SAMPLE = "optimizer:sample"
+BUFFERS_SAMPLE = "buffers:sample"
+RATES_SAMPLE = "schedule:sample"
 UNKNOWN = "?"  # in place of a checksum that was not taken, or of its part after the "+"
 _CAUSES_FIRST = (*INPUTS, "scaler", *ORDER)
 
@@ -23,6 +30,11 @@ _CAUSES_FIRST = (*INPUTS, "scaler", *ORDER)
 class Divergence:
     index: int  # of the first compared update that differs
     names: tuple[str, ...]  # of what differs there, the likeliest cause first
+
+
+def combined(parts: Iterable[Any]) -> str:
+    """One checksum of several checksums or scalars, in order."""
+    return hashlib.blake2b(repr(list(parts)).encode(), digest_size=8).hexdigest()
 
 
 def carrier_of(name: str) -> str:

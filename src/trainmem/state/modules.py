@@ -12,6 +12,33 @@ from trainmem.state.values import SCALARS, copied
 _TORCH_OWN = frozenset(vars(nn.Module())) - {"training"}
 
 
+def parameters_of(module: nn.Module) -> dict[str, Tensor]:
+    """By name. A module's own `parameters` may leave some out, and is the user's code."""
+    return dict(nn.Module.named_parameters(module))
+
+
+class ModuleTensors:
+    """Reads the tensors that `ModuleAdapter` does, but calls none of the module's own methods."""
+
+    def __init__(self, module: nn.Module, owner: str) -> None:
+        self._module = module
+        self._owner = owner
+
+    def read(self) -> dict[Key, Any]:
+        values: dict[Key, Any] = {}
+        for name, parameter in parameters_of(self._module).items():
+            values[Key("weights", self._owner, name)] = parameter
+            if parameter.is_leaf and parameter.grad is not None:
+                values[Key("gradients", self._owner, name, "grad")] = parameter.grad
+        for prefix, child in self._module.named_modules():
+            for name, buffer in child._buffers.items():
+                values[Key("buffers", self._owner, f"{prefix}.{name}".lstrip("."))] = buffer
+        return values
+
+    def write(self, values: Mapping[Key, Any]) -> None:
+        raise NotImplementedError("A real job is only read.")
+
+
 class ModuleAdapter:
     """Walks the module itself: `state_dict` omits `.grad` and non-persistent buffers.
 

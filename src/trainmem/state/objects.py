@@ -37,14 +37,26 @@ class _ObjectAdapter:
 
 
 class StateDictAdapter(_ObjectAdapter):
+    def _state_dict(self) -> Any:
+        return self.live.state_dict()
+
     def read(self) -> dict[Key, Any]:
-        state = self.live.state_dict()
+        state = self._state_dict()
         named = isinstance(state, Mapping) and all(isinstance(k, str) and k for k in state)
         return self._keyed(state if named else {"": state})
 
     def write(self, values: Mapping[Key, Any]) -> None:
         entries = copied(self._entries(values))
         self.live.load_state_dict(entries.get("", entries))
+
+
+class StockStateAdapter(StateDictAdapter):
+    """Reads through torch's own `state_dict`, since that of a subclass is the user's code."""
+
+    def _state_dict(self) -> Any:
+        bases: Any = type(self.live).__mro__
+        stock = next(base for base in bases if base.__module__.startswith("torch."))
+        return stock.state_dict(self.live)
 
 
 class ScalerAdapter(StateDictAdapter):

@@ -3,11 +3,14 @@
 No other module knows how an earlier format differed.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from trainmem import privacy
 from trainmem.errors import InputError
-from trainmem.state.carriers import Key
+from trainmem.state.carriers import TABLE, Key
 from trainmem.state.divergence import BATCH, UNKNOWN
 
 Entry = dict[str, Any]  # one line of a record
@@ -117,3 +120,44 @@ def journal(stored: dict[str, Any]) -> dict[str, Any]:
 def seed_facts(facts: dict[str, Any]) -> dict[str, Any]:
     """What a run folder knows of one seed's model. The first release noted less."""
     return {"cpu": None, "remarks": [], **facts, "controls": {"rounding": 0.0, **facts["controls"]}}
+
+
+def moment_of_format_1(view: Entry) -> Entry:
+    """A watch's fingerprint at a save. That at the next pass is from a moment that none has now.
+
+    Plain variables were read in another way, and were not judged, so they are left out.
+    """
+    moment: Entry = {"entries": [], "names": {}, "fresh": {}, "loader": None}
+    for part in view["parts"]:
+        carrier, owner, role = part["carrier"], part["path"], part["role"]
+        if role == "plain" and carrier != "schedule":
+            continue
+        spread = "per rank" if TABLE[carrier].is_per_rank else "replicated"
+        spread = "shard" if carrier in view["sharded"] else spread
+        is_variable = list(part["sums"]) == [""] and role != "generator"
+        if is_variable and (carrier != "average" or part["type_name"] == "int"):
+            carrier = "other"
+        values = [
+            (name, "", name not in part["still"], checksum, part["count"])
+            for name, checksum in part["sums"].items()
+        ]
+        moment["entries"].append((carrier, owner, role, spread, values))
+        moment["names"][owner] = (part["type_name"], part["labels"])
+        if part["fresh"]:
+            moment["fresh"][owner] = part["fresh"]
+        if carrier == "weights" and part["unsettled"]:
+            moment["swaps_weights"] = True
+    if view["loaders"]:
+        loader = view["loaders"][0]
+        moment["loader"] = (loader["yielded"], loader["left"], loader["restarts"])
+    return moment
+
+
+def verdicts_of_format_1(folder: Path) -> Iterator[Entry]:
+    """A watch's, on one rank. Each had a file, with the script's private strings in its paths."""
+    for path in folder.glob("resumes/*.json"):
+        if path.stem.isdigit() and (content := path.read_bytes()):  # a power cut may leave it empty
+            verdict = privacy.map_texts(privacy.respelled, json.loads(content))
+            verdict = privacy.map_texts(privacy.without_odd_names, verdict)
+            verdict["doubtful"] = verdict.pop("apart")
+            yield {**verdict, "start": int(path.stem)}

@@ -54,6 +54,13 @@ def held_parameters(optimizer: Any) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def step_count(optimizer: Any) -> int | None:
+    """The most steps that it has counted for any parameter, if it counts them."""
+    states = getattr(optimizer, "state", {}).values()
+    steps = [state["step"] for state in states if isinstance(state, dict) and "step" in state]
+    return max(map(int, steps), default=None)
+
+
 class Constructor(NamedTuple):
     first: str  # the name of the first argument
     named: dict[str, Any]  # the other arguments, with their defaults

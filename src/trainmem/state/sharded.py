@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from trainmem.state.checkpoints.sharding import is_sharded
+from trainmem.state.modules import parameters_of
 from trainmem.state.optimizers import wrapped
 
 
@@ -17,7 +18,7 @@ def distributes(optimizer: Any) -> bool:
 
 
 def has_sharded_weights(module: nn.Module) -> bool:
-    parameters = list(nn.Module.parameters(module))
+    parameters = parameters_of(module).values()
     if any(map(is_sharded, parameters)):
         return True
     # The shards of FullyShardedDataParallel are ordinary tensors, so its wrappers are asked.

@@ -135,6 +135,8 @@ def has_data(tensor: Tensor) -> bool:
         stored_bytes = tensor.untyped_storage().nbytes()
     except NotImplementedError:  # inside `vmap`, a tensor shows no storage
         return True
+    except RuntimeError:  # an output of a CUDA graph, which a later replay has overwritten
+        return False
     if stored_bytes >= _elements_spanned(tensor) * tensor.element_size():
         return True
     # Quantized types of under 8 bits report a byte for each element.

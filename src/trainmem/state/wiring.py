@@ -20,7 +20,7 @@ class ModuleWiring:
         values: dict[Key, Any] = {}
         first: dict[int, str] = {}
         memory: dict[int, str] = {}
-        for name, parameter in self.module.named_parameters(remove_duplicate=False):
+        for name, parameter in nn.Module.named_parameters(self.module, remove_duplicate=False):
             values[Key(WIRING, self.owner, name, "requires_grad")] = parameter.requires_grad
             if (source := first.setdefault(id(parameter), name)) != name:
                 values[Key(WIRING, self.owner, name, "tied_to")] = source

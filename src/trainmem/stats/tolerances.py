@@ -24,6 +24,10 @@ ROUNDINGS_IN_A_SUM = 16  # machine epsilons, for a sum that is taken in another 
 MOST_IN_A_SUM = 0.02  # of its norm; in bf16, sixteen epsilons would excuse real faults
 FLIPPED_IN_A_WEIGHT = 16  # elements of one tensor whose last bit may differ
 
+# The largest relative gaps that rounding opens between two losses that have been equal so far.
+LOSS_IN_FLOAT32 = ROUNDING
+LOSS_IN_LESS = 0.03  # half precision, or a GPU's TF32
+
 # A value within this part of the right one's norm came from the checkpoint in some lossy form.
 # Blocks of 8 bits lose about a hundredth, and a value that was never saved is off by all of it.
 NEARLY_RIGHT = 0.05

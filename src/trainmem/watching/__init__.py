@@ -1,5 +1,12 @@
 """`trainmem watch`: keep a record of an unedited job, and check each of its resumes."""
 
-RECORD_VARIABLE = "TRAINMEM_WATCH_RECORD"
-STRICT_VARIABLE = "TRAINMEM_WATCH_STRICT"
+# DeepSpeed's launcher hands other machines only the variables with some prefixes, such as PYTHON.
+RECORD_VARIABLE = "PYTHON_TRAINMEM_RECORD"
+STRICT_VARIABLE = "PYTHON_TRAINMEM_STRICT"  # a folder, for the marks below
+ROOT_VARIABLE = "PYTHON_TRAINMEM_ROOT"  # the process that the command became
+TRAINER_VARIABLE = "PYTHON_TRAINMEM_TRAINER"  # one that trains, or starts a loader's workers
+
+# The empty files by which the job's processes tell a strict command what they have done.
+LOOKED = "looked"  # seen an update, or a load after which there was nothing left to train
+ENDED = "ended"  # ended the job
 STRICT_STATUS = 4

@@ -1,10 +1,11 @@
 """A job's whole life, from its record: its loss and rate, its saves and its resumes."""
 
+from collections import defaultdict
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,14 +14,33 @@ from trainmem.records import log
 from trainmem.report.base import BaseResult
 from trainmem.report.page import Finding, Page, Section
 from trainmem.report.text import counted, sentences
-from trainmem.watching.store import Saved, SaveId, Store
-from trainmem.watching.verdicts import Outcome
+from trainmem.watching.store import RankStore, RankVerdict, Saved, SaveId
+from trainmem.watching.verdicts import JobVerdict
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_POINTS = 2000  # of one start's curve
 _MOST_TOLD = 5  # resumes; the table has all
+
+
+class _Span(NamedTuple):
+    """The updates of one start."""
+
+    steps: range
+    updates: int
+    repeated: int  # that an earlier start had made
+
+
+def _overlap(steps: range, others: list[range]) -> int:
+    """How many of the steps lie in one of the others."""
+    count = 0
+    counted_until = steps.start
+    for other in sorted(others, key=lambda other: other.start):
+        shared = range(max(counted_until, other.start), min(steps.stop, other.stop))
+        count += len(shared)
+        counted_until = shared.stop if shared else counted_until
+    return count
 
 
 class Life(BaseResult):
@@ -30,15 +50,20 @@ class Life(BaseResult):
         self.folder = folder
         ranks = log.rank_folders(folder)
         self._record = log.read_record(ranks[min(ranks)])
-        stores = [Store(folder, rank) for rank in ranks]
+        stores = [RankStore(folder, rank) for rank in ranks]
         self.saves: dict[SaveId, Saved] = {}
+        verdicts: dict[int, dict[int, RankVerdict]] = defaultdict(dict)
         for store in reversed(stores):
-            self.saves |= {key: each for key, each in store.saves().items() if each.is_written}
-        verdicts = {
-            start: stores[0].verdicts(start, max(ranks) + 1) for start in self._record.starts
-        }
-        self.outcomes = [Outcome(start, each) for start, each in sorted(verdicts.items()) if each]
+            self.saves |= {key: saved for key, saved in store.saves().items() if saved.is_written}
+            for start, verdict in store.verdicts().items():
+                verdicts[start][store.rank] = verdict
+        self.outcomes = [
+            JobVerdict(start, by_rank)
+            for start, by_rank in sorted(verdicts.items())
+            if any(verdict.is_judged for verdict in by_rank.values())
+        ]
         self.resumes = [outcome for outcome in self.outcomes if outcome.is_resume]
+        self.cost = stores[0].cost()
 
     @cached_property
     def _rows(self) -> pd.DataFrame:
@@ -51,26 +76,63 @@ class Life(BaseResult):
             loss=pd.to_numeric(table["loss"], "coerce"), lr=table["lr"].astype(float)
         )
 
+    @cached_property
+    def _spans(self) -> dict[int, _Span]:
+        """By start. A long record has lost some of its older rows, but never these ends."""
+        spans = {}
+        done: list[range] = []
+        for start, rows in self._rows.groupby("start"):
+            steps = range(rows["step"].iloc[0], rows["step"].iloc[-1] + 1)
+            again = _overlap(steps, done)
+            is_watched = self._record.starts.get(start, {}).get("watched")
+            spans[start] = _Span(steps, len(steps) if is_watched else len(rows), again)
+            done.append(steps)
+        return spans
+
+    @property
+    def updates(self) -> int:
+        return sum(span.updates for span in self._spans.values())
+
     @property
     def repeated(self) -> int:
-        return int(self._rows["step"].duplicated().sum())
+        return sum(span.repeated for span in self._spans.values())
 
     def _findings_and_cautions(self) -> tuple[list[Finding], list[str]]:
         rows = self._rows
         done = sentences(
-            f"It made {counted(len(rows), 'update')} in "
+            f"It made {counted(self.updates, 'update')} in "
             f"{counted(len(self._record.starts), 'start')}",
             f"and {counted(len(self.saves), 'save')}.",
             f"{self.repeated:,} of those updates had been done before." if self.repeated else "",
         )
         last = f"To update {rows['step'].iloc[-1]:,}." if len(rows) else "It has made no update."
         findings = [self._overall(), Finding("How far has the job got?", last, done)]
-        worst_first = sorted(self.outcomes, key=lambda each: (each.restored == "yes", -each.start))
-        for outcome in sorted(worst_first[:_MOST_TOLD], key=lambda each: each.start):
+        worst_first = sorted(self.outcomes, key=lambda job: (job.restored == "yes", -job.start))
+        for outcome in sorted(worst_first[:_MOST_TOLD], key=lambda job: job.start):
             answer, *rest = outcome.lines()
             findings.append(Finding(f"Start {outcome.start}.", answer, "\n".join(rest)))
+        if self.cost.job_seconds:
+            findings.append(self._of_the_cost())
         torn = self._record.torn
         return findings, [f"{counted(torn, 'line')} of the record was cut short."] if torn else []
+
+    def _of_the_cost(self) -> Finding:
+        cost = self.cost
+        answer = (
+            f"{cost.seconds / cost.job_seconds:.1%} of the first rank's time, by its own clock."
+        )
+        left_out = []
+        if cost.sampled_updates < cost.updates:
+            left_out.append(
+                f"To keep to its budget it sampled the state at {cost.sampled_updates:,} of "
+                f"{cost.updates:,} updates. It has the loss and the rate of the others."
+            )
+        if cost.searched_saves < cost.saves:
+            left_out.append(
+                f"At {cost.saves - cost.searched_saves:,} of {cost.saves:,} saves it read the "
+                "state where it had found it before, and did not search for more."
+            )
+        return Finding("What has watching cost?", answer, " ".join(left_out))
 
     def _overall(self) -> Finding:
         question = "Did every resume restore everything?"
@@ -85,8 +147,7 @@ class Life(BaseResult):
             return Finding(
                 question, f"Cannot tell for {answers.count('unknown')} of {len(answers)}."
             )
-        limit = "Plain variables of the script are not judged; only an audit can do that."
-        return Finding(question, "Yes.", limit)
+        return Finding(question, "Yes.")
 
     def page(self) -> Page:
         answers = {outcome.restored for outcome in self.resumes}
@@ -105,8 +166,9 @@ class Life(BaseResult):
             "resumes": [outcome.to_dict() for outcome in self.resumes],
             "saves": [{"start": key.start, "step": key.step, "files": s.files} for key, s in saves],
             "started_over": [each.start for each in self.outcomes if not each.is_resume],
-            "updates": len(self._rows),
+            "updates": self.updates,
             "repeated_updates": self.repeated,
+            "cost": vars(self.cost),
             "findings": [vars(finding) for finding in findings],
             "cautions": cautions,
         }
@@ -131,19 +193,20 @@ class Life(BaseResult):
     def _starts(self) -> pd.DataFrame:
         outcomes = {outcome.start: outcome for outcome in self.resumes}
         table = []
-        every = self._rows.assign(again=self._rows["step"].duplicated())
         for start, about in sorted(self._record.starts.items()):
-            rows, outcome = every[every["start"] == start], outcomes.get(start)
-            span = f"{rows['step'].iloc[0]} to {rows['step'].iloc[-1]}" if len(rows) else "none"
+            span, outcome = self._spans.get(start), outcomes.get(start)
             began = datetime.fromtimestamp(about["time"]).isoformat(" ") if "time" in about else ""
             lost = dict.fromkeys(loss["carrier"] for loss in outcome.lost) if outcome else ()
             table.append(
                 {
-                    **{"start": start, "began": began, "ranks": about.get("ranks", 1)},
-                    "updates": span,
-                    "done twice": int(rows["again"].sum()),
+                    "start": start,
+                    "began": began,
+                    "ranks": about.get("ranks", 1),
+                    "updates": f"{span.steps[0]} to {span.steps[-1]}" if span else "none",
+                    "done twice": span.repeated if span else 0,
                     "saves": sum(key.start == start for key in self.saves),
-                    **{"restored": outcome.restored if outcome else "", "lost": ", ".join(lost)},
+                    "restored": outcome.restored if outcome else "",
+                    "lost": ", ".join(lost),
                 }
             )
         return pd.DataFrame(table)

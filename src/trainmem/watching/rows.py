@@ -1,139 +1,165 @@
-"""What is read at every update: a sample of the state, the generators and the loss."""
+"""Read each update's row without waiting for a device, and have it written."""
 
 import math
+import time
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from trainmem.observe.discovery.access_paths import AccessPath, Scope
-from trainmem.observe.discovery.live import Live, global_adapters
-from trainmem.state.checksums import checksum, checksums
-from trainmem.state.optimizers import held_parameters, innermost
-from trainmem.state.rng import GeneratorAdapter
-from trainmem.state.values import has_data, local, tensors
+from trainmem.observe.discovery.live import Live
+from trainmem.records.rows import Row
+from trainmem.records.samples import sample_of, slots_sample, weights_sample
+from trainmem.state.checksums import checksum
+from trainmem.state.divergence import BUFFERS_SAMPLE, RATES_SAMPLE, SLOTS_SAMPLE, WEIGHTS_SAMPLE
+from trainmem.state.sampling import spread
+from trainmem.state.values import tensors
+from trainmem.watching.disk import Disk
+from trainmem.watching.transfers import Transfer
 
-# A change anywhere reaches every trained tensor within an update or two, so a few are enough.
-_TENSORS, _VALUES = 6, 64
-SAMPLE = ".sample"
+_MOST_RATES = 8
+_MOST_BUFFERS = 6
+_MOST_COPIES = 8
+_MOST_WAITING = 64  # rows
+_LONGEST_DELAY = 1.0  # seconds for which a row may wait; a kill loses those that do
+
+
+@dataclass
+class Reading:
+    """A row whose numbers may still be on a device."""
+
+    step: int
+    start: int
+    losses: list[Tensor]
+    rates: list[Any]
+    samples: dict[str, list[Tensor]] = field(default_factory=dict)
+    copies: dict[str, list[Tensor]] = field(default_factory=dict)  # samples, by variable
+    generators: dict[str, str] = field(default_factory=dict)
+
+    def tensors(self) -> list[Tensor]:
+        rates = [rate for rate in self.rates if isinstance(rate, Tensor)]
+        groups = (*self.samples.values(), *self.copies.values())
+        return [*self.losses, *rates, *(tensor for group in groups for tensor in group)]
+
+
+def rates_now(optimizer: Any) -> list[Any]:
+    rates = [group.get("lr") for group in optimizer.param_groups[:_MOST_RATES]]
+    return [rate.detach().clone() if isinstance(rate, Tensor) else rate for rate in rates]
 
 
 class Sampler:
-    """Keeps no module or optimizer alive."""
+    """Knows where the buffers and the copies of the weights are. It keeps none of them alive."""
 
     def __init__(self) -> None:
-        self._optimizers: dict[str, weakref.ref[Any]] = {}
-        self._buffers: list[tuple[weakref.ref[nn.Module], str]] = []
-        self._model = "model"
-        self._generators: dict[str, GeneratorAdapter] = {}
+        self._buffers: Sequence[tuple[weakref.ref[nn.Module], str]] = []
         self._copies: dict[str, AccessPath] = {}
         self._last: dict[str, str] = {}
         self._looks: Counter[str] = Counter()
         self._changes: Counter[str] = Counter()
-        self.drawn: set[str] = set()  # the generators that training uses
 
-    def follow(self, live: Live, is_shared: Callable[[str], bool]) -> None:
-        """`is_shared(owner)` tells a module whose buffers come from another rank."""
-        self._optimizers = {
-            name: weakref.ref(each) for name, each in live.of_kind("optimizer").items()
-        }
-        held = {id(p) for each in self.optimizers for p in held_parameters(each)}
-        modules = live.of_kind("module").items()
-        trained = {name: m for name, m in modules if not held.isdisjoint(map(id, m.parameters()))}
-        self._model = next(iter(trained), "model")
-        self._buffers = _spread(
-            [
-                (weakref.ref(part), name)
-                for owner, module in trained.items()
-                for part in (() if is_shared(owner) else module.modules())
-                for name in sorted(part._buffers.keys() - part._non_persistent_buffers_set)
-            ]
-        )
-        adapters = (adapters[0] for adapters in live.adapters.values())
-        self._generators = {a.key.owner: a for a in adapters if isinstance(a, GeneratorAdapter)}
-        copies = live.layout.weight_copies & live.variables.keys()
-        self._copies = {path: live.variables[path].access_paths[0] for path in sorted(copies)}
-
-    @property
-    def optimizers(self) -> list[Any]:
-        return [
-            each for each in (known() for known in self._optimizers.values()) if each is not None
+    def follow(self, live: Live) -> None:
+        parts = (part for module in live.of_kind("module").values() for part in module.modules())
+        buffers = [
+            (weakref.ref(part), name)
+            for part in parts
+            for name in sorted(part._buffers.keys() - part._non_persistent_buffers_set)
         ]
+        self._buffers = spread(buffers, _MOST_BUFFERS)
+        paths = sorted(live.layout.weight_copies & live.variables.keys())[:_MOST_COPIES]
+        self._copies = {path: live.variables[path].access_paths[0] for path in paths}
 
     @property
     def averages(self) -> list[str]:
         """The best weights so far change now and then, and an average at nearly every update."""
         return [path for path, looks in self._looks.items() if 2 * self._changes[path] > looks]
 
-    def look_at_generators(self, *, counts: bool = True) -> dict[str, str]:
-        """Without `counts`, what has been drawn since the last look is no sign of use."""
-        states = {
-            f"rng:{name}": checksum(next(iter(adapter.read().values())))
-            for name, adapter in (global_adapters() | self._generators).items()
+    def fill(self, reading: Reading, optimizers: Sequence[Any]) -> None:
+        modules = ((module(), name) for module, name in self._buffers)
+        buffers = tensors(
+            [module._buffers.get(name) for module, name in modules if module is not None]
+        )
+        reading.samples = {
+            WEIGHTS_SAMPLE: weights_sample(optimizers),
+            SLOTS_SAMPLE: slots_sample(optimizers),
+            BUFFERS_SAMPLE: sample_of(buffers),
         }
-        if counts:
-            moved = (name for name, state in states.items() if self._last.get(name, state) != state)
-            self.drawn.update(name.removeprefix("rng:") for name in moved)
-        self._last |= states
-        return states
+        if self._copies:
+            scope = Scope(is_light=True, suspended={})
+            for path, access_path in self._copies.items():
+                reading.copies[path] = sample_of(tensors(scope.get(access_path)))
 
-    def read(self, losses: Sequence[Tensor] = ()) -> tuple[dict[str, str], float | None]:
-        """The checksums and the loss, for one read of the device each."""
-        groups = self._groups()
-        scope = Scope() if self._copies else None
-        for path, access_path in self._copies.items():
-            groups[f"average:{path}"] = _spread(tensors(scope and scope.get(access_path)))
-        samples = [[_sample(tensor) for tensor in group] for group in groups.values()]
-        state = dict(zip((name + SAMPLE for name in groups), checksums(samples), strict=True))
-        for path in self._copies:
-            name = f"average:{path}{SAMPLE}"
-            if losses and name in self._last:
-                self._looks[path] += 1
-                self._changes[path] += self._last[name] != state[name]
-            # A resume's loaded checkpoint is such a copy too, so these stay out of the record.
-            self._last[name] = state.pop(name)
-        loss = (
-            float(torch.stack([each.reshape(()).float() for each in losses]).sum())
-            if losses
-            else math.nan
-        )
-        return state | self.look_at_generators(), loss if math.isfinite(loss) else None
-
-    def _groups(self) -> dict[str, list[Tensor]]:
-        groups = {
-            f"weights:{self._model}": _spread(
-                [p for o in self.optimizers for p in held_parameters(o)]
-            )
-        }
-        slots = (
-            getattr(core, "state", {}).get(parameter, {})
-            for optimizer in self.optimizers
-            for core in innermost(optimizer)
-            for parameter in _spread(held_parameters(core))
-        )
-        groups[f"optimizer:{next(iter(self._optimizers), 'optimizer')}"] = tensors(
-            [[each[name] for name in sorted(each)] for each in slots]
-        )
-        modules = ((known(), name) for known, name in self._buffers)
-        groups[f"buffers:{self._model}"] = tensors(
-            [m._buffers[name] for m, name in modules if m is not None]
-        )
-        return groups
+    def see_copy(self, path: str, sample: str) -> None:
+        if path in self._last:
+            self._looks[path] += 1
+            self._changes[path] += self._last[path] != sample
+        self._last[path] = sample
 
 
-def _spread(items: list[Any]) -> list[Any]:
-    return items[:: 1 + len(items) // _TENSORS]
+class Rows:
+    """`on_row` gets each row once its numbers are on the host. The disk's thread runs `write`."""
 
+    def __init__(
+        self,
+        sampler: Sampler,
+        disk: Disk,
+        on_row: Callable[[Row], None],
+        write: Callable[[list[Row]], None],
+    ) -> None:
+        self._sampler = sampler
+        self._disk = disk
+        self._on_row = on_row
+        self._write = write
+        self._waiting: list[Reading] = []
+        self._under_way: deque[tuple[Transfer, list[Reading]]] = deque()
+        self._due = 0.0
 
-def _sample(tensor: Tensor) -> Tensor | None:
-    shard = local(tensor).detach()
-    is_plain = type(shard) is Tensor and shard.layout is torch.strided and has_data(shard)
-    if not is_plain:
-        return None
-    # By index, since flattening a tensor that is not contiguous would copy all of it.
-    while shard.ndim > 1 and shard.numel() > _VALUES and not shard.is_contiguous():
-        shard = shard[len(shard) // 2]
-    return shard.reshape(-1)[:: (shard.numel() // _VALUES) | 1]
+    def add(self, reading: Reading) -> None:
+        self._waiting.append(reading)
+        if reading.samples or len(self._waiting) >= _MOST_WAITING or time.monotonic() > self._due:
+            self._send()
+        if self._under_way:
+            self._collect()
+
+    def flush(self, seconds: float) -> None:
+        """A device that has hung must not keep the job from ending, so this gives up."""
+        deadline = time.monotonic() + seconds
+        self._send()
+        self._collect()
+        while self._under_way and time.monotonic() < deadline and not self._disk.error:
+            time.sleep(0.0002)
+            self._collect()
+
+    def _send(self) -> None:
+        readings, self._waiting = self._waiting, []
+        self._due = time.monotonic() + _LONGEST_DELAY
+        if readings and not self._disk.is_behind:
+            on_their_way = [tensor for reading in readings for tensor in reading.tensors()]
+            self._under_way.append((Transfer(on_their_way, self._disk), readings))
+
+    def _collect(self) -> None:
+        while self._under_way and self._under_way[0][0].is_done:
+            transfer, readings = self._under_way.popleft()
+            copies = transfer.copies()
+            rows = [self._row_of(reading, copies) for reading in readings]
+            self._disk.submit(self._write, rows)
+            for row in rows:
+                self._on_row(row)
+
+    def _row_of(self, reading: Reading, copies: dict[int, Tensor]) -> Row:
+        def on_host(values: Sequence[Any]) -> list[Any]:
+            return [copies.get(id(value), value) for value in values]
+
+        loss = sum(map(float, on_host(reading.losses))) if reading.losses else math.nan
+        rates = [None if rate is None else float(rate) for rate in on_host(reading.rates)]
+        state = {name: checksum(on_host(group)) for name, group in reading.samples.items()}
+        if reading.samples:
+            state |= {**reading.generators, RATES_SAMPLE: checksum(rates)}
+        # A resume's loaded checkpoint is such a copy too, so these stay out of the record.
+        for path, group in reading.copies.items():
+            self._sampler.see_copy(path, checksum(on_host(group)))
+        columns = {"loss": loss if math.isfinite(loss) else None}
+        return Row(reading.step, reading.start, rates, state, columns)

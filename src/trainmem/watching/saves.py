@@ -1,101 +1,89 @@
-"""Decide which calls are a save, and keep its fingerprints."""
+"""Keep the fingerprints of each save: one at the save itself, and one of the update after it."""
 
-from collections.abc import Callable
+import weakref
+from dataclasses import replace
 from typing import Any
 
-from torch import Tensor, nn
+from trainmem.observe.places import SavePoint
+from trainmem.observe.tracking.updates import UpdateTracker
+from trainmem.records.samples import slots_sample
+from trainmem.state.checksums import checksum
+from trainmem.state.fingerprint import Fingerprint
+from trainmem.watching.disk import Disk
+from trainmem.watching.moments import LoaderPlace, Moment, weights_checksum
+from trainmem.watching.store import RankStore, Saved, SaveId
+from trainmem.watching.survey import RESTING, Survey
 
-from trainmem.state.optimizers import is_optimizer
-from trainmem.state.values import leaves
-from trainmem.watching.store import Saved, SaveId, Store, View
-from trainmem.watching.views import weights_checksum
-
-_MOST_FILES = 20
-Viewing = Callable[[], View]
+_MOST_FILES = 20  # whose names are kept, of one save
+_MOST_UNDER_WAY = 8  # saves that other threads may still be writing
 
 
 class Saves:
-    """A fingerprint is on the disk before the save's first byte, so a kill cannot come between."""
-
-    def __init__(self, store: Store, start: int, ranks: int) -> None:
-        self.store = store
-        self._start = start
-        self._ranks = ranks
-        self._latest: Saved | None = None
-        self._asked: SaveId | None = None  # where a module's state was last asked for
-        self._hinted: SaveId | None = None  # where something last looked like a save
-        self._is_confirmed = True  # by a call that writes, since then
-        self._is_writing = False
-
-    def on_state_asked(self, step: int, passes: int, of_optimizer: bool, viewing: Viewing) -> None:
-        here = SaveId(self._start, step, passes)
-        if of_optimizer:
-            self._hint(here, viewing, is_whole=True)
-        else:
-            self._asked = here
-
-    def on_hand_over(self, step: int, passes: int, viewing: Viewing) -> None:
-        """To a thread or a process, which may write it."""
-        if (here := SaveId(self._start, step, passes)) == self._asked:
-            self._hint(here, viewing, is_whole=False)
-
-    def _hint(self, here: SaveId, viewing: Viewing, *, is_whole: bool) -> None:
-        """What comes at every update, and is never written, is logging or an average."""
-        if here != self._hinted:
-            is_routine = (
-                self._hinted and here.step <= self._hinted.step + 1 and not self._is_confirmed
-            )
-            self._hinted = here
-            self._is_confirmed = False
-            if is_routine:
-                return
-        elif not self._is_at(here):
-            return
-        self._take(here, viewing, is_whole=is_whole)
-
-    def on_writing(
-        self, step: int, passes: int, content: Any, weights: list[Tensor], viewing: Viewing
+    def __init__(
+        self, store: RankStore, ranks: int, disk: Disk, survey: Survey, updates: UpdateTracker
     ) -> None:
-        here = SaveId(self._start, step, passes)
-        if self._is_at(here):
+        self._store = store
+        self._ranks = ranks
+        self._disk = disk
+        self._survey = survey
+        self._updates = updates
+        self._start = 0
+        self._training = ""
+        self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._has_saved = False  # in this start
+        self._recent: dict[SavePoint, Saved] = {}
+        self.awaited: SaveId | None = None  # the save whose next update is still to come
+        self._slots: Fingerprint = {}  # the optimizers' state at that save
+        self._slots_sample = ""
+        self._has_gradients = False
+
+    def begin(self, start: int, training: str | None) -> None:
+        """`training` is that of the save that was loaded, if one was."""
+        self._start = start
+        self._training = str(start) if training is None else training
+        self._has_saved = False
+
+    def was_saved(self, optimizer: Any) -> bool:
+        return id(optimizer) in self._optimizers
+
+    def keep(self, point: SavePoint, step: int, is_whole: bool, loader: LoaderPlace | None) -> None:
+        optimizers = self._updates.optimizers
+        if self._has_saved and not any(map(self.was_saved, optimizers)):
+            self._training = f"{self._start}-{step}"  # the next one of a sweep
+        self._has_saved = True
+        self._optimizers.update((id(optimizer), optimizer) for optimizer in optimizers)
+        self._has_gradients = self._updates.is_accumulating
+        moment = self._survey.at_save(is_accumulating=self._has_gradients)
+        moment.loader = loader
+        self.awaited = SaveId(self._start, step, point.passes if self._has_gradients else 0)
+        self._slots = {key: e for key, e in moment.entries.items() if key.carrier == "optimizer"}
+        self._slots_sample = "" if moment.swaps_weights else checksum(slots_sample(optimizers))
+        weights = weights_checksum(moment.entries)
+        saved = Saved(self.awaited, self._ranks, weights, is_whole, training=self._training)
+        self._recent = dict([*self._recent.items(), (point, saved)][-_MOST_UNDER_WAY:])
+        self._disk.submit(self._store.keep_moment, saved.id, "save", moment)
+        self._disk.submit(self._store.note, replace(saved))
+
+    def note_written(self, point: SavePoint, name: str | None) -> None:
+        saved = self._recent.get(point)
+        if saved is None:
             return
-        shapes = {weight.shape for weight in weights}
-        held = [
-            isinstance(leaf, nn.Module)
-            or is_optimizer(leaf)
-            or getattr(leaf, "shape", None) in shapes
-            for leaf in leaves(content)
-            if isinstance(leaf, Tensor | nn.Module) or hasattr(type(leaf), "step")
-        ]
-        if here in (self._asked, self._hinted) or (held and 2 * sum(held) >= len(held)):
-            self._take(here, viewing, is_whole=here == self._hinted)
+        is_new = name and name not in saved.files and len(saved.files) < _MOST_FILES
+        if is_new or not saved.is_written:
+            saved.is_written = True
+            saved.files = [*saved.files, name] if name and is_new else saved.files
+            self._disk.submit(self._store.note, replace(saved))
 
-    def _is_at(self, here: SaveId) -> bool:
-        return self._latest is not None and self._latest.id == here
+    def resting_state(self) -> Fingerprint:
+        """At the next backward pass. The moments are most of it, and seldom need reading again."""
+        carriers = set(RESTING) if self._has_gradients else set(RESTING) - {"gradients"}
+        live = self._survey.recall()
+        if checksum(slots_sample(self._updates.optimizers)) != self._slots_sample:
+            return self._survey.entries(live, carriers)
+        return self._slots | self._survey.entries(live, carriers - {"optimizer"})
 
-    def _take(self, here: SaveId, viewing: Viewing, *, is_whole: bool) -> None:
-        # An export of other weights, such as an average's, may come before the checkpoint.
-        if self._latest and self._is_at(here) and (self._latest.is_whole or not is_whole):
-            return
-        view = viewing()
-        self.store.keep_view(here, "save", view)
-        self._latest = Saved(here, self._ranks, weights_checksum(view), is_whole)
-        self.store.note(self._latest)
-
-    def note_file(self, name: str | None, step: int, passes: int, is_training_thread: bool) -> None:
-        """Another thread writes what was last handed over."""
-        here = SaveId(self._start, step, passes)
-        self._is_writing = bool(self._latest) and (self._is_at(here) or not is_training_thread)
-        if self._latest and self._is_writing:
-            self._is_confirmed = True
-            if name and name not in self._latest.files and len(self._latest.files) < _MOST_FILES:
-                self._latest.files.append(name)
-
-    def on_written(self) -> None:
-        if self._latest and self._is_writing:
-            self._latest.is_written = True
-            self.store.note(self._latest)
-
-    def keep_pass(self, view: View) -> None:
-        if self._latest:
-            self.store.keep_view(self._latest.id, "pass", view)
+    def keep_update(self, moment: Moment) -> None:
+        if self.awaited:
+            self._disk.submit(self._store.keep_moment, self.awaited, "update", moment)
+        self.awaited = None
+        self._slots = {}

@@ -1,15 +1,18 @@
 """Turn watching on in this process. This imports no torch: it waits until the job does."""
 
+import atexit
 import os
 import random
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from trainmem.errors import InputError
 from trainmem.files import check_writable
 from trainmem.observe.patches import Patches
 from trainmem.records import log
-from trainmem.watching import RECORD_VARIABLE, STRICT_VARIABLE
+from trainmem.watching import RECORD_VARIABLE, ROOT_VARIABLE, STRICT_VARIABLE
+from trainmem.watching.children import is_a_helper
 
 _watched: list[Path] = []
 
@@ -28,7 +31,8 @@ def watch(record: str | Path, *, strict: bool = False) -> None:
 
     Args:
         record: The folder, which all ranks and all restarts of the job share.
-        strict: End the job, with exit status 4, if a resume has lost state.
+        strict: End the job, with exit status 4, if a resume has lost state, or if the record
+            has no fingerprint of the save that it loaded.
 
     Example:
         >>> import trainmem as tm
@@ -54,4 +58,22 @@ def watch(record: str | Path, *, strict: bool = False) -> None:
 
 def watch_as_told() -> None:
     """Start the watch that `trainmem watch` has described in the environment."""
-    watch(os.environ[RECORD_VARIABLE], strict=STRICT_VARIABLE in os.environ)
+    if is_a_helper():
+        return
+    record = Path(os.environ[RECORD_VARIABLE])
+    if os.environ.get(ROOT_VARIABLE) == str(os.getpid()):
+        atexit.register(_say_if_nothing_trained, record, _size_of_starts(record))
+    watch(record, strict=STRICT_VARIABLE in os.environ)
+
+
+def _size_of_starts(record: Path) -> int:
+    with suppress(OSError):
+        return (record / log.STARTS).stat().st_size
+    return 0
+
+
+def _say_if_nothing_trained(record: Path, size_before: int) -> None:
+    """This may be a launcher, whose ranks did not get its environment."""
+    is_root = os.environ.get(ROOT_VARIABLE) == str(os.getpid())
+    if is_root and _size_of_starts(record) == size_before:
+        print(f"trainmem: No training of this command was recorded in {record}.", file=sys.stderr)

@@ -1,72 +1,35 @@
-"""What a watched job adds to its record: fingerprints and verdicts. This imports no torch.
+"""What a watched job adds to each rank's folder of its record. This imports no torch.
 
-Each rank has its own `saves.jsonl`, a file in `saves/` for each save, and one in `resumes/` for
-each start that may be a resume. All ranks give a start the same number.
+    saves.jsonl       a line for each save; a later line for the same save replaces it
+    saves/            the fingerprints of the newest saves, and of the update after each
+    verdicts.jsonl    a line for each start; a later line for the same start replaces it
+    cost.json         what watching has cost so far
+
+All ranks give a start the same number.
 """
 
+import functools
 import json
-from dataclasses import dataclass, field, fields
-from functools import cached_property
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from trainmem import privacy
 from trainmem.errors import InputError
 from trainmem.records import log
+from trainmem.state.decision import Restored
+from trainmem.state.old_formats import moment_of_format_1, verdicts_of_format_1
+from trainmem.watching.budget import Cost
+from trainmem.watching.moments import Moment, Names
 
-FORMAT = 2  # format 1 has the script's private strings in its paths
-SAVES = "saves.jsonl"
-# A difference in "state" is a loss. A "position" belongs to a source of data.
-Role = Literal["state", "generator", "position", "plain"]
-
-
-@dataclass
-class Part:
-    """What one live object holds of one carrier."""
-
-    carrier: str
-    path: str
-    role: Role
-    labels: list[str]  # every way in which the script reaches it
-    type_name: str
-    sums: dict[str, str] = field(default_factory=dict)
-    still: list[str] = field(default_factory=list)  # the names that training has not changed
-    unsettled: list[str] = field(default_factory=list)  # those that change before the next pass
-    fresh: str | None = None  # of a generator or a position, where training first began
-    count: int | None = None  # a position's value
-
-    @property
-    def has_moved(self) -> bool:
-        return len(self.still) < len(self.sums)
-
-
-@dataclass
-class Loader:
-    """An iterator of a DataLoader, in the middle of an epoch."""
-
-    yielded: int
-    left: int | None
-    restarts: bool  # its sampler is one of torch's, which cannot begin in the middle
-
-
-@dataclass
-class View:
-    """A fingerprint of all live state, at one moment on one rank."""
-
-    parts: list[Part]
-    sharded: list[str]  # the carriers of which this rank has only a share
-    loaders: list[Loader]
-    batch: str | None = None  # at a pass: a checksum of its inputs
-
-    @cached_property
-    def by_place(self) -> dict[tuple[str, str], Part]:
-        return {(part.carrier, part.path): part for part in self.parts}
-
-    @classmethod
-    def of(cls, stored: dict[str, Any]) -> "View":
-        parts = [Part(**part) for part in stored["parts"]]
-        loaders = [Loader(**loader) for loader in stored["loaders"]]
-        return cls(parts, stored["sharded"], loaders, stored["batch"])
+FORMAT = 2
+SAVES, VERDICTS, COST = "saves.jsonl", "verdicts.jsonl", "cost.json"
+KEPT_FINGERPRINTS = 64  # saves
+_MOST_SAVES_BYTES = 2**21  # about 5,000 saves
+_TAIL = 2**16  # bytes, in which a file's last lines are looked for
+When = Literal["save", "update"]
 
 
 class SaveId(NamedTuple):
@@ -77,128 +40,186 @@ class SaveId(NamedTuple):
 
 @dataclass
 class Saved:
-    """One line of `saves.jsonl`. A later line for the same save replaces it."""
-
     id: SaveId
     ranks: int
     weights: str  # one checksum of them all
     is_whole: bool  # the optimizer's state was asked for
     files: list[str] = field(default_factory=list)
     is_written: bool = False  # a call that writes it has returned
+    training: str = ""  # tells the trainings of a sweep apart; a resume goes on with the same one
 
 
 @dataclass
-class Verdict:
+class RankVerdict:
     """One rank's, on one start."""
 
     ranks: int
+    is_judged: bool = True  # False for the first run of a job
     save: SaveId | None = None  # None if no fingerprint fits
     has_moments: bool = False  # the optimizer had state before its first step
     lost: list[tuple[str, str]] = field(default_factory=list)  # carrier and path
-    apart: list[str] = field(default_factory=list)  # plain values that differ
     open: list[str] = field(default_factory=list)  # what could not be compared, and why
+    doubtful: list[str] = field(default_factory=list)  # values that differ, and that training reads
     later: int | None = None  # the step of a newer save that was finished
+    parted_at: int | None = None  # the first update that went otherwise than before the resume
+    of_all_ranks: Restored | None = None  # on the first rank, once it has heard from the others
 
 
-class Store:
-    """One rank's files."""
-
+class RankStore:
     def __init__(self, record: Path, rank: int) -> None:
         self.record = record
         self.rank = rank
         self.folder = log.rank_folder(record, rank)
 
-    def of_rank(self, rank: int) -> "Store":
-        return Store(self.record, rank)
+    def of_rank(self, rank: int) -> "RankStore":
+        return RankStore(self.record, rank)
 
     def last_start(self) -> int:
         return max(log.read_starts(self.folder), default=0)
 
+    # Saves
+
     def note(self, saved: Saved) -> None:
-        log.append(self.folder / SAVES, {"format": FORMAT, **vars(privacy.masked_data(saved))})
+        path = self.folder / SAVES
+        if log.append(path, {"format": FORMAT, **vars(saved)}) > _MOST_SAVES_BYTES:
+            lines = path.read_bytes().splitlines(keepends=True)
+            _replace(path, b"".join(lines[len(lines) // 2 :]))
 
     def saves(self) -> dict[SaveId, Saved]:
         """Oldest first."""
         saves = {}
         for entry in log.read_lines(self.folder / SAVES, {"format": int, "id": list})[0]:
+            self._pop_format(entry)
             save = SaveId(*entry["id"])
-            saves[save] = Saved(**{**self._checked(entry), "id": save})
-        return dict(privacy.masked_data(saves))
+            saves[save] = Saved(
+                **{**entry, "id": save, "files": privacy.masked_data(entry["files"])}
+            )
+        return saves
 
-    def _view_file(self, save: SaveId, moment: str) -> Path:
-        return self.folder / "saves" / f"{'-'.join(map(str, save))}-{moment}.json"
+    def _moment_file(self, save: SaveId, when: When) -> Path:
+        return self.folder / "saves" / f"{'-'.join(map(str, save))}-{when}.json"
 
-    def keep_view(self, save: SaveId, moment: Literal["save", "pass"], view: View) -> None:
-        self._write(self._view_file(save, moment), view)
+    def keep_moment(self, save: SaveId, when: When, moment: Moment) -> None:
+        path = self._moment_file(save, when)
+        path.parent.mkdir(exist_ok=True)
+        _replace(path, json.dumps({"format": FORMAT, **moment.as_json()}).encode())
+        if when == "save":
+            self._prune(path.parent)
 
-    def view(self, save: SaveId, moment: Literal["save", "pass"]) -> View | None:
-        """At the save itself, or at the first training pass after it if the job lived that long."""
-        stored = self._read(self._view_file(save, moment))
-        return View.of(privacy.map_texts(privacy.respelled, stored)) if stored else None
+    def _prune(self, folder: Path) -> None:
+        by_save: dict[tuple[int, ...], list[str]] = {}
+        for name in os.listdir(folder):  # noqa: PTH208
+            *numbers, ending = name.split("-")
+            is_ours = ending.partition(".")[0] in ("save", "update", "pass") and len(numbers) == 3
+            if is_ours and all(map(str.isdigit, numbers)):
+                by_save.setdefault(tuple(map(int, numbers)), []).append(name)
+        for save in sorted(by_save)[:-KEPT_FINGERPRINTS]:
+            for name in by_save[save]:
+                (folder / name).unlink(missing_ok=True)
 
-    def keep_verdict(self, start: int, verdict: Verdict) -> None:
-        self._write(self.folder / "resumes" / f"{start}.json", verdict)
-
-    def verdict(self, start: int) -> Verdict | None:
-        if not (stored := self._read(self.folder / "resumes" / f"{start}.json")):
+    def moment(self, save: SaveId, when: When) -> Moment | None:
+        """At the save itself, or at the first update after it if the job lived that long."""
+        stored = _read(self._moment_file(save, when))
+        if stored is None:
             return None
-        save = SaveId(*stored["save"]) if stored["save"] else None
-        return Verdict(**{**stored, "save": save, "lost": list(map(tuple, stored["lost"]))})
+        if self._pop_format(stored) == 1:
+            stored = moment_of_format_1(stored)
+        return _respelled(Moment.of(stored))
 
-    def verdicts(self, start: int, ranks: int) -> dict[int, Verdict]:
-        """Of all ranks that have given one."""
-        found = {rank: self.of_rank(rank).verdict(start) for rank in range(ranks)}
-        return {rank: verdict for rank, verdict in found.items() if verdict}
+    # Verdicts
 
-    def claim(self, start: int) -> bool:
-        """True for the one rank that gets to tell the job's log."""
-        (self.record / "resumes").mkdir(exist_ok=True)
+    def keep_verdict(self, start: int, verdict: RankVerdict) -> None:
+        log.append(self.folder / VERDICTS, {"format": FORMAT, "start": start, **vars(verdict)})
+
+    def verdicts(self) -> dict[int, RankVerdict]:
+        """By start."""
+        entries = log.read_lines(self.folder / VERDICTS, {"format": int, "start": int})[0]
+        return dict(map(self._verdict_of, [*verdicts_of_format_1(self.folder), *entries]))
+
+    def recent_verdict(self, start: int) -> RankVerdict | None:
+        """It reads only the end of the file, since the first rank asks this of all the others."""
+        verdicts = dict(map(self._verdict_of, _last_entries(self.folder / VERDICTS)))
+        return verdicts.get(start)
+
+    def _verdict_of(self, entry: dict[str, Any]) -> tuple[int, RankVerdict]:
+        self._pop_format(entry)
+        start = entry.pop("start")
+        verdict = RankVerdict(**entry)
+        verdict.save = SaveId(*verdict.save) if verdict.save else None
+        verdict.lost = [(carrier, path) for carrier, path in verdict.lost]
+        return start, verdict
+
+    def claim(self, start: int, subject: str) -> bool:
+        """True for the one rank that gets to tell the job's log. NFS caches no such creation."""
+        folder = self.record / "told"
+        folder.mkdir(exist_ok=True)
         try:
-            (self.record / "resumes" / f"{start}.told").touch(exist_ok=False)
+            (folder / f"{start}-{subject}.told").touch(exist_ok=False)
         except FileExistsError:
             return False
+        for path in folder.glob("*.told"):
+            if (earlier := path.name.partition("-")[0]).isdigit() and int(earlier) < start:
+                path.unlink(missing_ok=True)
         return True
 
-    def mark_ended(self, start: int) -> None:
-        (self.record / "resumes" / f"{start}.ended").touch()
+    # Cost
 
-    def ended(self) -> set[Path]:
-        """A file for each start that `strict` has ended."""
-        return set(self.record.glob("resumes/*.ended"))
+    def keep_cost(self, cost: Cost) -> None:
+        _replace(self.folder / COST, json.dumps({"format": FORMAT, **vars(cost)}).encode())
 
-    def row(self, start: int, step: int) -> dict[str, Any] | None:
-        opening = f'{{"step": {step}, "start": {start},'.encode()
-        if not (path := self.folder / log.STEPS).exists():
-            return None
-        with path.open("rb") as lines:
-            whole = (line for line in lines if line.startswith(opening) and line.endswith(b"}}\n"))
-            row: dict[str, Any] | None = next(map(json.loads, whole), None)
-        return row and privacy.map_texts(privacy.respelled, row)
+    def cost(self) -> Cost:
+        stored = _read(self.folder / COST)
+        if stored is None:
+            return Cost()
+        self._pop_format(stored)
+        return Cost(**stored)
 
-    def _write(self, path: Path, content: Any) -> None:
-        """A kill leaves the whole file or none. Waiting for the disk would cost the job time."""
-        path.parent.mkdir(exist_ok=True)
-        draft = path.with_suffix(".draft")
-        draft.write_text(json.dumps({"format": FORMAT, **_fields(content)}, default=_fields))
-        draft.replace(path)
-
-    def _read(self, path: Path) -> dict[str, Any] | None:
-        try:
-            return self._checked(json.loads(path.read_bytes()))
-        except (FileNotFoundError, json.JSONDecodeError):  # a power cut may leave it empty
-            return None
-
-    def _checked(self, entry: dict[str, Any]) -> dict[str, Any]:
+    def _pop_format(self, entry: dict[str, Any]) -> int:
         if (version := entry.pop("format")) > FORMAT:
             raise InputError(
                 f"{self.folder} has fingerprints of format {version}, and this trainmem reads "
                 f"{FORMAT}; upgrade it."
             )
-        if version == 1 and "lost" in entry:  # a verdict, which `report` shows without the source
-            entry = privacy.map_texts(privacy.respelled, entry)
-            entry = privacy.map_texts(privacy.without_odd_names, entry)
-        return entry
+        return int(version)
 
 
-def _fields(content: Any) -> dict[str, Any]:
-    return {each.name: getattr(content, each.name) for each in fields(content)}
+def _respelled(moment: Moment) -> Moment:
+    """The process that stored it may have had other source, and so have hidden other strings."""
+    respelled = functools.cache(privacy.respelled)
+    entries = {}
+    for key, entry in moment.entries.items():
+        key = key._replace(owner=respelled(key.owner))
+        entries[key] = entry._replace(key=key)
+    moment.entries = entries
+    moment.names = {
+        respelled(owner): Names(type_name, list(map(respelled, labels)))
+        for owner, (type_name, labels) in moment.names.items()
+    }
+    moment.fresh = {respelled(path): checksum for path, checksum in moment.fresh.items()}
+    return moment
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """A kill leaves the whole file or none. Waiting for the disk would cost the job time."""
+    draft = path.with_suffix(".draft")
+    draft.write_bytes(content)
+    draft.replace(path)
+
+
+def _read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, json.JSONDecodeError):  # a power cut may leave it empty
+        return None
+
+
+def _last_entries(path: Path) -> Iterator[dict[str, Any]]:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL))
+            lines = file.readlines()
+    except FileNotFoundError:
+        return
+    for line in lines:
+        if line.startswith(b'{"format": ') and line.endswith(b"}\n"):
+            yield json.loads(line)

@@ -6,15 +6,17 @@ from typing import Any
 
 from trainmem.report.text import first_few, ranks_text
 from trainmem.state.carriers import ORDER
-from trainmem.watching.store import Verdict
+from trainmem.state.decision import Evidence, Restored, decide
+from trainmem.watching.store import RankVerdict
 
 _MOST_LINES = 5
 
 
 @dataclass(frozen=True)
-class Outcome:
+class JobVerdict:
     start: int
-    verdicts: Mapping[int, Verdict]  # by rank
+    verdicts: Mapping[int, RankVerdict]  # by rank
+    is_whole: bool = True  # False where one rank speaks for itself
 
     @property
     def ranks(self) -> int:
@@ -23,20 +25,23 @@ class Outcome:
     @property
     def step(self) -> int | None:
         """After which the loaded save was made."""
-        return next((each.save.step for each in self.verdicts.values() if each.save), None)
+        saves = (verdict.save for _, verdict in sorted(self.verdicts.items()))
+        return next((save.step for save in saves if save), None)
 
     @property
     def is_resume(self) -> bool:
-        return self.step is not None or any(each.has_moments for each in self.verdicts.values())
+        has_moments = any(verdict.has_moments for verdict in self.verdicts.values())
+        return self.step is not None or has_moments
 
     @property
     def lost(self) -> list[dict[str, Any]]:
+        step = self.step
         ranks: dict[tuple[str, str], list[int]] = {}
         for rank, verdict in sorted(self.verdicts.items()):
-            is_elsewhere = self.step is not None and (
-                not verdict.save or verdict.save.step != self.step
-            )
-            for place in [("weights", "another save's, or none")] if is_elsewhere else verdict.lost:
+            places = verdict.lost
+            if step is not None and (not verdict.save or verdict.save.step != step):
+                places = [("weights", "another save's, or none")]
+            for place in places:
                 ranks.setdefault(place, []).append(rank)
         places = sorted(ranks, key=lambda place: ORDER.index(place[0]))
         return [{"carrier": place[0], "path": place[1], "ranks": ranks[place]} for place in places]
@@ -46,21 +51,33 @@ class Outcome:
         if self.step is None:
             return ["anything, since the record has no fingerprint of the save that was loaded"]
         reasons = _distinct(verdict.open for verdict in self.verdicts.values())
-        if silent := sorted(set(range(self.ranks)) - self.verdicts.keys()):
+        silent = sorted(set(range(self.ranks)) - self.verdicts.keys())
+        if silent and self.is_whole:
             reasons.append(f"{ranks_text(silent)}, whose verdict is not in this folder")
         return reasons
 
     @property
-    def restored(self) -> str:
-        return "no" if self.lost else "unknown" if self.not_compared else "yes"
+    def restored(self) -> Restored:
+        evidence: list[Evidence[Any]] = [Evidence("unknown", why) for why in self.not_compared]
+        evidence += [Evidence("no") for _ in self.lost]
+        evidence += [Evidence("yes") for verdict in self.verdicts.values() if verdict.save]
+        return decide(evidence).restored
+
+    @property
+    def fails_a_strict_watch(self) -> bool:
+        """It has lost state, or it is a resume of which nothing could be compared."""
+        return self.restored == "no" or (self.is_resume and self.step is None)
 
     @property
     def later(self) -> int | None:
-        return max((each.later for each in self.verdicts.values() if each.later), default=None)
+        return max(
+            filter(None, (verdict.later for verdict in self.verdicts.values())), default=None
+        )
 
     @property
-    def apart(self) -> list[str]:
-        return _distinct(verdict.apart for verdict in self.verdicts.values())
+    def parted_at(self) -> int | None:
+        steps = (verdict.parted_at for verdict in self.verdicts.values())
+        return min(filter(None, steps), default=None)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -70,30 +87,31 @@ class Outcome:
             "restored": self.restored,
             "lost": self.lost,
             "not_compared": self.not_compared,
-            "plain_values": self.apart,
+            "plain_values": _distinct(verdict.doubtful for verdict in self.verdicts.values()),
             "later_save": self.later,
+            "parted_at": self.parted_at,
         }
 
     def lines(self) -> list[str]:
         if not self.is_resume:
             return ["This run starts over: it matches none of the saves in its record."]
-        origin = (
-            "Resumed" if self.step is None else f"Resumed from the save after update {self.step}"
-        )
+        origin = "Resumed"
+        if self.step is not None:
+            origin += f" from the save after update {self.step}"
         where = f" on all {self.ranks} ranks" if self.ranks > 1 else ""
         answers = {
             "yes": f"all state came back{where}.",
             "no": "state was LOST.",
             "unknown": "cannot tell whether all state came back.",
         }
-        lines = [f"{origin}: {answers[self.restored]}", *self._losses()]
-        lines += [f"Not compared: {reason}." for reason in self.not_compared[:2]]
+        lines = [f"{origin}: {answers[self.restored]}"]
+        if self.parted_at:
+            lines.append(f"Update {self.parted_at} went otherwise than it had before the resume.")
+        lines += self._losses()
+        if self.restored != "no":
+            lines += [f"Not compared: {reason}." for reason in self.not_compared[:2]]
         if self.later:
             lines.append(f"A later save, after update {self.later}, was written and not loaded.")
-        if self.apart:
-            lines.append(
-                f"These plain values differ, as timers and meters may: {first_few(self.apart, 5)}."
-            )
         if self.restored != "yes":
             lines.append(
                 "`trainmem audit` on a short run proves the causes, and names their lines."
@@ -109,8 +127,9 @@ class Outcome:
             f"Lost{where}: {carrier}, in {first_few(some, 3)}."
             for (carrier, where), some in paths.items()
         ]
-        more = len(lines) - _MOST_LINES
-        return [*lines[:_MOST_LINES], f"The report has {more} more."] if more > 0 else lines
+        if len(lines) > _MOST_LINES:
+            return [*lines[:_MOST_LINES], f"The report has {len(lines) - _MOST_LINES} more."]
+        return lines
 
 
 def _distinct(lists: Iterable[list[str]]) -> list[str]:

@@ -24,6 +24,7 @@ from trainmem.observe.tracking.lines import Tracer
 from trainmem.observe.tracking.records import UpdateRecord
 from trainmem.privacy import traceback_text
 from trainmem.state.checksums import checksum, combined
+from trainmem.state.optimizers import step_count
 from trainmem.state.values import tensors
 
 
@@ -121,7 +122,7 @@ class Watcher(Listener):
         number = self._updates.count
         if number == 1:
             self.process.check_alone()
-            self._channel.send(events.FirstUpdate(_step_count(optimizer)))
+            self._channel.send(events.FirstUpdate(step_count(optimizer)))
         self._sync_point.on_update_begun(number)
         self.role.on_update_begun(number)
 
@@ -204,9 +205,3 @@ def _clocks() -> tuple[float, float]:
 def _peak_memory() -> int:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024
-
-
-def _step_count(optimizer: Any) -> int | None:
-    states = getattr(optimizer, "state", {}).values()
-    steps = [state["step"] for state in states if isinstance(state, dict) and "step" in state]
-    return max(map(int, steps), default=None)

@@ -18,7 +18,7 @@ def _load(spec: "importlib.machinery.ModuleSpec | None") -> None:
 def _start() -> None:
     # The script's environment need not have trainmem installed.
     _load(importlib.machinery.PathFinder.find_spec("trainmem", [str(_HERE.parents[2])]))
-    module, function = os.environ["TRAINMEM_START"].split(":")
+    module, function = os.environ["PYTHON_TRAINMEM_START"].split(":")
     getattr(importlib.import_module(module), function)()
 
 
@@ -33,7 +33,7 @@ def _give_up(reason: str) -> None:
 if sys.version_info < (3, 10):  # noqa: UP036
     _version = ".".join(map(str, sys.version_info[:2]))
     _give_up("needs Python 3.10 or later, but " + sys.executable + " is " + _version + ".")
-elif "TRAINMEM_START" in os.environ:
+elif "PYTHON_TRAINMEM_START" in os.environ:
     try:
         _start()
     except Exception as error:

@@ -1,7 +1,7 @@
 """Let a script train up to an update, and record those that follow."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -48,18 +48,15 @@ class Session(Listener):
         self.observer.patches.after_import("torch._dynamo", lambda _: self._stop_compiling())
         if not self.at:
             self._hook()
-            for kind in (torch.nn.Module, torch.optim.Optimizer):
-                self._patches.around(kind, "load_state_dict", self._load)
 
-    def _load(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def during_load(self) -> AbstractContextManager[Any]:
         """A resume may use its model before it loads it. The recording begins after that."""
-        recorder = self._hook()
-        if self._stepped or not recorder.sees:
-            return original(*args, **kwargs)
+        recorder = self.recorder
+        if recorder is None or self._stepped or not recorder.sees:
+            return nullcontext()
         recorder.segments = []
         recorder.awaits_boundary = True
-        with recorder.hidden():
-            return original(*args, **kwargs)
+        return recorder.hidden()
 
     def _stop_compiling(self) -> None:
         self._stance.enter_context(eager())

@@ -23,6 +23,7 @@ SCHEDULER_NOTES = (
     "_is_initial",
     "verbose",
 )
+_MOST_NODES = 1000  # of an autograd graph, to look at
 _native: Any = torch._C
 # These open the file that is their first argument in C++, out of sight of Python's audit events.
 NATIVE_WRITERS = (
@@ -35,12 +36,17 @@ NATIVE_WRITERS = (
 
 def is_traced() -> bool:
     """Under `jit.trace`, `export` or `vmap` a tensor is a stand-in without data of its own."""
-    return (
-        bool(_native._get_tracing_state())
-        or is_in_functional_transform()
-        or torch.compiler.is_compiling()
-        or is_capturing()
-    )
+    return is_building_a_graph() or is_in_functional_transform() or is_capturing()
+
+
+def is_building_a_graph() -> bool:
+    """Then nothing trains, and whatever we computed would become a part of the graph."""
+    if _native._get_tracing_state() or torch.compiler.is_compiling():
+        return True
+    if not _native._len_torch_dispatch_stack():
+        return False
+    modes = _native._TorchDispatchModeKey
+    return any(_native._get_dispatch_mode(mode) is not None for mode in (modes.PROXY, modes.FAKE))
 
 
 def is_capturing() -> bool:
@@ -66,10 +72,28 @@ class Engine:
         return self._engine.run_backward(*args, **kwargs)
 
 
-def found_overflow(scaler: Any, optimizer: Any) -> bool:
-    """Between the scaler's `step` and its `update`: did it skip this optimizer's step?"""
+def is_computed_precisely(loss: Any) -> bool:
+    """In float32 or better, as far as its graph shows. A GPU may use TF32 for that dtype."""
+    if not isinstance(loss, Tensor) or not loss.is_cpu or loss.grad_fn is None:
+        return False
+    pending: list[Any] = [loss.grad_fn]
+    seen = set(pending)
+    while pending and len(seen) < _MOST_NODES:
+        node = pending.pop()
+        if hasattr(node, "_forward_cls"):
+            return False  # compiled code, or a function of the user's, hides its insides
+        if any(output.dtype in (torch.float16, torch.bfloat16) for output in node._input_metadata):
+            return False
+        earlier = {other for other, _ in node.next_functions if other is not None} - seen
+        seen |= earlier
+        pending += earlier
+    return True
+
+
+def overflow_flags(scaler: Any, optimizer: Any) -> list[Tensor]:
+    """Between the scaler's `step` and its `update`: one is not 0 if that step was skipped."""
     state = getattr(scaler, "_per_optimizer_states", {}).get(id(optimizer), {})
-    return any(local(flag).item() for flag in state.get("found_inf_per_device", {}).values())
+    return list(state.get("found_inf_per_device", {}).values())
 
 
 def direct_tensors(
@@ -96,14 +120,9 @@ def has_yielded(iterator: Any) -> bool:
     return bool(iterator._num_yielded)
 
 
-def progress_of(iterator: Any) -> tuple[int, int | None, Any]:
-    """The batches that it has given, how many it has if that is known, and their sampler."""
-    sampler = iterator._index_sampler
-    try:
-        length = len(sampler)
-    except TypeError:
-        length = None
-    return iterator._num_yielded, length, sampler
+def progress_of(iterator: Any) -> tuple[int, Any]:
+    """The batches that it has given, and their sampler."""
+    return iterator._num_yielded, iterator._index_sampler
 
 
 def dataset_of(iterator: Any) -> Any:

@@ -38,8 +38,10 @@ class Scope:
     A light scope is for a real job. It samples what is large, and calls none of the user's code.
     """
 
-    def __init__(self, *, is_light: bool = False) -> None:
+    def __init__(self, *, is_light: bool = False, suspended: dict[str, Any] | None = None) -> None:
         self.is_light = is_light
+        if suspended is not None:  # to look for them goes through every object of the process
+            self.suspended = suspended
         frames = [f for f in stack()[::-1] if module_of(f) != CALL_MACHINERY]
         self._running = {package(module_of(frame)) for frame in frames}
         self.roots: dict[str, Any] = {}

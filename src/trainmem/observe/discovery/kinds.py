@@ -10,25 +10,35 @@ import numpy as np
 from torch import Tensor
 
 from trainmem.observe.discovery.iterators import is_iterator, upcoming
-from trainmem.observe.discovery.limits import MOST_ENTRIES, MOST_LEAVES
+from trainmem.observe.discovery.limits import FEW_LEAVES, MOST_ENTRIES, MOST_LEAVES
 from trainmem.observe.frameworks import wraps_optimizers
 from trainmem.state import inventory
 from trainmem.state.optimizers import is_optimizer
-from trainmem.state.values import SCALARS, has_data, local
+from trainmem.state.sampling import thinned
+from trainmem.state.values import SCALARS, fields_of, has_data, local
 
 Kind = Literal["module", "optimizer", "scheduler", "scaler", "generator", "loader", "variable"]
 _CONTAINERS = (list, tuple, deque, set, frozenset)
+_SCALAR_TYPES = frozenset(SCALARS)
 
 
-def kind_of(value: Any) -> Kind | None:
+def kind_of(value: Any, *, is_light: bool = False) -> Kind | None:
+    """With `is_light`, a long container is judged by a sample of its items."""
     if known := inventory.kind_of(value):
         return cast(Kind, known)
     # `isinstance` would ask a proxy for its class, and so run its code.
-    if hasattr(type(value), "step") and _is_optimizer(value):
+    if hasattr(type(value), "step") and _may_be_optimizer(value) and _is_optimizer(value):
         return "optimizer"
     if is_iterator(value):
         return "variable" if (items := upcoming(value)) is not None and is_plain(items) else None
-    return "variable" if is_plain(value) and not _is_record(value) else None
+    if _is_record(value):
+        return None
+    return "variable" if is_plain(value, is_light=is_light) else None
+
+
+def _may_be_optimizer(value: Any) -> bool:
+    """An environment has a `step` too, and its `__getattr__` or its properties are the user's."""
+    return hasattr(type(value), "zero_grad") or "param_groups" in fields_of(value)
 
 
 def _is_optimizer(value: Any) -> bool:
@@ -38,26 +48,50 @@ def _is_optimizer(value: Any) -> bool:
         return False
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: Any, *, is_light: bool = False) -> bool:
     """Is this data alone, of a size worth comparing, in containers that another run can load?"""
+    if type(value) in _SCALAR_TYPES:
+        return True
+    answer = _is_plain_within(value, FEW_LEAVES if is_light else MOST_LEAVES)
+    if answer is None and is_light:
+        answer = _is_plain_within(thinned(value), MOST_LEAVES)
+    return bool(answer)
+
+
+def has_few_leaves(value: Any) -> bool:
+    return _is_plain_within(value, FEW_LEAVES) is not None
+
+
+def _is_plain_within(value: Any, most_leaves: int) -> bool | None:
+    """None if it has more leaves than that."""
     pending = [value]
-    budget = MOST_LEAVES
+    budget = most_leaves
     while pending:
         item = pending.pop()
         kind = type(item)
-        if issubclass(kind, dict) and kind.__module__ in ("builtins", "collections"):
+        if kind in _SCALAR_TYPES:
+            continue
+        is_dict = issubclass(kind, dict) and kind.__module__ in ("builtins", "collections")
+        is_named_tuple = issubclass(kind, tuple) and kind.__module__ == "__main__"
+        if is_dict or is_named_tuple or kind in _CONTAINERS:
             budget -= len(item)
-            pending += first_of(item, MOST_LEAVES) + first_of(item.values(), MOST_LEAVES)
-        elif kind in _CONTAINERS or (issubclass(kind, tuple) and kind.__module__ == "__main__"):
-            budget -= len(item)
-            pending += first_of(item, MOST_LEAVES)
-        elif not (_is_array(kind) or is_scalar(kind)):
-            return False
-        elif issubclass(kind, Tensor) and not (has_data(item) or local(item).is_meta):
-            return False  # a view of memory that FSDP has freed
-        if budget < 0:
+            if budget < 0:
+                return None
+            pending += first_of(item, most_leaves)
+            pending += first_of(item.values(), most_leaves) if is_dict else ()
+        elif not _is_plain_leaf(item):
             return False
     return True
+
+
+def _is_plain_leaf(leaf: Any) -> bool:
+    kind = type(leaf)
+    if not issubclass(kind, Tensor):
+        return kind is np.ndarray or is_scalar(kind)
+    if "<locals>" in kind.__qualname__:
+        return False  # no other run could import its class
+    # A nested tensor has no shape. One without data may be a view of memory that FSDP has freed.
+    return not local(leaf).is_nested and (has_data(leaf) or local(leaf).is_meta)
 
 
 def first_of(container: Iterable[Any], count: int) -> list[Any]:
@@ -83,19 +117,14 @@ def held_still(value: Any) -> Any:
     return value.copy() if kind is set else value
 
 
-def _is_array(kind: type) -> bool:
-    """A subclass counts too, unless no other run could import it."""
-    return kind is np.ndarray or (issubclass(kind, Tensor) and "<locals>" not in kind.__qualname__)
-
-
 def is_scalar(kind: type) -> bool:
     return kind in SCALARS or issubclass(kind, np.generic | PurePath)
 
 
 def _is_record(value: Any) -> bool:
     """A dict of named entries, such as {"step": 3, "best": 0.1}, is taken entry by entry."""
-    if not isinstance(value, dict) or not 0 < len(value) <= MOST_ENTRIES:
+    if not issubclass(type(value), dict) or not 0 < dict.__len__(value) <= MOST_ENTRIES:
         return False
-    entries = value.copy()  # which no other thread changes
-    named = all(isinstance(key, str) for key in entries)
-    return named and not all(isinstance(item, Tensor) for item in entries.values())
+    entries = first_of(dict.items(value), MOST_ENTRIES)
+    is_named = all(issubclass(type(key), str) for key, _ in entries)
+    return is_named and not all(issubclass(type(item), Tensor) for _, item in entries)

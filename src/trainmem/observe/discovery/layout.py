@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from trainmem import privacy
 from trainmem.observe.discovery.access_paths import AccessPath, Scope
-from trainmem.observe.discovery.kinds import Kind
+from trainmem.observe.discovery.kinds import Kind, has_few_leaves
 from trainmem.observe.discovery.limits import MOST_BYTES, PassedOver
 from trainmem.observe.discovery.links import Link, find_links
 from trainmem.observe.discovery.released import find_released
 from trainmem.observe.discovery.walk import Entry, Walk
 from trainmem.observe.discovery.weight_copies import copied_modules, is_weight_copy
 from trainmem.state.in_place import address
+from trainmem.state.modules import parameters_of
 from trainmem.state.optimizers import held_parameters
 from trainmem.state.values import leaves, local, tensors
 
@@ -48,7 +49,7 @@ def named_parameters(modules: dict[str, nn.Module]) -> dict[str, Tensor]:
     return {
         f"{owner}.{name}": parameter
         for owner, module in modules.items()
-        for name, parameter in module.named_parameters()
+        for name, parameter in parameters_of(module).items()
     }
 
 
@@ -57,6 +58,9 @@ def survey(scope: Scope, inputs: Any = ()) -> Layout:
     walk = Walk(scope)
     entries = walk.entries
     live = {entry.path: scope.get(entry.access_paths[0]) for entry in entries}
+    if scope.is_light:  # a data set is none of the things that are looked for below
+        long = [e for e in entries if e.kind == "variable" and not has_few_leaves(live[e.path])]
+        live |= {entry.path: None for entry in long}
     modules = {entry.path: live[entry.path] for entry in entries if entry.kind == "module"}
     inner = {id(part) for module in modules.values() for part in list(module.modules())[1:]}
     modules = {path: module for path, module in modules.items() if id(module) not in inner}
@@ -67,13 +71,13 @@ def survey(scope: Scope, inputs: Any = ()) -> Layout:
         [entry for entry in entries if entry.kind != "module" or entry.path in modules],
         {path: [names.get(id(p)) for p in held_parameters(o)] for path, o in optimizers.items()},
         list(copied_modules(modules, set(held))),
-        links=find_links(entries, live),
+        links=[] if scope.is_light else find_links(entries, live),  # only a repair uses them
         loose=_loose(entries, live, optimizers, names),
         loose_paths=_loose_paths(entries, live, optimizers, names),
         released=find_released(entries, live),
         passed_over=walk.passed_over,
     )
-    owned = [t for module in modules.values() for t in (*module.parameters(), *module.buffers())]
+    owned = [t for module in modules.values() for t in _tensors_of(module)]
     owned += [*held.values(), *(scope.get(p) for paths in layout.released.values() for p in paths)]
     shapes = {tensor.shape for tensor in owned}
     covered = _addresses(owned, optimizers)
@@ -85,13 +89,17 @@ def survey(scope: Scope, inputs: Any = ()) -> Layout:
             dropped.add(entry.path)  # only another view of what a module or optimizer holds
         elif is_weight_copy(value, list(held.values()), shapes):
             layout.weight_copies.add(entry.path)
-        elif _size(value) > MOST_BYTES:
+        elif not scope.is_light and _size(value) > MOST_BYTES:
             dropped.add(entry.path)
             too_large = PassedOver(entry.path, "too large", entry.type_name, entry.users)
             layout.passed_over.append(too_large)
     layout.entries = [entry for entry in layout.entries if entry.path not in dropped]
     layout.batch = _batch(layout, live, inputs)
     return layout
+
+
+def _tensors_of(module: nn.Module) -> list[Tensor]:
+    return [*parameters_of(module).values(), *nn.Module.buffers(module)]
 
 
 def _addresses(owned: list[Tensor], optimizers: dict[str, Any]) -> set[int]:

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -16,13 +16,15 @@ from trainmem.observe.discovery.layout import Layout, named_parameters, survey
 from trainmem.observe.discovery.links import LinkAdapter, LooseParameters, SharedState
 from trainmem.observe.discovery.walk import Entry, Walk
 from trainmem.observe.discovery.weight_copies import is_under
-from trainmem.state.carriers import WIRING, Key
+from trainmem.state.carriers import ORDER, WIRING, Key
 from trainmem.state.compare import identical
 from trainmem.state.in_place import laid_out_like
 from trainmem.state.inventory import adapter_of_kind
-from trainmem.state.modules import ModuleAdapter
+from trainmem.state.modules import ModuleAdapter, ModuleTensors
+from trainmem.state.objects import StockStateAdapter
 from trainmem.state.optimizers import OptimizerAdapter, held_parameters, is_hyperparameter
 from trainmem.state.rng import GeneratorAdapter, current_device, global_generators
+from trainmem.state.sampling import thinned
 from trainmem.state.snapshot import Adapter
 from trainmem.state.values import copied, has_data, local, map_leaves, tensors
 from trainmem.state.wiring import ModuleWiring, OptimizerWiring
@@ -31,6 +33,16 @@ TORCH_GENERATOR = "torch.default_generator"
 DEVICE_GENERATOR = "the default generator of this rank's device"
 _PARAMETER = "<parameter> "  # marks a dict key that stands for a parameter, or for its id
 _PARAMETER_ID = "<id of> "
+_CARRIERS_OF: dict[type, tuple[str, ...]] = {
+    ModuleAdapter: ("weights", "buffers", "gradients", "average"),
+    ModuleTensors: ("weights", "buffers", "gradients", "average"),
+    ModuleWiring: (WIRING, "other"),
+    OptimizerAdapter: ("optimizer", "schedule"),
+    OptimizerWiring: (WIRING, "weights"),
+    SharedState: (WIRING,),
+    LooseParameters: (WIRING,),
+    GeneratorAdapter: ("rng",),
+}
 
 
 def global_adapters() -> dict[str, GeneratorAdapter]:
@@ -56,9 +68,10 @@ class Live:
 
     def _find(self, entry: Entry) -> Any:
         for access_path in entry.access_paths:
-            if kind_of(value := self.scope.get(access_path)) == entry.kind:
+            value = self.scope.get(access_path)
+            if kind_of(value, is_light=self.scope.is_light) == entry.kind:
                 return value
-        if entry.kind in ("generator", "loader"):
+        if entry.kind in ("generator", "loader") or self.scope.is_light:
             return MISSING
         # A resume may go through other functions. Then the only one of a type is the same thing.
         here = [other for other in self.walk.entries if other.type_name == entry.type_name]
@@ -88,6 +101,10 @@ class Live:
                 self.adapters[entry.path] = self._adapters(entry.kind, live, entry.path)
 
     def _adapters(self, kind: Kind, live: Any, path: str) -> list[Adapter]:
+        if self.scope.is_light and kind == "module":
+            return [ModuleTensors(live, path), ModuleWiring(live, path)]
+        if self.scope.is_light and kind in ("scheduler", "scaler"):
+            return [StockStateAdapter(live, "scaler" if kind == "scaler" else "schedule", path)]
         if kind != "optimizer":
             wiring = [ModuleWiring(live, path)] if kind == "module" else []
             return [adapter_of_kind(kind, live, path, {}), *wiring]
@@ -104,15 +121,17 @@ class Live:
             LooseParameters(live, path, self.layout.loose_paths.get(path, {}), self.scope),
         ]
 
-    def read(self) -> dict[Key, Any]:
+    def read(self, carriers: Collection[str] = ORDER) -> dict[Key, Any]:
         """Plain data only. The values may alias live tensors."""
         values = {}
         for owner, adapters in self.adapters.items():
             for adapter in adapters:
-                values.update(self._portable(adapter, adapter.read(), owner))
+                if any(carrier in carriers for carrier in _CARRIERS_OF.get(type(adapter), ORDER)):
+                    values.update(self._portable(adapter, owner, carriers))
         for path in self.variables:
-            if aliases := self.aliases(path):
-                values[self.variable_key(path)] = self.without_parameters(aliases[0])
+            key = self.variable_key(path)
+            if key.carrier in carriers and (aliases := self.aliases(path)):
+                values[key] = self.without_parameters(aliases[0])
         return values
 
     def variable_key(self, path: str) -> Key:
@@ -120,8 +139,19 @@ class Live:
 
     def aliases(self, path: str) -> list[Any]:
         """What each access path of a variable leads to here. In the reference it is one object."""
-        values = map(self._value_at, self.variables[path].access_paths)
+        access_paths = self.variables[path].access_paths
+        if self.scope.is_light and path not in self.layout.weight_copies:
+            return self._sample_at(access_paths)
+        values = map(self._value_at, access_paths)
         return [value for value in values if value is not MISSING]
+
+    def _sample_at(self, access_paths: list[AccessPath]) -> list[Any]:
+        """Of the first value that is there. In this run's own layout the others are the same."""
+        for value in map(self.scope.get, access_paths):
+            value = thinned(upcoming(value) if is_iterator(value) else value)
+            if is_plain(value):
+                return [value]
+        return []
 
     def _value_at(self, access_path: AccessPath) -> Any:
         value = self.scope.get(access_path)
@@ -144,18 +174,19 @@ class Live:
             return False
         return isinstance(parent, dict) if kind == "item" else hasattr(parent, "__dict__")
 
-    def _portable(self, adapter: Adapter, values: Mapping[Key, Any], owner: str) -> dict[Key, Any]:
+    def _portable(self, adapter: Adapter, owner: str, carriers: Collection[str]) -> dict[Key, Any]:
         kept = {}
-        for key, value in values.items():
+        for key, value in adapter.read().items():
             # The walk takes a module's attributes one by one, and inner optimizers by themselves.
-            covered = isinstance(adapter, ModuleAdapter) and key.carrier in (WIRING, "other")
-            idle = key.carrier == "gradients" and not (
-                has_data(value) and local(value).to_dense().any()
-            )
-            if key.owner == owner and not (covered or idle):
-                value = self.without_parameters(value)
-                if is_plain(value):
-                    kept[self._relabelled(key)] = value
+            is_covered = type(adapter) is ModuleAdapter and key.carrier in (WIRING, "other")
+            if is_covered or key.owner != owner:
+                continue
+            key = self._relabelled(key)
+            if key.carrier not in carriers or (key.carrier == "gradients" and is_zero(value)):
+                continue
+            value = self.without_parameters(value)
+            if is_plain(value):
+                kept[key] = value
         return kept
 
     def _relabelled(self, key: Key) -> Key:
@@ -166,10 +197,11 @@ class Live:
             return _without_private_slot(key if is_setting else key._replace(carrier="optimizer"))
         if key.carrier == "optimizer":
             return _without_private_slot(key)
-        copies = self.layout.copied_modules
-        is_copy = any(key.owner == owner and is_under(key.name, prefix) for owner, prefix in copies)
-        stored = key.carrier in ("weights", "buffers")
-        return key._replace(carrier="average") if is_copy and stored else key
+        if key.carrier in ("weights", "buffers"):
+            for owner, prefix in self.layout.copied_modules:
+                if key.owner == owner and is_under(key.name, prefix):
+                    return key._replace(carrier="average")
+        return key
 
     def without_parameters(self, value: Any) -> Any:
         """Dicts keyed by a parameter or its id, keyed by its name instead."""
@@ -213,15 +245,8 @@ class Live:
     def _write_adapter(self, adapter: Adapter, keys: list[Key], source: Mapping[Key, Any]) -> None:
         values = adapter.read()
         adapters_keys = {self._relabelled(key): key for key in values}
-        carriers = {
-            ModuleAdapter: ("weights", "buffers", "gradients", "average"),
-            ModuleWiring: (WIRING, "other"),
-            OptimizerAdapter: ("optimizer", "schedule"),
-            OptimizerWiring: (WIRING, "weights"),
-            SharedState: (WIRING,),
-            LooseParameters: (WIRING,),
-        }.get(type(adapter))
-        keys = [key for key in keys if carriers is None or key.carrier in carriers]
+        carriers = _CARRIERS_OF.get(type(adapter), ORDER)
+        keys = [key for key in keys if key.carrier in carriers]
         for key in keys:
             in_group = key.carrier == "optimizer" and key.name.startswith("param_groups[")
             target = adapters_keys.get(key, key._replace(carrier="schedule") if in_group else key)
@@ -280,6 +305,13 @@ def _without_private_slot(key: Key) -> Key:
     if not isinstance(key.slot, str) or privacy.looks_like_a_name(key.slot):
         return key
     return key._replace(slot=privacy.shown_name(key.slot, after=key.name))
+
+
+def is_zero(gradient: Tensor) -> bool:
+    if not has_data(gradient):
+        return True
+    shard = local(gradient)
+    return not (shard.coalesce().values() if shard.is_sparse else shard.to_dense()).any()
 
 
 def _like(value: Any, present: list[Any]) -> Any:

@@ -1,5 +1,6 @@
 """Find the live state that the script's frames and globals reach."""
 
+import argparse
 import enum
 import functools
 import sys
@@ -69,17 +70,19 @@ class Walk:
     def _walk(self, root: str) -> None:
         users = self._scope.is_users(root.partition(":")[0])
         start = _variable_steps(self._scope.root(root))
+        is_light = self._scope.is_light
+        most_objects = limits.MOST_LIGHT_OBJECTS if is_light else limits.MOST_OBJECTS
         queue: deque[tuple[AccessPath, Any, bool]] = deque(
             ((root, step), value, users) for step, value in start
         )
         while queue:
             access_path, value, users = queue.popleft()
-            if len(self._seen) >= limits.MOST_OBJECTS:
+            if len(self._seen) >= most_objects:
                 self._pass_over(access_path, value, "too many objects", users)
                 return
             if value is sys.argv:
                 continue  # the command line of a resume differs on purpose
-            if kind := kind_of(value):
+            if kind := kind_of(value, is_light=is_light):
                 identity = _identity(value, access_path) if kind == "variable" else id(value)
                 entry = Entry(kind, type(value).__name__, [], users)
                 self._entries.setdefault(identity, entry).access_paths.append(access_path)
@@ -126,8 +129,10 @@ def _roots(scope: Scope) -> list[str]:
 def _identity(value: Any, access_path: AccessPath) -> Any:
     if is_scalar(type(value)) or (isinstance(value, tuple) and not value):
         return access_path  # Python shares such objects between variables
+    if not issubclass(type(value), dict | list) or len(value) > limits.FEW_LEAVES:
+        return id(value)
     items = list(value.values()) if isinstance(value, dict) else value
-    if isinstance(items, list) and len(items) > 1 and all(type(i) is Tensor for i in items):
+    if len(items) > 1 and all(type(i) is Tensor for i in items):
         return tuple(map(address, items))  # a dict and its `state_dict()` are one thing
     return id(value)
 
@@ -141,6 +146,7 @@ def _holds_users(value: Any, scope: Scope, held_by_user: bool) -> bool:
 
 
 def _children(value: Any, kind: Kind | None, scope: Scope) -> Iterator[tuple[AccessPath, Any]]:
+    is_data = functools.partial(is_plain, is_light=scope.is_light)
     if kind == "module":
         for name, module in value.named_modules():
             privacy.allow([*module._modules, *module._parameters, *module._buffers])
@@ -148,7 +154,7 @@ def _children(value: Any, kind: Kind | None, scope: Scope) -> Iterator[tuple[Acc
             for step, child in _attribute_steps(module):
                 # The sizes and options of torch's own layers are many, and never move.
                 stock = type(module).__module__.startswith("torch.") and type(child) is not float
-                if step[1] not in _OF_EVERY_MODULE and not (stock and is_plain(child)):
+                if step[1] not in _OF_EVERY_MODULE and not (stock and is_data(child)):
                     yield (*prefix, step), child
                 elif step[1] in _HOOKS:
                     for at, hook in enumerate(child.values()):
@@ -157,8 +163,8 @@ def _children(value: Any, kind: Kind | None, scope: Scope) -> Iterator[tuple[Acc
         return
     for step, child in _steps(value, scope):
         # Their adapters take their data. What else they point to may be state too.
-        is_data = is_plain(child) or step[1] in ("state", "param_groups")
-        if not (kind in ("optimizer", "scheduler") and is_data):
+        has_adapter = kind in ("optimizer", "scheduler")
+        if not (has_adapter and (step[1] in ("state", "param_groups") or is_data(child))):
             yield (step,), child
 
 
@@ -182,8 +188,8 @@ def _steps(value: Any, scope: Scope) -> list[tuple[Step, Any]]:
     if issubclass(kind, type):
         return _attribute_steps(value) if scope.is_users(str(value.__module__)) else []
     standard = package(str(kind.__module__)) in sys.stdlib_module_names
-    namespace = issubclass(kind, SimpleNamespace | functools.partial)
-    if issubclass(kind, _OPAQUE) or (standard and not namespace and kind.__module__ != "argparse"):
+    namespace = issubclass(kind, SimpleNamespace | argparse.Namespace | functools.partial)
+    if issubclass(kind, _OPAQUE) or (standard and not namespace):
         return []
     return _attribute_steps(value)
 

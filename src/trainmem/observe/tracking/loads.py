@@ -1,5 +1,6 @@
-"""Which checkpoint files are read, and which objects are loaded at which line."""
+"""The one tracker of loads: which checkpoints are read, and which objects are loaded where."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +29,43 @@ class LoadTracker:
                 self._location = self._location or users_line()
             self._listener.on_read(path)
 
-    def on_load(self, target: Any, *_: Any, **__: Any) -> None:
-        if self.files and not self._thread.nesting.in_observer:
+    def _sees(self) -> bool:
+        return self._thread.is_current() and not self._thread.nesting.in_observer
+
+    def reading(self, place: int, keyword: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Around a call such as `torch.load`, whose source has this place or this keyword."""
+        if self._sees():
             with self._thread.unobserved():
+                source = args[place] if len(args) > place else kwargs.get(keyword)
+                self._listener.before_reading(source)
+        return original(*args, **kwargs)
+
+    def loading(self, original: Any, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Around `load_state_dict`."""
+        with self._listener.during_load() if self._sees() else nullcontext():
+            result = original(target, *args, **kwargs)
+        self._on_loaded(target)
+        return result
+
+    def setting(self, generator: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Around a function that gives a global generator a state."""
+        result = original(*args, **kwargs)
+        self._on_loaded(generator)
+        return result
+
+    def on_seed(self, *_: Any, **__: Any) -> None:
+        if self._sees():
+            with self._thread.unobserved():
+                self._listener.on_seed()
+
+    def _on_loaded(self, target: Any) -> None:
+        if self._thread.nesting.inside or not (self.files or self._thread.is_current()):
+            return
+        with self._thread.unobserved():
+            if self.files:
                 self._targets[id(target)] = (target, users_line())
+            if self._thread.is_current():
+                self._listener.after_loading(target)
 
     def pending(self) -> Load:
         """What has been read and loaded since the last training pass."""

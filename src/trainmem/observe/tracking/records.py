@@ -14,6 +14,7 @@ from trainmem.state.checksums import checksum, combined, tensor_checksum, tensor
 from trainmem.state.divergence import BATCH, BUFFERS, RNG, SCHEDULE, SKIPPED, WEIGHTS, Checksums
 from trainmem.state.optimizers import held_parameters
 from trainmem.state.rng import current_device, global_generators
+from trainmem.state.values import local
 
 _NO_HYPERPARAMETERS = {"params", "param_names", "initial_lr"}
 
@@ -30,7 +31,7 @@ class UpdateRecord:
     rates: list[float] = field(default_factory=list)  # likewise, if they are asked for
     losses: list[Tensor] = field(default_factory=list)
     rng: int | None = None  # a checksum, at the first pass
-    skipped: bool = False
+    overflows: list[Tensor] = field(default_factory=list)  # a scaler's flags, on their device
     caches: set[tuple[int, str]] = field(default_factory=set)  # buffers to leave out
 
     def add_pass(self, begun: Pass) -> None:
@@ -41,8 +42,8 @@ class UpdateRecord:
         if begun.module.training:
             self.modules[id(begun.module)] = begun.module
 
-    def add_step(self, optimizer: Any) -> None:
-        self.optimizers.append(optimizer)
+    def describe_step(self, optimizer: Any) -> None:
+        """For `checksums`. This reads each rate that is on a device."""
         self.stepped += held_parameters(optimizer)  # ZeRO-3 takes them away again after the step
         for group in optimizer.param_groups:
             fields = sorted(group.keys() - _NO_HYPERPARAMETERS)
@@ -68,6 +69,11 @@ class UpdateRecord:
             parameters = []
         trainable = [p for p in parameters if p is not None and p.requires_grad]
         return _distinct([*trainable, *self.stepped]), _distinct(buffers)
+
+    @property
+    def skipped(self) -> bool:
+        """By a scaler. To ask waits for the device."""
+        return any(local(flag).item() for flag in self.overflows)
 
     @property
     def loss(self) -> float | None:

@@ -1,11 +1,12 @@
-"""Which of the files that the training thread writes are a checkpoint, and which lines save it."""
+"""The one tracker of saves. It hears of calls, and of the files in an observed folder."""
 
 from pathlib import Path
 
 from trainmem.observe.listener import Listener
 from trainmem.observe.places import Save, SavePoint
-from trainmem.observe.tracking.background import BackgroundSaves
+from trainmem.observe.tracking.background import MODULE_STATE, OPTIMIZER_STATE, BackgroundSaves
 from trainmem.observe.tracking.save_block import SaveBlock
+from trainmem.observe.tracking.save_calls import SaveCalls
 from trainmem.observe.tracking.thread import TrainingThread
 from trainmem.observe.tracking.updates import UpdateTracker
 from trainmem.state.checkpoints.formats import is_checkpoint
@@ -16,7 +17,8 @@ class SaveTracker:
         self._thread = thread
         self._updates = updates
         self._listener = listener
-        self.background = BackgroundSaves(thread)
+        self.calls = SaveCalls(thread, updates, listener)
+        self.background = BackgroundSaves()
         self.locating = True  # whether to find the lines that save, which takes time
         self._forget()
 
@@ -49,6 +51,12 @@ class SaveTracker:
         thread = self._thread
         if thread.identity and thread.is_current() and not thread.nesting.inside:
             with thread.unobserved():
+                if call == MODULE_STATE:
+                    self.calls.on_module_state()
+                elif call == OPTIMIZER_STATE:
+                    self.calls.on_optimizer_state()
+                else:
+                    self.calls.on_hand_off()
                 if self.locating:
                     self.background.on_call(call, self.here)
                 self._listener.on_hand_off(call)

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,11 @@ from trainmem.observe.compat.python import READ_FRAMES, release_variables
 
 
 class _Nesting(threading.local):
-    inside = False  # a module call, a backward pass or the observer's own work
-    in_observer = False
+    def __init__(self) -> None:
+        self.inside = False  # a module call, a backward pass or the observer's own work
+        self.in_observer = False
+        self.began = 0.0  # the outermost block
+        self.held_back: dict[int, Callable[[], Any]] = {}  # handlers, by signal
 
 
 class TrainingThread:
@@ -21,10 +25,15 @@ class TrainingThread:
         self.nesting = _Nesting()
         self.identity: tuple[int, int] | None = None  # process and thread, once one has trained
         self.finished = False  # nothing more is to be observed
+        self.seconds = 0.0  # spent on our own work, in the blocks that have ended
 
     def unobserved(self) -> "_Unobserved":
         """A block for our own work. An error ends the block, and never reaches the script."""
         return _Unobserved(self)
+
+    def seconds_so_far(self) -> float:
+        """To be asked inside such a block."""
+        return self.seconds + time.perf_counter() - self.nesting.began
 
     @property
     def in_this_process(self) -> bool:
@@ -49,13 +58,26 @@ class _Unobserved:
 
     def __enter__(self) -> None:
         nesting = self._thread.nesting
-        self._before = (nesting.inside, nesting.in_observer)
-        nesting.inside = nesting.in_observer = True
+        self._was_inside = nesting.inside
+        self._is_nested = nesting.in_observer
+        if not self._is_nested:
+            nesting.began = time.perf_counter()
+        nesting.in_observer = nesting.inside = True
 
     def __exit__(self, kind: object, error: BaseException | None, trace: Any) -> bool:
-        if isinstance(error, Exception):
-            self._thread.on_error(error)
-        self._thread.nesting.inside, self._thread.nesting.in_observer = self._before
-        if READ_FRAMES and not self._thread.nesting.in_observer and self._thread.is_current():
-            release_variables()
-        return isinstance(error, Exception)
+        thread = self._thread
+        nesting = thread.nesting
+        is_ours = isinstance(error, Exception)
+        try:
+            if isinstance(error, Exception):
+                thread.on_error(error)
+            if READ_FRAMES and not self._is_nested and thread.is_current():
+                release_variables()
+        finally:
+            nesting.inside = self._was_inside
+            nesting.in_observer = self._is_nested
+        if not self._is_nested:
+            thread.seconds += time.perf_counter() - nesting.began
+            while nesting.held_back:
+                nesting.held_back.pop(next(iter(nesting.held_back)))()
+        return is_ours

@@ -1,5 +1,6 @@
 """Turn forward passes, backward passes and optimizer steps into one record for each update."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +12,9 @@ from trainmem.observe.frameworks import only_creates_slots
 from trainmem.observe.listener import Listener
 from trainmem.observe.places import Site
 from trainmem.observe.tracking import passes
+from trainmem.observe.tracking.graphs import CapturedUpdates
 from trainmem.observe.tracking.records import UpdateRecord
 from trainmem.observe.tracking.thread import TrainingThread
-from trainmem.state.optimizers import held_parameters
 from trainmem.state.values import local
 
 
@@ -21,8 +22,14 @@ class UpdateTracker:
     """`going_on` is called whenever training goes on, before the listener hears of it."""
 
     def __init__(
-        self, thread: TrainingThread, listener: Listener, going_on: Callable[[], None]
+        self,
+        thread: TrainingThread,
+        listener: Listener,
+        going_on: Callable[[], None],
+        *,
+        describes_steps: bool,
     ) -> None:
+        self._describes_steps = describes_steps
         self._thread = thread
         self._listener = listener
         self._going_on = going_on
@@ -40,6 +47,28 @@ class UpdateTracker:
         self._stepped: set[int] = set()  # the first parameter of each optimizer in this update
         self._scaled: tuple[Any, Any] = (None, None)  # the last loss, with its scale and without
         self._started = False
+        self._steps = 0  # of any optimizer
+        self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._built: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.graphs = CapturedUpdates()
+
+    @property
+    def optimizers(self) -> list[Any]:
+        """Those that have stepped and are still alive, in the order of their first steps."""
+        return list(self._optimizers.values())
+
+    @property
+    def built(self) -> list[Any]:
+        """All optimizers that are alive, as far as they are known."""
+        return list({**self._built, **self._optimizers}.values())
+
+    def on_param_group(self, optimizer: Any, *_: Any, **__: Any) -> None:
+        self._built[id(optimizer)] = optimizer
+
+    @property
+    def is_accumulating(self) -> bool:
+        """Has a backward pass come since the last step of any optimizer?"""
+        return bool(self.record.losses) and not self.record.optimizers
 
     def call(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         nesting = self._thread.nesting
@@ -87,16 +116,20 @@ class UpdateTracker:
 
     def backward(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         thread = self._thread
-        if thread.nesting.inside or not thread.is_current() or pytorch.is_capturing():
+        if thread.nesting.inside or not thread.is_current() or pytorch.is_building_a_graph():
             return original(*args, **kwargs)
         with thread.unobserved():
-            self._before_backward(args[0] if args else kwargs.get("tensors"))
-        thread.nesting.inside = True  # activation checkpointing calls modules again
+            loss = args[0] if args else kwargs.get("tensors")
+            if pytorch.is_capturing():
+                self.graphs.add_loss(self._unscaled(loss))
+            else:
+                self._before_backward(loss)
         try:
+            thread.nesting.inside = True  # activation checkpointing calls modules again
             return original(*args, **kwargs)
         finally:
             thread.nesting.inside = False
-            if self.learns_sites:
+            if self.learns_sites and self.record.passes:
                 with thread.unobserved():
                     passes.mark_depths(self.record.passes)
 
@@ -106,13 +139,21 @@ class UpdateTracker:
             self._on_training_pass(None, ())  # a script that calls no module
         self._start()
         self._listener.before_backward(loss)
+        if (unscaled := self._unscaled(loss)) is not None:
+            self._keep_loss(unscaled)
+
+    def _unscaled(self, loss: Any) -> Tensor | None:
+        """None unless it is one number."""
         scaled, unscaled = self._scaled
         self._scaled = (None, None)
         if isinstance(loss, list | tuple) and len(loss) == 1:  # as from a pipeline's last stage
             (loss,) = loss
         loss = unscaled if loss is scaled else loss
-        if isinstance(loss, Tensor) and loss.numel() == 1:
-            self.record.losses.append(local(loss).detach())
+        return local(loss).detach() if isinstance(loss, Tensor) and loss.numel() == 1 else None
+
+    def _keep_loss(self, loss: Tensor) -> None:
+        # A CUDA graph writes each of its losses to the same place.
+        self.record.losses.append(loss if loss.is_cpu else loss.clone())
 
     def on_zero_grad(self, *_: Any, **__: Any) -> None:
         record = self.record
@@ -124,14 +165,20 @@ class UpdateTracker:
     def scaler_step(
         self, original: Any, scaler: Any, optimizer: Any, *rest: Any, **named: Any
     ) -> Any:
+        """An update that the scaler skips counts too. To ask it would wait for the device."""
+        steps = self._steps
         result = original(scaler, optimizer, *rest, **named)
-        skipped = False
-        with self._thread.unobserved():
-            skipped = pytorch.found_overflow(scaler, optimizer)
-        if skipped:
-            self.stepped(optimizer)
-            self.record.skipped = True
+        if self._is_training() and not pytorch.is_capturing():
+            with self._thread.unobserved():
+                flags = pytorch.overflow_flags(scaler, optimizer)
+                if flags and self._steps == steps:
+                    self._on_step(optimizer)
+                self.record.overflows += flags
         return result
+
+    def _is_training(self) -> bool:
+        thread = self._thread
+        return not (thread.finished or thread.nesting.in_observer or pytorch.is_building_a_graph())
 
     def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         """With `torch.func`, or gradients set by hand, the step is the only sign of training."""
@@ -139,36 +186,57 @@ class UpdateTracker:
         has_closure = kwargs.get("closure") or args[1:]
         if self.sites or record.passes or record.losses or has_closure or pytorch.is_capturing():
             return
-        if self._thread.is_current() and not self._thread.nesting.inside:
+        if self._is_training() and self._thread.is_current() and not self._thread.nesting.inside:
             with self._thread.unobserved():
                 if not only_creates_slots(optimizer):
-                    self.close()
-                    self._on_training_pass(None, ())
-                    self._start()
+                    self._before_backward(None)
 
     def stepped(self, optimizer: Any) -> None:
-        if self._thread.finished or self._thread.nesting.in_observer or pytorch.is_capturing():
+        if not self._is_training():
             return
         with self._thread.unobserved():
-            if not self.record.losses and only_creates_slots(optimizer):
-                return
-            self._start()
-            # An update lasts until some parameters are stepped again, so that a wrapper and its
-            # inner optimizer, or the two optimizers of a GAN, make one.
-            first = {id(parameter) for parameter in held_parameters(optimizer)[:1]}
-            again = not self._stepped or first <= self._stepped
-            if begins_update := again and not self.record.optimizers:
-                self.sites_at_step = len(self.sites)
-                self.count += 1
-                self.passes = 0
-                self._stepped = set()
-            self._stepped |= first
-            self._listener.on_step(optimizer, begins_update)
-            self.record.add_step(optimizer)
-            if self.keeps_rows:
-                self.record.rates += [
-                    float(group.get("lr") or 0) for group in optimizer.param_groups
-                ]
+            if pytorch.is_capturing():
+                self.graphs.add_step(optimizer)
+            elif self.record.losses or not only_creates_slots(optimizer):
+                self._on_step(optimizer)
+
+    def replay(self, original: Any, graph: Any) -> None:
+        """Around the replay of a CUDA graph, which stands for the calls that were captured."""
+        captured = self.graphs.of(graph)
+        if captured is None or self._thread.nesting.inside or not self._thread.is_current():
+            original(graph)
+            return
+        with self._thread.unobserved():
+            if captured.losses or not self.record.losses:
+                self._before_backward(None)
+        original(graph)
+        with self._thread.unobserved():
+            for loss in captured.losses:
+                self._keep_loss(loss)
+            for optimizer in captured.optimizers:
+                self._on_step(optimizer)
+
+    def _on_step(self, optimizer: Any) -> None:
+        self._start()
+        self._steps += 1
+        if id(optimizer) not in self._optimizers:
+            self._optimizers[id(optimizer)] = optimizer
+        # An update lasts until some parameters are stepped again, so that a wrapper and its
+        # inner optimizer, or the two optimizers of a GAN, make one.
+        first = _first_parameter(optimizer)
+        again = not self._stepped or first <= self._stepped
+        if begins_update := again and not self.record.optimizers:
+            self.sites_at_step = len(self.sites)
+            self.count += 1
+            self.passes = 0
+            self._stepped = set()
+        self._stepped |= first
+        self._listener.on_step(optimizer, begins_update)
+        self.record.optimizers.append(optimizer)
+        if self._describes_steps:
+            self.record.describe_step(optimizer)
+        if self.keeps_rows:
+            self.record.rates += [float(group.get("lr") or 0) for group in optimizer.param_groups]
 
     def _start(self) -> None:
         if not (self._started and self._thread.in_this_process):
@@ -187,3 +255,11 @@ class UpdateTracker:
             if begun.reached and begun.site_in_step not in self.sites:
                 self.sites.append(begun.site_in_step)
         self._listener.on_update(record)
+
+
+def _first_parameter(optimizer: Any) -> set[int]:
+    """Its id, or none if the optimizer holds no parameter."""
+    for group in optimizer.param_groups:
+        if group["params"]:
+            return {id(group["params"][0])}
+    return set()

@@ -47,12 +47,12 @@ class Copier(Role):
         files.subscribe(process.observer.patches, self._on_file)
 
     def on_update_begun(self, number: int) -> None:
-        background = self.process.observer.saves.background
+        under_way = self.process.observer.saves.calls.under_way
         if number == self._plan.after + 1:
             self._wait_for_quiet(self._plan.in_background)
             self._is_copying = True
         elif self._seen.exists() and number > int(self._seen.read_text() or number) + 1:
-            self._wait_for_quiet(self._plan.in_background or bool(background.under_way))
+            self._wait_for_quiet(self._plan.in_background or bool(under_way))
             self.process.channel.halt(Finished())
 
     def _wait_for_quiet(self, may_be_writing: bool) -> None:
@@ -60,7 +60,7 @@ class Copier(Role):
         while may_be_writing:
             time.sleep(0.05)
             since = max(since, self._active.stat().st_mtime if self._active.exists() else 0)
-            under_way = self.process.observer.saves.background.under_way
+            under_way = self.process.observer.saves.calls.under_way
             may_be_writing = bool(under_way) or time.time() - since < _QUIET
 
     def _on_file(self, operation: files.Operation, path: Path) -> None:

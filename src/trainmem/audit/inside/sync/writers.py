@@ -68,5 +68,5 @@ class Writers:
     def wait(self) -> None:
         """Until the saves that this process is known to have under way are written."""
         self.let_go()
-        while self._background.under_way:
+        while self._process.observer.saves.calls.under_way:
             time.sleep(0.005)

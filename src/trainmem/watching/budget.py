@@ -1,0 +1,67 @@
+"""What watching may cost a job, and what it leaves out for that. This imports no torch."""
+
+import time
+from dataclasses import dataclass
+
+# Shares of the job's time. With the hooks and the fingerprints they come to about 1%.
+_SAMPLING_SHARE = 0.002
+_SEARCHING_SHARE = 0.002
+_FREE_SEARCHING = 0.03  # seconds
+FIRST_UPDATES = 16  # of each start, which are all sampled
+_LONGEST_STRIDE = 1024
+
+
+@dataclass
+class Cost:
+    """Of watching one rank, from its first update on."""
+
+    seconds: float = 0.0
+    job_seconds: float = 0.0
+    updates: int = 0
+    sampled_updates: int = 0
+    saves: int = 0
+    searched_saves: int = 0  # at the others, state was looked for only where it had been before
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(**{name: value + vars(other)[name] for name, value in vars(self).items()})
+
+
+class Budget:
+    def __init__(self) -> None:
+        self.cost = Cost()
+        self._began = time.perf_counter()
+        self._stride = 1  # a power of two, so that two lives of a job sample the same updates
+        self._sampling_seconds = 0.0
+        self._searching_seconds = 0.0
+        self._last_search_seconds = 0.0
+
+    def begin(self) -> None:
+        """At the end of the first update."""
+        self._began = time.perf_counter()
+
+    @property
+    def job_seconds(self) -> float:
+        return time.perf_counter() - self._began
+
+    def samples(self, step: int) -> bool:
+        return not step % self._stride
+
+    def sampled(self, seconds: float) -> None:
+        self.cost.sampled_updates += 1
+        self._sampling_seconds += seconds
+        one_sample = self._sampling_seconds / self.cost.sampled_updates
+        one_update = self.job_seconds / max(1, self.cost.updates)
+        self._stride = 1
+        while self._stride < _LONGEST_STRIDE:
+            if one_sample <= _SAMPLING_SHARE * one_update * self._stride:
+                break
+            self._stride *= 2
+
+    @property
+    def affords_a_search(self) -> bool:
+        allowed = _FREE_SEARCHING + _SEARCHING_SHARE * self.job_seconds
+        return self._searching_seconds + self._last_search_seconds <= allowed
+
+    def searched(self, seconds: float) -> None:
+        self._searching_seconds += seconds
+        self._last_search_seconds = seconds

@@ -1,0 +1,333 @@
+"""Settle what differs between a save and its resume, with no rerun. This imports no torch.
+
+`state/fingerprint.py` finds the mismatches, as it does for the audit. Where the audit then repairs
+and reruns, this has the script's source, the schedulers run ahead, and the first repeated update.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from trainmem.observe.places import Reach
+from trainmem.state.carriers import WIRING, Key
+from trainmem.state.decision import Evidence
+from trainmem.state.fingerprint import Entry, Mismatch
+from trainmem.watching.moments import FROM_THE_LOADER, Moment
+from trainmem.watching.overlap import Agreement
+
+Place = tuple[str, str]  # a carrier and a path
+KILLED = "since the job ended before it trained on from that save"
+_LOADER = "the DataLoader's place in its epoch"
+_FIRST_BATCH = ("data", "the first batch")
+_NOT_TORCHS = ("random", "numpy.random")  # no DataLoader draws from these by itself
+_AHEAD = 2  # batches that a loop may have drawn beyond those that it has trained on
+
+
+@dataclass
+class Resume:
+    """All that is known after the first update that follows a load."""
+
+    saved: Moment  # at the same update if the job lived that long, and else at the save
+    now: Moment
+    is_same_update: bool
+    mismatches: list[Mismatch]
+    passes: int = 1  # backward, in that update
+    loss: Agreement | None = None  # with that of the same update before the resume
+    has_same_rate: bool | None = None
+    came_back: Collection[Key] = ()  # seen to get the saved value, or to go on from it
+    loaded_otherwise: Collection[Key] = ()  # seen to get, or to go on from, another value
+    same_schedules: Collection[str] = ()  # schedulers that give the same rates all the same
+    # Where the rest of the script would act on a value. One that it never reads is left out.
+    reaches: Mapping[tuple[str, str], Reach] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A value that differs and that training reads. It may rightly differ, as a first step does."""
+
+    carrier: str
+    path: str
+
+
+def findings_of(resume: Resume) -> tuple[list[Evidence[Place]], list[Doubt]]:
+    """What has been shown, and the suspects for anything that goes otherwise later."""
+    settled = [finding for mismatch in resume.mismatches for finding in _settle(resume, mismatch)]
+    evidence = [finding for finding in settled if isinstance(finding, Evidence)]
+    doubts = [finding for finding in settled if isinstance(finding, Doubt)]
+    evidence += _of_the_data(resume, evidence, doubts)
+    is_explained = any(check.restored == "no" for check in evidence)
+    if resume.loss == "differs" and not is_explained:
+        evidence.append(lost(*(places_of(doubts) or [_FIRST_BATCH])))
+    return evidence, doubts
+
+
+def places_of(doubts: Collection[Doubt]) -> list[Place]:
+    return [(doubt.carrier, doubt.path) for doubt in doubts]
+
+
+def lost(*places: Place) -> Evidence[Place]:
+    return Evidence("no", culprits=places)
+
+
+def not_compared(what: str) -> Evidence[Place]:
+    return Evidence("unknown", what)
+
+
+Findings = Iterator[Evidence[Place] | Doubt]
+
+
+def _settle(resume: Resume, mismatch: Mismatch) -> Findings:
+    if mismatch.standing == "harmless":
+        return
+    if mismatch.is_absent:
+        is_owed = mismatch.role in ("state", "generator")
+        if is_owed and mismatch.carrier not in (WIRING, "other"):
+            yield not_compared(f"{mismatch.owner}, which the resume does not have")
+    elif mismatch.carrier == WIRING:
+        yield from _wiring(resume, mismatch)
+    elif mismatch.changed or mismatch.missing:  # a load may add a slot or a field
+        yield from _SETTLERS.get(_subject(resume, mismatch), _resting_state)(resume, mismatch)
+
+
+def _subject(resume: Resume, mismatch: Mismatch) -> str:
+    if mismatch.role in ("plain", "position"):
+        return "attribute" if mismatch.carrier == "optimizer" else "variable"
+    if mismatch.carrier == "other":
+        return "mode" if mismatch.keys[0].slot else "count of an average"
+    return mismatch.carrier
+
+
+def _path(mismatch: Mismatch, keys: list[Key] | None = None) -> str:
+    keys = keys or mismatch.keys
+    return keys[0].path if len(keys) == 1 else mismatch.owner
+
+
+def _reach(resume: Resume, mismatch: Mismatch) -> Reach | None:
+    return resume.reaches.get((mismatch.carrier, mismatch.owner))
+
+
+def _is_fresh(resume: Resume, key: Key) -> bool:
+    """Is it what it was in the job's very first update?"""
+    now = resume.now.entries.get(key)
+    return now is not None and now.checksum == resume.saved.fresh.get(key.path)
+
+
+def _growth(resume: Resume, key: Key) -> int | None:
+    """Of a whole number, from the saved one to the present one."""
+    pair: list[Entry | None] = [resume.saved.entries.get(key), resume.now.entries.get(key)]
+    saved, now = (entry.whole_number if entry else None for entry in pair)
+    return None if saved is None or now is None else now - saved
+
+
+def _wiring(resume: Resume, mismatch: Mismatch) -> Findings:
+    keys = mismatch.keys
+    if not resume.is_same_update:  # a script may freeze weights for each of its passes
+        keys = [key for key in keys if not key.path.endswith("requires_grad")]
+    if keys:
+        yield lost((WIRING, _path(mismatch, keys)))
+
+
+def _resting_state(resume: Resume, mismatch: Mismatch) -> Findings:
+    carrier = mismatch.carrier
+    if resume.saved.swaps_weights and not resume.is_same_update and carrier != "scaler":
+        yield not_compared(
+            f"{mismatch.owner}, which is saved in another form than it trains, {KILLED}"
+        )
+    elif mismatch.standing == "lost" or (_reach(resume, mismatch) and carrier == "weights"):
+        yield lost((carrier, _path(mismatch)))
+    elif _reach(resume, mismatch):
+        yield Doubt(carrier, mismatch.owner)  # a fixed copy of the weights, such as a teacher
+
+
+def _attribute(resume: Resume, mismatch: Mismatch) -> Findings:
+    """Of an optimizer itself. One that its first step sets again, such as a flag, came back."""
+    keys = [key for key in (*mismatch.changed, *mismatch.missing) if key not in resume.came_back]
+    if keys:
+        yield lost(("optimizer", _path(mismatch, keys)))
+
+
+def _schedule(resume: Resume, mismatch: Mismatch) -> Findings:
+    """A scheduler may set a field only later, so one that the resume lacks is no loss."""
+    keys = mismatch.changed
+    if not keys or mismatch.owner in resume.same_schedules:
+        return
+    schedulers = [
+        key for key in resume.now.entries if key.carrier == "schedule" and not _is_in_a_group(key)
+    ]
+    if _is_in_a_group(keys[0]):
+        are_rates = all(key.slot in ("lr", "initial_lr") for key in keys)
+        if are_rates and resume.has_same_rate and (resume.same_schedules or not schedulers):
+            return  # the script has set it anew before the step
+        if not (schedulers or resume.is_same_update):
+            return  # it is set by hand, and the save still has the last update's
+    if not resume.is_same_update and any(_growth(resume, key) == 1 for key in schedulers):
+        yield not_compared(f"{mismatch.owner}, which has taken one more step, {KILLED}")
+    else:
+        yield lost(("schedule", _path(mismatch, keys)))
+
+
+def _is_in_a_group(key: Key) -> bool:
+    return key.name.startswith("param_groups[")
+
+
+def _buffers(resume: Resume, mismatch: Mismatch) -> Findings:
+    """The first forward pass has moved them since the load, and with its own rounding."""
+    keys = [*mismatch.changed, *mismatch.missing]
+    growths = [growth for key in keys if (growth := _growth(resume, key)) is not None]
+    has_miscounted = any(resume.is_same_update or growth < 0 for growth in growths)
+    unseen = [key for key in keys if key not in resume.came_back]
+    if has_miscounted or any(key in resume.loaded_otherwise for key in keys):
+        yield lost(("buffers", _path(mismatch)))
+    elif not unseen:
+        if resume.is_same_update and resume.loss == "same":
+            yield not_compared(
+                f"{_path(mismatch)}, which was loaded, and has moved otherwise since"
+            )
+    elif not mismatch.moved:
+        if _reach(resume, mismatch):
+            yield Doubt("buffers", _path(mismatch, unseen))
+    elif resume.is_same_update and resume.loss != "rounding":
+        yield lost(("buffers", _path(mismatch, unseen)))
+    else:
+        yield Doubt("buffers", _path(mismatch, unseen))
+
+
+def _mode(resume: Resume, mismatch: Mismatch) -> Findings:
+    """A mode acts in the very next pass, or not at all. A save is often made in eval mode."""
+    keys = mismatch.changed
+    if not resume.is_same_update:
+        keys = [key for key in keys if not _is_fresh(resume, key)]
+    if keys and resume.loss != "same":
+        yield Doubt("other", f"{mismatch.owner}.training")
+
+
+def _count_of_an_average(resume: Resume, mismatch: Mismatch) -> Findings:
+    growth = _growth(resume, mismatch.keys[0])
+    if mismatch.moved and (resume.is_same_update or growth is None or growth < 0):
+        yield lost(("average", mismatch.owner))
+
+
+def _generator(resume: Resume, mismatch: Mismatch) -> Findings:
+    (key,) = mismatch.keys
+    place = ("rng", mismatch.owner)
+    if not mismatch.moved:  # it may still seed a loader's workers, or be drawn from later
+        may_have_shuffled = mismatch.owner not in _NOT_TORCHS and _has_other_batch(resume)
+        if key not in resume.came_back and (_reach(resume, mismatch) or may_have_shuffled):
+            yield Doubt(*place)
+    elif not resume.is_same_update:
+        if _is_fresh(resume, key) or key in resume.loaded_otherwise:
+            yield lost(place)
+        elif key not in resume.came_back:
+            yield not_compared(f"{mismatch.owner}, {KILLED}")
+    elif key in resume.came_back and _has_other_batch(resume) and _moved_positions(resume):
+        return  # it differs only because other batches were drawn
+    elif resume.loss != "same" or _reach(resume, mismatch):
+        yield lost(place)
+
+
+def _variable(resume: Resume, mismatch: Mismatch) -> Findings:
+    """By the audit's rules: it matters if the rest of the script reads it."""
+    key = mismatch.keys[0]
+    reach = _reach(resume, mismatch)
+    growth = _growth(resume, key)
+    if mismatch.moved and not resume.is_same_update:  # it may have moved again in this update
+        if growth is not None and growth > 0:
+            return
+        if mismatch.role == "position" and _has_restarted(resume):
+            yield lost(("data", mismatch.owner))
+        elif reach or (mismatch.role == "position" and resume.loss != "same"):
+            yield Doubt(_carrier_of(mismatch), mismatch.owner)
+    elif reach is None or (reach.sink == "length" and not mismatch.moved):
+        return  # people do resume a job to train it for longer
+    elif reach.sink == "schedule":
+        if not resume.same_schedules:
+            yield lost(("schedule", mismatch.owner))
+    elif reach.sink == "save" and growth is None and mismatch.moved:
+        yield lost((mismatch.carrier, mismatch.owner))  # a score decides which weights are kept
+    else:
+        yield Doubt(_carrier_of(mismatch), mismatch.owner)
+
+
+def _carrier_of(mismatch: Mismatch) -> str:
+    return "data" if mismatch.role == "position" else mismatch.carrier
+
+
+def _moved_positions(resume: Resume) -> list[Mismatch]:
+    return [m for m in resume.mismatches if m.role == "position" and m.moved and m.changed]
+
+
+def _has_restarted(resume: Resume) -> bool:
+    """At the end of an epoch some go back to their start, but then another goes on."""
+    return all(_is_fresh(resume, position.keys[0]) for position in _moved_positions(resume))
+
+
+_SETTLERS = {
+    "attribute": _attribute,
+    "variable": _variable,
+    "mode": _mode,
+    "count of an average": _count_of_an_average,
+    "schedule": _schedule,
+    "buffers": _buffers,
+    "rng": _generator,
+}
+
+
+def _batch_agreement(resume: Resume) -> set[bool]:
+    """Whether each part of the batch that both updates show is the same."""
+    saved, now = resume.saved.batch, resume.now.batch
+    return {saved[name] == now[name] for name in saved.keys() & now.keys()}
+
+
+def _has_other_batch(resume: Resume) -> bool:
+    """A variable may also hold something that the pass has computed, with its own rounding."""
+    if resume.loss == "same" or _batch_agreement(resume) != {False}:
+        return False
+    return FROM_THE_LOADER in resume.now.batch or resume.loss != "rounding"
+
+
+def _of_the_data(
+    resume: Resume, evidence: list[Evidence[Place]], doubts: list[Doubt]
+) -> list[Evidence[Place]]:
+    if resume.loss == "same" or _batch_agreement(resume) == {True}:
+        return []
+    lost_carriers = {carrier for check in evidence for carrier, _ in check.culprits}
+    positions = [("data", position.owner) for position in _moved_positions(resume)[:3]]
+    if not resume.is_same_update:
+        return _of_the_loader(resume)
+    saved, now = resume.saved.loader, resume.now.loader
+    has_restarted = bool(saved and now and now.restarts and now.yielded < saved.yielded)
+    if _has_other_batch(resume):
+        if positions or (has_restarted and _has_other_length(resume) is not True):
+            return [lost(*(positions or [("data", _LOADER)]))]
+        if "rng" in lost_carriers:
+            return []
+        return [lost(*(place for place in places_of(doubts) if place[0] == "rng"), _FIRST_BATCH)]
+    if positions and resume.loss == "differs":
+        return [lost(*positions)]
+    if resume.loss == "differs" or lost_carriers:
+        return []
+    return [not_compared("the next batch, which no DataLoader or variable shows for certain")]
+
+
+def _has_other_length(resume: Resume) -> bool | None:
+    """A loader that skips what is done has fewer batches, and counts them from 1 again."""
+    saved, now = resume.saved.loader, resume.now.loader
+    if not (saved and now) or saved.left is None or now.left is None:
+        return None
+    return saved.yielded + saved.left != now.yielded + now.left
+
+
+def _of_the_loader(resume: Resume) -> list[Evidence[Place]]:
+    """The earlier life never drew this batch, so only the loader's place can speak for it."""
+    saved, now = resume.saved.loader, resume.now.loader
+    if saved is None or saved.left == 0:
+        return []
+    if now is not None:
+        most = resume.passes + _AHEAD
+        has_gone_on = 0 < now.yielded - saved.yielded <= most
+        if has_gone_on and now.has_fixed_order:
+            return []
+        is_mid_epoch = saved.left is not None and saved.left > _AHEAD
+        is_at_its_start = now.restarts and now.yielded <= most and not has_gone_on
+        if is_mid_epoch and is_at_its_start and not _has_other_length(resume):
+            return [lost(("data", _LOADER))]
+    return [not_compared(f"{_LOADER}, {KILLED}")]

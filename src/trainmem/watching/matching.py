@@ -1,0 +1,131 @@
+"""Which save has a resume loaded, and which of its objects is which? This imports no torch."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from trainmem.state.carriers import TABLE, WIRING, Key
+from trainmem.state.fingerprint import Fingerprint
+from trainmem.watching.moments import Moment, Names, weights_checksum
+from trainmem.watching.store import RankStore, Saved, SaveId
+
+
+def loaded_save(
+    store: RankStore, saves: Mapping[SaveId, Saved], now: Moment, files: Collection[str]
+) -> SaveId | None:
+    """By its content, and else by its files. No checkpoint is read."""
+    newest_first = sorted(saves, reverse=True)
+    weights = weights_checksum(now.entries)
+    exact = [save for save in newest_first if saves[save].weights == weights]
+    present = {entry.checksum for entry in now.entries.values()}
+
+    def score(save: SaveId) -> tuple[int, bool]:
+        """How many of its trained values the resume has, and whether the job trained on from it."""
+        for source in (store, store.of_rank(0)):
+            if moment := source.moment(save, "save"):
+                after = source.moment(save, "update")
+                trained = _trained_checksums(moment) | _trained_checksums(after or moment)
+                return len(trained & present), after is not None
+        return 0, False
+
+    if len(exact) == 1 and score(exact[0])[0]:
+        return exact[0]
+    scores = {save: score(save) for save in exact or newest_first}
+    if any(matches for matches, _ in scores.values()):
+        return max(scores, key=scores.__getitem__)
+    # An old save has no fingerprint any more, but still the checksum of its weights.
+    pruned = [save for save in exact if not store.of_rank(0).moment(save, "save")]
+    by_name = [save for save in newest_first if not set(saves[save].files).isdisjoint(files)]
+    return next(iter(pruned or by_name), None)
+
+
+def _trained_checksums(moment: Moment) -> set[str]:
+    """A rate or a count may be that of any other run too, so only tensors' values tell."""
+    return {
+        entry.checksum
+        for key, entry in moment.entries.items()
+        if entry.moved and entry.role == "state" and entry.whole_number is None
+        if TABLE[key.carrier].rests and not TABLE[key.carrier].is_input and key.carrier != "scaler"
+        if not key.path.endswith(".step") and "param_groups" not in key.name
+    }
+
+
+def later_save(saves: Mapping[SaveId, Saved], loaded: SaveId) -> int | None:
+    """The step of the newest finished save of the same training, if that is not the loaded one."""
+    steps = [
+        save.step
+        for save, saved in sorted(saves.items())
+        if save > loaded and save.step > loaded.step and saved.is_written
+        if saved.training == saves[loaded].training
+        if saved.is_whole or not saves[loaded].is_whole
+    ]
+    return steps[-1] if steps else None
+
+
+def renamed(saved: Moment, now: Moment) -> Moment:
+    """`saved`, with the keys that the resume has for the same values.
+
+    A resume may go through other functions, or wrap its model otherwise.
+    """
+    owners = {owner: _counterpart(owner, saved.names, now.names) for owner in saved.names}
+    groups: dict[tuple[str, str], list[Key]] = defaultdict(list)
+    for key in saved.entries:
+        groups[_group(key)].append(key)
+    groups_now: dict[tuple[str, str], list[Key]] = defaultdict(list)
+    for key in now.entries:
+        groups_now[_group(key)].append(key)
+    entries: Fingerprint = {}
+    fresh = dict(saved.fresh)
+    for (carrier, owner), keys in groups.items():
+        owner_now = owners.get(owner, owner)
+        pairs = _paired(keys, groups_now[carrier, owner_now], saved.entries, now.entries)
+        for key in keys:
+            key_now = pairs.get(key, key._replace(owner=owner_now))
+            entries[key_now] = saved.entries[key]._replace(key=key_now)
+            if key.path in saved.fresh:
+                fresh[key_now.path] = saved.fresh[key.path]
+    landmarks = {owners.get(owner, owner): value for owner, value in saved.landmarks.items()}
+    return replace(saved, entries=entries, fresh=fresh, landmarks=landmarks)
+
+
+def _group(key: Key) -> tuple[str, str]:
+    """An average that was not restored no longer looks like one, so variables go by name alone."""
+    is_variable = not (key.name or key.slot) and key.carrier in ("average", "other")
+    return ("variable" if is_variable else key.carrier), key.owner
+
+
+def _counterpart(owner: str, saved: Mapping[str, Names], now: Mapping[str, Names]) -> str:
+    if owner in now:
+        return owner
+    type_name, labels = saved[owner]
+    free = {path: names for path, names in now.items() if path not in saved}
+    for path, names in free.items():
+        if not set(names.labels).isdisjoint(labels):
+            return path
+    # The only object of a type is the same thing. That does not hold for a mere value.
+    alike = [path for path, names in free.items() if names.type_name == type_name]
+    alike_before = [
+        p for p, names in saved.items() if names.type_name == type_name and p not in now
+    ]
+    is_object = type_name[:1].isupper() and type_name not in _VALUES
+    return alike[0] if is_object and len(alike) == len(alike_before) == 1 else owner
+
+
+_VALUES = ("Tensor", "Parameter", "NoneType", "OrderedDict", "Counter", "PosixPath", "Generator")
+
+
+def _paired(
+    keys: list[Key], keys_now: list[Key], saved: Fingerprint, now: Fingerprint
+) -> dict[Key, Key]:
+    def inside(key: Key) -> str:
+        return f"{key.name}.{key.slot}".strip(".")
+
+    by_name = {inside(key): key for key in keys_now}
+    pairs = {key: by_name.pop(inside(key)) for key in keys if inside(key) in by_name}
+    left = [key for key in keys if key not in pairs]
+    left_now = list(by_name.values())
+    are_alike = [saved[key].checksum for key in left] == [now[key].checksum for key in left_now]
+    # The same values under other names. But a tie between other weights is another tie.
+    if are_alike and not (pairs and keys[0].carrier == WIRING and len(left) < len(pairs) // 2):
+        pairs.update(zip(left, left_now, strict=True))
+    return pairs

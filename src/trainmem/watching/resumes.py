@@ -1,0 +1,299 @@
+"""Gather, inside the job, all that `judging.py` needs to know of one resume."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+
+from trainmem.observe import frameworks
+from trainmem.observe.discovery.live import DEVICE_GENERATOR, TORCH_GENERATOR, Live
+from trainmem.observe.flow.prospects import prospects
+from trainmem.observe.forecast import gives_the_same_rates
+from trainmem.observe.places import Reach
+from trainmem.records.rows import Row, read_rows
+from trainmem.state.carriers import TABLE, Key
+from trainmem.state.checksums import checksum, checksums
+from trainmem.state.decision import Evidence
+from trainmem.state.divergence import WEIGHTS_SAMPLE
+from trainmem.state.fingerprint import Entry, Fingerprint, Mismatch, compare
+from trainmem.state.inventory import kind_of
+from trainmem.state.rng import GeneratorAdapter
+from trainmem.watching.judging import KILLED, Doubt, Place, Resume, findings_of, lost, not_compared
+from trainmem.watching.landmarks import has_gone_on_from
+from trainmem.watching.matching import renamed
+from trainmem.watching.moments import Moment
+from trainmem.watching.overlap import Overlap
+from trainmem.watching.store import RankStore, Saved
+
+_MOST_NOTED = 100  # files and generator states of one load
+_FLOW_SECONDS = 5
+
+
+@dataclass
+class Load:
+    """What the script has read and put back since its last update."""
+
+    files: list[str] = field(default_factory=list)
+    has_read: bool = False
+    targets: set[int] = field(default_factory=set)  # the ids of optimizers, and of trained weights
+    buffers: dict[tuple[int, str], str] = field(default_factory=dict)  # by module's id and name
+    generator_states: list[str] = field(default_factory=list)
+    has_reseeded: bool = False  # torch's generators, after the read
+
+    def note_read(self, name: str | None) -> None:
+        self.has_read = True
+        self.has_reseeded = False
+        if name and name not in self.files:
+            self.files = [*self.files[-_MOST_NOTED:], name]
+
+    def note_generator(self, generator: Any) -> None:
+        (state,) = GeneratorAdapter(generator, "").read().values()
+        self.generator_states = [*self.generator_states[-_MOST_NOTED:], checksum(state)]
+
+    def note_object(self, target: Any) -> None:
+        """The first forward pass moves a module's buffers, so they are read now."""
+        if kind_of(target) != "module":
+            self.targets.add(id(target))
+            return
+        self.targets.update(map(id, nn.Module.parameters(target)))
+        buffers = {
+            (id(part), name): buffer
+            for part in target.modules()
+            for name, buffer in part._buffers.items()
+            if name not in part._non_persistent_buffers_set
+        }
+        self.buffers.update(zip(buffers, checksums(list(buffers.values())), strict=True))
+
+
+@dataclass
+class Examination:
+    """Of the first update after a load, on this rank."""
+
+    store: RankStore
+    saved: Saved
+    live: Live
+    now: Moment
+    load: Load
+    row: Row
+    overlap: Overlap
+    ranks: int
+    passes: int
+    loader: Any
+    is_rollback: bool  # this process made the save itself
+    earlier: Moment | None = None  # what was compared with, under the keys of `now`
+
+    def findings(self) -> tuple[list[Evidence[Place]], list[Doubt]]:
+        save = self.saved.id
+        is_same_layout = self.saved.ranks == self.ranks
+        own = self.store.moment(save, "save") if is_same_layout else None
+        source = self.store if own else self.store.of_rank(0)
+        at_save = own or source.moment(save, "save")
+        if at_save is None:
+            return [
+                not_compared("all but the weights, since only newer saves keep a fingerprint")
+            ], []
+        at_update = source.moment(save, "update")
+        at_save = renamed(at_save, self.now)
+        earlier = (
+            replace(renamed(at_update, self.now), fresh=at_save.fresh) if at_update else at_save
+        )
+        resume = Resume(earlier, self.now, at_update is not None, [], self.passes)
+        if own and not self.is_rollback:
+            self.earlier = earlier
+            evidence, doubts = self._of_all(resume, at_save)
+        else:
+            evidence, doubts = self._of_what_rests(resume, is_own=own is not None), []
+        if own is None and is_same_layout:
+            evidence += self._of_a_rank_that_saved_nothing(at_save)
+        elif own is None:
+            reason = (
+                f"shards, generators and data, since the number of ranks was {self.saved.ranks}"
+            )
+            evidence.append(not_compared(reason))
+        if earlier.is_partial or self.now.is_partial:
+            evidence.append(not_compared("all of the script's objects, since it has too many"))
+        return evidence, doubts
+
+    def _of_all(self, resume: Resume, at_save: Moment) -> tuple[list[Evidence[Place]], list[Doubt]]:
+        resume.mismatches = compare(resume.saved.entries, self.now.entries)
+        self._look_closer(resume, at_save)
+        resume.reaches = self._reaches(resume.saved.entries, resume.mismatches)
+        resume.loss = self.overlap.agreement(self.row)
+        return findings_of(resume)
+
+    def _of_what_rests(self, resume: Resume, *, is_own: bool) -> list[Evidence[Place]]:
+        """A rollback goes on with other batches on purpose, and another rank has its own."""
+
+        def is_shared(entry: Entry) -> bool:
+            now = self.now.entries.get(entry.key, entry)
+            return entry.spread == now.spread == "replicated"
+
+        saved = {
+            key: entry
+            for key, entry in resume.saved.entries.items()
+            if TABLE[key.carrier].rests and entry.role == "state" and (is_own or is_shared(entry))
+        }
+        now = {key: entry for key, entry in self.now.entries.items() if key in saved or is_own}
+        owners = {key.owner: entry for key, entry in self.now.entries.items()}
+        mismatches = compare(saved, now)
+        resume.mismatches = [replace(m, is_absent=m.owner not in owners) for m in mismatches]
+        resume.now = replace(self.now, batch={})
+        resume.loss = "same"  # so that the data is left alone
+        self._look_closer(resume, resume.saved)
+        evidence, _ = findings_of(resume)
+        if not is_own and _has_lost_tensors(evidence) and not self._were_replicas():
+            kept = [check for check in evidence if not _has_lost_tensors([check])]
+            return [*kept, not_compared("the weights and moments, of which each rank has others")]
+        had_moments = has_moments(resume.saved.entries)
+        if had_moments and not is_own and not has_moments(self.now.entries):
+            owner = next(key.owner for key in resume.saved.entries if key.carrier == "optimizer")
+            evidence.append(lost(("optimizer", owner)))
+        return evidence
+
+    def _were_replicas(self) -> bool:
+        """Only two ranks' rows tell tensor parallelism on plain tensors from replication."""
+        if self.saved.ranks == 1:
+            return True
+        other = self.store.rank if 0 < self.store.rank < self.saved.ranks else 1
+        steps = range(self.saved.id.step + 1)
+        first, second = (
+            {
+                row.step: row.state[WEIGHTS_SAMPLE]
+                for row in read_rows(self.store.of_rank(rank).folder, self.saved.id.start, steps)
+                if WEIGHTS_SAMPLE in row.state
+            }
+            for rank in (0, other)
+        )
+        return all(first[step] == second[step] for step in first.keys() & second.keys())
+
+    def _of_a_rank_that_saved_nothing(self, of_first_rank: Moment) -> list[Evidence[Place]]:
+        """It has no fingerprint, but only its rows."""
+        save = self.saved.id
+        if save.passes or any(entry.spread == "shard" for entry in self.now.entries.values()):
+            return [not_compared("what a rank has of its own, since it took no part in the save")]
+        following = self.overlap.earlier(self.row.step)
+        loss = self.overlap.agreement(self.row)
+        if following is None or loss is None:
+            return [
+                *self._of_generators_at_the_save(of_first_rank),
+                not_compared(f"the data of a rank that saved nothing, {KILLED}"),
+            ]
+        now = {
+            f"rng:{key.owner}": e.checksum
+            for key, e in self.now.entries.items()
+            if key.carrier == "rng"
+        }
+        drawn = {f"rng:{key.owner}" for key, e in of_first_rank.entries.items() if e.moved}
+        differing = [
+            name for name in now.keys() & drawn if following.state.get(name, now[name]) != now[name]
+        ]
+        if differing and loss != "same":
+            return [lost(*(("rng", name.removeprefix("rng:")) for name in sorted(differing)))]
+        if loss == "differs":
+            return [lost(("data", "the first batch"))]
+        if loss == "same" or (self.overlap.is_precise and not differing):
+            return []
+        return [not_compared("the batch of a rank that saved nothing, whose loss rounds otherwise")]
+
+    def _of_generators_at_the_save(self, of_first_rank: Moment) -> list[Evidence[Place]]:
+        save = self.saved.id
+        rows = read_rows(self.store.folder, save.start, range(save.step, save.step + 1))
+        states = rows[0].state if rows else {}
+        name = f"rng:{TORCH_GENERATOR}"
+        is_known = name in states and not self.load.has_reseeded
+        if is_known and not self.load.generator_states:
+            return [lost(("rng", TORCH_GENERATOR))]
+        return []
+
+    # What only the live job can tell
+
+    def _look_closer(self, resume: Resume, at_save: Moment) -> None:
+        came_back: set[Key] = set()
+        loaded_otherwise: set[Key] = set()
+        same_schedules = set()
+        for mismatch in resume.mismatches:
+            if mismatch.carrier == "schedule" and self._gives_the_same_rates(
+                mismatch, resume.saved
+            ):
+                same_schedules.add(mismatch.owner)
+            for key in (*mismatch.changed, *mismatch.missing):
+                answer = self._came_back(key, at_save, resume)
+                if answer is not None:
+                    (came_back if answer else loaded_otherwise).add(key)
+        resume.came_back = came_back
+        resume.loaded_otherwise = loaded_otherwise
+        resume.same_schedules = same_schedules
+        resume.has_same_rate = self.overlap.has_same_rate(self.row)
+
+    def _came_back(self, key: Key, at_save: Moment, resume: Resume) -> bool | None:
+        """None if nothing shows that."""
+        saved = at_save.entries.get(key)
+        owner = self.live.objects.get(key.owner)
+        if saved is None:
+            return None
+        if key.carrier == "rng":
+            return self._generator_came_back(saved, at_save, resume.is_same_update)
+        if key.carrier == "buffers" and owner is not None:
+            prefix, _, name = key.name.rpartition(".")
+            part = dict(owner.named_modules()).get(prefix)
+            as_loaded = self.load.buffers.get((id(part), name))
+            return None if as_loaded is None else as_loaded == saved.checksum
+        if key.carrier == "optimizer" and saved.role == "plain" and owner is not None:
+            if frameworks.is_library(type(owner).__module__):
+                return True  # the attributes of torch's and DeepSpeed's are caches and timers
+            after_step = vars(owner).get(key.slot)
+            return type(after_step) is bool and checksum(after_step) == saved.checksum
+        return None
+
+    def _generator_came_back(
+        self, saved: Entry, at_save: Moment, is_same_update: bool
+    ) -> bool | None:
+        name = saved.key.owner
+        if saved.key not in self.now.entries:
+            return None
+        following = self.overlap.earlier(self.row.step)
+        if not is_same_update and following and f"rng:{name}" in following.state:
+            return following.state[f"rng:{name}"] == self.now.entries[saved.key].checksum
+        is_torchs = name in (TORCH_GENERATOR, DEVICE_GENERATOR)
+        if is_torchs and self.load.has_reseeded:
+            return None
+        if saved.checksum in self.load.generator_states:
+            return True
+        (state,) = self.live.adapters[name][0].read().values()
+        if name in at_save.landmarks and has_gone_on_from(at_save.landmarks[name], state):
+            return True
+        # Any other may have been seeded anew from the step, out of sight.
+        is_sure = name == TORCH_GENERATOR or (is_torchs and name in at_save.landmarks)
+        return False if is_sure else None
+
+    def _gives_the_same_rates(self, mismatch: Mismatch, saved: Moment) -> bool:
+        scheduler = self.live.of_kind("scheduler").get(mismatch.owner)
+        counts = {key.name: saved.entries[key].whole_number for key in mismatch.changed}
+        whole = {name: count for name, count in counts.items() if count is not None}
+        if scheduler is None or mismatch.role != "state" or not whole or whole != counts:
+            return False
+        return gives_the_same_rates(scheduler, whole)
+
+    def _reaches(self, saved: Fingerprint, mismatches: list[Mismatch]) -> Mapping[Place, Reach]:
+        keys = [m.changed[0] for m in mismatches if m.changed and m.standing != "harmless"]
+        answers = prospects(self.live, saved, keys, loader=self.loader, seconds=_FLOW_SECONDS)
+        reaches: dict[Place, Reach] = {}
+        for key in keys:
+            reach = answers[key].reach if key in answers else Reach("unknown", None)
+            if reach:
+                reaches[key.carrier, key.owner] = reach
+        return reaches
+
+
+def has_moments(entries: Fingerprint) -> bool:
+    slots: dict[str, int] = defaultdict(int)
+    for key, entry in entries.items():
+        slots[key.owner] += key.carrier == "optimizer" and entry.role == "state"
+    return any(count > 1 for count in slots.values())
+
+
+def _has_lost_tensors(evidence: list[Evidence[Place]]) -> bool:
+    carriers = {carrier for check in evidence for carrier, _ in check.culprits}
+    return not carriers.isdisjoint(("weights", "optimizer", "average"))

@@ -1,0 +1,363 @@
+"""One rank's training under a watch: its rows, its saves, and the verdict on each of its starts."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from trainmem.observe.compat.pytorch import is_computed_precisely
+from trainmem.observe.discovery.live import Live, is_zero
+from trainmem.observe.observer import Observer
+from trainmem.observe.places import SavePoint
+from trainmem.records.rows import Row, RowWriter, read_rows
+from trainmem.records.settings import settings_of
+from trainmem.report.text import first_few
+from trainmem.state.fingerprint import Fingerprint
+from trainmem.state.inventory import Inventory
+from trainmem.state.modules import parameters_of
+from trainmem.state.optimizers import held_parameters, step_count
+from trainmem.watching import overlap
+from trainmem.watching.budget import FIRST_UPDATES, Budget
+from trainmem.watching.disk import Disk
+from trainmem.watching.generators import Generators
+from trainmem.watching.judging import Doubt, places_of
+from trainmem.watching.loaders import Loaders
+from trainmem.watching.matching import later_save, loaded_save
+from trainmem.watching.moments import LoaderPlace, Moment
+from trainmem.watching.overlap import Overlap
+from trainmem.watching.resumes import Examination, Load, has_moments
+from trainmem.watching.rows import Reading, Rows, Sampler, rates_now
+from trainmem.watching.saves import Saves
+from trainmem.watching.store import RankStore, RankVerdict, Saved, SaveId
+from trainmem.watching.survey import MOVING, RESTING, Survey
+from trainmem.watching.telling import Teller, say
+
+_MOST_ROW_BYTES = 2**25  # on the first rank, whose losses the report shows
+_MOST_ROW_BYTES_ELSEWHERE = 2**22
+_PATIENCE = 5  # seconds for the disk or the device
+_LONGEST_WITHOUT_A_SAVE = 3600  # seconds
+_NO_SAVE = (
+    "No save has been seen, so a resume could not be checked. A save is seen by a call of "
+    "state_dict, torch.save, safetensors, pickle.dump, numpy.savez or torch.distributed.checkpoint."
+)
+
+
+class Run:
+    def __init__(
+        self,
+        record: Path,
+        rank: int,
+        ranks: int,
+        observer: Observer,
+        generators: Generators,
+        *,
+        strict: bool,
+    ) -> None:
+        self._ranks = ranks
+        self._thread = observer.thread
+        self._updates = observer.updates
+        self._generators = generators
+        self._store = RankStore(record, rank)
+        self.folder = self._store.folder
+        most_bytes = _MOST_ROW_BYTES_ELSEWHERE if rank else _MOST_ROW_BYTES
+        self._writer = RowWriter(record, rank, ranks, most_bytes)
+        self._disk = Disk()
+        self._budget = Budget()
+        self._sampler = Sampler()
+        self._rows = Rows(self._sampler, self._disk, self._on_row, self._writer.write)
+        self._survey = Survey(self._sampler, generators, self._budget)
+        self._saves = Saves(self._store, ranks, self._disk, self._survey, self._updates)
+        self._teller = Teller(self._store, ranks, self._disk, strict=strict)
+        self._start = 0
+        self._first_start = 0  # of this process
+        self._has_noted_the_start = False
+        self._step_offset = 0  # from this process's count of updates to the job's
+        self._sampled_until = 0  # the last step of those that are all sampled
+        self._resting: Fingerprint | None = None
+        self._is_a_start = False
+        self._is_precise = False
+        self._warm_up_passes = 0
+        self._settings: dict[str, Any] = {}
+        self._last_row: Row | None = None
+        self._verdict = RankVerdict(ranks, is_judged=False)
+        self._doubts: list[Doubt] = []
+        self._overlap: Overlap | None = None  # for as long as the two lives agree bit for bit
+        self._earlier_cost = self._store.cost()
+        self._seconds_at_start = 0.0
+        self._has_said_no_save = bool(rank)
+
+    @property
+    def _step(self) -> int:
+        return self._step_offset + self._updates.count
+
+    @property
+    def awaits_an_update(self) -> bool:
+        return self._saves.awaited is not None
+
+    @property
+    def has_read_resting_state(self) -> bool:
+        return self._resting is not None
+
+    # The first update after a load or a save
+
+    def number_the_start(self) -> None:
+        self._start = self._first_start = self._store.last_start() + 1
+
+    def forget_resting_state(self) -> None:
+        self._resting = None
+
+    def read_resting_state(self, *, is_a_start: bool) -> None:
+        """At the update's first backward pass."""
+        if self._resting is not None:
+            return
+        self._is_a_start = is_a_start
+        if not is_a_start:
+            self._resting = self._saves.resting_state()
+            return
+        live = self._survey.search()
+        self._resting = self._survey.entries(live, RESTING)
+        self._settings = _settings(live)
+        # Before the gradients' all-reduce, so that the other ranks find it at their first step.
+        if not self._store.rank and not self._has_noted_the_start:
+            self._note_the_start()
+
+    def see_pass(self, loss: Any) -> None:
+        """Of a start's first update. A pass whose gradients were thrown away was a warm-up."""
+        self._is_precise = is_computed_precisely(loss)
+        weights = (weight for each in self._updates.built for weight in held_parameters(each))
+        if all(weight.grad is None or is_zero(weight.grad) for weight in weights):
+            self._warm_up_passes = len(self._updates.record.losses)
+
+    def _note_the_start(self) -> None:
+        self._has_noted_the_start = True
+        about = {"watched": True, "time": round(time.time())}
+        self._disk.submit(self._writer.begin, self._start, self._settings, **about)
+        self._disk.wait(_PATIENCE)
+
+    def finish_awaited_update(
+        self, optimizer: Any, load: Load, loaders: Loaders, batch: dict[str, str]
+    ) -> None:
+        """After its step."""
+        if self._resting is None:
+            self.read_resting_state(is_a_start=True)
+        resting, self._resting = self._resting or {}, None
+        live = self._survey.recall()
+        now = self._survey.moment(live, resting | self._survey.entries(live, MOVING))
+        now.loader = loaders.place()
+        now.batch = batch
+        if self._is_a_start:
+            self._saves.awaited = None
+            self._begin_start(optimizer, live, now, load, loaders.feeding_loader)
+        else:
+            self._saves.keep_update(now)
+            self.add_row(optimizer, is_sampled=True)
+
+    def _begin_start(
+        self, optimizer: Any, live: Live, now: Moment, load: Load, loader: Any
+    ) -> None:
+        is_first = self._updates.count == 1
+        self._rows.flush(_PATIENCE)
+        self._disk.wait(_PATIENCE)
+        saves = {**self._store.of_rank(0).saves(), **self._store.saves()}
+        has_weights = any(key.carrier == "weights" for key in now.entries)
+        save = loaded_save(self._store, saves, now, load.files) if has_weights else None
+        is_rollback = save is not None and not is_first and save.start >= self._first_start
+        if not (is_first or self._is_worth_judging(save, now, optimizer, is_rollback)):
+            self.add_row(optimizer)
+            return
+        self._number(is_first, save.step if save else None)
+        verdict = self._verdict = RankVerdict(self._ranks, save=save)
+        self._overlap = None
+        earlier = None
+        if save is None:
+            self._without_a_save(optimizer, now, load, has_saves=bool(saves))
+            self.add_row(optimizer)
+        else:
+            verdict.later = later_save(saves, save)
+            self.add_row(optimizer)
+            earlier = self._judge(saves[save], live, now, load, loader, is_rollback)
+        self._saves.begin(self._start, saves[save].training if save else None)
+        self._survey.begin(live, now.entries, earlier)
+        watching = _described(live) if is_first else None
+        self._teller.tell(self._start, verdict, watching, may_end=not is_rollback)
+        self._check_the_disk()
+        if is_first:  # the budget is for the job, and not for its start-up
+            self._budget.begin()
+            self._seconds_at_start = self._thread.seconds_so_far()
+
+    def _is_worth_judging(
+        self, save: SaveId | None, now: Moment, optimizer: Any, is_rollback: bool
+    ) -> bool:
+        """Of a load after training has begun. A further stage takes only the weights."""
+        if save is None or not is_rollback:
+            return save is not None
+        is_a_further_stage = not (self._saves.was_saved(optimizer) or has_moments(now.entries))
+        return not is_a_further_stage and (save.start, save.step) != (self._start, self._step - 1)
+
+    def _number(self, is_first: bool, saved_step: int | None) -> None:
+        if not is_first:
+            self._start += 1
+            self._note_the_start()
+        elif self._store.rank:
+            self._start = max(self._start, self._store.of_rank(0).last_start())
+            self._first_start = self._start
+            self._note_the_start()
+        if saved_step is not None:
+            self._step_offset = saved_step + 1 - self._updates.count
+        self._sampled_until = self._step + FIRST_UPDATES
+
+    def _without_a_save(self, optimizer: Any, now: Moment, load: Load, *, has_saves: bool) -> None:
+        """Some optimizers have state from the start, as Adagrad does, but then no steps."""
+        steps = step_count(optimizer)
+        has_loaded = load.has_read or bool(load.targets)
+        self._verdict.has_moments = has_moments(now.entries) and has_loaded and steps != 1
+        self._verdict.is_judged = self._verdict.has_moments or has_saves
+        if self._verdict.has_moments and steps:
+            self._step_offset = steps - 1
+
+    def _judge(
+        self, saved: Saved, live: Live, now: Moment, load: Load, loader: Any, is_rollback: bool
+    ) -> Moment | None:
+        """Returns the fingerprint that the resume was compared with."""
+        self._rows.flush(_PATIENCE)
+        row = self._last_row
+        if row is None or (row.start, row.step) != (self._start, self._step):
+            row = Row(self._step, self._start, [], {})
+        following = range(saved.id.step + 1, saved.id.step + 1 + overlap.MOST_UPDATES)
+        is_comparable = saved.ranks == self._ranks and not is_rollback and not saved.id.passes
+        earlier = read_rows(self.folder, saved.id.start, following) if is_comparable else []
+        losses = self._updates.record.losses
+        shared = Overlap(earlier, is_precise=self._is_precise)
+        if shared.agreement(row) == "differs" and self._warm_up_passes:
+            trained = losses[self._warm_up_passes :]
+            row = replace(row, columns={"loss": sum(map(float, trained))})
+        examination = Examination(
+            self._store,
+            saved,
+            live,
+            now,
+            load,
+            row,
+            shared,
+            self._ranks,
+            len(losses),
+            loader,
+            is_rollback,
+        )
+        evidence, self._doubts = examination.findings()
+        verdict = self._verdict
+        verdict.lost = list(dict.fromkeys(place for check in evidence for place in check.culprits))
+        verdict.open = [check.reason for check in evidence if check.restored == "unknown"]
+        verdict.doubtful = list(dict.fromkeys(doubt.path for doubt in self._doubts))
+        if verdict.doubtful:
+            paths = first_few(verdict.doubtful, 5)
+            verdict.open.append(f"the effect of {paths}, which training reads, and which differ")
+        if not verdict.lost and shared.agreement(row) == "same":
+            self._overlap = shared
+        return examination.earlier
+
+    # Each update
+
+    def add_row(self, optimizer: Any, *, is_sampled: bool = False) -> None:
+        step = self._step
+        budget = self._budget
+        budget.cost.updates += 1
+        reading = Reading(step, self._start, self._updates.record.losses, rates_now(optimizer))
+        if not (is_sampled or step <= self._sampled_until or budget.samples(step)):
+            self._rows.add(reading)
+            return
+        began = time.perf_counter()
+        others = [other for other in self._updates.optimizers if other is not optimizer]
+        self._sampler.fill(reading, [optimizer, *others])
+        reading.generators = self._generators.checksums(of_all=self._updates.count == 1)
+        self._rows.add(reading)
+        budget.sampled(time.perf_counter() - began)
+        self._check_the_disk()
+        if not budget.cost.saves and budget.job_seconds > _LONGEST_WITHOUT_A_SAVE:
+            self._say_no_save()
+
+    def _check_the_disk(self) -> None:
+        if self._disk.error:
+            raise self._disk.error
+
+    def _on_row(self, row: Row) -> None:
+        """Once rounding has set the two lives apart, it may grow to any size, so the check ends."""
+        self._last_row = row
+        shared = self._overlap
+        if shared is None:
+            return
+        loss = shared.agreement(row)
+        has_parted = loss == "differs" or shared.has_same_rate(row) is False
+        if has_parted or loss == "rounding" or shared.earlier(row.step) is None:
+            self._overlap = None
+        if has_parted:
+            self._verdict.parted_at = row.step
+            self._verdict.lost = list(dict.fromkeys(places_of(self._doubts)))
+            if not self._doubts:
+                self._verdict.open.append(
+                    "whatever made it so, such as a worker's state or a clock"
+                )
+            self._teller.tell_again(self._start, self._verdict, may_end=True)
+
+    # Saves, and the end
+
+    def before_save(self, point: SavePoint, is_whole: bool, loader: LoaderPlace | None) -> None:
+        """A fingerprint is on the disk before the save's first byte, so no kill comes between."""
+        self._rows.flush(_PATIENCE)
+        self._teller.before_save()
+        self._resting = None
+        self._budget.cost.saves += 1
+        self._saves.keep(point, self._step_offset + point.update, is_whole, loader)
+        self._keep_cost()
+        self._disk.wait(_PATIENCE)
+        self._check_the_disk()
+
+    def after_save(self, point: SavePoint, name: str | None) -> None:
+        self._saves.note_written(point, name)
+        if self._thread.is_current():  # the job may be killed at once
+            self._disk.wait(_PATIENCE)
+
+    def _keep_cost(self) -> None:
+        seconds = self._thread.seconds_so_far() - self._seconds_at_start + self._disk.seconds
+        cost = replace(self._budget.cost, seconds=seconds, job_seconds=self._budget.job_seconds)
+        self._disk.submit(self._store.keep_cost, self._earlier_cost + cost)
+
+    def _say_no_save(self) -> None:
+        if not self._has_said_no_save:
+            self._has_said_no_save = True
+            say(_NO_SAVE)
+
+    def finish(self) -> None:
+        if self._updates.count:
+            self._rows.flush(1)
+            self._keep_cost()
+            self._teller.finish()
+            if not (self._budget.cost.saves or self._verdict.save):
+                self._say_no_save()
+        elif not (self._store.rank or self._has_noted_the_start):
+            self._note_the_start()
+        self._disk.wait(_PATIENCE)
+        self._check_the_disk()
+
+    def close(self) -> None:
+        self._disk.close()
+
+
+def _described(live: Live) -> str:
+    kinds = ("module", "optimizer", "scheduler", "scaler")
+    paths = [entry.path for entry in live.layout.entries if entry.kind in kinds]
+    others = f"{len(live.layout.entries) - len(paths)} other values"
+    return f"{first_few(paths, 4)} and {others}" if paths else f"no model, but {others}"
+
+
+def _settings(live: Live) -> dict[str, Any]:
+    optimizers = list(filter(held_parameters, live.of_kind("optimizer").values()))
+    if not optimizers:
+        return {}
+    modules = live.of_kind("module").values()
+    model = max(modules, key=lambda module: len(parameters_of(module)), default=nn.Module())
+    schedulers = list(live.of_kind("scheduler").values())
+    settings = settings_of(Inventory(model, optimizers, schedulers))
+    return {name: value for name, value in settings.items() if len(repr(value)) <= 200}
