@@ -55,9 +55,11 @@ def subscribe(patches: Patches, subscriber: Callable[[Operation, Path], None]) -
 
 @functools.cache  # an audit hook cannot be removed, so there is one for the life of the process
 def _add_audit_hook() -> None:
+    handlers = _HANDLERS  # Python clears a module's globals at its exit, and still calls the hook
+
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in _HANDLERS and _subscribers and threading.get_ident() not in _untold:
-            _HANDLERS[event](*arguments)
+        if event in handlers and _subscribers and threading.get_ident() not in _untold:
+            handlers[event](*arguments)
 
     sys.addaudithook(hook)
 
