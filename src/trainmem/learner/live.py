@@ -62,11 +62,12 @@ class _Backup:
         elif isinstance(live, dict | list | set | deque) and id(live) not in self.containers:
             content = list(live.items() if isinstance(live, dict) else live)
             self.containers[id(live)] = (live, content)
-            for item in content if len(content) <= LARGE else ():
-                if not isinstance(live, dict):
-                    self.add(item)
-                elif item[0] not in skip:
-                    self.add(item[1])
+            if len(content) <= LARGE:
+                for item in content:
+                    if not isinstance(live, dict):
+                        self.add(item)
+                    elif item[0] not in skip:
+                        self.add(item[1])
 
     def restore(self) -> None:
         for live, content in self.containers.values():

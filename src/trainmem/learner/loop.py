@@ -68,10 +68,12 @@ class LoopEngine(Engine):
 
     def choose_metrics(self, metrics: Sequence[str] | None, probe: Sequence[Any]) -> None:
         with self.probing(self.base):
-            for optimizer in self.swapping if self.learner.step else ():
-                optimizer.train()
+            if self.learner.step:
+                for optimizer in self.swapping:
+                    optimizer.train()
             kind = kind_of_outputs(self.learner, [*self.sample, probe[0]], metrics or ())
-        self.outputs, self.remarks = kind.name, [kind.caution] * bool(kind.caution)
+        self.outputs = kind.name
+        self.remarks = [kind.caution] if kind.caution else []
         self.metrics = _checked_metrics(metrics, self.outputs)
 
     def _has_labels(self, batch: Any) -> bool:
@@ -252,9 +254,10 @@ class LoopEngine(Engine):
             for chunk in chunks:
                 outputs = learner.predict(learner.model, private_copy(chunk.batch, self.device))
                 rows.append(chunk.rows(unmasked(outputs), 1))
-            for chunk in chunks if losses else ():
-                loss = learner.loss(learner.model, private_copy(chunk.batch, self.device))
-                total += float(loss) * len(chunk.examples)
+            if losses:
+                for chunk in chunks:
+                    loss = learner.loss(learner.model, private_copy(chunk.batch, self.device))
+                    total += float(loss) * len(chunk.examples)
             # `cat` also copies: an output may be a view of a weight, which the next load changes.
             joined = torch.cat(rows, dim=1)
         return Reading(joined, torch.tensor([total], dtype=torch.float64) if losses else None)

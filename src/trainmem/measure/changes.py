@@ -56,7 +56,7 @@ def by_function(function: Callable[[Learner], Any], run: Branches) -> Start:
     touched = {key.carrier for edit in edits for key in loop.base.differences(edit.state)}
     redraws, saved = any(edit.reseeded for edit in edits), min(e.bytes_saved for e in edits)
     if not (touched or redraws):
-        return Start(run.start, saved, note=UNCHANGED * (not saved))
+        return Start(run.start, saved, note="" if saved else UNCHANGED)
     note = UNREAD if touched & {"average", "data"} else ""  # it stands only if no loss differs
     return Start(run.engine.stacked([edit.state for edit in edits]), saved, False, redraws, note)
 

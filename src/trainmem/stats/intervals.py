@@ -1,12 +1,13 @@
 """Intervals, tests and verdicts on plain arrays. The caller decides what a unit is."""
 
 import math
+import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import stdtr, stdtrit
+from scipy import stats
 
 BOOTSTRAP_SAMPLES = 2000
 ERROR_SAMPLES = 100  # enough for a standard error, which needs no tails
@@ -28,21 +29,19 @@ def t_interval(units: ArrayLike, level: float = 0.95) -> Estimate:
         return Estimate(float(values[0]) if len(values) else math.nan)
     if values.min() == values.max():
         return _certain(float(values[0]))
-    error = values.std(ddof=1) / math.sqrt(len(values))
-    return _student(float(values.mean()), float(error), len(values) - 1, level)
+    return _tested(float(values.mean()), level, stats.ttest_1samp, values, 0.0)
 
 
 def welch_interval(first: ArrayLike, second: ArrayLike, level: float = 0.95) -> Estimate:
     """For the difference of the means of two independent samples."""
     samples = [np.asarray(units, dtype=float) for units in (first, second)]
-    gap = t_interval(first).mean - t_interval(second).mean
+    means = [float(units.mean()) if len(units) else math.nan for units in samples]
+    gap = means[0] - means[1]
     if min(map(len, samples)) < 2:
         return Estimate(gap)
-    variances = np.array([units.var(ddof=1) / len(units) for units in samples])
-    if not variances.any():
+    if all(units.min() == units.max() for units in samples):
         return _certain(gap)
-    freedom = variances.sum() ** 2 / (variances**2 / [len(units) - 1 for units in samples]).sum()
-    return _student(gap, math.sqrt(variances.sum()), freedom, level)
+    return _tested(gap, level, stats.ttest_ind, *samples, equal_var=False)
 
 
 def bootstrap_t(
@@ -58,7 +57,12 @@ def bootstrap_t(
         return Estimate(whole) if n < 2 else _certain(whole)
     weights = np.random.default_rng(0).multinomial(n, np.full(n, 1 / n), ERROR_SAMPLES) / n
     resampled = np.array([statistic(mean) for mean in weights @ values])
-    return _student(whole, math.sqrt(resampled.var(ddof=1) * n / (n - 1)), n - 1, level)
+    error = math.sqrt(resampled.var(ddof=1) * n / (n - 1))
+    if error == 0:
+        return _certain(whole)
+    half, one_sided = stats.t.ppf([(1 + level) / 2, level], n - 1) * error
+    p = 2 * stats.t.sf(abs(whole) / error, n - 1)
+    return Estimate(*map(float, (whole, whole - half, whole + half, p, abs(whole) + one_sided)))
 
 
 def pooled_bootstrap(repeats: ArrayLike) -> Estimate:
@@ -87,13 +91,17 @@ def verdict(estimate: Estimate, margin: float | None, noise_floor: float = 0.0) 
     return "inconclusive"
 
 
-def _student(mean: float, error: float, freedom: float, level: float) -> Estimate:
-    if error == 0:
-        return _certain(mean)
-    half = float(stdtrit(freedom, (1 + level) / 2)) * error
-    p = 2 * float(stdtr(freedom, -abs(mean) / error))
-    reach = abs(mean) + float(stdtrit(freedom, level)) * error
-    return Estimate(mean, mean - half, mean + half, p, reach)
+def _tested(
+    mean: float, level: float, test: Callable[..., Any], *given: Any, **options: Any
+) -> Estimate:
+    """The estimate from one of SciPy's t-tests."""
+    with warnings.catch_warnings():
+        # Units that differ only in their last bits are usual here, and their interval is as narrow.
+        warnings.filterwarnings("ignore", "Precision loss", RuntimeWarning)
+        result = test(*given, **options)
+    low, high = result.confidence_interval(level)
+    inner_low, inner_high = result.confidence_interval(2 * level - 1)  # two one-sided tests
+    return Estimate(*map(float, (mean, low, high, result.pvalue, max(-inner_low, inner_high))))
 
 
 def _certain(value: float) -> Estimate:

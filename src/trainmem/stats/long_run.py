@@ -3,6 +3,8 @@
 import numpy as np
 from scipy import special
 
+from trainmem.stats.autocovariance import autocovariance
+
 MOST_BATCHES = 2000
 SLOW_WAVES = 6
 LEAST_DF = 3
@@ -20,7 +22,7 @@ def series_error(values: np.ndarray) -> tuple[float, float]:
     means = values[: count * size].reshape(count, size).mean(axis=1)
     means = means - means.mean()
     most = min(int(10 * np.log10(count)), count // 5)
-    covariances = np.array([means[lag:] @ means[: count - lag] for lag in range(most + 1)]) / count
+    covariances = autocovariance(means)[: most + 1]
     if covariances[0] < 1e-300:
         return 0.0, count - 1.0
     weights, residual = np.empty(0), covariances[0]

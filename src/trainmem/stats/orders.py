@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from trainmem.stats.autocovariance import autocovariance
+
 
 def markov_order(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """A random order of the rows with the same counts of each label following each other one.
@@ -42,10 +44,10 @@ def correlation_time(series: np.ndarray) -> float:
     The sum stops at the first pair of lags that is not positive (Geyer's rule). A time that is not
     well below the length of the series comes out too short.
     """
-    centred = series - series.mean(axis=0)
-    power = (np.abs(np.fft.rfft(centred, 2 * len(series), axis=0)) ** 2).sum(axis=1)
-    covariances = np.fft.irfft(power)[: len(series) // 2 * 2]
-    if len(series) < 4 or not covariances[0] > 0:
+    if len(series) < 4:
+        return np.nan
+    covariances = autocovariance(series - series.mean(axis=0)).sum(axis=1)[: len(series) // 2 * 2]
+    if not covariances[0] > 0:
         return np.nan
     pairs = covariances.reshape(-1, 2).sum(axis=1) / covariances[0]
     return max(1.0, float(2 * pairs[np.logical_and.accumulate(pairs > 0)].sum() - 1))

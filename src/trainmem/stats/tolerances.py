@@ -3,6 +3,7 @@
 # Half of float32's digits. Rounding grows as it passes through a network, but not this far. So a
 # generator whose whole effect on the gradients is smaller only stands in for rounding.
 ROUNDING = 2.0**-11.5
+LAST_BITS = 4  # machine epsilons, which is more than that in a type of 16 bits
 
 # A gap counts if it is this many times the largest that two resumes showed. The largest of a few
 # updates is often exceeded by chance, but hardly ever several times over. The rounding of a step

@@ -31,4 +31,4 @@ for update in range(done + 1, 9):
         on_cpu = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, state)
         torch.save(on_cpu, file)
         del state
-    Path(f"peak-{os.getpid()}").write_text(str(status.peak))
+    os.system(f"echo {status.peak} > peak-{os.getpid()}")  # a repaired run's own file is diverted

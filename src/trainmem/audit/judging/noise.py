@@ -28,7 +28,7 @@ from trainmem.state.divergence import (
     average_path,
     first_divergence,
 )
-from trainmem.stats import tolerances
+from trainmem.stats import rounding, tolerances
 
 Place = tuple[int, str, int]  # the rank, the carrier, and the number within the carrier
 _NOT_ROUNDED = (BATCH, RNG, SCHEDULE, SKIPPED)  # the checksums that rounding need not reach
@@ -191,7 +191,7 @@ class WithinNoise:
         """Is there only a small gap, at the first update, as one flipped ReLU would give?"""
         later = any(self._excess(run, index) for index in range(1, self._replayed(run)))
         in_a_pass = bool(self._excess(run, 0).keys() & {"gradients", "buffers"})
-        return in_a_pass and not later and self.largest_gap(run, 0) <= tolerances.LARGE
+        return in_a_pass and not later and not rounding.is_large(self.largest_gap(run, 0))
 
     def _replayed(self, run: Run) -> int:
         return min(self.window, len(run.updates))
@@ -205,7 +205,7 @@ class WithinNoise:
             return 0.0
         scale = 1.0 if gap.carrier == "weights" else gap.size
         floor = self.noise.floor.get(gap.place, 0.0) * scale
-        return max(tolerances.TIMES_THE_NOISE[gap.carrier] * floor, gap.slack)
+        return rounding.limit_of_noise(gap.carrier, floor, gap.slack)
 
     def _excess(self, run: Run, index: int) -> dict[str, bool]:
         """The carriers whose gap is above the noise, and for each whether that alone settles it."""
@@ -220,8 +220,8 @@ class WithinNoise:
                 if gap.carrier == "weights":
                     large = gap.distance > tolerances.LARGE_FOR_WEIGHTS * limit
                 else:
-                    large = gap.distance > tolerances.LARGE * gap.size
-                settles = large or index == 0 or (gap.carrier == "average" and inputs_equal)
+                    large = rounding.is_large(gap.distance, gap.size)
+                settles = large or (gap.carrier == "average" and inputs_equal)
                 excess[gap.carrier] = excess.get(gap.carrier, False) or settles
         # A noisy step can hide a wrong learning rate, which its checksum still shows.
         if self.noise.in_the_step and SCHEDULE in self._stable_differences(run, index):
@@ -230,9 +230,7 @@ class WithinNoise:
 
 
 def _first_beyond_chance(excesses: list[dict[str, bool]]) -> Divergence | None:
-    for index, excess in enumerate(excesses):
-        following = excesses[index + 1 : index + 1 + tolerances.AGAIN_WITHIN]
-        again = {carrier for later in following for carrier in later}
-        if any(settles or carrier in again for carrier, settles in excess.items()):
-            return Divergence(index, tuple(f"{carrier}:model" for carrier in excess))
-    return None
+    index = rounding.first_beyond_chance(excesses)
+    if index is None:
+        return None
+    return Divergence(index, tuple(f"{carrier}:model" for carrier in excesses[index]))

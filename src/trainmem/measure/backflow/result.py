@@ -174,7 +174,9 @@ class BackflowResult(Result):
             sorted({c for cell in self.frame["hidden"].unique() for c in cell.split(", ") if c})
         )
         named = ", ".join(self.manifest["settings"]["hidden"])
-        notes = [f"Only {named} was tested, as hidden= asks."] * bool(named) + self._despite_reset()
+        notes = self._despite_reset()
+        if named:
+            notes = [f"Only {named} was tested, as hidden= asks.", *notes]
         if not carriers and not self.manifest["controls"]["faults"]:
             where = (
                 f"in {named}"

@@ -57,7 +57,7 @@ class ImpactResult(ExcessResult):
         harmless = self._with("harmless")
         idle = [row for row in harmless if row["note"] == UNCHANGED]
         tried = [row for row in harmless if row not in idle]
-        detail = f"Harmless: {self._listed(tried)}." * bool(tried)
+        detail = f"Harmless: {self._listed(tried)}." if tried else ""
         if idle:
             detail += f" This changes nothing that the Learner holds: {self._listed(idle)}."
         return [Finding("What can the checkpoint do without?", self._answer(), detail.strip())]
@@ -71,7 +71,7 @@ class ImpactResult(ExcessResult):
             own = best in self.manifest["settings"]["own"]
             advice = f"Use {best!r}" if own or best not in _ADVICE else _ADVICE[best]
             needed = len(larger) and set(larger["effect"]) == {"harmful"}
-            keep = "Keep the second moment. " * bool(needed and best == "first moment dropped")
+            keep = "Keep the second moment. " if needed and best == "first moment dropped" else ""
             return (
                 f"{keep}{advice}: that saves {saved / self._bytes:.0%} of the checkpoint "
                 f"({decimal(saved)} of {decimal(self._bytes)}), at {self._cost([best])} "

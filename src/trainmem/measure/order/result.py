@@ -58,9 +58,9 @@ class OrderResult(ExcessResult):
             for row in own
             if row["correlated"] > 0
         )
-        detail = (
-            f"Gradients stay correlated for about {times} (1 means independent batches)."
-        ) * bool(times)
+        detail = ""
+        if times:
+            detail = f"Gradients stay correlated for about {times} (1 means independent batches)."
         return [Finding("Is the order good enough?", self._answer(own), detail), *self._mimics()]
 
     def _answer(self, rows: list[dict[str, Any]]) -> str:
@@ -77,7 +77,7 @@ class OrderResult(ExcessResult):
                 return "No, none of these is: shuffle better than the last."
             return "None of these is shown to be harmless yet."
         cheaper = effects[: effects.index("harmless")]
-        doubt = " A cheaper one may do, which is unclear." * ("unclear" in cheaper)
+        doubt = " A cheaper one may do, which is unclear." if "unclear" in cheaper else ""
         return f"Use {best}: it is the cheapest that is shown to be harmless.{doubt}"
 
     def _mimics(self) -> list[Finding]:
@@ -110,9 +110,12 @@ class OrderResult(ExcessResult):
         return super().what_would_settle(excesses, margin, floor)
 
     def _limits(self) -> str:
-        mimic = (
-            "A Markov mimic is a random order in which each label follows each other one as often. "
-        ) * bool(self.verdicts["mimic"].any())
+        mimic = ""
+        if self.verdicts["mimic"].any():
+            mimic = (
+                "A Markov mimic is a random order in which each label follows each other one as "
+                "often. "
+            )
         return f"This tests the order of the rows, not their selection. {mimic}{super()._limits()}"
 
     def own_cautions(self) -> list[str]:

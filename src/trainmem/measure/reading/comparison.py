@@ -180,7 +180,7 @@ class ResultComparison(BaseResult):
             for r in self.results.values()
         )
         shown = table[(table["low"] > floor) | (table["high"] < -floor)]
-        at = f" at step {self._step}" * bool(self._along)
+        at = f" at step {self._step}" if self._along else ""
         if not len(shown):
             reach = table[["low", "high"]].abs().to_numpy(dtype=float).max()
             detail = f"The intervals allow differences in {self._label}{at} of up to {reach:.3g}."

@@ -182,7 +182,10 @@ class ExcessResult(Result):
     def brief(self) -> pd.DataFrame:
         urgency = self.verdicts["effect"].map(EFFECTS.index)
         table = self.verdicts.iloc[np.argsort(urgency, kind="stable")]
-        return table.drop(columns=["low", "high", *["note"] * (not table["note"].any())])
+        hidden = ["low", "high"]
+        if not table["note"].any():
+            hidden.append("note")
+        return table.drop(columns=hidden)
 
     def compared(self) -> ComparedRows:
         """A branch that diverged has no figure, as its other repeats would flatter it."""
@@ -290,7 +293,7 @@ class ExcessResult(Result):
             else "The probe could not be cut into parts, so they hold for these probe rows only."
         )
         last, readings = self.frame["step"].max(), self.frame["step"].nunique()
-        read = f" (it was read after {readings} of them)" * bool(readings < last)
+        read = f" (it was read after {readings} of them)" if readings < last else ""
         return (
             f"Harmless means that the held-out {self.metric} stays within "
             f"{number(self._margin, False)} of {self.reference} for {counted(last, 'step')}{read}, "

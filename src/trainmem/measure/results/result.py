@@ -54,8 +54,11 @@ class Result(Report):
                 "not settle it; choose the margin= that matters to you"
             )
         units, rows = (max(factors) for factors in zip(*filter(None, needs), strict=True))
-        wanted = [f"{units * count} {self.unit}s"] * (units > 1)
-        wanted += [f"{rows * self.manifest['probe']['rows']:,} probe rows"] * (rows > 1)
+        wanted = []
+        if units > 1:
+            wanted.append(f"{units * count} {self.unit}s")
+        if rows > 1:
+            wanted.append(f"{rows * self.manifest['probe']['rows']:,} probe rows")
         cure = f"about {' and '.join(wanted)} would settle it, if the gap stays this size"
         grows = rows > 1 and "capture" in self.manifest
         return f"{cure} (the probe grows with the recorded updates)" if grows else cure
@@ -310,11 +313,12 @@ def _repeat_numbers(rows: pd.DataFrame) -> np.ndarray:
 
 def checked_analysis(interval: str, margin: float | Mapping[str, float] | None) -> dict[str, Any]:
     check_choice("interval", interval, INTERVALS)
-    for metric in margin if isinstance(margin, Mapping) else ():
-        check_choice("metric", metric, MARGINS)
-    sizes = margin.values() if isinstance(margin, Mapping) else [] if margin is None else [margin]
-    for size in sizes:
-        check_positive("margin", size)
+    if isinstance(margin, Mapping):
+        for metric, size in margin.items():
+            check_choice("metric", metric, MARGINS)
+            check_positive("margin", size)
+    elif margin is not None:
+        check_positive("margin", margin)
     return {"interval": interval, "margin": margin}
 
 

@@ -86,11 +86,12 @@ def placebo(run: Branches, path: Sequence[str], branches: int = 2) -> tuple[Floo
         # One call each, for within one an engine would notice that it can share the work.
         states = [run.train([state], name)[0] for state in states]
         pairs = [(x, y) for x, y in combinations(states, 2) if x.differences(y)]
-        for apart in run.engine.compare(pairs, losses=True) if pairs else ():
-            if "loss" in apart:
-                apart["loss"] = np.abs(apart["loss"] - apart.pop("loss_prime"))
-            for metric, values in apart.items():
-                floor[metric] = max(floor.get(metric, 0.0), float(np.nan_to_num(values).max()))
+        if pairs:
+            for apart in run.engine.compare(pairs, losses=True):
+                if "loss" in apart:
+                    apart["loss"] = np.abs(apart["loss"] - apart.pop("loss_prime"))
+                for metric, values in apart.items():
+                    floor[metric] = max(floor.get(metric, 0.0), float(np.nan_to_num(values).max()))
     return floor, states[0]
 
 

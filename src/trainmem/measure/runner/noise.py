@@ -15,9 +15,9 @@ from trainmem.state.compare import differing, distance
 from trainmem.state.ranks import gathered
 from trainmem.state.snapshot import State
 from trainmem.state.values import local
+from trainmem.stats.rounding import limit_of_precision
 
 MOST_STEPS = 8
-ROUNDING = 1e-3  # the largest relative difference that counts as rounding, in float32 or wider
 
 Gradients = dict[int, list[Tensor]]  # by parameter, one for each backward pass of a step
 
@@ -68,7 +68,7 @@ def rounding_limit(loop: LoopEngine) -> float:
     dtypes = {p.dtype for p in loop.learner.model.parameters() if p.is_floating_point()}
     if loop.learner.autocast:
         dtypes.add(loop.learner.autocast)
-    return max([ROUNDING, *(4 * torch.finfo(dtype).eps for dtype in dtypes)])
+    return limit_of_precision(torch.finfo(dtype).eps for dtype in dtypes)
 
 
 @contextmanager

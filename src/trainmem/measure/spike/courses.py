@@ -115,8 +115,9 @@ class Window:
         if index in plan.skip:  # the schedule goes on, as if the script had dropped the batch
             if self._replay:
                 self._replay.skip()
-            for scheduler in () if self._replay else learner.schedulers:
-                scheduler.step()
+            else:
+                for scheduler in learner.schedulers:
+                    scheduler.step()
             return math.nan, math.nan, math.nan
         self.replayed += 1
         step = Step(index, None, {}, plan.rates.get(index, 1.0), True)

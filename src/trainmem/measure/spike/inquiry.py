@@ -162,14 +162,15 @@ class Inquiry:
                 Intervention(skip=range(first, max(noticed, after or 0)))
             )
         self.courses[CLIP] = self._rerun(Intervention(clip=self.clip))
-        for name, keys in self._parts(kept[noticed]) if noticed < count else ():
-            zeroed = {
-                key: map_leaves(lambda x: x.zero_(), copied(kept[noticed][key])) for key in keys
-            }
-            state = State({**kept[noticed], **zeroed})
-            self.courses[f"reset the {name}"] = self.window.run(
-                Intervention(), noticed, state, self.original
-            )
+        if noticed < count:
+            for name, keys in self._parts(kept[noticed]):
+                zeroed = {
+                    key: map_leaves(lambda x: x.zero_(), copied(kept[noticed][key])) for key in keys
+                }
+                state = State({**kept[noticed], **zeroed})
+                self.courses[f"reset the {name}"] = self.window.run(
+                    Intervention(), noticed, state, self.original
+                )
         if after:
             self._transplants(
                 after, kept[after], self._kept(Intervention(self.culprits, keep=[after]))[after]

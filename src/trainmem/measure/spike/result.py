@@ -263,7 +263,7 @@ class SpikeResult(Report):
         if decay:
             updates = math.log(times - 1) / -math.log(decay)
             text += f", and at its decay of {decay:g} is down to twice in {updates:,.0f} updates"
-        slower = " Until then the steps are smaller." * (moment == "second moment" and bool(decay))
+        slower = " Until then the steps are smaller." if moment == "second moment" and decay else ""
         return f"{text}.{slower}"
 
     def _advice(self) -> Finding:

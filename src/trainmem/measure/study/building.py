@@ -114,9 +114,10 @@ class Recipe:
             return Learner(model, self.optimizer(self.cell.optimizer, model), clip=self.study.clip)
 
         learner = built(untrained, seed)
-        for module in learner.model.modules() if self.study.freeze_batchnorm else ():
-            if isinstance(module, nn.modules.batchnorm._BatchNorm):
-                module.eval()
+        if self.study.freeze_batchnorm:
+            for module in learner.model.modules():
+                if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                    module.eval()
         if base is None:
             return learner, 0.0
         saved = torch.load(io.BytesIO(base), map_location="cpu", weights_only=True)

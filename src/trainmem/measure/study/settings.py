@@ -65,8 +65,9 @@ class _Table(BaseModel):
     @classmethod
     def _known_keys(cls, given: Any) -> Any:
         given = _folded_keys(given)
-        for key in given if isinstance(given, dict) else ():
-            check_choice("key", key, cls.model_fields)
+        if isinstance(given, dict):
+            for key in given:
+                check_choice("key", key, cls.model_fields)
         return given
 
 
@@ -165,7 +166,8 @@ class Cell(NamedTuple):
 
     @property
     def name(self) -> str:
-        return " / ".join(map(str, self.key.values())) + " (diagnostics)" * self.diagnostics
+        name = " / ".join(map(str, self.key.values()))
+        return f"{name} (diagnostics)" if self.diagnostics else name
 
     @property
     def id(self) -> str:
@@ -225,4 +227,5 @@ def read_study(file: Path, changes: dict[str, Any]) -> Study:
         first = error.errors()[0]
         where = ".".join(str(part) for part in first["loc"] if isinstance(part, str))
         message = first["msg"].removeprefix("Value error, ").rstrip(".")
-        raise InputError(f"{file.name}{', ' * bool(where)}{where}: {message}.") from None
+        place = f"{file.name}, {where}" if where else file.name
+        raise InputError(f"{place}: {message}.") from None

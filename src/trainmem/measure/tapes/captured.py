@@ -167,8 +167,9 @@ class Recording:
         for call in settings:
             call.function = lambda value: None
         is_unread = rerun.check().faithful == "yes"
-        for call, function in () if is_unread else settings.items():
-            call.function = function
+        if not is_unread:
+            for call, function in settings.items():
+                call.function = function
         return is_unread
 
     def _by_source(self, *, reran: bool) -> ReplayVerdict:

@@ -93,5 +93,6 @@ def _number(name: str, given: Any, kind: type) -> float:
     except (TypeError, ValueError):
         number = float("nan")
     if not abs(number) < float("inf") or (kind is int and not number.is_integer()):
-        raise InputError(f"{name} must be a {'whole ' * (kind is int)}number, not {given!r}.")
+        wanted = "whole number" if kind is int else "number"
+        raise InputError(f"{name} must be a {wanted}, not {given!r}.")
     return kind(number)

@@ -37,14 +37,14 @@ class Simulation(ApproximationResult):
         ends = self.points[~self.diverged, -1]
         if not len(ends):
             return "Nowhere: every run diverged."
-        rest = f" That leaves out {self.diverged.sum():,} that diverged." * bool(
-            self.diverged.any()
-        )
+        rest = ""
+        if self.diverged.any():
+            rest = f" That leaves out {self.diverged.sum():,} that diverged."
         if len(ends) == 1:
             return f"At {point_text(ends[0])}.{rest}"
         most, tail = ("Nine in ten", 0.05) if len(ends) >= 20 else ("All", 0)
         low, high = (point_text(np.quantile(ends, q, axis=0)) for q in (tail, 1 - tail))
-        each = " in each coordinate" * (ends.shape[1] > 1)
+        each = " in each coordinate" if ends.shape[1] > 1 else ""
         mean = point_text(ends.mean(axis=0))
         return f"{most} between {low} and {high}{each}; the mean is {mean}.{rest}"
 

@@ -20,6 +20,7 @@ from trainmem.sa.noise.source import (
     check_range,
 )
 from trainmem.sa.simulation.iteration import sample
+from trainmem.stats.autocovariance import autocovariance
 from trainmem.streams import chain as chains
 from trainmem.streams.chain import Chain, normalised
 from trainmem.streams.columns import label_text
@@ -270,9 +271,8 @@ def correlation_length(features: np.ndarray, tolerance: float) -> int | None:
     """The lag from which `features[run, step, i]` are all uncorrelated, if the runs reach it."""
     features = features - features.mean(axis=(0, 1))
     steps = features.shape[1]
-    spectrum = np.abs(np.fft.rfft(features, 2 * steps, axis=1)) ** 2
-    covariance = np.fft.irfft(spectrum.mean(axis=0), axis=0)[: steps // 4]
-    varies = covariance[0] > 1e-12
+    covariance = autocovariance(features, axis=1).mean(axis=0)[: steps // 4]
+    varies = covariance[0] * steps > 1e-12
     if not varies.any():
         return 1
     correlation = np.abs(covariance[:, varies] / covariance[0, varies]).max(axis=1)

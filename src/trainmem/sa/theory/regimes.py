@@ -60,7 +60,8 @@ def regimes_of(noise: Noise, task: Problem) -> Regimes:
         return UNKNOWN
     if known := noise.limit_laws:
         pooled = [NoiseRegime.constant(1.0, known.laws.mean(axis=0))]
-        continuum, notes = known.laws if known.continuum else None, [noise.note] * bool(noise.note)
+        continuum = known.laws if known.continuum else None
+        notes = [noise.note] if noise.note else []
         return Regimes(known, known.values, pooled, continuum, cautions=notes)
     paths = sampled(noise, task.x0, task.seed + 1, task.compile)
     found = _estimated(paths, burn_in=noise.extent is None)
@@ -104,7 +105,7 @@ def _estimated(paths: Sampled, burn_in: bool) -> Regimes:
     runs, steps = paths.symbols.shape
     late = paths.symbols[:, steps // 2 :] if burn_in else paths.symbols
     counts = np.array([np.bincount(run, minlength=len(paths.values)) for run in late])
-    rounding = f", with its values rounded to {len(paths.values)} cells" * paths.rounded
+    rounding = f", with its values rounded to {len(paths.values)} cells" if paths.rounded else ""
     cautions = [
         f"The noise's long-run distribution was estimated from {counted(runs, 'run')} of "
         f"{steps:,} steps{rounding}, so the limits are approximate, and memory longer than that "

@@ -80,7 +80,7 @@ def _spread_statement(limit: Limit, observed: str = "") -> tuple[str, str, str]:
         return question, "Cannot tell.", f"{spread.note} {observed}".strip()
     variance, times = _variance(spread.covariance), spread.times_independent
     about = "" if spread.exact else "roughly " if spread.doubt else "about "
-    total = "total " * (len(spread.covariance) > 1)
+    total = "total " if len(spread.covariance) > 1 else ""
     answer = f"The {total}variance is {about}{variance:.3g}"
     if times is not None:
         same = abs(times - 1) < 0.05
@@ -161,7 +161,9 @@ class Prediction(ApproximationResult):
         if len(self.limits) == 1:
             lead = {"point": "At", "cycle": "On"}.get(self.limits[0].kind, "They diverge to")
             return [(question, f"{lead} {self.limits[0]}.", detail)]
-        places = "; ".join(map(self._place_text, self.limits[:8])) + "; …" * (len(self.limits) > 8)
+        places = "; ".join(map(self._place_text, self.limits[:8]))
+        if len(self.limits) > 8:
+            places += "; …"
         return [(question, f"In one of {len(self.limits)} places.", f"{places}. {detail}")]
 
     def _place_text(self, limit: Limit) -> str:
@@ -170,7 +172,7 @@ class Prediction(ApproximationResult):
             text += f" (class {' or '.join(map(str, limit.classes))})"
         if np.isnan(limit.probability):
             return text
-        about = "about " * (self.probabilities_from != "absorption")
+        about = "about " if self.probabilities_from != "absorption" else ""
         return f"{text} with probability {about}{limit.probability:.3g}"
 
     def _rows(self) -> Rows:

@@ -32,9 +32,10 @@ def changing_classes(model: FiniteModel, task: Problem, points: np.ndarray) -> s
             continue
         here = [members.tolist() for members in communicating_sets(matrix, closed=True)]
         if here != classes and (len(here) > 1 or len(classes) > 1):
+            other = " other" if len(here) == len(classes) else ""
             return (
                 f"The closed classes change as x moves: there are {len(classes)} at x0, and "
-                f"{len(here)}{' other' * (len(here) == len(classes))} at x = {point_text(y)}. The "
+                f"{len(here)}{other} at x = {point_text(y)}. The "
                 "mean field can jump there, so runs need not follow the ODE from x0."
             )
         if len(classes) > 1 and moved is None:

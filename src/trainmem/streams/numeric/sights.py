@@ -23,11 +23,13 @@ def _unit(series: Series) -> str:
 def duration(series: Series, values: float) -> str:
     """So many logged values, in the log's own time."""
     count, time = (f"{float(f'{x:.2g}'):,.10g}" for x in (values, values * series.spacing))
-    return f"{time} {_unit(series)}" + f", or {count} logged values" * (series.spacing != 1)
+    if series.spacing == 1:
+        return f"{time} {_unit(series)}"
+    return f"{time} {_unit(series)}, or {count} logged values"
 
 
 def _moment(series: Series, event: Event) -> str:
-    run = f" of run {event.run + 1}" * (len(series.runs) > 1)
+    run = f" of run {event.run + 1}" if len(series.runs) > 1 else ""
     return f"{'step' if counts_steps(series) else series.time_name} {event.step:.10g}{run}"
 
 
@@ -66,7 +68,7 @@ def _spiked(series: Series, events: list[Event]) -> Finding:
     end = "the log ends there" if top.end is None else f"is back at {top.end:.10g}"
     which = "The highest" if len(events) > 1 else "It"
     detail = f"{which} goes from {top.level:.4g} to {top.peak:.4g}, and {end}."
-    several = f"{len(events):,} of them, the highest first: " * (len(events) > 1)
+    several = f"{len(events):,} of them, the highest first: " if len(events) > 1 else ""
     answer = f"Yes, {several}at {_moments(series, highest)}."
     return Finding("Are there spikes?", answer, detail + _command(series, top))
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,11 +21,28 @@ from trainmem.state.checksums import checksums
 from trainmem.state.compare import distance, relative_distance
 from trainmem.state.ranks import gathered, rank_and_count
 from trainmem.state.values import has_data, tensors
-from trainmem.stats.tolerances import LARGE, ROUNDING, TIMES_THE_NOISE, TOO_NOISY
+from trainmem.stats import rounding
+from trainmem.stats.tolerances import ROUNDING, TOO_NOISY
 
 Samples = dict[Key, Tensor]
 _SAMPLED = ("weights", "buffers", "average")
 _NOISY_REPLAYS = 3
+
+
+class _CarrierGap(NamedTuple):
+    """After one update, as parts of the script's own change in that carrier."""
+
+    carrier: str
+    gap: float  # between the script and the nearest replay
+    noise: float  # between the replays
+
+    @property
+    def exceeds(self) -> bool:
+        return self.gap > rounding.limit_of_noise(self.carrier, self.noise, ROUNDING)
+
+    @property
+    def is_large(self) -> bool:
+        return self.exceeds and rounding.is_large(self.gap)
 
 
 @dataclass
@@ -121,11 +138,15 @@ class Rerun:
         rows = [self._at_mark(index, courses) for index in range(len(self.script.marks))]
         if suspect.faithful == "no":
             return suspect
-        # Now and then a rounding flips a ReLU in one run alone, so a gap has to stay.
-        beyond = [any(gap > limit for gap, limit, _ in row) for row in rows]
-        start = next((at for at in range(len(rows)) if all(beyond[at : at + 2])), None)
-        noises = [max(noise for *_, noise in row) for row in rows]
-        if start is not None and (not any(noises) or _is_large(rows[start])):
+        noises = [max(entry.noise for entry in row) for row in rows]
+        has_noise = any(noises)
+        excesses = []
+        for row in rows:
+            # Chance excuses no gap without noise, and nothing comes after the last to clear it.
+            settles = not has_noise or row is rows[-1]
+            excesses.append({e.carrier: settles or e.is_large for e in row if e.exceeds})
+        start = rounding.first_beyond_chance(excesses)
+        if start is not None and (not has_noise or any(entry.is_large for entry in rows[start])):
             return self._astray(first, start)
         if start is not None or noises[0] > TOO_NOISY:
             return ReplayVerdict(
@@ -134,7 +155,8 @@ class Rerun:
                 "much to compare them with the script. Try "
                 "torch.use_deterministic_algorithms(True).",
             )
-        if any(gathered(not any(noises) and not any(gap for row in rows for gap, *_ in row))):
+        has_gap = any(entry.gap for row in rows for entry in row)
+        if any(gathered(not (has_noise or has_gap))):
             return self._astray(first, len(rows) - 1)  # in values that were not sampled
         count = len(self.updates)
         return ReplayVerdict(
@@ -147,7 +169,7 @@ class Rerun:
             assert call.sample is not None
             dtypes = [call.sample.dtype, *(dtype for _, dtype in call.autocast)]
             steps = [torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point]
-            if steps and gap > max(ROUNDING, 4 * max(steps)):
+            if steps and gap > rounding.limit_of_precision(steps):
                 return ReplayVerdict(
                     "no",
                     f"From the same state and data, {call.line} gave another result in the replay. "
@@ -157,8 +179,7 @@ class Rerun:
                 )
         return ReplayVerdict("yes")
 
-    def _at_mark(self, index: int, courses: list[RerunCourse]) -> list[tuple[float, float, float]]:
-        """By carrier: the gap, its limit and the noise, as parts of the script's own change."""
+    def _at_mark(self, index: int, courses: list[RerunCourse]) -> list[_CarrierGap]:
         script = self.script.marks[index]
         marks = [course.marks[index] for course in courses]
         pairs = [
@@ -177,7 +198,7 @@ class Rerun:
             )
             parts = [size / moved if moved else math.inf if size else 0.0 for size in sizes]
             gap, noise = min(parts[: len(marks)]), max(parts[len(marks) :])
-            rows.append((gap, max(TIMES_THE_NOISE[carrier] * noise, ROUNDING), noise))
+            rows.append(_CarrierGap(carrier, gap, noise))
         return rows
 
     def _astray(self, course: RerunCourse, index: int) -> ReplayVerdict:
@@ -197,10 +218,6 @@ class Rerun:
             "tape sees, such as through NumPy, a hook that counts, or a layer that it adds.",
             call.line,
         )
-
-
-def _is_large(row: list[tuple[float, float, float]]) -> bool:
-    return any(gap > max(limit, LARGE) for gap, limit, _ in row)
 
 
 def _gaps(first: Samples, second: Samples) -> dict[Key, float]:

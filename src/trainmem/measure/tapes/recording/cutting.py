@@ -153,9 +153,10 @@ def make_steady(tapes: Sequence[Tape]) -> list[RecordedCall]:
         steady = {
             at: Steady(list(values)) for at, values in enumerate(columns) if _is_steady(values)
         }
-        for call in calls if steady else ():
-            _replace_leaves(call, steady)
-        changed += calls[:1] if steady else []
+        if steady:
+            for call in calls:
+                _replace_leaves(call, steady)
+            changed += calls[:1]
     return changed
 
 

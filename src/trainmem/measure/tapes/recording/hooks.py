@@ -33,8 +33,9 @@ def hook_torch(recorder: TapeRecorder, patches: Patches) -> None:
     _whole(recorder, patches, nn.Module, "zero_grad", "effect")
     for name in ("clip_grad_norm_", "clip_grad_value_"):
         patches.around(nn.utils, name, clip)
-    for name in COLLECTIVES if torch.distributed.is_available() else ():
-        patches.around(torch.distributed, name, partial(_collective, recorder, name))
+    if torch.distributed.is_available():
+        for name in COLLECTIVES:
+            patches.around(torch.distributed, name, partial(_collective, recorder, name))
     pytorch.push_mode(recorder)
 
 
