@@ -11,8 +11,6 @@ from audit.launchers import causes
 import trainmem as tm
 
 RESUMABLE = Path(__file__).parents[2] / "examples" / "scripts" / "resumable.py"
-LIGHTNING = ("lightning",)
-TRANSFORMERS = ("transformers.trainer", "transformers.models.gpt2.modeling_gpt2")
 
 
 @pytest.mark.parametrize(
@@ -92,22 +90,22 @@ def test_three_faults_at_once(audit):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("script", "preload", "fault", "carriers"),
+    ("script", "fault", "carriers"),
     [
-        ("with_lightning.py", LIGHTNING, "none", []),
-        ("with_lightning.py", LIGHTNING, "optimizer", ["optimizer"]),
-        ("with_lightning.py", LIGHTNING, "dropout", ["rng"]),
-        ("with_lightning.py", LIGHTNING, "shuffle", ["rng"]),
-        ("with_lightning.py", LIGHTNING, "mid-epoch", ["data"]),
-        ("with_accelerate.py", TRANSFORMERS, "none", []),
-        ("with_accelerate.py", TRANSFORMERS, "average", ["average"]),
-        ("with_trainer.py", TRANSFORMERS, "none", []),
-        ("with_trainer.py", TRANSFORMERS, "rng", ["rng"]),
-        ("with_trainer.py", TRANSFORMERS, "data", ["data"]),
+        ("with_lightning.py", "none", []),
+        ("with_lightning.py", "optimizer", ["optimizer"]),
+        ("with_lightning.py", "dropout", ["rng"]),
+        ("with_lightning.py", "shuffle", ["rng"]),
+        ("with_lightning.py", "mid-epoch", ["data"]),
+        ("with_accelerate.py", "none", []),
+        ("with_accelerate.py", "average", ["average"]),
+        ("with_trainer.py", "none", []),
+        ("with_trainer.py", "rng", ["rng"]),
+        ("with_trainer.py", "data", ["data"]),
     ],
 )
-def test_frameworks(audit, script, preload, fault, carriers):
-    result = audit(script, fault, preload=preload)
+def test_frameworks(audit, script, fault, carriers):
+    result = audit(script, fault, own_servers=True)
     assert result.verdict == ("diverged" if carriers else "exact")
     assert list(causes(result).values()) == carriers
     assert result.runs <= (11 if "data" in carriers else 8 if carriers else 4)
@@ -115,20 +113,20 @@ def test_frameworks(audit, script, preload, fault, carriers):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("script", "preload", "fault", "cure"),
+    ("script", "fault", "cure"),
     [
-        ("with_lightning.py", LIGHTNING, "dropout+shuffle", "seed_everything(hash("),
-        ("with_lightning.py", LIGHTNING, "dropout+shuffle+mid-epoch", "StatefulDataLoader"),
-        ("with_trainer.py", TRANSFORMERS, "patience", "restore_callback_states_from_checkpoint"),
-        ("with_accelerate.py", TRANSFORMERS, "mid-epoch", "skip_first_batches"),
+        ("with_lightning.py", "dropout+shuffle", "seed_everything(hash("),
+        ("with_lightning.py", "dropout+shuffle+mid-epoch", "StatefulDataLoader"),
+        ("with_trainer.py", "patience", "restore_callback_states_from_checkpoint"),
+        ("with_accelerate.py", "mid-epoch", "skip_first_batches"),
     ],
 )
-def test_each_default_fault_has_a_cure_that_passes(audit, script, preload, fault, cure):
-    result = audit(script, fault, preload=preload)
+def test_each_default_fault_has_a_cure_that_passes(audit, script, fault, cure):
+    result = audit(script, fault, own_servers=True)
     assert not result.passed and any(cure in culprit.fix for culprit in result.culprits)
     library = {"with_trainer.py": "transformers"}.get(script, script[5:-3])
     assert all(culprit.saved_in.startswith(library) for culprit in result.culprits)
-    assert audit(script, f"{fault}+cured", preload=preload).passed
+    assert audit(script, f"{fault}+cured", own_servers=True).passed
 
 
 @pytest.mark.parametrize("every", ["7", "10"], ids=["mid-epoch", "last batch"])

@@ -15,8 +15,6 @@ import pytest
 from audit.launchers import SCRIPTS, launched, torchrun
 
 import trainmem as tm
-from trainmem.launch import processes
-from trainmem.launch.warm_start import Server
 
 PYTHON = shlex.quote(sys.executable)
 
@@ -192,16 +190,30 @@ def test_a_console_script_whose_state_is_all_local(tmp_path):
     assert [(c.carrier, c.confirmed) for c in result.culprits] == [("optimizer", True)]
 
 
-def test_a_watched_run_is_an_unwatched_one(tmp_path, monkeypatch):
-    train = [sys.executable, str(SCRIPTS / "trainer_class.py"), "--out"]
-    plain = subprocess.run([*train, tmp_path], capture_output=True, text=True, check=True).stdout
-    outputs, tail = [], processes.tail
-    monkeypatch.setattr(processes, "tail", lambda path: outputs.append(tail(path)) or "")
-    forks, fork = [], Server.fork
-    monkeypatch.setattr(Server, "fork", lambda *given: forks.append(given) or fork(*given))
-    tm.assert_resumes_exactly([*train, "{dir}"], [*train, "{dir}", "--resume"])
-    assert [output.splitlines()[-1] for output in outputs] == [plain.strip()] * 3
-    assert len(forks) == psutil.LINUX  # the resume started warm
+def outputs_of_an_audit(script, folder):
+    train = [sys.executable, script, "--out", "{dir}"]
+    result = tm.assert_resumes_exactly(train, [*train, "--resume"], debug=folder)
+    runs = (folder / f"run-{number}" for number in range(1, result.runs + 1))
+    return [(run / "output.txt").read_text().splitlines() for run in runs]
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="runs start warm only on Linux")
+def test_a_watched_run_is_an_unwatched_one_whether_it_starts_cold_or_warm(tmp_path):
+    script = tmp_path / "train.py"
+    source = "import sys\nprint('torch' in sys.modules, hash('a'))\n"
+    source += (SCRIPTS / "trainer_class.py").read_text()
+    script.write_text(source)
+    plain = subprocess.check_output([sys.executable, script, "--out", tmp_path], text=True)
+    for audit, warm in [("first", "False True False"), ("second", "True True True")]:
+        outputs = outputs_of_an_audit(script, tmp_path / audit)
+        assert {lines[-1] for lines in outputs} == {plain.splitlines()[-1]}
+        assert [lines[0].split()[0] for lines in outputs] == warm.split()
+        hashes = {lines[0].split()[1] for lines in outputs}
+        assert len(hashes) == 3 or "PYTHONHASHSEED" in os.environ
+    script.write_text("import sys\nsys.exit(f\"warm: {'torch' in sys.modules}\")")
+    with pytest.raises(tm.InputError, match="warm: False"):
+        outputs_of_an_audit(script, tmp_path / "edited")
+    assert not (tmp_path / "edited/run-2").exists()
 
 
 @pytest.mark.slow

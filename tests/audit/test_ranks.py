@@ -17,7 +17,6 @@ import trainmem as tm
 from trainmem.launch.protocol import PLAN_VARIABLE
 from trainmem.report.text import ranks_text
 
-SHARDING = [f"torch.distributed.{name}" for name in ("fsdp", "optim", "checkpoint.state_dict")]
 ACCELERATE = [OWN_STORE, PROGRAMS / "accelerate", "launch", "--multi_gpu", "--num_processes", "2"]
 ACCELERATE += ["--rdzv_backend", "c10d", "--rdzv_conf", "store_type=file"]
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -25,7 +24,7 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
 
 @pytest.fixture
 def ranked(audit):
-    return partial(audit, "ranked.py", preload=tuple(SHARDING))
+    return partial(audit, "ranked.py")
 
 
 def blamed(result):

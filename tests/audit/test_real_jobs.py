@@ -20,8 +20,6 @@ from trainmem.observe.discovery import live
 from trainmem.observe.tracking.records import UpdateRecord
 from trainmem.state import rng
 
-PARALLEL = ("torch.distributed.fsdp", "torch.distributed.pipelining")
-
 
 def check_pair(exact, lost, ranks=(0,)):
     assert (exact.restored, exact.verdict, exact.notes) == ("yes", "exact", []), exact
@@ -38,7 +36,7 @@ def fresh(python, script, fault):
 @needs_fsdp
 @pytest.mark.parametrize("kind", ["fsdp1", "fsdp1+orig", "fsdp2", "pipeline"])
 def test_sharded_and_pipelined(audit, kind):
-    exact, lost = (audit("parallel.py", kind + fault, preload=PARALLEL) for fault in ("", "+lost"))
+    exact, lost = (audit("parallel.py", kind + fault) for fault in ("", "+lost"))
     check_pair(exact, lost, ranks=(0, 1))
     assert exact.runs == 3 and None not in exact.loss["resumed"][-4:]
 

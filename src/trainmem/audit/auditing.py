@@ -75,7 +75,7 @@ def audit_resume(
         repair: False stops after two runs, and lists the suspects without proof.
         impact: Also measure what each confirmed culprit does to the training loss.
         scratch: Make the scratch folder in here. On several machines, all must see it.
-        fork: False starts every resume as a new process, and imports its libraries anew.
+        fork: False starts every run as a new process, and imports its libraries anew.
         debug: A new folder, for each run's output and events and a log of every decision.
         resize: The resume has other ranks, micro-batches or workers on purpose.
         crash: Also resume from the folder as a kill would leave it, at each moment of a save.

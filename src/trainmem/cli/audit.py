@@ -66,7 +66,7 @@ def audit(
         Path | None, Option(metavar="DIR", help="Put scratch here. All machines must see it.")
     ] = None,
     no_fork: Annotated[
-        bool, Option("--no-fork", help="Start every resume cold, importing its libraries anew.")
+        bool, Option("--no-fork", help="Start every run cold, importing its libraries anew.")
     ] = False,
     debug: Annotated[
         Path | None,

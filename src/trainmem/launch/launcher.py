@@ -32,7 +32,7 @@ from trainmem.launch.protocol import (
     ROOT_VARIABLE,
 )
 from trainmem.launch.runs import Run
-from trainmem.launch.warm_start import WarmStart
+from trainmem.launch.warm_start import Fork, WarmStart
 
 log = logging.getLogger(__name__)
 _PROGRESS = 10  # seconds between two lines on a long run
@@ -62,7 +62,7 @@ class Launcher:
     """Starts commands under the guard, and follows what their processes report.
 
     `entry_point` names the module that carries out the plans inside the script. `warm` is the
-    command to start warm, where that is safe.
+    resume command, whose program starts warm where that is safe.
     """
 
     def __init__(
@@ -131,9 +131,9 @@ class Launcher:
         first = jobs[0].run
         self._warm.learn(orders[0].command, first)
         has_failed = first.failed and not (first.first(Synced) or orders[0].may_fail)
-        if self._warm.in_use and orders[0].resuming and has_failed:
-            log.debug("A resume that started warm has failed, so all start cold from now on.")
-            self._warm.close()
+        if has_failed and isinstance(jobs[0].process, Fork):
+            log.debug("A run that started warm has failed, so all start cold from now on.")
+            self._warm.turn_off()
             return self._together(orders)
         return [job.run for job in jobs]
 
@@ -159,7 +159,7 @@ class Launcher:
         launch = self._launch(order, folder, stack)
         words, environment, cwd = invocation(order.command, folder, self.options, launch.seed)
         environment |= {PLAN_VARIABLE: str(launch.file(PLAN)), ROOT_VARIABLE: str(os.getpid())}
-        server = self._warm.server() if order.resuming else None
+        server = self._warm.server(order.command, order.plan)
         try:
             start = server.fork if server else processes.spawn
             process = start(words, environment, cwd, launch.file(OUTPUT))

@@ -1,6 +1,6 @@
-"""Import the libraries once, then fork for each resume. The script itself always runs anew.
+"""Import the libraries once, then fork for each run. The script itself always runs anew.
 
-This runs while Python starts the resume command. A forked child returns from `serve`, and Python
+This runs while Python starts the user's program. A forked child returns from `serve`, and Python
 goes on to run the script in it.
 """
 
@@ -36,7 +36,9 @@ def serve(descriptor: int, entry_point: str) -> None:
                 os._exit(0)
             request = json.loads(line)
             if "modules" in request:
+                torch_state = sys.modules["torch"].get_rng_state()
                 drew |= _preload(request["modules"])
+                drew |= not torch_state.equal(sys.modules["torch"].get_rng_state())
                 answer: Any = {"safe": _can_fork(), "drew": drew}
             elif answer := os.fork():
                 children[answer] = request["status"]
@@ -90,8 +92,8 @@ def _become(request: dict[str, Any]) -> None:
     output = os.open(request["output"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     for stream in (1, 2):
         os.dup2(output, stream)
-    if count := len(sys.argv) - 1:
-        sys.argv[1:] = sys.orig_argv[-count:] = request["words"][-count:]
+    sys.argv += request["arguments"]
+    sys.orig_argv += request["arguments"]
     # As in a new process. `random` does this by itself.
     sys.modules["torch"].default_generator.seed()
     sys.modules["numpy.random"].seed()
