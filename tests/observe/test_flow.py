@@ -11,13 +11,13 @@ from types import ModuleType, SimpleNamespace
 
 import pytest
 
-from trainmem.audit.inside.actions.describe import described
+from trainmem.audit.inside.actions.describe import all_described
+from trainmem.audit.inside.actions.differences import Differences
 from trainmem.audit.inside.actions.outlook import Outlook
-from trainmem.audit.inside.actions.repair import differences
 from trainmem.launch.process.store import Snapshot
-from trainmem.observe.checksums_by_key import fingerprint
 from trainmem.observe.discovery.access_paths import Scope
 from trainmem.observe.discovery.live import Live, surveyed
+from trainmem.observe.fingerprint import take
 from trainmem.state.values import copied
 
 SCRIPT = """\
@@ -50,25 +50,18 @@ def outlook(tmp_path, monkeypatch):
         kept = {}
 
         def start():
-            kept.setdefault("at_start", fingerprint(surveyed()))
+            kept.setdefault("at_start", take(surveyed()))
 
         def keep(_):
-            live = surveyed()
-            unmoved = {
-                key for key, now in fingerprint(live).items() if kept["at_start"].get(key) == now
-            }
-            unmoved -= {key for key in unmoved if key.owner.endswith(("model", "optimizer"))}
-            kept["snapshot"] = Snapshot(live.layout, copied(live.read()), kept["at_start"], unmoved)
+            kept["snapshot"] = Snapshot.of(surveyed(), kept["at_start"])
+            kept["snapshot"].values = copied(kept["snapshot"].values)
             raise Arrived
 
         def look(_):
             snapshot = kept["snapshot"]
-            live = Live(snapshot.layout, Scope())
-            values = live.read()
-            keys = differences(live, snapshot.values, values)
-            suspects = [described(name, keys[name], live, snapshot, values) for name in keys]
-            seen = Outlook(live, snapshot, None, SimpleNamespace(log=print, note=pytest.fail))
-            raise Arrived(seen.of(suspects, keys), seen.untested(keys))
+            differences = Differences(Live(snapshot.layout, Scope()), snapshot)
+            seen = Outlook(differences, None, SimpleNamespace(log=print, note=pytest.fail))
+            raise Arrived(seen.of(all_described(differences)), seen.untested())
 
         for resume, here in ((False, keep), (True, look)):
             module = ModuleType("job")

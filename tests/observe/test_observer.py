@@ -6,6 +6,8 @@ import subprocess
 import sys
 import threading
 from collections import OrderedDict, deque
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,11 +15,12 @@ import torch
 from torch import nn
 from watching.jobs import apart
 
-from trainmem.observe.checksums_by_key import changed, fingerprint
 from trainmem.observe.discovery.live import surveyed
+from trainmem.observe.fingerprint import take
 from trainmem.observe.listener import Listener
 from trainmem.observe.observer import Observer
 from trainmem.observe.patches import Patches
+from trainmem.state.fingerprint import compare
 
 MOMENTS = [name for name in vars(Listener) if name.startswith(("on_", "before_"))]
 
@@ -114,12 +117,12 @@ def test_a_patch_under_someone_elses_is_undone_too():
 SCRIPT = """
 import torch
 from trainmem.observe.discovery.live import surveyed
-from trainmem.observe.checksums_by_key import fingerprint
+from trainmem.observe.fingerprint import take
 
 def main():
     torch.manual_seed(0)
     model, words, step = torch.nn.Linear(2, 2), {"a", "b", "c"}, 3
-    print([(k.path, v) for k, v in fingerprint(surveyed()).items() if k.carrier != "rng"])
+    print([(k.path, v) for k, v in take(surveyed()).items() if k.carrier != "rng"])
 
 main()
 """
@@ -131,15 +134,34 @@ def test_a_fingerprint_is_the_same_in_another_process():
     assert first == second and b"words" in first and b"model.weight" in first
 
 
+@pytest.mark.parametrize(
+    ("saved", "now", "differs"),
+    [
+        ({1: "a", 2: "b"}, {2: "b", 1: "a"}, False),
+        ([0, np.float64(0.5), True], (0.0, 0.5, 1), False),
+        ({1: "a", 2: "b"}, {2: "a", 1: "b"}, True),
+        ({2**40: 1}, {2**41: 1}, True),
+        ([[1], [2, 3]], [[1, 2], [3]], True),
+        (Path("shard-1"), Path("shard-2"), True),
+    ],
+)
+def test_a_fingerprint_goes_by_content(saved, now, differs):
+    holder = SimpleNamespace(value=saved)
+    live = surveyed()
+    before = take(live)
+    holder.value = now
+    assert ("holder.value" in [m.owner for m in compare(before, take(live))]) == differs
+
+
 def test_a_fingerprint_names_what_changed():
     model, counters = nn.Linear(2, 2), {"epoch": 1, "best": 0.5}
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     live = surveyed()
-    before = fingerprint(live)
+    before = take(live)
     counters["epoch"] += 1
     optimizer.param_groups[0]["lr"] = 0.2
     model.bias.data[0] += 1
-    paths = {key.path for key in changed(before, fingerprint(live))}
+    paths = {key.path for mismatch in compare(before, take(live)) for key in mismatch.keys}
     assert paths >= {"counters['epoch']", "optimizer.param_groups[0].lr", "model.bias"}
     assert not paths & {"counters['best']", "model.weight"}
 
@@ -163,7 +185,7 @@ def paths_beside_a_monitor():
     sys.setswitchinterval(1e-6)
     (thread := threading.Thread(target=monitor)).start()
     try:
-        paths = [{key.path for key in fingerprint(surveyed())} for _ in range(5)]
+        paths = [{key.path for key in take(surveyed())} for _ in range(5)]
     finally:
         is_done.set()
         thread.join()

@@ -16,9 +16,8 @@ from trainmem.launch.launcher import Launcher, Order
 from trainmem.launch.runs import Run
 from trainmem.launch.suspect import Suspect
 from trainmem.observe.places import Site
+from trainmem.state.carriers import TABLE, WIRING
 
-# These do not move between a save and the next forward pass. Generators and counters do.
-_AT_REST = ("wiring", "weights", "buffers", "optimizer", "scaler", "average")
 _NOT_CHECKED = (
     "The script saves only at its end, so no run goes on from there to compare with. The weights, "
     "buffers, optimizers, schedulers, scalers and averages all come back. Generators, the data's "
@@ -73,7 +72,12 @@ def _resume(aligned: Aligned, sites: list[Site]) -> Run:
 
 
 def _is_lost(suspect: Suspect) -> bool:
-    """A loop may set an optimizer's rate by hand before its pass, so only a scheduler counts."""
-    if suspect.bookkeeping or suspect.is_variable or suspect.link == "order":
+    """Generators and counters move between a save and the next forward pass, so they show nothing.
+
+    A loop may also set an optimizer's rate by hand there, so of a schedule only a scheduler counts.
+    """
+    if suspect.standing == "harmless" or suspect.is_variable or suspect.carrier is None:
         return False
-    return suspect.carrier in _AT_REST or (suspect.carrier == "schedule" and suspect.in_scheduler)
+    if suspect.carrier == WIRING:
+        return suspect.link != "order"
+    return suspect.in_scheduler or TABLE[suspect.carrier].is_learned

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from trainmem.audit.outcome import Culprit
 from trainmem.audit.proving.case import Case
-from trainmem.audit.proving.latent import Schedules, Standing, standings
+from trainmem.audit.proving.latent import Schedules, standings
 from trainmem.audit.proving.proof import Proof
 from trainmem.audit.proving.search import names_of
 from trainmem.audit.result import Audit
@@ -13,6 +13,7 @@ from trainmem.launch.runs import Run
 from trainmem.launch.suspect import BATCH_ORDER, Suspect
 from trainmem.report.text import first_few
 from trainmem.state.divergence import WEIGHTS
+from trainmem.state.fingerprint import Standing
 
 SAVES_WITHIN_AN_UPDATE = (
     "The script saves between a forward pass and its optimizer step, so the two runs' states "
@@ -29,7 +30,7 @@ def with_latent(result: Audit, case: Case, proof: Proof, schedules: Schedules) -
     blamed = set(names_of(proof.repairs.values()))
     judged = [pair for pair in judged if not _follows_from(pair[0], blamed)]
     lost = [suspect for suspect, standing in judged if standing == "lost"]
-    doubtful = [suspect for suspect, standing in judged if standing == "doubtful"]
+    doubtful = [suspect for suspect, standing in judged if standing == "open"]
     if result.restored == "yes" and not lost:
         lost = [_schedule_that_parts(path) for path in schedules.differing]
     culprits = [_culprit(case, suspect) for suspect in _outermost(lost + doubtful)]
@@ -78,7 +79,7 @@ def _culprit(case: Case, suspect: Suspect) -> Culprit:
 
 def _without_effect(case: Case, judged: list[tuple[Suspect, Standing]]) -> list[Culprit]:
     """Timers, meters and generators that nothing ever drew from are not worth a line."""
-    listed = [s for s, _ in judged if s.name in case.suspects.typed and not s.bookkeeping]
+    listed = [s for s, _ in judged if s.name in case.suspects.typed and s.standing != "harmless"]
     return [case.culprit(s, s.carrier or "other", confirmed=False) for s in listed]
 
 

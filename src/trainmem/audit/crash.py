@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,11 +18,13 @@ from trainmem.launch.launcher import Order
 from trainmem.launch.process.copies import copy_folder, kind_of
 from trainmem.launch.protocol import STATES
 from trainmem.launch.runs import Run
+from trainmem.state.carriers import TABLE, Key
+from trainmem.state.fingerprint import Fingerprint, compare
 
 MOST_RESUMES = 48
 _SMALL = 4096  # bytes; such a file, which may name the latest save, is also tried empty
 _HASHED = 2**24  # bytes; a larger file goes by its size and its time
-State = dict[tuple[int, str], str]  # checksums by rank and name
+State = dict[int, Fingerprint]  # by rank
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,9 @@ def _content(path: Path) -> object:
     if path.is_symlink() or path.is_dir():
         return str(path.readlink()) if path.is_symlink() else "folder"
     status = path.stat()
-    return status.st_size, status.st_mtime_ns if status.st_size > _HASHED else zlib.crc32(
-        path.read_bytes()
-    )
+    if status.st_size > _HASHED:
+        return status.st_size, status.st_mtime_ns
+    return status.st_size, zlib.crc32(path.read_bytes())
 
 
 def caution_on_only_copy(aligned: Aligned) -> list[str]:
@@ -123,14 +126,14 @@ def _judged(aligned: Aligned, moments: list[_Moment], last: _Moment) -> Crash:
     if len(between) > MOST_RESUMES:
         tried = [between[index * len(between) // MOST_RESUMES] for index in range(MOST_RESUMES)]
     old, new = (_resumed(aligned, moment) for moment in (first, last))
-    if old is None or new is None or old == new:
+    if old is None or new is None or not _differing(old, new):
         reason = (
             "The resume does not go on from each of two saves in a row, so a kill between them was "
             "not tried."
         )
         return Crash("unknown", [], reason)
     outcomes: list[CrashOutcome] = ["old"]
-    outcomes += [_outcome(_resumed(aligned, moment), old, new) for moment in tried]
+    outcomes += [outcome_of(_resumed(aligned, moment), old, new) for moment in tried]
     outcomes.append("new")
     pairs = zip([first, *tried, last], outcomes, strict=True)
     points = [CrashPoint(moment.at, outcome, moment.during) for moment, outcome in pairs]
@@ -161,10 +164,7 @@ def _resumed(aligned: Aligned, moment: _Moment) -> State | None:
     failures.unbroken(aligned.task.resume, run)
     if run.failed and not _has_loaded(run):
         return None
-    by_rank = run.by_rank(Loaded).items()
-    return {
-        (rank, name): value for rank, (each, *_) in by_rank for name, value in each.state.items()
-    }
+    return {rank: events[0].fingerprint for rank, events in run.by_rank(Loaded).items()}
 
 
 def _has_loaded(run: Run) -> bool:
@@ -182,31 +182,41 @@ def _command(aligned: Aligned) -> Command:
     return resume.with_checkpoint(newest or aligned.checkpoint_name)
 
 
-def _outcome(state: State | None, old: State, new: State) -> CrashOutcome:
+def _differing(first: State, second: State) -> set[tuple[int, Key]]:
+    """With its rank, each key that has another value in the two, or that only one has."""
+    return {
+        (rank, key)
+        for saved, now in ((first, second), (second, first))
+        for rank, fingerprint in saved.items()
+        for mismatch in compare(fingerprint, now.get(rank, {}))
+        for key in mismatch.keys
+    }
+
+
+def outcome_of(state: State | None, old: State, new: State) -> CrashOutcome:
+    """Compare a resume's state with those from the save before the kill and the save after it."""
     if state is None:
         return "cannot start"
     if not state:
         return "mixed" if new else "new"
-    sides: dict[str, set[str]] = {}
-    for key in (key for key in {**old, **new} if old.get(key) != new.get(key)):
-        side = (
-            "old"
-            if state.get(key) == old.get(key)
-            else "new"
-            if state.get(key) == new.get(key)
-            else "other"
-        )
-        carrier = key[1].partition(":")[0]
-        # A generator that the resume never loads, or a counter of its own, differs every time.
-        if side != "other" or carrier not in ("rng", "other", "data"):
-            sides.setdefault(carrier, set()).add(side if key in state else "absent")
+    not_old = _differing(old, state)
+    not_new = _differing(new, state)
+    sides: dict[str, set[str]] = defaultdict(set)  # by carrier
+    for place in _differing(old, new):
+        rank, key = place
+        is_neither = place in not_old and place in not_new
+        if is_neither and not TABLE[key.carrier].is_saved:
+            continue  # a generator that is never loaded, or a counter, differs in every resume
+        if key not in state.get(rank, {}):
+            sides[key.carrier].add("absent")
+        elif is_neither:
+            sides[key.carrier].add("neither")
+        else:
+            sides[key.carrier].add("new" if place in not_old else "old")
     every = set().union(*sides.values())
-    if (
-        sides.get("weights") == {"other"}
-        and not every & {"new"}
-        and sides.get("optimizer", {"absent"}) == {"absent"}
-    ):
+    has_no_moments = sides["optimizer"] <= {"absent"}
+    if sides["weights"] == {"neither"} and "new" not in every and has_no_moments:
         return "starts over"
-    if every == {"other"}:
-        return "old"  # a still older save
-    return "old" if every == {"old"} else "new" if every == {"new"} else "mixed"
+    if every in ({"old"}, {"neither"}):  # the second is a still older save
+        return "old"
+    return "new" if every == {"new"} else "mixed"

@@ -71,7 +71,8 @@ def _seen(carrier: str, path: str, what: str, explanation: str, fix: str) -> Cul
 
 
 def _of_the_state(missing: Missing, is_confirmed: bool) -> Culprit:
-    what = first_few(filter(None, dict.fromkeys(missing.names)), 3) or "its values"
+    names = (key._replace(owner="").path for key in missing.keys)
+    what = first_few(filter(None, names), 3) or "its values"
     explanation = "Put together from all ranks, it is not what it was at the save."
     culprit = _seen(missing.carrier, missing.owner, what, explanation, "state")
     return replace(culprit, ranks=missing.ranks, confirmed=is_confirmed)

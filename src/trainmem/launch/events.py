@@ -1,13 +1,15 @@
 """What a watched process tells the audit."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from trainmem.launch.protocol import Message
 from trainmem.launch.suspect import Suspect
 from trainmem.observe.discovery.limits import PassedOver
 from trainmem.observe.places import Block, Line, Location, SavePoint, Site
+from trainmem.state.carriers import Key
 from trainmem.state.divergence import BATCH, SKIPPED, Checksums
+from trainmem.state.fingerprint import Entry, Fingerprint
 
 # The process
 
@@ -304,29 +306,26 @@ class Heard(Message):
 
 # Another layout
 
-Spread = Literal["whole", "shard", "flat"]
+
+@dataclass(frozen=True)
+class Fingerprinted(Message):
+    """This rank's state at the sync point."""
+
+    rows: list[Any]  # each an `Entry`, which JSON turns into a list
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        return {Key(*key): Entry(Key(*key), *rest) for key, *rest in self.rows}
 
 
 @dataclass(frozen=True)
-class Piece(Message):
-    """This rank's part of one value. Those of shards add up to that of the whole."""
+class Whole(Fingerprinted):
+    """With checksums that add up over the shards of a tensor."""
 
-    carrier: str
-    owner: str
-    name: str
-    slot: str
-    spread: Spread
-    value: int | str  # a checksum
-    unordered: int | None = None  # of a tensor: one that no order of its elements changes
-
-
-@dataclass(frozen=True)
-class Whole(Message):
-    """The state at the sync point."""
-
-    pieces: list[Piece]
+    in_any_order: list[int | None]  # for each tensor, one that no order of its elements changes
     generators: dict[str, str]
     mixes_rows: bool  # the model normalises over the micro-batch
+    is_flat: bool  # its shards are cut from flattened groups of tensors
     is_shared: bool  # each rank has a share of the weights
 
 
@@ -365,8 +364,8 @@ class Changing(Message):
 
 
 @dataclass(frozen=True)
-class Loaded(Message):
-    state: dict[str, str]  # checksums at the sync point
+class Loaded(Fingerprinted):
+    """What tells one save from the next."""
 
 
 # A run of `trainmem measure`

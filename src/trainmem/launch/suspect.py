@@ -5,6 +5,7 @@ from typing import Literal
 
 from trainmem.launch.protocol import Message
 from trainmem.observe.places import Location, Reach
+from trainmem.state.fingerprint import Standing
 
 # Two suspects that are no one object.
 BATCH_IN_HAND = "data:batch"  # the variables that hold the first batch after the load
@@ -69,7 +70,7 @@ class Suspect(Message):
     reach: Reach | None = None  # where the rest of the script would act on it
     overwritten: bool = False  # a copy of the weights that the script fills anew
     parts: list[str] = field(default_factory=list)  # of an optimizer; see `optimizer_part`
-    bookkeeping: bool = False  # only a scheduler's notes on its last call differ, or a cache
+    standing: Standing = "open"  # what the comparison says by itself
     constant: bool = False  # in the reference, from its first update to its save
     reset: bool = False  # the resumed value is the one that training starts with
     absent: bool = False  # the resume has no such value

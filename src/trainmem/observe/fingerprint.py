@@ -1,9 +1,11 @@
 """Take the fingerprint of a script's live state, and say what each value in it is."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import cached_property
+from pathlib import PurePath
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +19,7 @@ from trainmem.state.checksums import checksums, combined
 from trainmem.state.fingerprint import ABSENT, Entry, Fingerprint, Role, Spread
 from trainmem.state.inventory import is_data_source
 from trainmem.state.sharded import distributes, has_sharded_weights
+from trainmem.state.values import SEQUENCES
 
 
 def take(
@@ -34,7 +37,7 @@ def take(
     if live.scope.is_light:
         by_key = dict(zip(values, checksums(stand_ins(live, values)), strict=True))
     else:
-        by_key = dict(zip(values, checksums(list(values.values())), strict=True))
+        by_key = dict(zip(values, _checksums(values.values()), strict=True))
         by_key |= _of_split_variables(live)
     kinds = _Kinds(live, averages)
     fingerprint = {}
@@ -46,6 +49,26 @@ def take(
     return fingerprint
 
 
+def _checksums(values: Iterable[Any]) -> list[str]:
+    return checksums([_by_content(value) for value in values])
+
+
+def _by_content(value: Any) -> Any:
+    """What counts of a value. A way through JSON may sort a dict, or turn 0 into 0.0.
+
+    A checksum alone would see that, and would not see where a nested list ends.
+    """
+    if isinstance(value, dict):
+        value = sorted(value.items(), key=lambda item: repr(_by_content(item[0])))
+    if isinstance(value, SEQUENCES):
+        return [f"{len(value)} items", *map(_by_content, value)]
+    if isinstance(value, np.generic):
+        value = value.item()
+    if type(value) is bool or (type(value) is float and value.is_integer()):
+        return int(value)
+    return str(value) if isinstance(value, PurePath) else value
+
+
 def _of_split_variables(live: Live) -> dict[Key, str]:
     """Along another run's layout, the names of one variable may lead to several values, or none."""
     by_key = {}
@@ -54,7 +77,7 @@ def _of_split_variables(live: Live) -> dict[Key, str]:
         if not aliases and live.has(path):
             by_key[live.variable_key(path)] = ABSENT
         elif len(variable.access_paths) > 1:
-            distinct = set(checksums([live.without_parameters(alias) for alias in aliases]))
+            distinct = set(_checksums(map(live.without_parameters, aliases)))
             if len(distinct) > 1:
                 by_key[live.variable_key(path)] = combined(sorted(distinct))
     return by_key

@@ -12,24 +12,36 @@ WIRING = "wiring"
 class Carrier(NamedTuple):
     """What holds for all values of one carrier. Ask this table, and keep no list of names."""
 
+    causal_place: int  # of several that differ in one update, the lowest is the likeliest cause
+    trial_place: int  # the audit puts the lowest back first
     is_per_rank: bool = False  # each rank has its own, and not a copy or a shard of one
     rests: bool = False  # only an update changes it, and no forward pass or loader does
     is_input: bool = False  # an update reads it before it computes anything
+    is_saved: bool = False  # the usual state_dicts hold it
+    is_learned: bool = False  # it is saved, and comes from the data, so rounding noise reaches it
+    in_model: bool = False  # it is a module's tensors, or a copy of them
+    in_optimizer: bool = False  # an optimizer holds it, and may overwrite it in a step
+    feeds_step: bool = False  # an optimizer's step computes with its tensors
+    moves_in_evaluation: bool = False
+    moves_beside_a_save: bool = False  # rightly, among the very lines that save
 
 
+_LEARNED = {"is_saved": True, "is_learned": True}
 # In the order in which every result lists them.
 TABLE = {
-    "weights": Carrier(rests=True),
-    "buffers": Carrier(is_per_rank=True),
-    "gradients": Carrier(is_per_rank=True, rests=True),
-    "optimizer": Carrier(rests=True),
-    "schedule": Carrier(rests=True, is_input=True),
-    "scaler": Carrier(rests=True),
-    "average": Carrier(rests=True),
-    "rng": Carrier(is_per_rank=True, is_input=True),
-    "data": Carrier(is_per_rank=True, is_input=True),
-    WIRING: Carrier(rests=True, is_input=True),
-    "other": Carrier(is_per_rank=True),
+    "weights": Carrier(5, 1, rests=True, in_model=True, feeds_step=True, **_LEARNED),
+    "buffers": Carrier(6, 6, is_per_rank=True, in_model=True, moves_in_evaluation=True, **_LEARNED),
+    "gradients": Carrier(7, 5, is_per_rank=True, rests=True, feeds_step=True),
+    "optimizer": Carrier(8, 2, rests=True, in_optimizer=True, feeds_step=True, **_LEARNED),
+    "schedule": Carrier(
+        3, 3, rests=True, is_input=True, is_saved=True, in_optimizer=True, moves_beside_a_save=True
+    ),
+    "scaler": Carrier(4, 4, rests=True, moves_beside_a_save=True, **_LEARNED),
+    "average": Carrier(9, 8, rests=True, in_model=True, **_LEARNED),
+    "rng": Carrier(2, 7, is_per_rank=True, is_input=True, moves_in_evaluation=True),
+    "data": Carrier(1, 10, is_per_rank=True, is_input=True, moves_beside_a_save=True),
+    WIRING: Carrier(0, 0, rests=True, is_input=True),
+    "other": Carrier(10, 9, is_per_rank=True),
 }
 ORDER = tuple(TABLE)
 CARRIERS = tuple(name for name in ORDER if name != WIRING)  # those that hold values

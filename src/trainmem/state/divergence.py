@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trainmem.state.carriers import INPUTS, ORDER
+from trainmem.state.carriers import TABLE
 
 Checksums = dict[str, str]
 BATCH = "data:batch"
@@ -23,7 +23,6 @@ SLOTS_SAMPLE = "optimizer:sample"
 BUFFERS_SAMPLE = "buffers:sample"
 RATES_SAMPLE = "schedule:sample"
 UNKNOWN = "?"  # in place of a checksum that was not taken, or of its part after the "+"
-_CAUSES_FIRST = (*INPUTS, "scaler", *ORDER)
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ def combined(parts: Iterable[Any]) -> str:
 
 def carrier_of(name: str) -> str:
     carrier = name.partition(":")[0]
-    return carrier if carrier in ORDER else "other"
+    return carrier if carrier in TABLE else "other"
 
 
 def average_name(path: str, access_path: int) -> str:
@@ -67,7 +66,7 @@ def differing(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]:
 
 def by_cause(names: Iterable[str]) -> tuple[str, ...]:
     """What an update reads comes before what it computes."""
-    return tuple(sorted(set(names), key=lambda name: (_CAUSES_FIRST.index(carrier_of(name)), name)))
+    return tuple(sorted(set(names), key=lambda name: (TABLE[carrier_of(name)].causal_place, name)))
 
 
 def first_divergence(differences: Iterable[Collection[str]], start: int = 0) -> Divergence | None:

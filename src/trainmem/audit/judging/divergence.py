@@ -8,6 +8,7 @@ from typing import Protocol
 from trainmem.launch.events import Started, Update
 from trainmem.launch.plans import RepairPlan
 from trainmem.launch.runs import Run
+from trainmem.state.carriers import TABLE
 from trainmem.state.divergence import (
     BATCH,
     RNG,
@@ -19,8 +20,6 @@ from trainmem.state.divergence import (
     first_divergence,
 )
 
-# A difference counts once it reaches one of these. A generator or a rate may differ to no effect.
-OUTCOMES = ("data", "weights", "buffers", "average")
 # Ways to differ that no checksum stands for. The result shows the part after the colon.
 SHORTER = "other:shorter"
 LONGER = "other:longer"
@@ -83,9 +82,14 @@ class Scan:
 
     def _outcomes(self, first: Update, second: Update) -> list[str]:
         names = differences(first, second, self.averages)
-        outcomes = [name for name in names if carrier_of(name) in OUTCOMES]
+        outcomes = [name for name in names if is_outcome(carrier_of(name))]
         # By their text, so that a NaN equals a NaN.
         return outcomes or ([LOSS] if repr(first.loss) != repr(second.loss) else [])
+
+
+def is_outcome(carrier: str) -> bool:
+    """A difference counts once it reaches one. A generator or a rate may differ to no effect."""
+    return carrier == "data" or TABLE[carrier].in_model
 
 
 def differences(first: Update, second: Update, averages: Iterable[str] = ()) -> tuple[str, ...]:

@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from trainmem.launch.events import GlobalStep, Piece, Whole
+from trainmem.launch.events import GlobalStep, Whole
 from trainmem.launch.runs import Run
+from trainmem.state.carriers import TABLE, Key
 from trainmem.state.divergence import average_path
+from trainmem.state.fingerprint import Entry, Fingerprint, compare
 
 _SAME_RATE = 1e-9  # relative; a schedule that is scaled by the ranks may round otherwise
 # Of the first update's length. Sums in another order move it far less, but in 16 bits each weight's
@@ -21,7 +22,7 @@ class Missing(NamedTuple):
 
     carrier: str
     owner: str
-    names: list[str]
+    keys: list[Key]
     ranks: list[int]
 
 
@@ -35,108 +36,104 @@ class Rows:
     comparable: bool
 
 
-def _pieces(run: Run) -> dict[int, list[Piece]]:
-    return {rank: events[0].pieces for rank, events in run.by_rank(Whole).items()}
-
-
-def _values(run: Run) -> dict[tuple[str, str, str], dict[int | None, object]]:
-    """By carrier, owner and name: each rank's value, or under None that of the joined shards."""
-    values: dict[tuple[str, str, str], dict[int | None, object]] = defaultdict(dict)
-    for rank, pieces in _pieces(run).items():
-        for piece in pieces:
-            known = values[piece.carrier, piece.owner, piece.name]
-            if piece.spread == "shard":
-                known[None] = (int(str(known.get(None, 0))) + int(piece.value)) % 2**64
-            else:
-                known[rank] = piece.value
-    return values
-
-
 def missing_state(reference: Run, resumed: Run) -> list[Missing]:
-    flat = {
-        piece.carrier
-        for run in (reference, resumed)
-        for piece in _every(run)
-        if piece.spread == "flat"
-    }
-    now = _values(resumed)
-    present = {(key[0], value) for key, values in now.items() for value in values.values()}
-    moving = {average_path(name) for name in reference.averages}
-    lost: dict[tuple[str, str], tuple[list[str], set[int | None]]] = {}
-    for key, right in _values(reference).items():
-        carrier, owner, name = key
-        is_idle = carrier == "average" and not any(
-            f"{path}.".startswith(f"{owner}.") for path in moving
-        )
-        if carrier in flat or is_idle:
-            continue
-        if key in now:
-            wrong = {rank for rank, value in now[key].items() if value not in right.values()}
-        else:  # a wrapper may have changed its name
-            wrong = (
-                set() if any((carrier, value) in present for value in right.values()) else {None}
+    """Put each run's state together from its ranks, and compare the two."""
+    flat_owners = _flat_owners(reference, resumed)
+    copies = _saved_copies(reference, flat_owners)
+    keys: dict[tuple[str, str], dict[Key, None]] = defaultdict(dict)
+    ranks: dict[tuple[str, str], set[int]] = defaultdict(set)
+    for rank, now in _whole_states(resumed, flat_owners).items():
+        present = {(key.carrier, entry.checksum) for key, entry in now.items()}
+        saved = {}
+        for key, entries in copies.items():
+            if key in now:  # any rank's copy is a right one
+                alike = (entry for entry in entries if entry.checksum == now[key].checksum)
+                saved[key] = next(alike, entries[0])
+            elif not any((key.carrier, entry.checksum) in present for entry in entries):
+                saved[key] = entries[0]  # and not only renamed by a wrapper
+        for mismatch in compare(saved, now):
+            if lost := [*mismatch.changed, *mismatch.missing]:
+                keys[mismatch.carrier, mismatch.owner] |= dict.fromkeys(lost)
+                ranks[mismatch.carrier, mismatch.owner].add(rank)
+    return [Missing(*place, list(keys[place]), sorted(ranks[place])) for place in keys]
+
+
+def _saved_copies(reference: Run, flat_owners: dict[str, str]) -> dict[Key, list[Entry]]:
+    """Each rank's version of each value. A copy of the weights counts only if it moves."""
+    moving = [f"{average_path(name)}." for name in reference.averages]
+    copies: dict[Key, list[Entry]] = defaultdict(list)
+    for state in _whole_states(reference, flat_owners).values():
+        for key, entry in state.items():
+            is_idle = key.carrier == "average" and not any(
+                path.startswith(f"{key.owner}.") for path in moving
             )
-        if wrong:
-            names, ranks = lost.setdefault((carrier, owner), ([], set()))
-            names.append(name.rpartition(":")[0].strip(":").replace(":", "."))
-            ranks |= wrong
-    everyone = list(range(resumed.world_size))
-    found = [
-        Missing(
-            *place,
-            names,
-            everyone if None in ranks else [rank for rank in everyone if rank in ranks],
-        )
-        for place, (names, ranks) in lost.items()
-    ]
-    return [*found, *_missing_flat(reference, resumed, flat), *_without_moments(resumed, found)]
+            if not is_idle and entry not in copies[key]:
+                copies[key].append(entry)
+    return copies
 
 
-def _without_moments(resumed: Run, found: list[Missing]) -> list[Missing]:
-    """Ranks whose optimizer is empty, while those of others hold every tensor's moments."""
+def _flat_owners(reference: Run, resumed: Run) -> dict[str, str]:
+    """If either run has flat shards: for each carrier that is cut so, one name for its owners."""
+    if not any(whole.is_flat for run in (reference, resumed) for whole in run.all(Whole)):
+        return {}
+    keys = (key for whole in reference.all(Whole) for key in whole.fingerprint)
+    return {key.carrier: key.owner for key in keys if TABLE[key.carrier].feeds_step}
+
+
+def _whole_states(run: Run, flat_owners: dict[str, str]) -> dict[int, Fingerprint]:
+    """For each rank: its own values, the sums of the shards, and what only other ranks hold."""
+    by_rank = {rank: events[0].fingerprint for rank, events in run.by_rank(Whole).items()}
+    shared: Fingerprint = {}
+    for fingerprint in by_rank.values():
+        for key, entry in fingerprint.items():
+            if entry.spread == "shard" and key in shared:
+                total = int(shared[key].checksum) + int(entry.checksum)
+                entry = entry._replace(checksum=str(total % 2**64))
+            shared[key] = entry
+    totals = _flat_totals(run, flat_owners)
+    without_moments = _ranks_without_moments(by_rank)
+    states = {}
+    for rank, fingerprint in by_rank.items():
+        state = shared | {key: e for key, e in fingerprint.items() if e.spread != "shard"}
+        state = {key: entry for key, entry in state.items() if key.carrier not in flat_owners}
+        state |= totals
+        if rank in without_moments:
+            state = {key: entry for key, entry in state.items() if key.carrier != "optimizer"}
+        states[rank] = state
+    return states
+
+
+def _ranks_without_moments(by_rank: dict[int, Fingerprint]) -> list[int]:
+    """Those whose optimizer is empty, while the others hold copies of it and not shares."""
     held = {
-        rank: {piece.name for piece in pieces if piece.carrier == "optimizer"}
-        for rank, pieces in _pieces(resumed).items()
+        rank: frozenset(key for key in fingerprint if key.carrier == "optimizer")
+        for rank, fingerprint in by_rank.items()
     }
-    owners = [piece.owner for piece in _every(resumed) if piece.carrier == "optimizer"]
-    empty = [rank for rank, names in held.items() if not names]
-    replicates = sum(map(len, held.values())) == len(max(held.values(), key=len)) * (
-        len(held) - len(empty)
-    )
-    is_new = owners and all(each.carrier != "optimizer" for each in found)
-    return (
-        [Missing("optimizer", owners[0], ["state"], empty)]
-        if is_new and empty and replicates
-        else []
-    )
+    if len(set(filter(None, held.values()))) > 1:
+        return []
+    return [rank for rank, keys in held.items() if not keys]
 
 
-def _every(run: Run) -> Iterable[Piece]:
-    return (piece for pieces in _pieces(run).values() for piece in pieces)
-
-
-def _missing_flat(reference: Run, resumed: Run, carriers: set[str]) -> list[Missing]:
-    """Flat shards have no known places, so only the sum over all elements can be compared."""
-
-    def totals(run: Run) -> dict[tuple[str, str], set[object]]:
-        sums: Counter[tuple[str, str]] = Counter()
-        plain: dict[tuple[str, str], set[object]] = defaultdict(set)
-        # What several ranks have alike is a copy, as the weights are under ZeRO 1 and 2.
-        for piece in {piece for piece in _every(run) if piece.carrier in carriers}:
-            if piece.unordered is None:
-                plain[piece.carrier, piece.slot].add(piece.value)
-            else:
-                sums[piece.carrier, piece.slot] += piece.unordered
-        return {**plain, **{key: {total % 2**64} for key, total in sums.items()}}
-
-    now = totals(resumed)
-    slots: dict[str, list[str]] = defaultdict(list)
-    for (carrier, slot), right in totals(reference).items():
-        if now.get((carrier, slot)) != right:
-            slots[carrier].append(slot)
-    owners = {piece.carrier: piece.owner for piece in _every(reference)}
-    everyone = list(range(resumed.world_size))
-    return [Missing(carrier, owners[carrier], names, everyone) for carrier, names in slots.items()]
+def _flat_totals(run: Run, flat_owners: dict[str, str]) -> Fingerprint:
+    """Flat shards have no known places, so only each slot's sum over all elements is compared."""
+    # What several ranks have alike is a copy, as the weights are under ZeRO 1 and 2.
+    distinct = {
+        (key, entry.checksum, total)
+        for whole in run.all(Whole)
+        for (key, entry), total in zip(whole.fingerprint.items(), whole.in_any_order, strict=True)
+        if key.carrier in flat_owners
+    }
+    sums: Counter[Key] = Counter()
+    scalars: dict[Key, set[str]] = defaultdict(set)
+    for key, checksum, total in distinct:
+        slot = Key(key.carrier, flat_owners[key.carrier], slot=key.slot)
+        if total is None:
+            scalars[slot].add(checksum)
+        else:
+            sums[slot] += total
+    checksums = {slot: ",".join(sorted(values)) for slot, values in scalars.items()}
+    checksums |= {slot: str(total % 2**64) for slot, total in sums.items()}
+    return {key: Entry(key, "state", "shard", True, checksums[key]) for key in sorted(checksums)}
 
 
 def steps_of(run: Run) -> tuple[list[list[GlobalStep]], list[list[GlobalStep]]]:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from trainmem.audit.alignment import Aligned
-from trainmem.audit.judging.divergence import OUTCOMES, Judge
+from trainmem.audit.judging.divergence import Judge, is_outcome
 from trainmem.audit.outcome import Culprit
 from trainmem.audit.proving.suspects import Suspects, gather
 from trainmem.audit.wording.advice import Circumstances, culprit_of
@@ -41,7 +41,7 @@ class Case:
         """
         differs_anyway = self.judge.carriers(repaired) if repaired else ["rng"]
         for carrier in self.judge.carriers(without):
-            if carrier in OUTCOMES or carrier not in differs_anyway:
+            if is_outcome(carrier) or carrier not in differs_anyway:
                 # Everything changes the weights in the end, so that says nothing of the value.
                 return "other" if carrier == "weights" else carrier
         return "other"

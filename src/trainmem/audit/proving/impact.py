@@ -13,6 +13,7 @@ from trainmem.audit.proving.proof import Proof
 from trainmem.audit.proving.search import names_of
 from trainmem.launch.events import Update
 from trainmem.launch.runs import BETWEEN_RANKS, Run
+from trainmem.state.carriers import TABLE
 from trainmem.stats.effect import EFFECTS, LEAST_MARGIN, Effect
 from trainmem.stats.excess import Excess
 
@@ -90,7 +91,8 @@ def _with_effect(culprit: Culprit, reference: Run, run: Run, chance: list[Run]) 
     if culprit.carrier in ("data", "rng") and not _same_rows(reference, run):
         return replace(culprit, effect="repeats data", impact=_repeated_rows(reference, run))
     effect, impact = effect_on_loss(reference, run, chance)
-    if effect == "harmless" and culprit.carrier in ("average", "buffers"):
+    carrier = TABLE[culprit.carrier]
+    if effect == "harmless" and carrier.in_model and not carrier.feeds_step:
         effect = "unclear"
         impact["reason"] = "But it is evaluation that reads this state, so check your own metric."
     return replace(culprit, effect=effect, impact=impact)

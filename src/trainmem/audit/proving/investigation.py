@@ -20,11 +20,11 @@ from trainmem.audit.proving.search import names_of
 from trainmem.launch.events import Compared, Kept
 from trainmem.launch.runs import Run
 from trainmem.launch.suspect import BATCH_ORDER
+from trainmem.state.carriers import TABLE
 from trainmem.state.divergence import BATCH, Divergence
 from trainmem.stats.tolerances import LARGE, TOO_NOISY
 
 log = logging.getLogger(__name__)
-_READ_BY_A_STEP = ("weights", "optimizer", "gradients")
 
 
 @dataclass(frozen=True)
@@ -160,7 +160,11 @@ def _why_agreement_shows_little(case: Case, judge: WithinNoise) -> str:
             f"The gradients of two resumes differ by up to {level:.0%} of their norm, which would "
             "hide a loss of state. Pass --deterministic and --seed, or audit in float32."
         )
-    hidden = [name for name in suspects.typed if suspects.by_name[name].carrier in _READ_BY_A_STEP]
+    hidden = [
+        name
+        for name in suspects.typed
+        if TABLE[suspects.by_name[name].carrier or "other"].feeds_step
+    ]
     if hidden and judge.noise.in_the_step:
         return (
             f"The load does not restore {suspects.listed(hidden)} bit for bit, but the "

@@ -4,15 +4,15 @@ People compare a few updates of a long job, so a yes has to hold beyond them.
 """
 
 import logging
-from typing import Literal
 
 from trainmem.launch.events import Compared, Drew, Forecast, Settled
 from trainmem.launch.runs import Run
 from trainmem.launch.suspect import Suspect
+from trainmem.state.carriers import TABLE, WIRING
 from trainmem.state.divergence import SCHEDULE, average_path
+from trainmem.state.fingerprint import Standing
 
 log = logging.getLogger(__name__)
-Standing = Literal["lost", "doubtful", "harmless"]
 
 
 class Schedules:
@@ -47,9 +47,29 @@ def standings(reference: Run, run: Run, schedules: Schedules) -> list[tuple[Susp
 
 
 def _standing(suspect: Suspect, reference: Run, run: Run, schedules: Schedules) -> Standing:
+    """Settle what the comparison has said, by the flow, the forecast and the updates that agree."""
+    # If another order had put state on other parameters, that state would be a suspect too.
+    if suspect.standing == "harmless" or suspect.link == "order":
+        return "harmless"
     if suspect.carrier is None:
         return _of_a_plain_value(suspect, schedules)
-    return "lost" if _will_be_read(suspect, reference, run, schedules) else "harmless"
+    carrier = TABLE[suspect.carrier]
+    if suspect.carrier == "rng":
+        # If the first update drew from it to no effect, it only stands in for rounding.
+        drawn = any(suspect.owner in event.generators for event in run.all(Drew))
+        is_harmless = suspect.reach is None or drawn
+    elif carrier.in_optimizer:
+        is_equivalent = any(suspect.owner.startswith(path) for path in schedules.equivalent)
+        parts = (f"{suspect.owner}:{part}" for part in suspect.parts)
+        is_harmless = is_equivalent or all(_has_settled(part, reference, run) for part in parts)
+    elif carrier.in_model:
+        moves = any(average_path(name) == suspect.owner for name in reference.averages)
+        is_unread = suspect.overwritten or (suspect.is_variable and not moves)
+        is_harmless = suspect.reach is None and is_unread
+    else:
+        # A batch, a gradient or a mode acts in the very next update, or never.
+        is_harmless = not (carrier.is_saved or suspect.carrier == WIRING)
+    return "harmless" if is_harmless else "lost"
 
 
 def _of_a_plain_value(suspect: Suspect, schedules: Schedules) -> Standing:
@@ -58,27 +78,7 @@ def _of_a_plain_value(suspect: Suspect, schedules: Schedules) -> Standing:
     if suspect.reach.sink == "schedule":
         return "harmless" if schedules.equivalent and not schedules.differing else "lost"
     # A score decides which weights are kept. A counter may only move the saves about.
-    return "lost" if suspect.reach.sink == "save" and suspect.form != "count" else "doubtful"
-
-
-def _will_be_read(suspect: Suspect, reference: Run, run: Run, schedules: Schedules) -> bool:
-    if suspect.bookkeeping or suspect.link == "order":
-        return False  # if state had landed on other parameters, that would be a suspect too
-    if suspect.carrier in ("data", "gradients", "other"):
-        return False  # a batch, a gradient or a mode acts in the very next update, or never
-    if suspect.carrier == "rng":
-        # If the first update drew from it to no effect, it only stands in for rounding.
-        drawn = any(suspect.owner in event.generators for event in run.all(Drew))
-        return suspect.reach is not None and not drawn
-    if suspect.carrier in ("optimizer", "schedule"):
-        inside = any(suspect.owner.startswith(path) for path in schedules.equivalent)
-        parts = (f"{suspect.owner}:{part}" for part in suspect.parts)
-        return not (inside or all(_has_settled(part, reference, run) for part in parts))
-    if suspect.carrier in ("weights", "buffers", "average"):
-        moves = any(average_path(name) == suspect.owner for name in reference.averages)
-        is_unread = suspect.overwritten or (suspect.is_variable and not moves)
-        return suspect.reach is not None or not is_unread
-    return True
+    return "lost" if suspect.reach.sink == "save" and suspect.form != "count" else "open"
 
 
 def _has_settled(part: str, reference: Run, run: Run) -> bool:

@@ -9,13 +9,10 @@ from trainmem.launch.events import Compared, FirstBackward, Kept
 from trainmem.launch.runs import BETWEEN_RANKS, Run
 from trainmem.launch.suspect import BATCH_ORDER, Form, Suspect
 from trainmem.report.text import first_few
+from trainmem.state.carriers import TABLE
 from trainmem.state.divergence import average_path
 
 log = logging.getLogger(__name__)
-_LIKELIEST_FIRST = (
-    *("wiring", "weights", "optimizer", "schedule", "scaler", "gradients", "buffers", "rng"),
-    *("average", "other", "data"),
-)
 # Each trial is a run, so these bound the time of a search that finds nothing.
 _FIRST_VARIABLES = 8  # a cause among so few is singled out in about three more runs
 _TRIED_ALONE = 4
@@ -150,7 +147,7 @@ def _group_of(suspect: Suspect) -> str:
 
 def _likeliest_first(suspect: Suspect) -> tuple[int, ...]:
     if suspect.carrier:
-        return (0, _LIKELIEST_FIRST.index(suspect.carrier))
+        return (0, TABLE[suspect.carrier].trial_place)
     form = get_args(Form).index(suspect.form)
     return (1, not suspect.users, not suspect.reach, form, not suspect.reset)
 

@@ -1,6 +1,7 @@
 """The setting, or the few lines, that mend what a framework loses by default. Each has a test."""
 
 from trainmem.launch.suspect import BATCH_IN_HAND, Suspect
+from trainmem.state.carriers import TABLE
 
 _LIGHTNING = {
     "rng": "Lightning's checkpoints hold no random generator. Seed each batch in a callback: "
@@ -41,6 +42,6 @@ def cure_for(library: str | None, suspect: Suspect, carrier: str) -> str:
         return cures.get("callback", "")
     if suspect.is_variable and suspect.name != BATCH_IN_HAND:
         return ""
-    if carrier in ("average", "schedule", "optimizer", "scaler") and is_absent:
+    if TABLE[carrier].is_saved and is_absent:
         return cures.get("object", "")
     return cures.get(carrier, "") if is_absent or suspect.lost is None else ""

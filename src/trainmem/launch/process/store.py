@@ -6,7 +6,7 @@ that a run's ranks share, so a value is kept once, however many ranks or snapsho
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,12 @@ import torch
 from torch import Tensor
 
 from trainmem.launch.protocol import POOL
-from trainmem.observe.checksums_by_key import Fingerprint
 from trainmem.observe.discovery.layout import Layout
+from trainmem.observe.discovery.live import Live
+from trainmem.observe.fingerprint import take
 from trainmem.state.carriers import Key
 from trainmem.state.digests import Digest
+from trainmem.state.fingerprint import Fingerprint
 from trainmem.state.values import HOME, has_data, leaves, local, map_leaves, meta_like
 
 SMALL = 2**24  # bytes of state, up to which everything is kept in full
@@ -27,10 +29,19 @@ _WORTH_A_DIGEST = 2**16  # bytes of one tensor
 
 @dataclass
 class Snapshot:
+    """The fingerprint says whether another state differs, and the values put it right."""
+
     layout: Layout
     values: dict[Key, Any]
-    at_start: Fingerprint = field(default_factory=dict)  # at the first update
-    unmoved: set[Key] = field(default_factory=set)  # since then
+    fingerprint: Fingerprint
+    at_start: Fingerprint  # at the first update
+
+    @classmethod
+    def of(cls, live: Live, at_start: Fingerprint) -> "Snapshot":
+        """Its values may alias live tensors."""
+        values = live.read()
+        fingerprint = {key: entry for key, entry in take(live, at_start).items() if key in values}
+        return cls(live.layout, values, fingerprint, at_start)
 
 
 def size_of(value: Any) -> int:

@@ -4,6 +4,8 @@ This runs while Python starts the user's program. A forked child returns from `s
 goes on to run the script in it.
 """
 
+import atexit
+import ctypes
 import gc
 import importlib
 import json
@@ -19,12 +21,15 @@ from typing import Any
 from trainmem.files import write_atomically
 
 _ALWAYS = ("torch", "numpy.random", "torch._dynamo")
+_SLOW_TO_TEAR_DOWN = ("torch", "sympy")
 _SURVIVE_A_FORK = ("jemalloc_bg_thd",)  # threads of an allocator that restarts them in the child
 _DRIVERS = ("/dev/nvidia", "/dev/kfd", "/dev/dri", "/dev/dxg", "/dev/accel")
 
 
 def serve(descriptor: int, entry_point: str) -> None:
     """Answer the audit's requests, one a line. Returns only in a child."""
+    preloaded: list[str] = []
+    atexit.register(_skip_teardown, preloaded)  # the first to register is the last to run
     drew = _preload([*_ALWAYS, entry_point])
     children: dict[int, str] = {}
     with os.fdopen(descriptor, "rb", closefd=False) as requests:
@@ -46,7 +51,19 @@ def serve(descriptor: int, entry_point: str) -> None:
                 break
             os.write(descriptor, json.dumps(answer).encode() + b"\n")
     os.close(descriptor)
+    preloaded += [name for name in sys.modules if name.partition(".")[0] in _SLOW_TO_TEAR_DOWN]
     _become(request)
+
+
+def _skip_teardown(modules: list[str]) -> None:
+    """Taking torch apart copies most of a fork's memory, and can take longer than the run.
+
+    Python still finalizes all that the script has made, and so closes its files.
+    """
+    for name in modules:
+        sys.modules.pop(name, None)
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc._exit, None)  # with the exit status, ahead of the libraries' destructors
 
 
 def _preload(names: Any) -> bool:

@@ -289,10 +289,6 @@ class Live:
             if not identical(self.without_parameters(self._value_at(access_path)), value)
         ]
 
-    def variable_differs(self, path: str, value: Any) -> bool:
-        aliases = [self.without_parameters(alias) for alias in self.aliases(path)]
-        return not aliases or not all(identical(alias, value) for alias in aliases)
-
 
 def surveyed(inputs: Any = ()) -> Live:
     """All the state that the running script reaches. `inputs` are as for `survey`."""

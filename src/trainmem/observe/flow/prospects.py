@@ -153,7 +153,7 @@ def _mark_of_a_variable(
     if all(_is_a_librarys(live, path, is_constant=not entry.moved) for path in access_paths):
         return None
     value = live.scope.get(access_paths[0])
-    is_start = entry.checksum in checksums(_STARTS)
+    is_start = entry.checksum in checksums(_STARTS) and type(value) is not float
     is_setting = not (entry.moved or is_start) and type(value) in (str, bytes)  # as a run's name
     if is_setting or _is_a_clock(value):
         return None

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainmem.launch.process.store import Snapshot
+from trainmem.audit.inside.actions.differences import Differences
 from trainmem.launch.suspect import BATCH_IN_HAND, BrokenLink, Form, Suspect
-from trainmem.observe.compat.pytorch import SCHEDULER_NOTES
 from trainmem.observe.discovery.access_paths import label
 from trainmem.observe.discovery.frames import module_of, stack
 from trainmem.observe.discovery.links import SAME_OBJECT, SHARED_STATE, linked_path
@@ -19,15 +18,14 @@ from trainmem.observe.discovery.live import Live
 from trainmem.observe.flow.source import NoSource, body_of, origins_of
 from trainmem.observe.frameworks import is_trainer_callback
 from trainmem.report.text import counted, first_few
-from trainmem.state.carriers import WIRING, Key
+from trainmem.state.carriers import TABLE, WIRING, Key
 from trainmem.state.checksums import checksum
-from trainmem.state.compare import ABSENT, Difference, difference, identical, summary
+from trainmem.state.compare import ABSENT, Difference, difference, summary
 from trainmem.state.digests import Digest
 from trainmem.state.values import has_data, leaves
 
 _EXAMPLES = 64  # values of one suspect, among which the one to show is chosen
 _ELEMENTS = 2**16  # of each
-_STEPPED = ("optimizer", "schedule")
 _SLOT_NAMES = {"exp_avg": "moments", "momentum_buffer": "momentum"}
 _LINKS: dict[str, BrokenLink] = {
     SHARED_STATE: "shared state",
@@ -37,26 +35,21 @@ _LINKS: dict[str, BrokenLink] = {
 }
 
 
-def resumed_value(key: Key, live: Live, right: Any, values: Mapping[Key, Any]) -> Any:
-    """Of the values that a variable's access paths lead to, one that differs from `right`."""
-    if key.owner not in live.variables:
-        return values.get(key, ABSENT)
-    aliases = map(live.without_parameters, live.aliases(key.owner))
-    return next((alias for alias in aliases if not identical(alias, right)), ABSENT)
+def all_described(differences: Differences) -> list[Suspect]:
+    return [described(name, keys, differences) for name, keys in differences.keys.items()]
 
 
-def described(
-    name: str, keys: list[Key], live: Live, snapshot: Snapshot, values: Mapping[Key, Any]
-) -> Suspect:
-    """`keys` are those that differ, and `values` what `live` holds now."""
+def described(name: str, keys: list[Key], differences: Differences) -> Suspect:
+    """`keys` are those of this suspect that differ."""
+    live, snapshot, values = differences.live, differences.snapshot, differences.values
     flushed = {key: _flushed(snapshot.values.get(key), values.get(key)) for key in keys[:_EXAMPLES]}
     key = max(flushed, key=lambda key: (len(flushed[key]), key.slot != "step"))
-    right = snapshot.values.get(key, ABSENT)
-    resumed = resumed_value(key, live, right, values)
+    right, resumed = differences.pair(key)
     if key.slot == SAME_OBJECT:
         return _stale_reference(name, key, resumed)
     variable = live.variables.get(key.owner)
     at_start = snapshot.at_start.get(key) if variable or key.carrier == "rng" else None
+    now = differences.fingerprint.get(key)
     example = _example(key, right, resumed, flushed[key])
     is_plain = variable is not None and key.carrier == "other" and name != BATCH_IN_HAND
     access_path = variable.access_paths[0] if variable else ()
@@ -84,21 +77,21 @@ def described(
         form=_form(right),
         link=link,
         users=variable.users if variable else True,
-        constant=at_start is not None and key in snapshot.unmoved,
-        reset=at_start is not None and at_start == checksum(resumed),
+        constant=at_start is not None and not snapshot.fingerprint[key].moved,
+        reset=bool(at_start and now and at_start.checksum == now.checksum),
         absent=resumed is ABSENT,
-        parts=list(dict.fromkeys(map(optimizer_part, keys))) if key.carrier in _STEPPED else [],
+        parts=_optimizer_parts(keys),
         in_callback=len(access_path) > 2 and is_trainer_callback(live.scope.get(access_path[:-1])),
         in_scheduler=any(entry.path == key.owner for entry in live.layout.of_kind("scheduler")),
         is_variable=variable is not None,
-        bookkeeping=all(_is_bookkeeping(key, live) for key in keys),
+        standing=differences.standing(name),
     )
 
 
-def _is_bookkeeping(key: Key, live: Live) -> bool:
-    if key.carrier == "schedule":
-        return key.name in SCHEDULER_NOTES
-    return (key.owner, key.name) in live.layout.grown
+def _optimizer_parts(keys: list[Key]) -> list[str]:
+    if not TABLE[keys[0].carrier].in_optimizer:
+        return []
+    return list(dict.fromkeys(map(optimizer_part, keys)))
 
 
 def optimizer_part(key: Key) -> str:
@@ -137,7 +130,9 @@ def _stale_reference(name: str, key: Key, stale: list[str]) -> Suspect:
     what = f"another object than the other {key.owner}"
     right = f"one {linked_path(key.owner)}"
     path = ", ".join(stale)
-    return Suspect(name, WIRING, path, what, "", right, "two of them", link="another object")
+    return Suspect(
+        name, WIRING, path, what, "", right, "two of them", link="another object", standing="lost"
+    )
 
 
 def _broken_link(
@@ -193,8 +188,10 @@ def _what(keys: list[Key], live: Live, values: Mapping[Key, Any]) -> str:
         return f"the tensors that {kind} holds" if "params" in fields else " and ".join(fields)
     if "training" in fields and carrier == "other":
         return f"{kind}'s train or eval mode"
-    if carrier in ("weights", "gradients", "average"):
-        return f"{kind}'s {'gradients' if carrier == 'gradients' else 'weights'}{size}"
+    if carrier == "gradients":
+        return f"{kind}'s gradients{size}"
+    if carrier in ("weights", "average"):
+        return f"{kind}'s weights{size}"
     if known := [text for slot, text in _SLOT_NAMES.items() if slot in fields]:
         moments = counted(sum(key.slot != "step" for key in keys), "tensor")
         steps = ", and its step counts" if "step" in fields else ""

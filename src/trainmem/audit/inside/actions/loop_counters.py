@@ -4,7 +4,7 @@ from collections.abc import Collection
 from types import FrameType
 from typing import Any
 
-from trainmem.audit.inside.actions.repair import suspect_of
+from trainmem.audit.inside.actions.differences import suspect_of
 from trainmem.launch.process.store import Snapshot
 from trainmem.observe.compat.python import loop_variables
 from trainmem.observe.discovery.frames import function_of, module_of

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainmem.audit.inside.actions.describe import arrays_in, resumed_value
+from trainmem.audit.inside.actions.describe import arrays_in
+from trainmem.audit.inside.actions.differences import Differences
 from trainmem.audit.inside.actions.probes import Probe, is_distinctive, is_packed, named_numbers
 from trainmem.audit.inside.sync.after_load import AfterLoad
 from trainmem.errors import InputError
@@ -34,22 +35,17 @@ class StageFinder:
         self._past_merge = past_merge
         self._log = after_load.process.channel.log
 
-    def find(
-        self,
-        suspects: dict[str, list[Key]],
-        live: Live,
-        snapshot: Snapshot,
-        values: Mapping[Key, Any],
-    ) -> dict[str, Lost]:
+    def find(self, suspects: dict[str, list[Key]], differences: Differences) -> dict[str, Lost]:
         """Leaves out a suspect whose match is ambiguous."""
+        snapshot = differences.snapshot
         names = list(suspects)[:_MOST_SUSPECTS] if self._files else []
-        probes = {name: _probes(suspects[name], live, snapshot, values) for name in names}
+        probes = {name: _probes(suspects[name], differences) for name in names}
         if not any(probes.values()):
             return {}
         read_all = self._search([probe for name in names for probe in probes[name]], snapshot)
         stages = {}
         for name in names:
-            target = _object_of(suspects[name][0].owner, live)
+            target = _object_of(suspects[name][0].owner, differences.live)
             answers = [probe.answer(snapshot, read_all) for probe in probes[name]]
             self._log(f"In the checkpoint, {name} gives {answers}.")
             if lost := self._agreed([answer for answer in answers if answer], target):
@@ -106,15 +102,14 @@ def _object_of(owner: str, live: Live) -> Any:
     return generators[owner].generator if owner in generators else live.objects.get(owner)
 
 
-def _probes(
-    keys: list[Key], live: Live, snapshot: Snapshot, values: Mapping[Key, Any]
-) -> list[Probe]:
+def _probes(keys: list[Key], differences: Differences) -> list[Probe]:
     """The few values of one suspect whose presence in a file would tell the most."""
+    parameters = differences.live.parameters
     probes = []
     for key in keys:
-        if (right := snapshot.values.get(key, ABSENT)) is ABSENT:
+        right, resumed = differences.pair(key)
+        if right is ABSENT:
             continue
-        resumed = resumed_value(key, live, right, values)
         rights = arrays_in(right)
         others = tensors(resumed)
         if any(map(is_packed, [*rights, *others])):
@@ -122,7 +117,7 @@ def _probes(
         if key.carrier == "rng" or not rights:
             probes.append(Probe(key, right, resumed))
             continue
-        parameter = live.parameters.get(key.name, live.parameters.get(f"{key.owner}.{key.name}"))
+        parameter = parameters.get(key.name, parameters.get(f"{key.owner}.{key.name}"))
         if len(others) != len(rights):
             others = [ABSENT] * len(rights)
         probes += [

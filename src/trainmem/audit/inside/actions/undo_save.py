@@ -4,7 +4,9 @@ import sys
 from types import FrameType
 from typing import Any
 
-from trainmem.audit.inside.actions.repair import compare, repair
+from trainmem.audit.inside.actions.describe import all_described
+from trainmem.audit.inside.actions.differences import Differences
+from trainmem.audit.inside.actions.repair import repair
 from trainmem.launch.events import Undone
 from trainmem.launch.process.identity import Process
 from trainmem.launch.process.store import Snapshot
@@ -13,11 +15,9 @@ from trainmem.observe.discovery.frames import function_of, module_of, stack
 from trainmem.observe.discovery.live import Live, surveyed
 from trainmem.observe.frameworks import is_library
 from trainmem.observe.places import Block
+from trainmem.state.carriers import TABLE
 from trainmem.state.storage import Place
 
-# Counters and schedules rightly move beside a save, so only these count.
-_CARRIERS = ("weights", "buffers", "gradients", "optimizer", "rng", "average", "wiring", "other")
-_MOVED_BY_EVALUATION = ("rng", "buffers")
 _on_cpu = Place("cpu").copy
 
 
@@ -60,17 +60,19 @@ class SaveUndoer:
         return self._on_event
 
     def _enter(self, frame: FrameType) -> None:
-        live = surveyed()
         self._frame = frame
         self._calls_seen = self._module_calls
         self.wrote = False
-        self._before = Snapshot(live.layout, _on_cpu(live.read()))
+        self._before = Snapshot.of(surveyed(), {})
+        self._before.values = _on_cpu(self._before.values)
 
     def _excuse_evaluation(self, before: Snapshot) -> None:
         self._calls_seen = self._module_calls
-        for key, value in Live(before.layout, Scope()).read().items():
-            if key.carrier in _MOVED_BY_EVALUATION:
+        now = Snapshot.of(Live(before.layout, Scope()), {})
+        for key, value in now.values.items():
+            if TABLE[key.carrier].moves_in_evaluation:
                 before.values[key] = _on_cpu(value)
+                before.fingerprint[key] = now.fingerprint[key]
 
     def _leave(self) -> None:
         before = self._before
@@ -79,6 +81,10 @@ class SaveUndoer:
             return
         sys.settrace(None)
         live = Live(before.layout, Scope())
-        moved = [suspect for suspect in compare(live, before) if suspect.carrier in _CARRIERS]
+        moved = [
+            suspect
+            for suspect in all_described(Differences(live, before))
+            if suspect.carrier and not TABLE[suspect.carrier].moves_beside_a_save
+        ]
         chosen = [suspect.name for suspect in moved if self._only in (None, suspect.name)]
         self._process.channel.send(Undone(repair(live, before, chosen)))

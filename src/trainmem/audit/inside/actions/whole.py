@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainmem.launch.events import Piece, Spread
-from trainmem.observe.compat.pytorch import SCHEDULER_NOTES, place_of_shard, unsaved_buffers
+from trainmem.observe.compat.pytorch import place_of_shard, unsaved_buffers
 from trainmem.observe.discovery.live import Live
+from trainmem.observe.fingerprint import take
 from trainmem.observe.frameworks import is_library, partitions_state
-from trainmem.state.carriers import Key
+from trainmem.state.carriers import TABLE, Key
 from trainmem.state.checkpoints.names import plain_name
 from trainmem.state.checksums import checksum
+from trainmem.state.fingerprint import Entry
 from trainmem.state.values import has_data, local, tensors
 
-_COMPARED = ("weights", "buffers", "optimizer", "schedule", "scaler", "average")
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHUNK = 2**20  # elements
 # Sums of sin(k × weight) move with an update as random projections of it would, in any order.
@@ -38,47 +38,60 @@ def is_flat(live: Live) -> bool:
     )
 
 
-def pieces(live: Live) -> list[Piece]:
-    flat = is_flat(live)
+def additive_entries(live: Live) -> tuple[list[Entry], list[int | None]]:
+    """The fingerprint of what a checkpoint holds, with one entry for each tensor.
+
+    The checksums of a tensor's shards add up to that of the whole. The second list has, for each
+    tensor, a sum that no order of its elements changes.
+    """
+    fingerprint = take(live)
     modules = live.of_kind("module").items()
-    caches = {(owner, name) for owner, module in modules for name, _ in unsaved_buffers(module)}
-    found = []
+    unsaved = {(owner, name) for owner, module in modules for name, _ in unsaved_buffers(module)}
+    entries: dict[Key, Entry] = {}
+    in_any_order = []
     for key, value in live.read().items():
-        if (
-            key.carrier in _COMPARED
-            and (key.owner, key.name) not in caches
-            and not _is_note(key, live)
-        ):
-            held = tensors(value) if key.owner in live.variables else [value]
-            found += [_piece(key, number, each, flat) for number, each in enumerate(held)]
-    return found
+        is_saved = TABLE[key.carrier].is_saved and (key.owner, key.name) not in unsaved
+        if not is_saved or _is_note(fingerprint[key], live):
+            continue
+        for name, part in _named_parts(key, value, live):
+            while key._replace(name=name) in entries:  # one optimizer may hold two alike models
+                name += "'"
+            entry = fingerprint[key]._replace(key=key._replace(name=name), spread="replicated")
+            entries[entry.key], total = _with_sums(entry, part)
+            in_any_order.append(total)
+    return list(entries.values()), in_any_order
 
 
-def _is_note(key: Key, live: Live) -> bool:
-    if key.carrier == "schedule":
-        return key.name in SCHEDULER_NOTES or key.name.startswith(
-            "param_groups"
-        )  # seen at each step
-    is_attribute = key.carrier == "optimizer" and not key.name
-    return is_attribute and is_library(type(live.objects.get(key.owner)).__module__)
+def _is_note(entry: Entry, live: Live) -> bool:
+    key = entry.key
+    if key.carrier == "schedule" and key.name.startswith("param_groups"):
+        return True  # the rates are compared at each step
+    if key.carrier == "optimizer" and entry.role == "plain":
+        return is_library(type(live.objects.get(key.owner)).__module__)
+    return entry.role == "cache"
 
 
-def _piece(key: Key, number: int, value: Any, flat: bool) -> Piece:
+def _named_parts(key: Key, value: Any, live: Live) -> list[tuple[str, Any]]:
+    if key.owner in live.variables:
+        return [(f"tensor {number}", tensor) for number, tensor in enumerate(tensors(value))]
     # An optimizer names a weight by a path from the script's variable, and wrappers add to it.
-    name = plain_name(key.name.partition(".")[2] if key.carrier == "optimizer" else key.name)
-    place = (key.carrier, key.owner, f"{name}:{key.slot}:{number}", key.slot)
-    if not (isinstance(value, Tensor) and value.ndim and value.layout is torch.strided):
-        return Piece(*place, "whole", checksum(value))
-    if not has_data(value) or type(local(value)) not in (Tensor, torch.nn.Parameter):
-        return Piece(*place, "whole", checksum(value))
+    name = key.name.partition(".")[2] if key.carrier == "optimizer" else key.name
+    return [(plain_name(name), value)]
+
+
+def _with_sums(entry: Entry, value: Any) -> tuple[Entry, int | None]:
+    if not isinstance(value, Tensor):
+        return entry, None
+    is_dense = value.ndim and value.layout is torch.strided and has_data(value)
+    if not is_dense or type(local(value)) not in (Tensor, torch.nn.Parameter):
+        return entry._replace(checksum=checksum(value)), None
     starts, is_first_copy = place_of_shard(value)
-    spread: Spread = "shard" if local(value) is not value else "whole"
-    if flat and key.carrier in ("weights", "optimizer"):
-        spread = "flat"
-    ordered, unordered = (
-        _sums(local(value).detach(), starts, value.shape) if is_first_copy else (0, 0)
-    )
-    return Piece(*place, spread, ordered, unordered)
+    ordered = unordered = 0
+    if is_first_copy:
+        ordered, unordered = _sums(local(value).detach(), starts, value.shape)
+    if local(value) is not value:
+        entry = entry._replace(spread="shard")
+    return entry._replace(checksum=str(ordered)), unordered
 
 
 def _sums(shard: Tensor, starts: Sequence[int], shape: Sequence[int]) -> tuple[int, int]:

@@ -8,7 +8,9 @@ from typing import Any
 from torch import nn
 
 from trainmem.audit.inside.actions.batches import Batches
+from trainmem.audit.inside.actions.differences import Differences
 from trainmem.audit.inside.actions.forecast import OptimizerWatch
+from trainmem.audit.inside.actions.outlook import Outlook
 from trainmem.audit.inside.actions.redraw import DrawKeeper
 from trainmem.audit.inside.actions.replay import Replay
 from trainmem.audit.inside.sync.base import SyncPoint
@@ -59,6 +61,11 @@ class Role:
         return next(
             (p for p, loader in loaders if loader.dataset is self.batches.last_dataset), None
         )
+
+    def outlook(self, differences: Differences) -> Outlook:
+        live = differences.live
+        loader = live.objects.get(self.feeding_loader(live) or "")
+        return Outlook(differences, loader, self.process.channel)
 
     def track_like_the_reference(self, live: Live) -> None:
         """So that the checksums of their updates cover the same tensors."""

@@ -17,17 +17,18 @@ from trainmem.launch.events import Changing, Finished, Loaded
 from trainmem.launch.process.copies import copy_folder, kind_of
 from trainmem.launch.process.identity import Process
 from trainmem.launch.protocol import STATES
-from trainmem.observe.checksums_by_key import fingerprint
 from trainmem.observe.discovery.frames import users_line
+from trainmem.observe.discovery.live import Live
+from trainmem.observe.fingerprint import take
 from trainmem.observe.tracking import files
 from trainmem.observe.tracking.lines import Tracer
 from trainmem.observe.tracking.passes import data_in
-from trainmem.state.carriers import Key
+from trainmem.state.carriers import TABLE, Key
 from trainmem.state.checksums import checksum
+from trainmem.state.fingerprint import Entry
 
 _LATE = 1.0  # seconds for which other ranks and threads are held, so that a missing wait shows
 _QUIET = 2 * _LATE  # seconds without a change, after which a save in the background is done
-_TYPED = ("weights", "buffers", "optimizer", "schedule", "scaler", "average", "rng")
 
 
 class Copier(Role):
@@ -119,15 +120,17 @@ class Restart(Role):
         super().__init__(process, AfterLoad(process, tracer, plan), plan.baseline)
 
     def at_sync(self, module: nn.Module | None, inputs: Any) -> Any:
-        snapshot = self.reference
         live = self.live()
-
-        def matters(key: Key) -> bool:
-            if key in snapshot.unmoved:
-                return False
-            is_counter = type(snapshot.values.get(key)) is int and key.owner in live.variables
-            return key.carrier in _TYPED or (is_counter and live.variables[key.owner].users)
-
-        state = {f"{key.carrier}:{key.path}": v for key, v in fingerprint(live, matters).items()}
-        self.send(Loaded({**state, "data:batch": checksum(data_in(inputs))}))
+        entries = [entry for entry in take(live).values() if self._tells_saves_apart(entry, live)]
+        batch = Entry(Key("data", "batch"), "position", "per rank", True, checksum(data_in(inputs)))
+        self.send(Loaded([*entries, batch]))
         return inputs
+
+    def _tells_saves_apart(self, entry: Entry, live: Live) -> bool:
+        saved = self.reference.fingerprint.get(entry.key)
+        if entry.role != "state" and saved and not saved.moved:
+            return False
+        if entry.role == "generator" or TABLE[entry.key.carrier].is_saved:
+            return True
+        variable = live.variables.get(entry.key.owner)
+        return bool(variable and variable.users and saved and saved.whole_number is not None)

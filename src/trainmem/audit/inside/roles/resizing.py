@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from trainmem.audit.inside.actions import whole
 from trainmem.audit.inside.actions.describe import described
-from trainmem.audit.inside.actions.outlook import Outlook
-from trainmem.audit.inside.actions.repair import differences, repair
+from trainmem.audit.inside.actions.differences import Differences
+from trainmem.audit.inside.actions.repair import repair
 from trainmem.audit.inside.roles.base import Role
 from trainmem.audit.inside.roles.training import Reference
 from trainmem.audit.inside.sync.after_load import AfterLoad
@@ -20,12 +20,10 @@ from trainmem.observe.discovery.layout import Layout
 from trainmem.observe.discovery.live import Live, global_adapters, surveyed
 from trainmem.observe.tracking.lines import Tracer
 from trainmem.observe.tracking.records import UpdateRecord
-from trainmem.state.carriers import Key
+from trainmem.state.carriers import TABLE, Key
 from trainmem.state.checksums import checksum
 from trainmem.state.optimizers import held_parameters
 from trainmem.state.values import local
-
-_REPAIRED = ("weights", "buffers", "optimizer", "scaler", "average")
 
 
 class _Reporter:
@@ -42,14 +40,17 @@ class _Reporter:
 
     def at_sync(self, live: Live) -> None:
         modules = live.of_kind("module").values()
-        held = {id(p) for each in live.of_kind("optimizer").values() for p in held_parameters(each)}
+        optimizers = live.of_kind("optimizer").values()
+        held = {id(p) for optimizer in optimizers for p in held_parameters(optimizer)}
         self._weights = list({id(p): p for p in live.parameters.values() if id(p) in held}.values())
         self._before = whole.projections(self._weights)
         self._generators = _generator_states()
         parts = (part for module in modules for part in module.modules())
         mixes_rows = any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in parts)
-        is_shared = whole.is_flat(live) or any(local(each) is not each for each in self._weights)
-        self._send(Whole(whole.pieces(live), self._generators, mixes_rows, is_shared))
+        is_flat = whole.is_flat(live)
+        is_shared = is_flat or any(local(weight) is not weight for weight in self._weights)
+        entries, in_any_order = whole.additive_entries(live)
+        self._send(Whole(entries, in_any_order, self._generators, mixes_rows, is_flat, is_shared))
 
     def on_update(self, record: UpdateRecord) -> None:
         rows = [row for begun in record.passes if begun.reached for row in begun.rows]
@@ -79,13 +80,13 @@ class ResizedReference(Reference):
 
     def keeps_in_full(self, key: Key, layout: Layout) -> bool:
         repairs = self.process.launch.options.repair and not self.process.rank
-        return repairs and key.carrier in _REPAIRED
+        return repairs and TABLE[key.carrier].is_learned
 
     def at_sync(self, module: nn.Module | None, inputs: Any) -> Any:
         self._synced_at = self.process.observer.updates.count
         live = surveyed(inputs)
         self.averages.add(live.layout)
-        self.put("state.pt", self.snapshot(live))
+        self.put_snapshot("state.pt", live)
         self._reporter.at_sync(live)
         return inputs
 
@@ -123,20 +124,15 @@ class Resized(Role):
         return inputs
 
     def _compare_variables(self, live: Live) -> None:
-        snapshot = self.reference
-        values = live.read()
-        variables = {
-            key: value for key, value in snapshot.values.items() if key.owner in live.variables
-        }
-        keys = differences(live, variables, {})
-        suspects = [described(name, keys[name], live, snapshot, values) for name in keys]
-        restarted = [
-            each for each in suspects if each.reset and not (each.constant or each.carrier)
+        """A variable may follow the layout, so it is a suspect only if it is back at its start."""
+        differences = Differences(live, self.reference)
+        suspects = [
+            described(name, keys, differences)
+            for name, keys in differences.keys.items()
+            if keys[0].owner in live.variables
         ]
-        loader = live.objects.get(self.feeding_loader(live) or "")
-        self.send(
-            Compared(Outlook(live, snapshot, loader, self.process.channel).of(restarted, keys))
-        )
+        restarted = [s for s in suspects if s.reset and not (s.constant or s.carrier)]
+        self.send(Compared(self.outlook(differences).of(restarted)))
 
     def on_first_backward(self, loss: Any) -> None:
         self._reporter.after_first_backward()

@@ -9,12 +9,12 @@ from torch import nn
 
 from trainmem.audit.inside.actions.batches import Batches, swapped
 from trainmem.audit.inside.actions.damage import WeightSnapshots
-from trainmem.audit.inside.actions.describe import described
+from trainmem.audit.inside.actions.describe import all_described, described
+from trainmem.audit.inside.actions.differences import Differences
 from trainmem.audit.inside.actions.forecast import OptimizerWatch
 from trainmem.audit.inside.actions.loop_counters import LoopCounters
-from trainmem.audit.inside.actions.outlook import Outlook
 from trainmem.audit.inside.actions.redraw import Redrawer
-from trainmem.audit.inside.actions.repair import compare, differences, repair
+from trainmem.audit.inside.actions.repair import repair
 from trainmem.audit.inside.actions.replay import Replayer
 from trainmem.audit.inside.actions.stage import StageFinder
 from trainmem.audit.inside.roles.base import Role
@@ -29,12 +29,10 @@ from trainmem.observe.discovery.live import TORCH_GENERATOR, Live, global_adapte
 from trainmem.observe.places import Line
 from trainmem.observe.tracking.lines import Tracer
 from trainmem.observe.tracking.records import UpdateRecord
+from trainmem.state.carriers import TABLE
 from trainmem.state.checksums import checksum
-from trainmem.state.compare import identical
 from trainmem.state.rng import global_generators, reseed
 from trainmem.state.snapshot import Adapter
-
-_REPORTED = ("weights", "buffers", "optimizer", "schedule", "scaler", "average")
 
 
 class _Resuming(Role):
@@ -44,23 +42,21 @@ class _Resuming(Role):
         self._generators: dict[str, Adapter] = {}  # that differ
         self._states_at_sync: dict[str, str] = {}
 
-    def _compare(self, live: Live, *, unrepaired: bool) -> None:
+    def _compare(self, differences: Differences, *, unrepaired: bool) -> None:
         """Tell the audit what differs at the sync point, and where it would act."""
-        snapshot = self.reference
-        values = live.read()
-        keys = differences(live, snapshot.values, values)
-        loader = live.objects.get(self.feeding_loader(live) or "")
-        outlook = Outlook(live, snapshot, loader, self.process.channel)
-        suspects = [described(name, keys[name], live, snapshot, values) for name in keys]
-        suspects = outlook.of(suspects, keys)
+        live = differences.live
+        outlook = self.outlook(differences)
+        suspects = outlook.of(all_described(differences))
         if unrepaired:
             # No repair may follow, so look for those in the checkpoint that could be reported.
-            wanted = {s.name: keys[s.name] for s in suspects if s.reach or s.carrier in _REPORTED}
-            lost = StageFinder(self._after_load, past_merge=False).find(
-                wanted, live, snapshot, values
-            )
+            wanted = {
+                suspect.name: differences.keys[suspect.name]
+                for suspect in suspects
+                if suspect.reach or (suspect.carrier and TABLE[suspect.carrier].is_saved)
+            }
+            lost = StageFinder(self._after_load, past_merge=False).find(wanted, differences)
             suspects = [replace(suspect, lost=lost.get(suspect.name)) for suspect in suspects]
-            self.send(Untested(outlook.untested(keys)))
+            self.send(Untested(outlook.untested()))
         self.send(Compared(suspects))
         self.optimizers = OptimizerWatch(
             self.process, live, settling=any(s.parts for s in suspects)
@@ -90,7 +86,7 @@ class Resume(_Resuming):
 
     def at_sync(self, module: nn.Module | None, inputs: Any) -> Any:
         self.track_like_the_reference(live := self.live())
-        self._compare(live, unrepaired=True)
+        self._compare(Differences(live, self.reference), unrepaired=True)
         self._weights.begin(module, inputs)
         return inputs
 
@@ -148,10 +144,14 @@ class Repair(_Resuming):
         ):
             with as_sharded():
                 self.send(Repaired(self._repair(live := self.live(), snapshot)))
-                variables = {k: v for k, v in snapshot.values.items() if k.owner in live.variables}
-                differing = compare(live, replace(snapshot, values=variables))
-            self.send(AtMerge([s for s in differing if s.users and not s.carrier]))
-            self._agreed_at_merge = _agreeing_generators(snapshot)
+                differences = Differences(live, snapshot)
+                variables = [
+                    described(name, keys, differences)
+                    for name, keys in differences.keys.items()
+                    if keys[0].owner in live.variables
+                ]
+            self.send(AtMerge([s for s in variables if s.users and not s.carrier]))
+            self._agreed_at_merge = _agreeing_generators(differences)
             self.batches.on_fresh_loader = self._before_shuffle
         self._counters = self._counters or LoopCounters(self.reference, self._plan.repair)
         self._counters.on_line(frame)
@@ -173,11 +173,12 @@ class Repair(_Resuming):
         if self._plan.repair:
             counters = self._counters.repaired if self._counters else []
             self.send(Repaired(self._repair(live, self.reference), counters))
-        self._compare(live, unrepaired=not self._plan.repair)
+        differences = Differences(live, self.reference)
+        self._compare(differences, unrepaired=not self._plan.repair)
         if self.batches.needed:
             agreed = self._agreed_at_merge
             if agreed is None:
-                agreed = _agreeing_generators(self.reference)
+                agreed = _agreeing_generators(differences)
             self.batches.begin(live.layout, agreed)
         if self._plan.redraw is not None:
             self._redraw(live, self._plan.redraw + self.process.rank)
@@ -190,9 +191,8 @@ class Repair(_Resuming):
             reseed([*global_generators().values(), *live.of_kind("generator").values()], seed)
 
 
-def _agreeing_generators(snapshot: Snapshot) -> set[str]:
+def _agreeing_generators(differences: Differences) -> set[str]:
+    saved = {key.owner for key in differences.snapshot.fingerprint}
     return {
-        name
-        for name, adapter in global_adapters().items()
-        if identical(adapter.read()[adapter.key], snapshot.values.get(adapter.key))
+        name for name in saved & global_adapters().keys() if f"rng:{name}" not in differences.keys
     }

@@ -11,10 +11,11 @@ from torch import nn
 
 from trainmem.audit.inside.actions.batches import Batches
 from trainmem.audit.inside.actions.damage import WeightSnapshots
-from trainmem.audit.inside.actions.describe import source_of_batch
+from trainmem.audit.inside.actions.describe import all_described, source_of_batch
+from trainmem.audit.inside.actions.differences import Differences, suspect_of
 from trainmem.audit.inside.actions.forecast import OptimizerWatch
 from trainmem.audit.inside.actions.redraw import DrawKeeper
-from trainmem.audit.inside.actions.repair import compare, repair, suspect_of
+from trainmem.audit.inside.actions.repair import repair
 from trainmem.audit.inside.actions.replay import ReplayRecorder
 from trainmem.audit.inside.actions.undo_save import SaveUndoer
 from trainmem.audit.inside.roles.base import Role
@@ -24,27 +25,19 @@ from trainmem.launch import plans
 from trainmem.launch.events import Compared, Kept, SaveFound
 from trainmem.launch.process.identity import Process
 from trainmem.launch.process.store import Snapshot, size_of
-from trainmem.observe.checksums_by_key import Fingerprint, fingerprint
 from trainmem.observe.compat.fsdp import as_sharded
 from trainmem.observe.discovery import caches
 from trainmem.observe.discovery.access_paths import Scope
 from trainmem.observe.discovery.frames import users_line
 from trainmem.observe.discovery.layout import Layout, survey
 from trainmem.observe.discovery.live import Live, surveyed
+from trainmem.observe.fingerprint import take
 from trainmem.observe.frameworks import rebuilds_buckets
 from trainmem.observe.places import Line, SavePoint
 from trainmem.observe.tracking.lines import Tracer
 from trainmem.observe.tracking.records import UpdateRecord
-from trainmem.state.carriers import WIRING, Key
-from trainmem.state.checksums import checksums
-
-# What rounding noise reaches, and what does not move between a save and the next forward pass.
-_GRAFTED = ("weights", "buffers", "optimizer", "average", "scaler")
-
-
-def _may_stand_still(key: Key) -> bool:
-    """Is it worth knowing whether it has moved since training began?"""
-    return key.carrier in ("rng", "average", "other")
+from trainmem.state.carriers import TABLE, WIRING, Key
+from trainmem.state.fingerprint import Fingerprint
 
 
 class _Training(Role):
@@ -62,7 +55,7 @@ class _Training(Role):
 
     def at_start(self) -> None:
         live = surveyed()
-        self._at_start = fingerprint(live, _may_stand_still)
+        self._at_start = take(live)
         self._shapes_at_start = caches.unsaved_shapes(live)
 
     def graft(self) -> None:
@@ -70,32 +63,26 @@ class _Training(Role):
         if self._graft_from and (
             snapshot := self.process.store(self._graft_from).get_snapshot("state.pt")
         ):
-            keys = [key for key in snapshot.values if key.carrier in _GRAFTED]
+            keys = [key for key in snapshot.values if TABLE[key.carrier].is_learned]
             names = {suspect_of(key, snapshot.layout) for key in keys}
             repair(Live(snapshot.layout, Scope()), snapshot, names)
-
-    def snapshot(self, live: Live) -> Snapshot:
-        values = live.read()
-        keys = [key for key in values if _may_stand_still(key)]
-        now = zip(keys, checksums([values[key] for key in keys]), strict=True)
-        unmoved = {key for key, value in now if self._at_start.get(key) == value}
-        return Snapshot(live.layout, values, self._at_start, unmoved)
 
     def keeps_in_full(self, key: Key, layout: Layout) -> bool:
         """Does a later run need the value itself, and not only its digest?"""
         return False
 
-    def put(self, name: str, snapshot: Snapshot) -> None:
-        in_full = functools.partial(self.keeps_in_full, layout=snapshot.layout)
+    def put_snapshot(self, name: str, live: Live) -> Snapshot:
+        snapshot = Snapshot.of(live, self._at_start)
+        in_full = functools.partial(self.keeps_in_full, layout=live.layout)
         self.process.output.put_snapshot(name, snapshot, in_full)
+        return snapshot
 
     def keep(self, live: Live) -> None:
-        snapshot = self.snapshot(live)
-        self.put("state.pt", snapshot)
+        snapshot = self.put_snapshot("state.pt", live)
         self.process.output.put("averages.pt", self.averages.access_paths)
         self.optimizers = OptimizerWatch(self.process, live)
         source = self.feeding_loader(live) or source_of_batch(live)
-        moved = snapshot.values.keys() - snapshot.unmoved
+        moved = (key for key, entry in snapshot.fingerprint.items() if entry.moved)
         draws = any(key.owner in ("random", "numpy.random") for key in moved)
         rebuilds = rebuilds_buckets(live.of_kind("module").values())
         self.send(Kept(source, draws, live.layout.passed_over, rebuilds))
@@ -163,7 +150,7 @@ class Repeat(_Training):
         if self.is_merge_line(line, self._plan.merge_lines):
             with as_sharded():
                 self.graft()
-                self.put("merge.pt", self.snapshot(self.live()))
+                self.put_snapshot("merge.pt", self.live())
             self.batches.on_fresh_loader = self._before_shuffle
 
     def keeps_in_full(self, key: Key, layout: Layout) -> bool:
@@ -186,7 +173,7 @@ class Repeat(_Training):
         self.graft()
         live = self.live()
         self.track_like_the_reference(live)
-        self.send(Compared(compare(live, self.reference)))
+        self.send(Compared(all_described(Differences(live, self.reference))))
         if isinstance(self.replay, ReplayRecorder):
             self.keep(live)
             slots = [value for key, value in live.read().items() if key.carrier == "optimizer"]
@@ -208,7 +195,7 @@ class Interrupted(_Training):
         self._kept_at: SavePoint | None = None
 
     def keeps_in_full(self, key: Key, layout: Layout) -> bool:
-        return bool(self._plan.signal) and key.carrier in _GRAFTED
+        return bool(self._plan.signal) and TABLE[key.carrier].is_learned
 
     def after_step(self) -> None:
         if self.process.observer.updates.count >= self._plan.save.after and not self._signalled:
