@@ -1,18 +1,43 @@
-"""Judging and wording, from stored events."""
+"""The gate and the wording: on plain data, and then what needs the figures of real runs."""
+
+from dataclasses import replace
 
 import pytest
-from audit.stored import stored
+from audit.plain import culprit, result
+
+from trainmem.state.decision import Evidence
+
+YES = Evidence("yes")
+NOISY = {"verdict": "nondeterministic", "first_step": 1, "differs": ("weights",)}
+DIVERGED = {"verdict": "diverged", "first_step": 11, "lost_at": 11, "differs": ("weights",)}
+
+
+def lost(*carriers, **fields):
+    return Evidence("no", culprits=[culprit(carrier, **fields) for carrier in carriers])
+
+
+RESULTS = {
+    "unchecked": result(),
+    "exact": result(YES),
+    "optimizer": result(lost("optimizer", "schedule"), **DIVERGED),
+    "unexplained": result(lost(), **DIVERGED),
+    "noisy": result(YES, **NOISY),
+    "noisy generator": result(lost("rng"), lost_at=11, **NOISY),
+    "two runs": result(lost("optimizer", confirmed=False), **DIVERGED),
+    "latent": result(YES, lost("schedule", latent=True)),
+    "unknown": result(YES, Evidence("unknown", "No weight moves.")),
+}
 
 
 @pytest.mark.parametrize(
     ("name", "allow", "status"),
     [
+        ("unchecked", "", 1),
         ("exact", "", 0),
         ("optimizer", "", 1),
         ("optimizer", "optimizer", 1),
         ("optimizer", "optimizer,schedule", 0),
-        ("prefetch", "rng", 1),
-        ("prefetch", "rng,data", 0),
+        ("unexplained", "optimizer,other", 1),
         ("noisy", "", 3),
         ("noisy", "noise", 0),
         ("noisy generator", "noise", 3),
@@ -26,15 +51,16 @@ from audit.stored import stored
     ],
 )
 def test_the_gate(name, allow, status):
-    result = stored(name, allow=allow)
-    assert (result.exit_status, result.to_dict()["passed"]) == (status, not status)
+    audit = replace(RESULTS[name], allow=tuple(filter(None, allow.split(","))))
+    assert (audit.exit_status, audit.to_dict()["passed"]) == (status, not status)
     if allow:
-        assert f"with --allow {allow}? {'No' if status else 'Yes'}." in str(result)
+        assert f"with --allow {allow}? {'No' if status else 'Yes'}." in str(audit)
 
 
 @pytest.mark.parametrize(
     ("name", "start"),
     [
+        ("unchecked", "Cannot tell."),
         ("exact", "Yes.\n"),
         ("noisy", "Yes.\n"),
         ("optimizer", "No. Not restored: the optimizer's state and the schedule."),
@@ -43,43 +69,44 @@ def test_the_gate(name, allow, status):
     ],
 )
 def test_the_answer_comes_first(name, start):
-    assert str(stored(name)).startswith(f"Was everything restored? {start}")
+    assert str(RESULTS[name]).startswith(f"Was everything restored? {start}")
 
 
 def test_an_exact_run_that_has_lost_something_is_not_called_a_yes():
-    result = stored("latent")
-    assert result.verdict == "exact" and "Yes" not in str(result)
+    assert "Yes" not in str(RESULTS["latent"])
 
 
-def test_skipped_updates_are_counted():
-    result = stored("exact")
-    assert (result.saved_after, result.compared) == (10, 8)
-    assert f"A scaler skipped {result.skipped} of them" in " ".join(str(result).split())
+def test_the_json_has_the_decision_and_not_the_evidence():
+    data = RESULTS["latent"].to_dict()
+    assert (data["restored"], data["reason"], "evidence" in data) == ("no", "", False)
+    assert [culprit["carrier"] for culprit in data["culprits"]] == ["schedule"]
 
 
-def test_after_and_steps():
-    result = stored("optimizer")
-    assert (result.saved_after, result.compared, result.first_step) == (10, 3, 11)
-    assert result.damage.curve[-1]["update"] == 13
+def test_skipped_updates_are_counted(audit):
+    exact = audit("stepwise.py", "scaler-is-kept", steps=8)
+    assert (exact.saved_after, exact.compared) == (10, 8)
+    assert f"A scaler skipped {exact.skipped} of them" in " ".join(str(exact).split())
 
 
-def test_no_repair_lists_suspects_from_two_runs():
-    result = stored("two runs")
-    assert (result.runs, result.restored) == (2, "no")
-    assert [(c.carrier, c.confirmed) for c in result.culprits] == [("optimizer", False)]
-
-
-def test_effects_with_the_harmful_first():
-    result = stored("effects", allow="rng,data,noise")
-    effects = [(culprit.carrier, culprit.effect) for culprit in result.culprits]
-    assert (effects, result.passed) == ([("optimizer", "harmful"), ("rng", "harmless")], False)
-
-
-def test_the_page_keeps_text_as_text(tmp_path):
-    result = stored("prefetch", "python train.py {dir} '<script>'")
-    page = result.report(tmp_path / "report.html").read_text()
+def test_after_and_steps_and_a_page_that_keeps_text_as_text(audit, tmp_path):
+    diverged = audit("trainer_class.py", "opt+<script>", after=6, steps=3)
+    assert (diverged.saved_after, diverged.compared, diverged.first_step) == (10, 3, 11)
+    assert diverged.damage.curve[-1]["update"] == 13
+    page = diverged.report(tmp_path / "report.html").read_text()
     assert "<script>" not in page
-    for text in ("&lt;script&gt;", "X, Y", "The proof", "image/svg", "Did not pass"):
+    for text in ("&lt;script&gt;", "trainer.opt.state", "The proof", "image/svg", "Did not pass"):
         assert text in page
-    labels = [line.get_label() for line in result.plot().axes[0].lines[:2]]
+    labels = [line.get_label() for line in diverged.plot().axes[0].lines[:2]]
     assert labels == ["uninterrupted", "resumed"]
+
+
+def test_no_repair_lists_suspects_from_two_runs(audit):
+    unproved = audit("rounding.py", "half", steps=3, repair=False)
+    assert (unproved.runs, unproved.restored) == (2, "no")
+    assert [(c.carrier, c.confirmed) for c in unproved.culprits] == [("optimizer", False)]
+
+
+def test_effects_with_the_harmful_first(audit):
+    priced = audit("rounding.py", "long+draws+zeroed", impact=True, allow="rng,data,noise")
+    effects = [(culprit.carrier, culprit.effect) for culprit in priced.culprits]
+    assert (effects, priced.passed) == ([("optimizer", "harmful"), ("rng", "harmless")], False)

@@ -12,10 +12,10 @@ from audit.launchers import SCRIPTS, causes, python_named
 from toys import needs_fsdp
 
 import trainmem as tm
-from trainmem.audit.inside.actions.gaps import Gap
-from trainmem.audit.proving.search import Outcome, Search
+from trainmem.audit.inside.actions.gaps import GapSum
+from trainmem.audit.proving.search import Search, TrialResult
 from trainmem.launch import job, processes
-from trainmem.launch.process.store import Store
+from trainmem.launch.process.store import SnapshotStore
 from trainmem.observe.discovery import live
 from trainmem.observe.tracking.records import UpdateRecord
 from trainmem.state import rng
@@ -96,10 +96,14 @@ def test_a_large_state_takes_little_scratch(audit, fault, tmp_path, monkeypatch)
 def test_a_value_that_all_ranks_have_is_kept_once(tmp_path):
     values = [torch.arange(2**22 + 1.0), torch.zeros(3)]
     for rank in range(3):
-        Store(str(tmp_path), rank).put("values.pt", values, pooled_as="values")
+        SnapshotStore(str(tmp_path), rank).put("values.pt", values, pooled_as="values")
     assert sum(file.stat().st_size for file in tmp_path.rglob("*")) < 1.1 * values[0].nbytes
     assert all(
-        map(torch.equal, Store(str(tmp_path), 2).get("values.pt", pooled_as="values"), values)
+        map(
+            torch.equal,
+            SnapshotStore(str(tmp_path), 2).get("values.pt", pooled_as="values"),
+            values,
+        )
     )
 
 
@@ -144,13 +148,15 @@ def test_each_ranks_device_generator_goes_by_one_name(monkeypatch):
 
 def test_two_overflows_are_one_skipped_update():
     first, second = torch.tensor([torch.inf, 1, 2]), torch.tensor([torch.inf, torch.inf, 2])
-    assert Gap("gradients").add([first], [second]).squares == 0
-    assert Gap("gradients").add([torch.ones(3)], [second]).squares == torch.inf
+    assert GapSum("gradients").add([first], [second]).squares == 0
+    assert GapSum("gradients").add([torch.ones(3)], [second]).squares == torch.inf
 
 
 def test_a_repair_that_times_out_proves_nothing():
     def attempt(sets):
-        return [Outcome(len(names) == 2, frozenset(names), known=names != ("a",)) for names in sets]
+        return [
+            TrialResult(len(names) == 2, frozenset(names), known=names != ("a",)) for names in sets
+        ]
 
     search = Search(attempt)
     assert search.least([["a", "b"]]) == [("a",), ("b",)]

@@ -2,14 +2,14 @@ from itertools import combinations
 
 import pytest
 
-from trainmem.audit.proving.search import MOST_TRIALS, Outcome, Search, names_of
+from trainmem.audit.proving.search import MOST_TRIALS, Search, TrialResult, names_of
 
 NAMES = list("abcdefg")
 
 
 def searched(works, candidates, width=1):
     def attempt(sets):
-        return [Outcome(works(set(names)), frozenset(names)) for names in sets]
+        return [TrialResult(works(set(names)), frozenset(names)) for names in sets]
 
     search = Search(attempt, lambda name: name.rpartition(".")[0], width)
     least = search.least(candidates)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from collections import OrderedDict, deque
+from copy import deepcopy
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -146,7 +147,7 @@ def test_a_fingerprint_is_the_same_in_another_process():
     ],
 )
 def test_a_fingerprint_goes_by_content(saved, now, differs):
-    holder = SimpleNamespace(value=saved)
+    holder = SimpleNamespace(value=deepcopy(saved))
     live = surveyed()
     before = take(live)
     holder.value = now

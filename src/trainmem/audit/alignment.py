@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from trainmem.audit import checks
+from trainmem.audit import unusable
 from trainmem.audit.judging.divergence import INITIAL_WEIGHTS, Unrepeated, draws_differ
+from trainmem.audit.wording.advice import Circumstances
 from trainmem.audit.wrong_save import ReadsAnOlderSave, WrongSave, passed_over, series
 from trainmem.errors import InputError
 from trainmem.launch import failures, plans
@@ -99,6 +100,15 @@ class Aligned:
             files.update(file for suffix in suffixes for file in folder.glob(f"*.{suffix}"))
         return sorted(str(file) for file in files if file.suffix != ".distcp")
 
+    def circumstances(self, resumed: Run) -> Circumstances:
+        """What the advice on a culprit of this resume depends on."""
+        return Circumstances(
+            saved_at=self.saved_at,
+            read_at=resumed.sync.location,
+            in_background=bool(self.save.point and self.save.point.trigger),
+            world_size=resumed.world_size,
+        )
+
     def resume_plan(self) -> plans.ResumePlan:
         return plans.ResumePlan(*self.resuming_fields())
 
@@ -152,7 +162,7 @@ def align(launcher: Launcher, task: Task) -> tuple[Aligned, Run]:
             break
         log.debug("So the save after update %d is audited in its place.", better)
         after = better
-    checks.resume(launcher, task.resume, aligned.reference, aligned.files, resumed)
+    unusable.check_resume(launcher, task.resume, aligned.reference, aligned.files, resumed)
     return replace(aligned, read=resumed.files), resumed
 
 
@@ -233,12 +243,12 @@ def _train(launcher: Launcher, task: Task, after: int) -> Aligned:
     if found_late := run.first(SaveFound):
         save = plans.WhichSave(found_late.point.update, found_late.point)
         run = _reference(launcher, task, "training again, now that the save is known", save)
-    checks.reference(launcher, task.train, task.after, run, run.files)
+    unusable.check_reference(launcher, task.train, task.after, run, run.files)
     if run.sync.point.within_update and run.sync.new_site:
         # After the save it trained from another line, or in another mode, than ever before.
         save = replace(save, sites=run.sync.sites)
         run = _reference(launcher, task, "training again, now that its loop is known", save)
-        checks.reference(launcher, task.train, task.after, run, run.files)
+        unusable.check_reference(launcher, task.train, task.after, run, run.files)
     if run.world_size > 1:
         save = replace(save, after=run.sync.point.update, point=run.sync.point)
     return Aligned(launcher, task, run, save, run.files, (found_late or run.sync).location)
@@ -271,7 +281,7 @@ def _interrupt(launcher: Launcher, task: Task) -> Aligned:
         save = replace(save, graft=cut.folder)
         purpose = "training, uninterrupted, from the interrupted run's weights"
         run = _reference(launcher, task, purpose, save)
-    checks.reference(launcher, task.train, task.after, run, files)
+    unusable.check_reference(launcher, task.train, task.after, run, files)
     return Aligned(launcher, task, run, save, files, first.location, interrupted=cut)
 
 
@@ -284,7 +294,7 @@ def written_files(folder: Path, save: SaveFound) -> list[str]:
 def _better_save(aligned: Aligned, resumed: Run) -> int | None:
     """The update of a save that writes what the resume looks for."""
     reference = aligned.reference
-    if checks.read_audited_save(reference, aligned.files, resumed):
+    if unusable.read_audited_save(reference, aligned.files, resumed):
         return None
     audited = reference.sync.point.update
     saves = sorted((save for save in reference.all(Saved) if save.update), key=lambda s: s.update)

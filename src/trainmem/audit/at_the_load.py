@@ -1,31 +1,19 @@
-"""Audit a script that saves only at its end: compare the state at the save with that at the load.
-
-No uninterrupted run goes on from there, so nothing can be proved, and the answer is never yes.
-"""
+"""Audit a script that saves only at its end: compare the state at the save and at the load."""
 
 import shutil
 from dataclasses import replace
 
-from trainmem.audit import checks
+from trainmem.audit import checks, unusable
 from trainmem.audit.alignment import Aligned, Task, written_files
-from trainmem.audit.result import Audit
-from trainmem.audit.wording.advice import Circumstances, culprit_of
+from trainmem.audit.result import AuditResult
 from trainmem.launch import failures, plans
 from trainmem.launch.events import Compared, SaveFound, Synced
 from trainmem.launch.launcher import Launcher, Order
 from trainmem.launch.runs import Run
-from trainmem.launch.suspect import Suspect
 from trainmem.observe.places import Site
-from trainmem.state.carriers import TABLE, WIRING
-
-_NOT_CHECKED = (
-    "The script saves only at its end, so no run goes on from there to compare with. The weights, "
-    "buffers, optimizers, schedulers, scalers and averages all come back. Generators, the data's "
-    "position and the script's own variables were not checked; save once during training for that."
-)
 
 
-def audit_at_the_load(launcher: Launcher, task: Task, error: checks.SavesLast) -> Audit:
+def audit_at_the_load(launcher: Launcher, task: Task, error: unusable.SavesLast) -> AuditResult:
     plan = plans.InterruptedPlan(plans.WhichSave(error.update), keep_checkpoint=False, signal=None)
     saver = launcher.run(Order("training, to its last save", task.train, task.start, plan))
     failures.finished(launcher, task.train, saver)
@@ -39,27 +27,18 @@ def audit_at_the_load(launcher: Launcher, task: Task, error: checks.SavesLast) -
     if sites := [site for sync in resumed.all(Synced) for site in sync.sites]:
         resumed = _resume(aligned, sites)  # now that its training passes are known
     if not (resumed.first(Compared) and resumed.files):
-        raise checks.NoSave(f"{error} Or let the resume train on, to be audited at its load.")
-    around = Circumstances(
-        saved_at=aligned.saved_at,
-        read_at=resumed.sync.location,
-        world_size=resumed.world_size,
-        latent=True,
-    )
-    lost = filter(_is_lost, resumed.suspects(Compared).values())
-    result = Audit(
+        raise unusable.NoSave(f"{error} Or let the resume train on, to be audited at its load.")
+    result = AuditResult(
         verdict="exact",
         saved_after=error.update,
         files=resumed.files,
         compared=0,
         world_size=resumed.world_size,
-        culprits=[
-            culprit_of(suspect, suspect.carrier or "other", False, around) for suspect in lost
-        ],
+        evidence=checks.at_the_load(resumed, aligned.circumstances(resumed)),
     )
     if result.culprits:
-        return replace(result, verdict="diverged", restored="no", lost_at=error.update + 1)
-    return replace(result, restored="unknown", reason=_NOT_CHECKED)
+        return replace(result, verdict="diverged", lost_at=error.update + 1)
+    return result
 
 
 def _resume(aligned: Aligned, sites: list[Site]) -> Run:
@@ -69,15 +48,3 @@ def _resume(aligned: Aligned, sites: list[Site]) -> Run:
     run = aligned.launcher.run(order)
     failures.finished(aligned.launcher, aligned.task.resume, run)
     return run
-
-
-def _is_lost(suspect: Suspect) -> bool:
-    """Generators and counters move between a save and the next forward pass, so they show nothing.
-
-    A loop may also set an optimizer's rate by hand there, so of a schedule only a scheduler counts.
-    """
-    if suspect.standing == "harmless" or suspect.is_variable or suspect.carrier is None:
-        return False
-    if suspect.carrier == WIRING:
-        return suspect.link != "order"
-    return suspect.in_scheduler or TABLE[suspect.carrier].is_learned

@@ -11,7 +11,7 @@ from pathlib import Path
 from trainmem import privacy
 from trainmem.audit import ENTRY_POINT
 from trainmem.audit.outcome import NOISE, Crash
-from trainmem.audit.result import Audit
+from trainmem.audit.result import AuditResult
 from trainmem.errors import InputError, check_choice, check_count
 from trainmem.launch.commands import DIR, Command
 from trainmem.launch.debug import keep_result, log, logging_to
@@ -52,7 +52,7 @@ def audit_resume(
     debug: str | Path | None = None,
     resize: bool = False,
     crash: bool = False,
-) -> Audit:
+) -> AuditResult:
     """Does a script's resume restore all of its state, and if not, what is lost? Runs its code.
 
     Args:
@@ -139,7 +139,7 @@ def audit_resume(
     return result
 
 
-def _audit(launcher: "Launcher", task: "Task") -> Audit:
+def _audit(launcher: "Launcher", task: "Task") -> AuditResult:
     result, aligned, offset = audit_save(launcher, task)
     if launcher.options.crash:
         crash = Crash("unknown", [], "It takes two saves in a row that a run trains on from.")
@@ -180,7 +180,7 @@ def assert_resumes_exactly(
     debug: str | Path | None = None,
     resize: bool = False,
     crash: bool = False,
-) -> Audit:
+) -> AuditResult:
     """For a test suite: `audit_resume`, failing with its report unless the result has `passed`.
 
     That takes a resume that restores everything, or lacks only what `allow=` names.

@@ -1,106 +1,121 @@
-"""Say why a run that did not fail is still of no use to the audit."""
+"""Checks that read only the events of finished runs. Each returns its evidence, which may be none.
 
-from pathlib import Path
+The checks that need more are in `proving`, `resize.py`, `thorough.py` and `wrong_save.py`.
+"""
 
-from trainmem.errors import InputError
-from trainmem.launch.commands import Command
-from trainmem.launch.events import FirstUpdate, Saved, Synced
-from trainmem.launch.failures import fail, finished, why_no_step
-from trainmem.launch.launcher import Launcher
+from trainmem.audit.outcome import AuditEvidence, Culprit
+from trainmem.audit.wording.advice import Circumstances, culprit_of
+from trainmem.launch.events import Compared, Saved
 from trainmem.launch.runs import Run
-from trainmem.report.text import first_few
-from trainmem.state.checkpoints.formats import KNOWN
+from trainmem.launch.suspect import Suspect
+from trainmem.state.carriers import TABLE, WIRING
+from trainmem.state.decision import Evidence
+from trainmem.state.divergence import WEIGHTS, Divergence
+
+SAVES_WITHIN_AN_UPDATE = (
+    "The script saves between a forward pass and its optimizer step, so the two runs' states "
+    "cannot be laid side by side. Save after the step, and audit again."
+)
 
 
-class NoSave(InputError):
-    """Training wrote no checkpoint that an update follows."""
+def bit_for_bit(compared: int, first: Divergence | None) -> list[AuditEvidence]:
+    """Other bits show nothing by themselves, since training may not repeat at all."""
+    return [Evidence("yes")] if compared and first is None else []
 
 
-class SavesLast(NoSave):
-    """Its checkpoint follows its last update."""
-
-    def __init__(self, message: str, update: int) -> None:
-        super().__init__(message)
-        self.update = update
+def without_proof(training_repeats: bool, obstacle: str) -> list[AuditEvidence]:
+    """For a resume that differs, where `obstacle` keeps any repair from being tried."""
+    return [Evidence("no") if training_repeats else Evidence("unknown", obstacle)]
 
 
-def _why_no_save(folder: Path) -> str:
-    written = sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
-    advice = (
-        "send its output there, or pass --cwd {dir} if it writes to a fixed relative path, or "
-        "--signal if it saves only on one."
+def from_two_runs(suspects: list[Culprit]) -> list[AuditEvidence]:
+    """For a resume that differs, with no second training run. The load itself is free of noise."""
+    if any(starts_the_step(suspect.carrier) for suspect in suspects):
+        return [Evidence("no", culprits=suspects)]
+    reason = "Two runs cannot tell lost state from rounding noise; audit without --no-repair."
+    return [Evidence("unknown", reason, suspects)]
+
+
+def starts_the_step(carrier: str | None) -> bool:
+    """Does the very first step after the load compute with what the checkpoint holds of this?"""
+    return carrier is not None and TABLE[carrier].feeds_step and TABLE[carrier].is_saved
+
+
+def at_the_load(resumed: Run, around: Circumstances) -> list[AuditEvidence]:
+    """For a script that saves only at its end. Nothing can be proved, so this is never a yes."""
+    lost = filter(_is_lost_at_the_load, resumed.suspects(Compared).values())
+    if culprits := [culprit_of(suspect, around, latent=True) for suspect in lost]:
+        return [Evidence("no", culprits=culprits)]
+    reason = (
+        "The script saves only at its end, so no run goes on from there to compare with. The "
+        "weights, buffers, optimizers, schedulers, scalers and averages all come back. Generators, "
+        "the data's position and the script's own variables were not checked; save once during "
+        "training for that."
     )
-    if not written:
-        return f"wrote no checkpoint under {{dir}}; {advice}"
+    return [Evidence("unknown", reason)]
+
+
+def _is_lost_at_the_load(suspect: Suspect) -> bool:
+    """Generators and counters move between a save and the next forward pass, so they show nothing.
+
+    A loop may also set an optimizer's rate by hand there, so of a schedule only a scheduler counts.
+    """
+    if suspect.standing == "harmless" or suspect.is_variable or suspect.carrier is None:
+        return False
+    if suspect.carrier == WIRING:
+        return suspect.link != "order"
+    return suspect.in_scheduler or TABLE[suspect.carrier].is_learned
+
+
+def untested(unmoved: str) -> list[AuditEvidence]:
+    """`unmoved` says which state had not changed by the audited save."""
+    reason = (
+        f"The compared updates agree, but {unmoved}. The script changes it later and trains on it, "
+        "and was not seen to save it. Audit a later save with --after."
+    )
+    return [Evidence("unknown", reason)]
+
+
+def doubts(reference: Run, resumed: Run, repeat: Run | None) -> list[AuditEvidence]:
+    """Would an agreement of the runs rest on nothing, or do their files contradict it?"""
+    reasons = []
+    if reference.sync.point.within_update and not reference.ended:
+        reasons.append(SAVES_WITHIN_AN_UPDATE)
+    updates = reference.early[-1:] + reference.updates
+    if len({update.checksums[WEIGHTS] for update in updates}) == 1:
+        reasons.append(
+            "No weight was seen to move after the save, so agreement shows nothing. If the rate is "
+            "0 or a scaler skips those updates, compare more with --steps, or audit a later save "
+            "with --after."
+        )
+    if repeat and (other_files := _other_files(reference, resumed, repeat)):
+        reasons.append(other_files)
+    return [Evidence("unknown", reason) for reason in reasons]
+
+
+def _other_files(reference: Run, resumed: Run, repeat: Run) -> str:
+    if not len(reference.updates) == len(resumed.updates) == len(repeat.updates):
+        return ""
+    right = _saves(reference)
+    if right != _saves(repeat):
+        return ""  # it saves by the clock, or by a noisy score
+    if not (differing := sorted(right ^ _saves(resumed))):
+        return ""
+    made, name = differing[0]
+    writer = "uninterrupted" if differing[0] in right else "resumed"
     return (
-        f"wrote no checkpoint under {{dir}} in a format that the audit knows: it found only "
-        f"{first_few(written, 4)}. It knows {', '.join(KNOWN)}. If it saves elsewhere, {advice}"
+        f"Training goes on alike, but only the {writer} run writes {name} after update "
+        f"{reference.sync.point.update + made}. Restore whatever decides on that save."
     )
 
 
-def reference(launcher: Launcher, train: Command, after: int, run: Run, files: list[str]) -> None:
-    command = f"The {train.role} command"
-    if not run.first(FirstUpdate):
-        fail(f"{command} ended without stepping a torch optimizer. {why_no_step(run)}", run, NoSave)
-    if not run.on_all_ranks(FirstUpdate):
-        fail(
-            f"{command} has {run.world_size} ranks, but only {len(run.by_rank(FirstUpdate))} were "
-            "seen to train; every rank must train, and every machine must see the --scratch "
-            "folder.",
-            run,
-        )
-    if run.updates and not files:
-        fail(
-            f"{command} did not save at the same update twice; make it save after a fixed number "
-            "of updates, not by the clock.",
-            run,
-        )
-    if run.updates:
-        return
-    saves = [save.update for save in run.all(Saved)]
-    saves += [sync.point.update for sync in run.all(Synced)]
-    if not saves:
-        updates = run.early[-1].update if run.early else 0
-        fail(f"{command} made {updates} updates and {_why_no_save(launcher.dir)}", run, NoSave)
-    if max(saves) < after:
-        fail(
-            f"{command} wrote no checkpoint after update {after}: its last follows update "
-            f"{max(saves)}; lower --after, or let it save during training.",
-            run,
-            NoSave,
-        )
-    raise SavesLast(
-        f"{command} made no update after its checkpoint at update {max(saves)}, so there is "
-        "nothing to compare; let it save earlier or train for longer.",
-        max(saves),
-    )
-
-
-def read_audited_save(reference: Run, files: list[str], resumed: Run) -> bool:
-    read = set(resumed.files)
-    known = {name for save in reference.all(Saved) for name in save.files}
-    # A name that training never wrote is a copy or a link that a wrapper made.
-    return bool(read & set(files) or (read and not read & known))
-
-
-def resume(
-    launcher: Launcher, command: Command, reference: Run, files: list[str], run: Run
-) -> None:
-    finished(launcher, command, run)
-    saved = first_few(files, 4)
-    if not run.on_all_ranks(Synced):
-        fail(f"The resume command made no update after it was given {saved}.", run)
-    if not run.files:
-        fail(
-            f"The resume command trained without reading a checkpoint from {{dir}}, which held "
-            f"{saved}; point it there, or choose a later save with --after.",
-            run,
-        )
-    if not read_audited_save(reference, files, run):
-        fail(
-            f"The resume command read {first_few(run.files, 4)}, not {saved}, which was "
-            f"saved after update {reference.sync.point.update}; choose its save with --after.",
-            run,
-        )
-    if not run.updates:
-        fail("The resume command completed no update, so nothing was compared.", run)
+def _saves(run: Run) -> set[tuple[int, str]]:
+    """Each checkpoint file, with the number of updates between the sync point and its save."""
+    start = run.sync.point.update
+    last = run.updates[-1].update + run.ended  # a run that is stopped does not report its last
+    return {
+        (save.update - start, name)
+        for save in run.all(Saved)
+        if start < save.update < last
+        for name in save.files
+    }

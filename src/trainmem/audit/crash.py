@@ -19,6 +19,7 @@ from trainmem.launch.process.copies import copy_folder, kind_of
 from trainmem.launch.protocol import STATES
 from trainmem.launch.runs import Run
 from trainmem.state.carriers import TABLE, Key
+from trainmem.state.decision import Evidence, decide
 from trainmem.state.fingerprint import Fingerprint, compare
 
 MOST_RESUMES = 48
@@ -137,12 +138,19 @@ def _judged(aligned: Aligned, moments: list[_Moment], last: _Moment) -> Crash:
     outcomes.append("new")
     pairs = zip([first, *tried, last], outcomes, strict=True)
     points = [CrashPoint(moment.at, outcome, moment.during) for moment, outcome in pairs]
+    return check_kills(points, len(tried), len(between))
+
+
+def check_kills(points: list[CrashPoint], tried: int, states: int) -> Crash:
+    """`points` are the folder before the save, after it, and in `tried` of its other `states`."""
+    evidence: list[Evidence[CrashPoint]] = [
+        Evidence("yes" if point.outcome in ("old", "new") else "no") for point in points
+    ]
     sampled = ""
-    if len(tried) < len(between):
-        sampled = f"Only {len(tried)} of the folder's {len(between)} states in mid-save were tried."
-    if any(outcome not in ("old", "new") for outcome in outcomes):
-        return Crash("no", points, sampled)
-    return Crash("unknown" if sampled else "yes", points, sampled)
+    if tried < states:
+        sampled = f"Only {tried} of the folder's {states} states in mid-save were tried."
+        evidence.append(Evidence("unknown"))
+    return Crash(decide(evidence).restored, points, sampled)
 
 
 def _resumed(aligned: Aligned, moment: _Moment) -> State | None:

@@ -3,13 +3,14 @@
 import logging
 from dataclasses import replace
 
+from trainmem.audit import checks
 from trainmem.audit.alignment import Aligned, OtherLayout, Task, align
 from trainmem.audit.at_the_load import audit_at_the_load
-from trainmem.audit.checks import SavesLast
 from trainmem.audit.resize import judge_resize
-from trainmem.audit.result import Audit
+from trainmem.audit.result import AuditResult
+from trainmem.audit.unusable import SavesLast
 from trainmem.audit.verdict import judge
-from trainmem.audit.wrong_save import ReadsAnOlderSave, uncompared, with_wrong_save
+from trainmem.audit.wrong_save import ReadsAnOlderSave, check_wrong_save, uncompared
 from trainmem.errors import InputError
 from trainmem.launch.events import FirstUpdate, Saved, Untested
 from trainmem.launch.launcher import Launcher
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 
 def audit_save(
     launcher: Launcher, task: Task, offset: int | None = None, *, may_move_on: bool = True
-) -> tuple[Audit, Aligned | None, int]:
+) -> tuple[AuditResult, Aligned | None, int]:
     """Returns the result, the runs if they could be compared, and the offset.
 
     That is the number of updates before the training run's first. It is worked out if not given.
@@ -51,14 +52,15 @@ def audit_save(
         # Only once: with --steps, each later save would bring yet later ones into view.
         later = _last_save(aligned) if may_move_on and not task.signal else None
         result = _with_later_save(result, aligned, resumed, offset, later)
-    if aligned.wrong_save:
-        result = with_wrong_save(result, aligned.wrong_save, offset)
+    if aligned.wrong_save:  # it comes first among the culprits
+        evidence = check_wrong_save(aligned.wrong_save, offset)
+        result = replace(result, evidence=[*evidence, *result.evidence])
     return replace(result, notes=[*notes, *result.notes]), aligned, offset
 
 
 def _with_later_save(
-    result: Audit, aligned: Aligned, resumed: Run, offset: int, later: int | None
-) -> Audit:
+    result: AuditResult, aligned: Aligned, resumed: Run, offset: int, later: int | None
+) -> AuditResult:
     """State that has not moved by the audited save is right in any resume, so it proves nothing."""
     paths = first_few((suspect.path for suspect in resumed.suspects(Untested).values()), 3)
     unmoved = f"{paths} had not changed by the save after update {result.saved_after}"
@@ -69,11 +71,7 @@ def _with_later_save(
         return second.with_note(f"{unmoved}, so a later save was audited.")
     if aligned.reference.ended:
         return result.with_note(f"{unmoved}. No save holds it, so a later one would lose it.")
-    reason = (
-        f"The compared updates agree, but {unmoved}. The script changes it later and trains on it, "
-        "and was not seen to save it. Audit a later save with --after."
-    )
-    return replace(result, restored="unknown", reason=reason)
+    return result.with_evidence(checks.untested(unmoved))
 
 
 def _last_save(aligned: Aligned) -> int | None:

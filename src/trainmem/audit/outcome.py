@@ -4,16 +4,16 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 from trainmem.launch.suspect import Stage
+from trainmem.state.decision import Evidence, Restored, decide
 from trainmem.stats.effect import Effect
 
 Verdict = Literal["exact", "diverged", "nondeterministic"]
-Restored = Literal["yes", "no", "unknown"]
 When = Literal["resume", "save", "second resume"]
 CrashOutcome = Literal["old", "new", "cannot start", "starts over", "mixed"]
 NOISE = "noise"  # beside the carriers, what --allow takes
 
 
-class Trial(TypedDict):
+class TrialRow(TypedDict):
     repaired: list[str]
     agrees: bool
 
@@ -46,6 +46,9 @@ class Culprit:
     @property
     def is_certain(self) -> bool:
         return self.confirmed or self.latent or self.seen
+
+
+AuditEvidence = Evidence[Culprit]
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,9 @@ class Damage:
 
 
 @dataclass(frozen=True, repr=False)
-class Outcome:
+class AuditData:
+    """The answer is no field: checks add their evidence, and `decide` alone draws it from that."""
+
     verdict: Verdict
     saved_after: int  # the update that the audited checkpoint follows
     files: list[str]  # those that the resume read
@@ -108,16 +113,14 @@ class Outcome:
     first_step: int | None = None
     differs: tuple[str, ...] = ()  # what differs at that update
     when: When = "resume"
-    culprits: list[Culprit] = field(default_factory=list)
+    evidence: list[AuditEvidence] = field(default_factory=list)  # what each check has shown
     without_effect: list[Culprit] = field(default_factory=list)
     damage: Damage | None = None
-    trials: list[Trial] = field(default_factory=list)
+    trials: list[TrialRow] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     runs: int = 0
     settings: dict[str, Any] = field(default_factory=dict)
-    restored: Restored = "yes"
-    reason: str = ""  # why it is unknown, or why the bits differ though all was restored
     lost_at: int | None = None  # the first update that differs by more than rounding
     noise: dict[str, Any] | None = None  # the largest relative gaps between two resumes
     world_size: int = 1
@@ -125,6 +128,19 @@ class Outcome:
     allow: tuple[str, ...] = ()
     resize: Resize | None = None
     crash: Crash | None = None
+
+    @property
+    def restored(self) -> Restored:
+        return decide(self.evidence).restored
+
+    @property
+    def reason(self) -> str:
+        """Why it is unknown, or why the bits differ though all was restored."""
+        return decide(self.evidence).reason
+
+    @property
+    def culprits(self) -> list[Culprit]:
+        return list(decide(self.evidence).culprits)
 
     @property
     def is_noisy(self) -> bool:

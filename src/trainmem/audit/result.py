@@ -1,34 +1,48 @@
 """The audit's result: its data, as text, as JSON and as a page."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from trainmem.audit.outcome import Outcome
-from trainmem.audit.wording import evidence
+from trainmem.audit.outcome import AuditData, AuditEvidence
 from trainmem.audit.wording import findings as wording
+from trainmem.audit.wording import sections
 from trainmem.report.base import BaseResult
 from trainmem.report.page import Finding, Page, Section
 
 
 @dataclass(frozen=True, repr=False)
-class Audit(Outcome, BaseResult):
-    """What `audit_resume` returns. Its fields are the keys of `trainmem audit --json`."""
+class AuditResult(AuditData, BaseResult):
+    """What `audit_resume` returns. Each key of `trainmem audit --json` is an attribute."""
 
     def to_dict(self) -> dict[str, Any]:
         nothing = 0.0 if self.verdict == "exact" else None
         damage = dict.fromkeys(("weights", "predictions", "in_updates"), nothing)
         if self.damage:
             damage = {name: getattr(self.damage, name) for name in damage} | asdict(self.damage)
-        return {"format": 1, **asdict(self), "damage": damage, "passed": self.passed}
+        figures = asdict(self)
+        del figures["evidence"]
+        return {
+            "format": 1,
+            **figures,
+            "restored": self.restored,
+            "reason": self.reason,
+            "culprits": [asdict(culprit) for culprit in self.culprits],
+            "damage": damage,
+            "passed": self.passed,
+        }
 
-    def with_note(self, note: str) -> "Audit":
+    def with_evidence(self, evidence: Iterable[AuditEvidence]) -> "AuditResult":
+        return replace(self, evidence=[*self.evidence, *evidence])
+
+    def with_note(self, note: str) -> "AuditResult":
         return replace(self, notes=[*self.notes, note])
 
     def page(self) -> Page:
         return replace(super().page(), passed=self.passed)
 
     def sections(self) -> list[Section]:
-        return evidence.sections(self)
+        return sections.sections(self)
 
     def _title(self) -> str:
         return "Audit of a resume"

@@ -3,19 +3,20 @@
 from dataclasses import replace
 
 from trainmem.audit.alignment import Aligned
-from trainmem.audit.checks import NoSave
 from trainmem.audit.judging.divergence import BitForBit, update_of
 from trainmem.audit.one_save import audit_save
-from trainmem.audit.outcome import Damage
-from trainmem.audit.result import Audit
+from trainmem.audit.outcome import AuditEvidence, Damage
+from trainmem.audit.result import AuditResult
+from trainmem.audit.unusable import NoSave
 from trainmem.audit.wording.advice import Circumstances, culprit_of
 from trainmem.audit.wording.findings import in_words
 from trainmem.launch.events import Synced, Undone
 from trainmem.launch.plans import UndoneSavePlan
 from trainmem.launch.runs import Run
+from trainmem.state.decision import Evidence
 
 
-def saving(aligned: Aligned, result: Audit, offset: int) -> Audit:
+def saving(aligned: Aligned, result: AuditResult, offset: int) -> AuditResult:
     """Train once more, undoing what the lines that save did to the live state."""
     reference = aligned.reference
     exact = BitForBit(reference)
@@ -40,22 +41,21 @@ def saving(aligned: Aligned, result: Audit, offset: int) -> Audit:
     if not (undone and (first := exact.divergence(run))):
         return replace(result, checked=[*result.checked, "Saving does not change the run."])
     guilty = undone if len(undone) == 1 else [s for s in undone if exact.divergence(undo(s.name))]
-    circumstances = Circumstances(when="save", saved_at=aligned.saved_at)
-    return replace(
+    around = Circumstances(when="save", saved_at=aligned.saved_at)
+    culprits = [culprit_of(suspect, around, confirmed=bool(guilty)) for suspect in guilty or undone]
+    result = replace(
         result,
         verdict="diverged",
         when="save",
         first_step=offset + update_of(reference.updates, first),
         differs=in_words(first.names),
         damage=Damage(),
-        culprits=[
-            culprit_of(suspect, suspect.carrier or "other", bool(guilty), circumstances)
-            for suspect in guilty or undone
-        ],
     )
+    # The resume has all that the save left. It is the save itself that keeps this from passing.
+    return result.with_evidence([Evidence("yes", culprits=culprits)])
 
 
-def second_resume(aligned: Aligned, result: Audit) -> Audit:
+def second_resume(aligned: Aligned, result: AuditResult) -> AuditResult:
     """The same audit, of a checkpoint that a resumed run wrote."""
     after = aligned.task.after if aligned.task.signal else 1
     task = replace(
@@ -70,5 +70,10 @@ def second_resume(aligned: Aligned, result: Audit) -> Audit:
         how = "is exact" if second.verdict == "exact" else "restores everything"
         checked = f"A second resume, after update {second.saved_after}, {how} too."
         return replace(result, checked=[*result.checked, checked])
-    culprits = [replace(culprit, when="second resume") for culprit in second.culprits]
-    return replace(second, when="second resume", culprits=culprits, checked=result.checked)
+    evidence = list(map(_at_the_second_resume, second.evidence))
+    return replace(second, when="second resume", evidence=evidence, checked=result.checked)
+
+
+def _at_the_second_resume(evidence: AuditEvidence) -> AuditEvidence:
+    culprits = [replace(culprit, when="second resume") for culprit in evidence.culprits]
+    return replace(evidence, culprits=culprits)

@@ -5,21 +5,22 @@ import shutil
 from dataclasses import replace
 from typing import Any
 
+from trainmem.audit import checks
 from trainmem.audit.alignment import Aligned, merge_lines
-from trainmem.audit.beyond import SAVES_WITHIN_AN_UPDATE, with_doubts, with_latent
 from trainmem.audit.judging import curves
 from trainmem.audit.judging.divergence import BitForBit, Unrepeated, in_length, update_of
 from trainmem.audit.judging.noise import WithinNoise, window_of
-from trainmem.audit.proving.case import open_case
+from trainmem.audit.proving.case import Case, open_case
 from trainmem.audit.proving.investigation import (
-    Answer,
+    Diagnosis,
     diagnose_deterministic,
     diagnose_nondeterministic,
 )
-from trainmem.audit.proving.latent import Schedules
-from trainmem.audit.proving.proof import Proof
-from trainmem.audit.result import Audit
+from trainmem.audit.proving.latent import Schedules, check_latent, settled
+from trainmem.audit.proving.search import names_of
+from trainmem.audit.result import AuditResult
 from trainmem.audit.wording import notes
+from trainmem.audit.wording.advice import culprit_of
 from trainmem.audit.wording.findings import in_words
 from trainmem.launch.events import Compared, Recorded
 from trainmem.launch.plans import MergeLines, RepeatPlan
@@ -27,60 +28,84 @@ from trainmem.launch.runs import Run
 from trainmem.state.divergence import Divergence
 
 log = logging.getLogger(__name__)
+_NO_SECOND_SAVE = "The second training run made no update after a save; save at a fixed update."
 
 
-def judge(aligned: Aligned, resumed: Run, offset: int) -> Audit:
+def judge(aligned: Aligned, resumed: Run, offset: int) -> AuditResult:
     """`offset` is the number of updates before the first of the training run."""
-    result = _compared(aligned, resumed, offset)
+    result = _bit_for_bit(aligned, resumed, offset)
     for run in (aligned.reference, resumed):
         run.drop_pool()  # it has only the weights for the damage, which is now measured
-    if not aligned.launcher.options.repair:
+    repeat = None
+    if aligned.launcher.options.repair:
+        result, repeat = _with_repeat(result, aligned, resumed, offset)
+    else:
         result = _from_two_runs(result, aligned, resumed)
-        return with_doubts(result, aligned.reference, resumed, None)
-    return _with_repeat(result, aligned, resumed, offset)
+    result = result.with_evidence(checks.doubts(aligned.reference, resumed, repeat))
+    return result if result.restored == "no" else replace(result, lost_at=None)
 
 
-def _compared(aligned: Aligned, resumed: Run, offset: int) -> Audit:
+def _bit_for_bit(aligned: Aligned, resumed: Run, offset: int) -> AuditResult:
     """What the checksums of the two runs say by themselves."""
     reference = aligned.reference
     point = reference.sync.point
     if point.within_update:  # then the checkpoint holds the state from before that update
         *early, straddled = reference.early
         reference = replace(reference, early=early, updates=[straddled, *reference.updates])
-    result = Audit(
+    first = BitForBit(reference).divergence(resumed)
+    log.debug("Bit for bit, the resume first differs at %s.", first)
+    compared = _count(reference, len(resumed.updates))
+    result = AuditResult(
         verdict="exact",
         saved_after=offset + point.update - point.within_update,
         files=resumed.files,
-        compared=_count(reference, len(resumed.updates)),
+        compared=compared,
         skipped=sum(update.skipped for update in reference.updates),
         notes=notes.on_reference(reference),
         world_size=reference.world_size,
         loss=curves.losses(reference, resumed, offset),
+        evidence=checks.bit_for_bit(compared, first),
     )
-    first = BitForBit(reference).divergence(resumed)
-    log.debug("Bit for bit, the resume first differs at %s.", first)
     if first is None:
         return result
-    ending = in_length(len(reference.updates), len(resumed.updates))
+    names = list(first.names)
+    if ending := in_length(len(reference.updates), len(resumed.updates)):
+        names += ending.names
     first_step = offset + update_of(reference.updates, first)
     return replace(
         result,
         verdict="diverged",
-        restored="no",
         first_step=first_step,
         lost_at=first_step,
-        differs=in_words([*first.names, *(ending.names if ending else ())]),
+        differs=in_words(names),
         damage=None if point.within_update else curves.damage(reference, resumed, offset),
     )
 
 
-def _with_repeat(result: Audit, aligned: Aligned, resumed: Run, offset: int) -> Audit:
+def _from_two_runs(result: AuditResult, aligned: Aligned, resumed: Run) -> AuditResult:
     reference = aligned.reference
+    case = open_case(aligned, BitForBit(reference), resumed, (), reference.averages)
+    result = result.with_note(
+        "With --no-repair there was no second training run, so the script may not repeat at all."
+    )
+    if result.verdict == "exact":
+        return _with_latent(result, case, Schedules(reference, resumed))
+    if reference.sync.point.within_update:
+        return result.with_evidence(checks.without_proof(False, checks.SAVES_WITHIN_AN_UPDATE))
+    return result.with_evidence(checks.from_two_runs(case.unconfirmed()))
+
+
+def _with_repeat(
+    result: AuditResult, aligned: Aligned, resumed: Run, offset: int
+) -> tuple[AuditResult, Run]:
+    """Train once more, which tells a lost state from a script that never repeats."""
+    reference = aligned.reference
+    is_exact = result.verdict == "exact"
     within_update = reference.sync.point.within_update
-    provable = result.verdict == "diverged" and not within_update
-    in_training, in_resume = merge_lines(reference, resumed) if provable else ([], [])
+    is_provable = not (is_exact or within_update)
+    in_training, in_resume = merge_lines(reference, resumed) if is_provable else ([], [])
     log.debug("The merge lines are %s in training and %s in the resume.", in_training, in_resume)
-    repeat, unrepeated = _repeat(aligned, resumed, provable, in_training)
+    repeat, unrepeated = _repeat(aligned, resumed, is_provable, in_training)
     log.debug("The second training run first differs at %s.", unrepeated)
     if unrepeated:
         result = replace(
@@ -91,54 +116,71 @@ def _with_repeat(result: Audit, aligned: Aligned, resumed: Run, offset: int) -> 
             damage=None,
         )
     schedules = Schedules(reference, resumed)
-    if result.restored == "yes":
+    if is_exact:
         idle = {} if unrepeated else repeat.suspects(Compared)
         case = open_case(aligned, BitForBit(reference), resumed, idle, reference.averages)
-        result = with_latent(result, case, Proof(), schedules)
-        return with_doubts(result, reference, resumed, repeat)
-    if within_update:
-        return _without_proof(result, SAVES_WITHIN_AN_UPDATE)
-    if not window_of(repeat):
-        reason = "The second training run made no update after a save; save at a fixed update."
-        return _without_proof(result, reason)
+        return _with_latent(result, case, schedules), repeat
+    if within_update or not window_of(repeat):
+        obstacle = checks.SAVES_WITHIN_AN_UPDATE if within_update else _NO_SECOND_SAVE
+        if not unrepeated:
+            result = result.with_note(obstacle)
+        return result.with_evidence(checks.without_proof(not unrepeated, obstacle)), repeat
     aligned.launcher.allow_side_by_side(resumed, aligned.checkpoint)
     # Only a run's own resume shares its past, and only the repeat has kept the details.
     aligned = replace(aligned.with_reference(repeat), details=repeat.folder, merge_lines=in_resume)
     if unrepeated or repeat.sync.point != reference.sync.point:
-        answer = diagnose_nondeterministic(
-            aligned, reference.averages, _is_plainly_lost(resumed, repeat)
-        )
+        in_brief = _is_plainly_lost(resumed, repeat)
+        diagnosis = diagnose_nondeterministic(aligned, reference.averages, in_brief)
     else:
-        answer = diagnose_deterministic(aligned, resumed, reference)
-    result = with_latent(_with_answer(result, answer, offset), answer.case, answer.proof, schedules)
-    return with_doubts(result, reference, resumed, repeat)
+        diagnosis = diagnose_deterministic(aligned, resumed, reference)
+    return _with_diagnosis(result, diagnosis, schedules, offset), repeat
 
 
 def _is_plainly_lost(resumed: Run, repeat: Run) -> bool:
     """For a large model: does the load lose what the very first step reads?"""
     is_large = any(event.is_large for event in repeat.all(Recorded))
     suspects = resumed.suspects(Compared).values()
-    return is_large and any(s.carrier in ("weights", "optimizer") and s.lost for s in suspects)
+    return is_large and any(checks.starts_the_step(s.carrier) and s.lost for s in suspects)
 
 
-def _with_answer(result: Audit, answer: Answer, offset: int) -> Audit:
-    case = answer.case
-    culprits = answer.culprits
-    if case.aligned.launcher.options.impact and answer.proof.repairs:
+def _with_diagnosis(
+    result: AuditResult, diagnosis: Diagnosis, schedules: Schedules, offset: int
+) -> AuditResult:
+    case, proof, evidence = diagnosis.case, diagnosis.proof, diagnosis.evidence
+    if case.aligned.launcher.options.impact and proof.repairs:
         from trainmem.audit.proving.impact import priced  # SciPy is slow to import
 
-        culprits = priced(case, answer.proof)
+        evidence = replace(evidence, culprits=priced(case, proof))
     if isinstance(judge := case.judge, WithinNoise):
         compared = _count(judge.reference, judge.window)
         result = replace(result, noise=_noise_figures(judge), compared=compared)
-    return replace(
-        result,
-        restored=answer.restored,
-        reason=answer.reason,
-        lost_at=None if answer.lost_at is None else offset + answer.lost_at,
-        culprits=culprits,
-        trials=answer.proof.trials,
-    )
+    lost_at = None if diagnosis.lost_at is None else offset + diagnosis.lost_at
+    result = replace(result, lost_at=lost_at, trials=proof.trials).with_evidence([evidence])
+    if evidence.restored == "yes":
+        return _with_latent(result, case, schedules)
+    if proof.repaired is None:
+        return result
+    # More may be lost than has acted, and remain once the culprits are put back.
+    repaired = names_of(proof.repairs.values())
+    remaining = settled(case.aligned.reference, proof.repaired, schedules, repaired)
+    return result.with_evidence(check_latent(remaining, case.resumed, case.circumstances))
+
+
+def _with_latent(result: AuditResult, case: Case, schedules: Schedules) -> AuditResult:
+    """For a resume that agrees: add what differs after the load, and has not acted yet."""
+    reference = case.aligned.reference
+    if reference.sync.point.within_update:
+        return result
+    by_standing = settled(reference, case.resumed, schedules)
+    if evidence := check_latent(by_standing, case.resumed, case.circumstances):
+        return result.with_evidence(evidence)
+    # Timers, meters, caches and generators that nothing ever drew from are not worth a line.
+    without_effect = [
+        culprit_of(suspect, case.circumstances)
+        for suspect in by_standing["harmless"]
+        if suspect.name in case.suspects.typed and suspect.standing != "harmless"
+    ]
+    return replace(result, without_effect=without_effect)
 
 
 def _noise_figures(judge: WithinNoise) -> dict[str, Any]:
@@ -175,33 +217,6 @@ def _repeat(
     if plan.keep_checkpoint:
         aligned.checkpoint.symlink_to(run.checkpoint)
     return run, unrepeated(run, finished=True)
-
-
-def _from_two_runs(result: Audit, aligned: Aligned, resumed: Run) -> Audit:
-    """The load is free of noise, so what differs there is lost. What else differs is unknown."""
-    reference = aligned.reference
-    case = open_case(aligned, BitForBit(reference), resumed, (), reference.averages)
-    result = result.with_note(
-        "With --no-repair there was no second training run, so the script may not repeat at all."
-    )
-    if result.verdict == "exact":
-        return with_latent(result, case, Proof(), Schedules(reference, resumed))
-    if reference.sync.point.within_update:
-        return _unknown(result, SAVES_WITHIN_AN_UPDATE)
-    result = replace(result, culprits=case.unconfirmed())
-    if any(culprit.carrier in ("weights", "optimizer") for culprit in result.culprits):
-        return result
-    reason = "Two runs cannot tell lost state from rounding noise; audit without --no-repair."
-    return _unknown(result, reason)
-
-
-def _without_proof(result: Audit, reason: str) -> Audit:
-    """If training repeats, a resume that differs has lost something, whatever it is."""
-    return result.with_note(reason) if result.verdict == "diverged" else _unknown(result, reason)
-
-
-def _unknown(result: Audit, reason: str) -> Audit:
-    return replace(result, restored="unknown", reason=reason, lost_at=None)
 
 
 def _count(run: Run, records: int) -> int:

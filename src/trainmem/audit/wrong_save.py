@@ -1,15 +1,16 @@
 """Does the resume pick the newest save? With step-6.pt beside step-12.pt, many pick the older."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from trainmem.audit.outcome import Culprit
-from trainmem.audit.result import Audit
+from trainmem.audit.outcome import AuditEvidence, Culprit
+from trainmem.audit.result import AuditResult
 from trainmem.launch.commands import Command
 from trainmem.launch.events import Read, Saved, Synced
 from trainmem.launch.process.copies import kind_of
 from trainmem.launch.runs import Run
+from trainmem.state.decision import Evidence
 
 log = logging.getLogger(__name__)
 
@@ -49,16 +50,12 @@ def passed_over(newest: Saved, older: set[str], command: Command, resumed: Run) 
         is_named = any(Path(name).parts[0] in word for word in command.words)  # so it was meant
         if name in older and rivals and set(read).isdisjoint(rivals) and not is_named:
             sync = resumed.first(Synced)
-            return WrongSave(
-                name,
-                rivals[0],
-                newest.update,
-                sync.location.line if sync and sync.location else None,
-            )
+            read_at = sync.location.line if sync and sync.location else None
+            return WrongSave(name, rivals[0], newest.update, read_at)
     return None
 
 
-def with_wrong_save(result: Audit, wrong: WrongSave, offset: int) -> Audit:
+def check_wrong_save(wrong: WrongSave, offset: int) -> list[AuditEvidence]:
     culprit = Culprit(
         carrier="other",
         path=wrong.read,
@@ -75,12 +72,12 @@ def with_wrong_save(result: Audit, wrong: WrongSave, offset: int) -> Audit:
         loaded_at=wrong.read_at,
         wrong_checkpoint=True,
     )
-    return replace(result, restored="no", culprits=[culprit, *result.culprits])
+    return [Evidence("no", culprits=[culprit])]
 
 
-def uncompared(error: ReadsAnOlderSave, offset: int) -> Audit:
+def uncompared(error: ReadsAnOlderSave, offset: int) -> AuditResult:
     saved_after = offset + error.wrong.newest_after
-    result = Audit(
+    return AuditResult(
         verdict="diverged",
         saved_after=saved_after,
         files=[error.wrong.read],
@@ -89,5 +86,5 @@ def uncompared(error: ReadsAnOlderSave, offset: int) -> Audit:
         lost_at=saved_after + 1,
         differs=("weights",),
         world_size=error.world_size,
+        evidence=check_wrong_save(error.wrong, offset),
     )
-    return with_wrong_save(result, error.wrong, offset)

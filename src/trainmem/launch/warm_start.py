@@ -124,9 +124,12 @@ class WarmStart:
         if not can_fork or self._edited_at(program.words) is None:
             program.close()
             return
+        if len(_waiting) >= _MOST_WAITING:
+            # One that was audited only once has only the resumes' server, and goes first.
+            least_used = min(_waiting, key=lambda waiting: len(waiting.servers))
+            _waiting.remove(least_used)
+            least_used.close()
         _waiting.append(program)
-        if len(_waiting) > _MOST_WAITING:
-            _waiting.pop(0).close()
 
     def _take_waiting(self) -> Program | None:
         for program in list(_waiting):

@@ -27,7 +27,7 @@ class Missing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowComparison:
     first: int | None  # the index of the first update whose global batch differs
     repeated: int
     skipped: int
@@ -146,7 +146,7 @@ def _batch(steps: list[GlobalStep]) -> set[int]:
     return {row for step in steps for row in step.rows}
 
 
-def compare_rows(reference: Run, resumed: Run) -> Rows:
+def compare_rows(reference: Run, resumed: Run) -> RowComparison:
     before, expected = steps_of(reference)
     pairs = list(zip(expected, steps_of(resumed)[1], strict=False))
     right, got = ([_batch(pair[side]) for pair in pairs] for side in (0, 1))
@@ -154,7 +154,7 @@ def compare_rows(reference: Run, resumed: Run) -> Rows:
     earlier = set().union(*map(_batch, before))
     surplus = given - owed
     known = earlier | set().union(*map(_batch, expected))
-    return Rows(
+    return RowComparison(
         first=next(
             (at for at, pair in enumerate(zip(right, got, strict=True)) if pair[0] != pair[1]), None
         ),

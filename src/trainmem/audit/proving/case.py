@@ -20,19 +20,14 @@ class Case:
     suspects: Suspects
     always: tuple[str, ...] = ()  # put back in every trial, and never blamed
 
-    def culprit(
-        self, suspect: Suspect, carrier: str, *, confirmed: bool, latent: bool = False
-    ) -> Culprit:
-        circumstances = Circumstances(
-            saved_at=self.aligned.saved_at,
-            read_at=self.resumed.sync.location,
-            in_background=bool(self.aligned.reference.sync.point.trigger),
-            world_size=self.resumed.world_size,
-            latent=latent,
-        )
+    @property
+    def circumstances(self) -> Circumstances:
+        return self.aligned.circumstances(self.resumed)
+
+    def culprit(self, suspect: Suspect, carrier: str, *, confirmed: bool) -> Culprit:
         if carrier == "rng" and not suspect.carrier and suspect.form not in ("number", "text"):
             carrier = "other"  # It is no seed: it only changes how much is drawn.
-        return culprit_of(suspect, carrier, confirmed, circumstances)
+        return culprit_of(suspect, self.circumstances, carrier, confirmed=confirmed)
 
     def carrier_changed(self, without: Run, repaired: Run | None = None) -> str:
         """A plain value has no carrier of its own, so it takes the first one that it changes.

@@ -1,4 +1,4 @@
-"""From a resume that differs from the reference to an answer: was state lost, and which?
+"""From a resume that differs from the reference to evidence: was state lost, and which?
 
 If two training runs agree bit for bit, a complete resume should too, and `diagnose_deterministic`
 looks for the repair that makes it. If they do not, `diagnose_nondeterministic` allows for the
@@ -7,12 +7,12 @@ kept what repairs need.
 """
 
 import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from trainmem.audit.alignment import Aligned
 from trainmem.audit.judging.divergence import BitForBit, update_of
 from trainmem.audit.judging.noise import WithinNoise
-from trainmem.audit.outcome import Culprit, Restored
+from trainmem.audit.outcome import AuditEvidence
 from trainmem.audit.proving.calibration import case_under_noise
 from trainmem.audit.proving.case import Case, open_case
 from trainmem.audit.proving.proof import Proof, prove
@@ -21,6 +21,7 @@ from trainmem.launch.events import Compared, Kept
 from trainmem.launch.runs import Run
 from trainmem.launch.suspect import BATCH_ORDER
 from trainmem.state.carriers import TABLE
+from trainmem.state.decision import Evidence
 from trainmem.state.divergence import BATCH, Divergence
 from trainmem.stats.tolerances import LARGE, TOO_NOISY
 
@@ -28,21 +29,23 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Answer:
-    restored: Restored
+class Diagnosis:
+    evidence: AuditEvidence
     case: Case
-    proof: Proof = field(default_factory=Proof)
-    reason: str = ""  # why it is unknown, or why the bits differ though all was restored
+    proof: Proof
     lost_at: int | None = None  # the first update that differs by more than rounding
 
-    @property
-    def culprits(self) -> list[Culprit]:
-        if self.restored == "yes":
-            return []
-        return self.proof.culprits or self.case.unconfirmed()
+
+def _lost(case: Case, proof: Proof, lost_at: int) -> Diagnosis:
+    evidence = Evidence("no", culprits=proof.culprits or case.unconfirmed())
+    return Diagnosis(evidence, case, proof, lost_at)
 
 
-def diagnose_deterministic(aligned: Aligned, resumed: Run, reference: Run) -> Answer:
+def _in_doubt(case: Case, proof: Proof, reason: str) -> Diagnosis:
+    return Diagnosis(Evidence("unknown", reason, case.unconfirmed()), case, proof)
+
+
+def diagnose_deterministic(aligned: Aligned, resumed: Run, reference: Run) -> Diagnosis:
     """`reference` is the first training run, from whose checkpoint `resumed` has started."""
     # What differs even between the two training runs, which agree, has no effect: a timer, say.
     idle = aligned.reference.suspects(Compared)
@@ -54,7 +57,7 @@ def diagnose_deterministic(aligned: Aligned, resumed: Run, reference: Run) -> An
     buckets_rebuilt = first.index == 0 and _sums_in_another_order(reference)
     proof = Proof() if buckets_rebuilt else prove(case)
     if proof.culprits and _is_reproducible(case, proof, first):
-        return Answer("no", case, proof, lost_at=lost_at)
+        return _lost(case, proof, lost_at)
 
     # The bits may differ by rounding alone. Compare again, allowing for that.
     log.debug("No lost state explains the other bits, so the runs are compared up to rounding.")
@@ -62,29 +65,28 @@ def diagnose_deterministic(aligned: Aligned, resumed: Run, reference: Run) -> An
     has_noise = judge.noise.largest > 0
     # Search again, unless the first search found nothing and this one would see the same runs.
     search = has_noise or buckets_rebuilt or bool(proof.culprits)
-    answer = _answer_under_noise(noisy_case, judge, search=search)
-    trials = [*proof.trials, *answer.proof.trials]
-    answer = replace(answer, proof=replace(answer.proof, trials=trials))
-    if answer.restored == "no" or has_noise:
-        return answer
-    gap = judge.largest_gap(noisy_case.resumed, first.index)
-    if gap:
-        rounding = _why_it_rounds_otherwise(gap, buckets_rebuilt)
-        return replace(answer, reason=answer.reason or rounding)
+    under_noise = check_under_noise(noisy_case, judge, search=search)
+    trials = [*proof.trials, *under_noise.proof.trials]
+    under_noise = replace(under_noise, proof=replace(under_noise.proof, trials=trials))
+    if under_noise.lost_at is not None or has_noise:
+        return under_noise
+    if gap := judge.largest_gap(noisy_case.resumed, first.index):
+        reason = under_noise.evidence.reason or _why_it_rounds_otherwise(gap, buckets_rebuilt)
+        return replace(under_noise, evidence=replace(under_noise.evidence, reason=reason))
     # No gradient or weight is off at that update, so rounding does not explain the difference.
     if case.judge.divergence(noisy_case.resumed):
-        return Answer("no", case, Proof(trials=trials), lost_at=lost_at)
+        return _lost(case, Proof(trials=trials), lost_at)
     reason = "One resume differed from the uninterrupted run, and the next did not. Audit again."
-    return replace(answer, restored="unknown", reason=reason)
+    return _in_doubt(noisy_case, under_noise.proof, reason)
 
 
-def diagnose_nondeterministic(aligned: Aligned, averages: list[str], in_brief: bool) -> Answer:
+def diagnose_nondeterministic(aligned: Aligned, averages: list[str], in_brief: bool) -> Diagnosis:
     """`averages` name the moving averages of the weights, which are compared too.
 
     `in_brief` says that a loss is as good as certain, so that short runs will do to prove it.
     """
     case, judge = case_under_noise(aligned, averages, in_brief=in_brief)
-    return _answer_under_noise(case, judge, search=True)
+    return check_under_noise(case, judge, search=True)
 
 
 def _sums_in_another_order(reference: Run) -> bool:
@@ -106,16 +108,16 @@ def _is_reproducible(case: Case, proof: Proof, first: Divergence) -> bool:
     return case.judge.divergence(aligned.launcher.run(order)) == first
 
 
-def _answer_under_noise(case: Case, judge: WithinNoise, *, search: bool) -> Answer:
+def check_under_noise(case: Case, judge: WithinNoise, *, search: bool) -> Diagnosis:
     """`search` says whether to look for the cause of a divergence by repair."""
     first = judge.divergence(case.resumed)
     log.debug("Beyond the noise, the resume first differs at %s.", first)
     proof = prove(case) if first and search else Proof()
     if not proof.culprits and (doubt := _doubt(case, judge, first)):
-        return Answer("unknown", case, proof, reason=doubt)
+        return _in_doubt(case, proof, doubt)
     if first:
-        return Answer("no", case, proof, lost_at=update_of(judge.reference.updates, first))
-    return Answer("yes", case)
+        return _lost(case, proof, update_of(judge.reference.updates, first))
+    return Diagnosis(Evidence("yes"), case, proof)
 
 
 def _doubt(case: Case, judge: WithinNoise, first: Divergence | None) -> str:

@@ -4,11 +4,17 @@ People compare a few updates of a long job, so a yes has to hold beyond them.
 """
 
 import logging
+from collections.abc import Collection
+from dataclasses import replace
 
+from trainmem.audit.outcome import AuditEvidence
+from trainmem.audit.wording.advice import Circumstances, culprit_of
 from trainmem.launch.events import Compared, Drew, Forecast, Settled
 from trainmem.launch.runs import Run
-from trainmem.launch.suspect import Suspect
+from trainmem.launch.suspect import BATCH_ORDER, Suspect
+from trainmem.report.text import first_few
 from trainmem.state.carriers import TABLE, WIRING
+from trainmem.state.decision import Evidence
 from trainmem.state.divergence import SCHEDULE, average_path
 from trainmem.state.fingerprint import Standing
 
@@ -33,17 +39,70 @@ class Schedules:
         ]
 
 
-def standings(reference: Run, run: Run, schedules: Schedules) -> list[tuple[Suspect, Standing]]:
-    """Of all that differs after the load in `run`, which agrees with the reference."""
-    judged = [
-        (suspect, _standing(suspect, reference, run, schedules))
-        for suspect in run.suspects(Compared).values()
-    ]
-    for suspect, standing in judged:
+def settled(
+    reference: Run, run: Run, schedules: Schedules, repaired: Collection[str] | None = None
+) -> dict[Standing, list[Suspect]]:
+    """All that differs after the load in `run`, which agrees with the reference, by standing.
+
+    `repaired` names the suspects that had to be put back for that, if any were.
+    """
+    by_standing: dict[Standing, list[Suspect]] = {"lost": [], "open": [], "harmless": []}
+    for suspect in run.suspects(Compared).values():
+        standing = _standing(suspect, reference, run, schedules)
         log.debug(
             "%s has not acted, and is %s. It reaches %s.", suspect.path, standing, suspect.reach
         )
-    return judged
+        if not _follows_from(suspect, repaired or ()):
+            by_standing[standing].append(suspect)
+    # The forecast is that of the plain resume, so it says nothing of one with repairs.
+    if not by_standing["lost"] and repaired is None:
+        by_standing["lost"] = list(map(_schedule_that_parts, schedules.differing))
+    return by_standing
+
+
+def check_latent(
+    by_standing: dict[Standing, list[Suspect]], plain_resume: Run, around: Circumstances
+) -> list[AuditEvidence]:
+    searched = plain_resume.suspects(Compared)  # only that run has looked in the checkpoint
+    culprits = []
+    for suspect in _outermost(by_standing["lost"] + by_standing["open"]):
+        suspect = replace(suspect, lost=searched.get(suspect.name, suspect).lost)
+        carrier = suspect.carrier
+        if carrier is None and suspect.reach and suspect.reach.sink == "schedule":
+            carrier = "schedule"
+        culprits.append(culprit_of(suspect, around, carrier, latent=True))
+    if by_standing["lost"]:
+        return [Evidence("no", culprits=culprits)]
+    if not by_standing["open"]:
+        return []
+    paths = first_few((suspect.path for suspect in by_standing["open"]), 3)
+    reason = (
+        f"The compared updates agree, but the load does not restore {paths}, which training "
+        "reads later. Save and restore it, or set it anew before it is read."
+    )
+    return [Evidence("unknown", reason, culprits)]
+
+
+def _follows_from(suspect: Suspect, repaired: Collection[str]) -> bool:
+    """With the batches fed, whatever chose them still differs, and is the same fault."""
+    if suspect.name in repaired:
+        return True
+    if BATCH_ORDER not in repaired:
+        return False
+    if suspect.carrier is not None:
+        return suspect.carrier == "rng"
+    return not (suspect.reach and suspect.reach.sink in ("save", "schedule"))
+
+
+def _outermost(suspects: list[Suspect]) -> list[Suspect]:
+    """An object and a part of it are one cause."""
+    owners = tuple(f"{suspect.owner}." for suspect in suspects if suspect.carrier)
+    return [suspect for suspect in suspects if not suspect.owner.startswith(owners)]
+
+
+def _schedule_that_parts(path: str) -> Suspect:
+    what = "the rates that it gives when it is run ahead"
+    return Suspect(f"schedule:{path}", "schedule", path, what, "", "some rates", "other rates")
 
 
 def _standing(suspect: Suspect, reference: Run, run: Run, schedules: Schedules) -> Standing:

@@ -7,7 +7,7 @@ this one left out. To "put back" is to give a resumed run the reference's value.
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
-from trainmem.audit.outcome import Culprit, Trial
+from trainmem.audit.outcome import Culprit, TrialRow
 from trainmem.audit.proving.case import Case
 from trainmem.audit.proving.faults import Fault, merged
 from trainmem.audit.proving.search import Search, Unit, names_of
@@ -25,7 +25,7 @@ _SAMPLED_UPDATES = 8  # in which a generator must show that the batches depend o
 class Proof:
     culprits: list[Culprit] = field(default_factory=list)  # none if no repair made the runs agree
     repairs: dict[str, Unit] = field(default_factory=dict)  # for each confirmed culprit, by path
-    trials: list[Trial] = field(default_factory=list)
+    trials: list[TrialRow] = field(default_factory=list)
     repaired: Run | None = None  # the resume that agrees, with all culprits put back
 
 

@@ -13,7 +13,7 @@ Unit = tuple[str, ...]  # suspects that are put back together or not at all
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialResult:
     agrees: bool
     changed: frozenset[str]  # the suspects whose repair changed anything
     known: bool = True  # False if the run timed out, which shows neither
@@ -25,10 +25,10 @@ class OutOfTrials(Exception):
 
 @dataclass
 class Search:
-    attempt: Callable[[list[Unit]], list[Outcome]]  # makes one run for each set
+    attempt: Callable[[list[Unit]], list[TrialResult]]  # makes one run for each set
     parent_of: Callable[[str], str] = lambda name: ""
     width: int = 1  # runs that cost no more time than one
-    tried: dict[frozenset[str], Outcome] = field(default_factory=dict)
+    tried: dict[frozenset[str], TrialResult] = field(default_factory=dict)
     trials: int = 0
     _best: list[Unit] = field(default_factory=list)  # the least set so far that agrees
 

@@ -4,9 +4,9 @@ import logging
 from dataclasses import replace
 
 from trainmem.audit.judging.divergence import LONGER
-from trainmem.audit.outcome import Trial
+from trainmem.audit.outcome import TrialRow
 from trainmem.audit.proving.case import Case
-from trainmem.audit.proving.search import Outcome, Unit
+from trainmem.audit.proving.search import TrialResult, Unit
 from trainmem.launch import failures
 from trainmem.launch.events import Repaired
 from trainmem.launch.launcher import Order
@@ -19,11 +19,11 @@ log = logging.getLogger(__name__)
 class Trials:
     def __init__(self, case: Case) -> None:
         self._case = case
-        self.table: list[Trial] = []  # as the result shows them
+        self.table: list[TrialRow] = []  # as the result shows them
         self.runs: dict[frozenset[str], Run] = {}  # by the suspects that were put back
         self.as_repaired: dict[str, Suspect] = {}  # each as it was when it was first put back
 
-    def attempt(self, sets: list[Unit]) -> list[Outcome]:
+    def attempt(self, sets: list[Unit]) -> list[TrialResult]:
         runs = self._case.aligned.launcher.run_all([self._order(names) for names in sets])
         return [self._outcome(names, run) for names, run in zip(sets, runs, strict=True)]
 
@@ -36,7 +36,7 @@ class Trials:
         purpose = f"resuming with {case.suspects.listed(names)} put back"
         return case.aligned.resume(purpose, plan, case.judge.early_stop())
 
-    def _outcome(self, names: Unit, run: Run) -> Outcome:
+    def _outcome(self, names: Unit, run: Run) -> TrialResult:
         failures.unbroken(self._case.aligned.task.resume, run)
         divergence = self._case.judge.divergence(run)
         # Fed batches cannot end a loop of the script's own where the reference's ended.
@@ -56,9 +56,9 @@ class Trials:
                 "shows nothing; raise --timeout."
             )
         else:
-            self.table.append(Trial(repaired=self._case.suspects.paths(names), agrees=agrees))
+            self.table.append(TrialRow(repaired=self._case.suspects.paths(names), agrees=agrees))
         log.debug("With %s put back, the runs %s.", sorted(changed), _word(agrees, divergence))
-        return Outcome(agrees, changed, known=not run.hung)
+        return TrialResult(agrees, changed, known=not run.hung)
 
 
 def _word(agrees: bool, divergence: object) -> str:

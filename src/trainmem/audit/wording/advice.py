@@ -15,7 +15,6 @@ class Circumstances:
     read_at: Location | None = None  # and the one that reads it
     in_background: bool = False
     world_size: int = 1
-    latent: bool = False
 
 
 _EXPLANATIONS: dict[Cause, str] = {
@@ -88,7 +87,16 @@ _WIRING: dict[BrokenLink, str] = {
 }
 
 
-def culprit_of(suspect: Suspect, carrier: str, confirmed: bool, around: Circumstances) -> Culprit:
+def culprit_of(
+    suspect: Suspect,
+    around: Circumstances,
+    carrier: str | None = None,
+    *,
+    confirmed: bool = False,
+    latent: bool = False,
+) -> Culprit:
+    """`carrier` is for a plain value, which has none of its own."""
+    carrier = carrier or suspect.carrier or "other"
     lost = suspect.lost
     saved_at = around.saved_at
     loaded_at = (lost.loaded_at if lost else None) or around.read_at
@@ -109,8 +117,8 @@ def culprit_of(suspect: Suspect, carrier: str, confirmed: bool, around: Circumst
         saved_in=saved_at.inside if saved_at else None,
         loaded_in=loaded_at.inside if loaded_at else None,
         ranks=suspect.ranks,
-        latent=around.latent,
-        outlook=_outlook(suspect.reach) if around.latent else "",
+        latent=latent,
+        outlook=_outlook(suspect.reach) if latent else "",
     )
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from trainmem.audit.outcome import NOISE, Culprit, Damage, Outcome
+from trainmem.audit.outcome import NOISE, AuditData, Culprit, Damage
 from trainmem.audit.wording import further
 from trainmem.report.page import Finding
 from trainmem.report.text import counted, listed, ranks_text, sentences
@@ -12,7 +12,7 @@ _ENDINGS = {
     "shorter": "ends earlier than the uninterrupted one.",
     "longer": "goes on after the uninterrupted one has ended.",
 }
-_DIFFERS = {"data": "batches", "average": "averages"}  # as `Outcome.differs` has them
+_DIFFERS = {"data": "batches", "average": "averages"}  # as `AuditData.differs` has them
 _NAMES = {"rng": "torch's random generator", "length": "number of updates"}
 _IN_WORDS = {
     "optimizer": "the optimizer's state",
@@ -30,7 +30,7 @@ _MOST_IN_SHORT = 20
 
 
 def in_words(names: Iterable[str]) -> tuple[str, ...]:
-    """The names of a `Divergence`, for `Outcome.differs`."""
+    """The names of a `Divergence`, for `AuditData.differs`."""
     pairs = (name.split(":", 1) for name in names)
     words = (
         what if carrier == "other" else _DIFFERS.get(carrier, carrier) for carrier, what in pairs
@@ -38,7 +38,7 @@ def in_words(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(words))
 
 
-def _source(audit: Outcome) -> str:
+def _source(audit: AuditData) -> str:
     files = audit.files
     if len(files) > 3:
         files = [*files[:2], f"{len(files) - 2} more files"]
@@ -46,7 +46,7 @@ def _source(audit: Outcome) -> str:
     return f"Resumed{ranks} from {listed(files)}, saved after update {audit.saved_after}"
 
 
-def _restored(audit: Outcome) -> Finding:
+def _restored(audit: AuditData) -> Finding:
     question = "Was everything restored?"
     if audit.restored == "unknown":
         return Finding(question, "Cannot tell.", audit.reason)
@@ -60,7 +60,7 @@ def _restored(audit: Outcome) -> Finding:
     return Finding(question, answer, sentences(*_agreement(audit), *audit.checked))
 
 
-def _not_restored(audit: Outcome) -> tuple[str, str]:
+def _not_restored(audit: AuditData) -> tuple[str, str]:
     answer = "No."
     if audit.when == "second resume":
         answer = "At the first resume, but not at the second."
@@ -79,7 +79,7 @@ def _not_restored(audit: Outcome) -> tuple[str, str]:
     return answer, f"{_source(audit)}, {differs}."
 
 
-def _agreement(audit: Outcome) -> list[str]:
+def _agreement(audit: AuditData) -> list[str]:
     matched = f"{_source(audit)}, it matched the uninterrupted run"
     updates = counted(audit.compared, "update")
     if audit.noise:
@@ -93,7 +93,7 @@ def _agreement(audit: Outcome) -> list[str]:
     return lines
 
 
-def _verdict(audit: Outcome) -> Finding:
+def _verdict(audit: AuditData) -> Finding:
     if audit.resize:
         return further.layout(audit.resize)
     question = "Does the script resume exactly?"
@@ -124,7 +124,7 @@ def _verdict(audit: Outcome) -> Finding:
     return Finding(question, answer, sentences(*_first_difference(audit, what), reason))
 
 
-def _first_difference(audit: Outcome, what: str) -> list[str]:
+def _first_difference(audit: AuditData, what: str) -> list[str]:
     endings = [text for name, text in _ENDINGS.items() if name in audit.differs]
     if what:
         first = f"The runs first differ at update {audit.first_step}, in {what}."
@@ -216,7 +216,7 @@ def _in_short(suspects: list[Culprit]) -> list[Finding]:
     return [Finding("Suspects, unconfirmed:", answer, "\n".join(lines))] if suspects else []
 
 
-def _loss(audit: Outcome) -> list[Finding]:
+def _loss(audit: AuditData) -> list[Finding]:
     rows = zip(*(audit.loss or {}).values(), strict=True)
     pairs = [row for row in rows if None not in row]
     if audit.verdict == "exact" or audit.when == "save" or not pairs:
@@ -258,11 +258,11 @@ def _damage(damage: Damage) -> Finding:
     return Finding(question, answer, sentences(*sizes))
 
 
-def _unproved(audit: Outcome) -> list[Culprit]:
+def _unproved(audit: AuditData) -> list[Culprit]:
     return [c for c in audit.culprits if not (c.is_certain or c.wrong_checkpoint)]
 
 
-def _search(audit: Outcome) -> list[Finding]:
+def _search(audit: AuditData) -> list[Finding]:
     unproved = _unproved(audit)
     if audit.restored != "no" or (audit.culprits and not unproved) or audit.when == "save":
         return []
@@ -283,7 +283,7 @@ def _search(audit: Outcome) -> list[Finding]:
     return [Finding("Is the cause known?", "No.", detail)]
 
 
-def _gate(audit: Outcome) -> list[Finding]:
+def _gate(audit: AuditData) -> list[Finding]:
     if not audit.allow or (audit.verdict == "exact" and audit.restored == "yes"):
         return []
     question = f"Does it pass with --allow {','.join(audit.allow)}?"
@@ -303,7 +303,7 @@ def _gate(audit: Outcome) -> list[Finding]:
     return [Finding(question, "No.", why)]
 
 
-def findings(audit: Outcome) -> list[Finding]:
+def findings(audit: AuditData) -> list[Finding]:
     unproved = _unproved(audit)
     in_short = unproved if len(unproved) > _MOST_IN_FULL else []
     causes = [_culprit(c, audit.world_size) for c in audit.culprits if c not in in_short]
@@ -317,7 +317,7 @@ def findings(audit: Outcome) -> list[Finding]:
     return [*lead, *_loss(audit), *damage, *_gate(audit)]
 
 
-def cautions(audit: Outcome) -> list[str]:
+def cautions(audit: AuditData) -> list[str]:
     lines = [
         f"{value.path} ({value.what}) is not restored. That changed nothing in "
         f"{counted(audit.compared, 'update')}, and training was not seen to read it later."

@@ -1,6 +1,6 @@
 """The words for a resume on another layout, and for a kill in mid-save."""
 
-from trainmem.audit.outcome import Crash, Outcome, Resize
+from trainmem.audit.outcome import AuditData, Crash, Resize
 from trainmem.report.page import Finding
 from trainmem.report.text import counted, sentences
 
@@ -46,7 +46,7 @@ def layout(resize: Resize) -> Finding:
     )
 
 
-def agreement_across_layouts(audit: Outcome) -> str:
+def agreement_across_layouts(audit: AuditData) -> str:
     return (
         "Weights, buffers, moments and averages came back as whole tensors, and "
         f"{counted(audit.compared, 'update')} had the right rates and rows. Other state is judged "

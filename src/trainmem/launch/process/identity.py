@@ -15,7 +15,7 @@ import torch
 from trainmem.launch.events import Exiting, HeldAtExit, Joined
 from trainmem.launch.plans import Launch, is_diverted
 from trainmem.launch.process.channel import HOST, Channel
-from trainmem.launch.process.store import Store
+from trainmem.launch.process.store import SnapshotStore
 from trainmem.launch.protocol import WRAPPED_VARIABLE, rank_output, rank_terminated
 from trainmem.observe.frameworks import blames_a_peer
 from trainmem.observe.observer import Observer
@@ -37,11 +37,11 @@ class Process:
         self._on_exit = on_exit
         self._joined = 0  # the id of the process that has told the audit its rank
 
-    def store(self, folder: str) -> Store:
-        return Store(folder, self.rank)
+    def store(self, folder: str) -> SnapshotStore:
+        return SnapshotStore(folder, self.rank)
 
     @property
-    def output(self) -> Store:
+    def output(self) -> SnapshotStore:
         """What this run leaves for later ones."""
         return self.store(self.launch.out)
 

@@ -51,7 +51,7 @@ def size_of(value: Any) -> int:
     return sum(int(np.prod(shard.shape)) * shard.dtype.itemsize for shard in shards)
 
 
-class Store:
+class SnapshotStore:
     """One rank's files in one run's folder. They hold shards, and are read onto the CPU."""
 
     def __init__(self, folder: str, rank: int) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trainmem.launch.process.identity import Process
-from trainmem.launch.process.store import Store
+from trainmem.launch.process.store import SnapshotStore
 from trainmem.observe.compat.pytorch import dataset_of, has_yielded
 from trainmem.observe.discovery.access_paths import Scope
 from trainmem.observe.discovery.layout import Layout
@@ -35,7 +35,7 @@ class Batches:
         self._generators: set[str] = set()
 
     @property
-    def _store(self) -> Store:
+    def _store(self) -> SnapshotStore:
         return self._process.store(self._feed_from) if self._feed_from else self._process.output
 
     def begin(self, layout: Layout, generators: set[str]) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from trainmem.launch.events import DamageMeasured
 from trainmem.launch.process.identity import Process
-from trainmem.launch.process.store import SMALL, Store, size_of
+from trainmem.launch.process.store import SMALL, SnapshotStore, size_of
 from trainmem.observe.discovery.kinds import is_plain
 from trainmem.observe.tracking.records import UpdateRecord
 from trainmem.privacy import error_text
@@ -75,7 +75,7 @@ class WeightSnapshots:
     def keep_inputs(self) -> None:
         self.process.output.put("inputs.pt", self._inputs)
 
-    def report_damage(self, reference: Store, updates: int) -> None:
+    def report_damage(self, reference: SnapshotStore, updates: int) -> None:
         """Overwrites the model, so it is the last thing that the process does."""
         try:
             self.keep(updates)
@@ -85,7 +85,7 @@ class WeightSnapshots:
                 f"The distance between the runs was not measured: {error_text(error)}"
             )
 
-    def _damage(self, reference: Store) -> DamageMeasured:
+    def _damage(self, reference: SnapshotStore) -> DamageMeasured:
         resumed = self.process.output
         numbers = _numbers(reference)
         inputs = reference.get("inputs.pt")
@@ -106,7 +106,7 @@ class WeightSnapshots:
         return DamageMeasured(curve, ordinary, metric)
 
     def _distance(
-        self, first: tuple[Store, int], second: tuple[Store, int], inputs: Any
+        self, first: tuple[SnapshotStore, int], second: tuple[SnapshotStore, int], inputs: Any
     ) -> dict[str, float | None]:
         """The squares of the ranks' distances in weights add up to that of the whole model."""
         pair = [
@@ -158,5 +158,5 @@ class WeightSnapshots:
         return rows[: max(1, _MOST_OUTPUTS // rows.shape[1])].cpu().double()
 
 
-def _numbers(store: Store) -> list[int]:
+def _numbers(store: SnapshotStore) -> list[int]:
     return sorted(int(name[len("weights-") : -len(".pt")]) for name in store.names("weights-*.pt"))

@@ -39,7 +39,7 @@ def _norm(flat: Tensor) -> float:
     return float(torch.linalg.vector_norm(flat))
 
 
-class Gap:
+class GapSum:
     """Sums of squares over its tensors. `Replayed` explains them."""
 
     def __init__(self, carrier: str) -> None:
@@ -51,7 +51,7 @@ class Gap:
         self.sketch = np.zeros(SKETCH)
         self._count = 0
 
-    def add(self, live: list[Any], recorded: list[Any]) -> "Gap":
+    def add(self, live: list[Any], recorded: list[Any]) -> "GapSum":
         if len(live) != len(recorded):
             self.squares = math.inf
         for tensor, right in zip(live, recorded, strict=False):
@@ -107,7 +107,7 @@ class Gap:
         return min(tolerances.ROUNDINGS_IN_A_SUM * eps, tolerances.MOST_IN_A_SUM)
 
 
-def replayed(gaps: list[Gap]) -> Replayed:
+def replayed(gaps: list[GapSum]) -> Replayed:
     sketches = np.stack([gap.sketch for gap in gaps]).astype("<f4").tobytes()
     return Replayed(
         carriers=[gap.carrier for gap in gaps],

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trainmem.launch.process.store import Store
+from trainmem.launch.process.store import SnapshotStore
 from trainmem.observe.discovery.live import global_adapters
 from trainmem.state.rng import global_generators, reseed
 
@@ -10,7 +10,7 @@ from trainmem.state.rng import global_generators, reseed
 class DrawKeeper:
     """In the training run: keeps the global generators' states at each backward pass."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: SnapshotStore) -> None:
         self._store = store
         self._count = 0
 
@@ -29,7 +29,7 @@ class Redrawer(DrawKeeper):
     So dropout differs, while a generator that also chooses the batches chooses the same.
     """
 
-    def __init__(self, store: Store, seed: int) -> None:
+    def __init__(self, store: SnapshotStore, seed: int) -> None:
         super().__init__(store)
         self._seed = seed
         self._passes = 0

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainmem.audit.inside.actions.gaps import Gap, Outline, replayed
+from trainmem.audit.inside.actions.gaps import GapSum, Outline, replayed
 from trainmem.launch.events import Recorded
 from trainmem.launch.plans import RepairPlan
 from trainmem.launch.process.identity import Process
@@ -33,7 +33,7 @@ LEAST_UPDATES = 3  # whatever they take: a gap must be able to come again
 MOST_UPDATES = 200
 
 
-class Replay(ABC):
+class GradientReplay(ABC):
     """Finds each step's gradients, in the same order in every run."""
 
     def __init__(self, process: Process) -> None:
@@ -92,7 +92,7 @@ class Replay(ABC):
     ) -> None: ...
 
 
-class ReplayRecorder(Replay):
+class ReplayRecorder(GradientReplay):
     """In the training run: keeps what a resume will replay, until the disk budget is spent."""
 
     _bytes = 0
@@ -116,13 +116,13 @@ class ReplayRecorder(Replay):
         self.process.channel.send(Recorded(number, is_large))
 
 
-class Replayer(Replay):
+class Replayer(GradientReplay):
     """In a resume: measures each gap, and then closes it."""
 
     def __init__(self, process: Process, plan: RepairPlan) -> None:
         super().__init__(process)
         self._plan = plan
-        self._gradients = Gap("gradients")
+        self._gradients = GapSum("gradients")
 
     def _recorded(self, name: str) -> Any:
         return self.process.store(self._plan.details).get(name, pooled_as=name)
@@ -142,24 +142,24 @@ class Replayer(Replay):
         self, number: int, weights: list[Tensor], buffers: list[Tensor], averages: dict[str, Any]
     ) -> None:
         right_weights, right_buffers, right_averages = self._recorded(f"update-{number}.pt")
-        gaps = [self._gradients, Gap("buffers").add(buffers, right_buffers)]
+        gaps = [self._gradients, GapSum("buffers").add(buffers, right_buffers)]
         for path in self._plan.averages:
             copies = [values for name, values in averages.items() if average_path(name) == path]
             gaps.append(_close_average(copies, right_averages.get(path, [])))
         for weight, right in zip_longest(weights[: len(right_weights)], right_weights):
-            gaps.append(Gap("weights").add([weight], [right]))
+            gaps.append(GapSum("weights").add([weight], [right]))
         _overwrite(weights, right_weights)
         _overwrite(buffers, right_buffers)
         self.process.channel.send(replayed(gaps))
-        self._gradients = Gap("gradients")
+        self._gradients = GapSum("gradients")
         self.active = number < self._plan.replay
 
 
-def _close_average(copies: list[list[Tensor]], recorded: list[Tensor]) -> Gap:
+def _close_average(copies: list[list[Tensor]], recorded: list[Tensor]) -> GapSum:
     """Of several access paths one may lead to a checkpoint's stale copy, so take the nearest."""
     if not (copies and recorded):
-        return Gap("average")
-    gaps = [Gap("average").add(values, recorded) for values in copies]
+        return GapSum("average")
+    gaps = [GapSum("average").add(values, recorded) for values in copies]
     nearest = min(range(len(gaps)), key=lambda index: gaps[index].squares)
     _overwrite(copies[nearest], recorded)
     return gaps[nearest]

@@ -5,7 +5,7 @@ from typing import Any
 from trainmem.audit.inside.roles.base import Role
 from trainmem.audit.inside.roles.crashing import Copier, Restart
 from trainmem.audit.inside.roles.resizing import Resized, ResizedReference
-from trainmem.audit.inside.roles.resuming import Choice, Repair, Resume
+from trainmem.audit.inside.roles.resuming import ChoosingResume, PlainResume, Repair
 from trainmem.audit.inside.roles.training import Interrupted, Reference, Repeat, UndoneSave
 from trainmem.launch import plans
 from trainmem.launch.process.identity import Process
@@ -16,8 +16,8 @@ _ROLES: dict[type, Any] = {
     plans.RepeatPlan: Repeat,
     plans.InterruptedPlan: Interrupted,
     plans.UndoneSavePlan: UndoneSave,
-    plans.ResumePlan: Resume,
-    plans.ChoicePlan: Choice,
+    plans.ResumePlan: PlainResume,
+    plans.ChoicePlan: ChoosingResume,
     plans.RepairPlan: Repair,
     plans.CopyingPlan: Copier,
     plans.RestartPlan: Restart,

@@ -12,11 +12,11 @@ from trainmem.audit.inside.actions.differences import Differences
 from trainmem.audit.inside.actions.forecast import OptimizerWatch
 from trainmem.audit.inside.actions.outlook import Outlook
 from trainmem.audit.inside.actions.redraw import DrawKeeper
-from trainmem.audit.inside.actions.replay import Replay
+from trainmem.audit.inside.actions.replay import GradientReplay
 from trainmem.audit.inside.sync.base import SyncPoint
 from trainmem.launch.plans import Baseline, MergeLines
 from trainmem.launch.process.identity import Process
-from trainmem.launch.process.store import Snapshot, Store
+from trainmem.launch.process.store import Snapshot, SnapshotStore
 from trainmem.observe.discovery.access_paths import Scope
 from trainmem.observe.discovery.caches import places_of_grown
 from trainmem.observe.discovery.live import Live
@@ -34,13 +34,13 @@ class Role:
         self.send = process.channel.send
         self.batches = Batches(process)
         self.averages = Averages()
-        self.replay: Replay | None = None
+        self.replay: GradientReplay | None = None
         self.optimizers: OptimizerWatch | None = None  # from the sync point on
         self.draws: DrawKeeper | None = None  # likewise
         self._baseline = baseline
 
     @property
-    def reference_store(self) -> Store:
+    def reference_store(self) -> SnapshotStore:
         assert self._baseline
         return self.process.store(self._baseline.folder)
 

@@ -15,7 +15,7 @@ from trainmem.audit.inside.sync.after_load import AfterLoad
 from trainmem.launch import plans
 from trainmem.launch.events import Compared, GlobalStep, Whole
 from trainmem.launch.process.identity import Process
-from trainmem.launch.process.store import Store
+from trainmem.launch.process.store import SnapshotStore
 from trainmem.observe.discovery.layout import Layout
 from trainmem.observe.discovery.live import Live, global_adapters, surveyed
 from trainmem.observe.tracking.lines import Tracer
@@ -112,8 +112,8 @@ class Resized(Role):
         self._reporter = _Reporter(process)
 
     @property
-    def reference_store(self) -> Store:
-        return Store(self._plan.baseline.folder, 0)
+    def reference_store(self) -> SnapshotStore:
+        return SnapshotStore(self._plan.baseline.folder, 0)
 
     def at_sync(self, module: nn.Module | None, inputs: Any) -> Any:
         if isinstance(self._plan, plans.RepairPlan):

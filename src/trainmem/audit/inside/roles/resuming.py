@@ -76,7 +76,7 @@ class _Resuming(Role):
             )
 
 
-class Resume(_Resuming):
+class PlainResume(_Resuming):
     """The resume as it is: compared with the reference, and not changed."""
 
     def __init__(self, process: Process, tracer: Tracer, plan: ResumePlan) -> None:
@@ -103,7 +103,7 @@ class Resume(_Resuming):
         self._weights.report_damage(self.reference_store, updates)
 
 
-class Choice(_Resuming):
+class ChoosingResume(_Resuming):
     """Nothing is compared: the audit ends it once it has loaded."""
 
 

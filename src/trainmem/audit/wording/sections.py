@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from trainmem.audit.outcome import Damage, Outcome, Trial
+from trainmem.audit.outcome import AuditData, Damage, TrialRow
 from trainmem.report.page import Section
 from trainmem.report.text import first_few
 
 
-def sections(audit: Outcome) -> list[Section]:
+def sections(audit: AuditData) -> list[Section]:
     import pandas as pd  # slow to import, and only a page needs it
 
     parts = []
@@ -32,7 +32,7 @@ def sections(audit: Outcome) -> list[Section]:
     if audit.trials:
         rows = [
             (first_few(trial["repaired"], 12), "agree" if trial["agrees"] else "differ")
-            for trial in [Trial(repaired=["nothing"], agrees=False), *audit.trials]
+            for trial in [TrialRow(repaired=["nothing"], agrees=False), *audit.trials]
         ]
         text = (
             "Each row is a fresh resume, with this state put back from the uninterrupted run. A "
@@ -44,7 +44,7 @@ def sections(audit: Outcome) -> list[Section]:
     return parts
 
 
-def _loss_figures(audit: Outcome) -> list[tuple[Any, str]]:
+def _loss_figures(audit: AuditData) -> list[tuple[Any, str]]:
     from matplotlib.ticker import MaxNLocator
 
     from trainmem.report.style import FAINT, panel
@@ -65,7 +65,7 @@ def _loss_figures(audit: Outcome) -> list[tuple[Any, str]]:
     return [(figure, "The loss on which the script calls backward, summed over each update.")]
 
 
-def _impact_figures(audit: Outcome) -> list[tuple[Any, str]]:
+def _impact_figures(audit: AuditData) -> list[tuple[Any, str]]:
     from trainmem.report.style import FAINT, panel
 
     priced = [(c, c.impact) for c in audit.culprits if c.impact and "excess" in c.impact]
