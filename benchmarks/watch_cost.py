@@ -1,101 +1,71 @@
-"""What `trainmem watch` adds to an update and to a save, as ratios within one run.
+"""What `trainmem watch` costs a whole job, workers included: watched over unwatched, in turns.
 
-Usage: [torchrun --nproc-per-node 2] benchmarks/watch_cost.py resnet18|distilgpt2|long [UPDATES]
-
-The watcher's own time is measured directly, since 2% is less than the drift between two runs.
+Usage: benchmarks/watch_cost.py [--pairs N] -- COMMAND, where {dir} stands for a new folder.
+`benchmarks/jobs` has two jobs to try. The clock runs from the second update to the job's exit.
 """
 
+import argparse
+import json
 import os
-import resource
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-import torch
-
-from trainmem.observe.tracking import thread
-from trainmem.watching.job import Watch
-
-name = sys.argv[1]
-updates = int(sys.argv[2]) if sys.argv[2:] else 100_000 if name == "long" else 12
-ranks = int(os.environ.get("WORLD_SIZE", 1))
-on_gpu = torch.cuda.is_available()
-device = (
-    torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if on_gpu else torch.device("cpu")
-)
-if name == "resnet18":
-    import torchvision
-
-    net, x = torchvision.models.resnet18(num_classes=10), torch.randn(32, 3, 32, 32)
-elif name == "distilgpt2":
-    import transformers
-
-    net = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
-    x = torch.randint(50_000, (2, 32))
-else:
-    net, x = torch.nn.Linear(4, 4), torch.randn(2, 4)
-model, x = net.to(device), x.to(device)
-if ranks > 1:
-    torch.distributed.init_process_group()
-    model = torch.nn.parallel.DistributedDataParallel(net)
-
-spent = 0.0
-enter, leave = thread._Unobserved.__enter__, thread._Unobserved.__exit__
+CLOCK = Path(__file__).parent / "jobs" / "clock"
 
 
-def timed_enter(self):
-    if on_gpu:
-        torch.cuda.synchronize()
-    self.began = time.perf_counter()
-    enter(self)
+def timed(command, *, watched):
+    """Wall seconds, CPU seconds, peak megabytes, and the watcher's share by its own clock."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        words = [word.replace("{dir}", str(folder / "out")) for word in command]
+        if watched:
+            words = [
+                sys.executable,
+                "-m",
+                "trainmem",
+                "watch",
+                "--record",
+                f"{name}/r",
+                "--",
+                *words,
+            ]
+        paths = os.pathsep.join(filter(None, [str(CLOCK), os.environ.get("PYTHONPATH")]))
+        settings = {"PYTHONPATH": paths, "CLOCK_FILE": f"{name}/clock", "WANDB_MODE": "disabled"}
+        with (folder / "log").open("w") as log:
+            job = subprocess.Popen(words, env=os.environ | settings, stdout=log, stderr=log)
+            _, status, usage = os.wait4(job.pid, 0)
+        ended = time.time()
+        output = (folder / "log").read_text()
+        if status or "Watching has stopped" in output:
+            sys.exit(output[-3000:])
+        began, cpu_before = json.loads((folder / "clock").read_text())
+        cost = json.loads((folder / "r" / "cost.json").read_text()) if watched else None
+    cpu = usage.ru_utime + usage.ru_stime - cpu_before
+    return ended - began, cpu, usage.ru_maxrss / 1024, cost
 
 
-def timed_leave(self, *error):
-    global spent
-    spent += 0 if self._before[1] else time.perf_counter() - self.began
-    return leave(self, *error)
+def summary(ratios):
+    return f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
 
 
-def timed(work):
-    """The seconds of the job's own work, and of the watcher's."""
-    before, began = spent, time.perf_counter()
-    work()
-    return time.perf_counter() - began - (spent - before), spent - before
-
-
-def update():
-    output = model(x)
-    getattr(output, "logits", output).square().mean().backward()
-    optimizer.step()
-    optimizer.zero_grad()
-
-
-def save():
-    torch.save([net.state_dict(), optimizer.state_dict()], folder / "last.pt")
-
-
-thread._Unobserved.__enter__, thread._Unobserved.__exit__ = timed_enter, timed_leave
-with tempfile.TemporaryDirectory() as scratch:
-    folder = Path(scratch)
-    Watch(folder / "record", strict=False).attach()
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
-    update()
-    if name == "long":
-        for done in range(1, updates + 1):
-            update()
-            if done in (updates // 10, updates):
-                print(
-                    f"{done:,} updates: {resource.getrusage(0).ru_maxrss / 1024:.1f} MB at the peak"
-                )
-        sys.exit()
-    own, ours = map(statistics.median, zip(*(timed(update) for _ in range(updates)), strict=True))
-    saves = [(*timed(save), timed(update)[1] - ours) for _ in range(3)]
-    saving, at_save, at_pass = map(statistics.median, zip(*saves, strict=True))
-if not int(os.environ.get("RANK", 0)):
-    print(
-        f"{name} on {ranks} rank(s), {device}: {ours * 1e3:.1f} ms, or {ours / own:.2%}, an update"
-    )
-    print(f"a save takes {saving:.2f} s; its fingerprint {at_save / saving:.2f} of that,", end=" ")
-    print(f"and the one at the next pass {at_pass / saving:.2f}")
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--pairs", type=int, default=5)
+parser.add_argument("command", nargs="+")
+args = parser.parse_args()
+plain, watched = [], []
+for pair in range(args.pairs):
+    for is_watched in (False, True) if pair % 2 else (True, False):
+        (watched if is_watched else plain).append(timed(args.command, watched=is_watched))
+pairs = list(zip(watched, plain, strict=True))
+cost = watched[-1][3]
+seconds = statistics.median(run[0] for run in plain)
+print(f"unwatched: {seconds:.1f} s for {cost['updates']:,} updates and {cost['saves']} saves")
+print("wall time:", summary([first[0] / second[0] for first, second in pairs]))
+print("CPU time: ", summary([first[1] / second[1] for first, second in pairs]))
+print(f"peak memory: {statistics.median(first[2] - second[2] for first, second in pairs):+.0f} MB")
+shares = [run[3]["seconds"] / run[3]["job_seconds"] for run in watched]
+print(f"by its own clock: {statistics.median(shares):.2%}")

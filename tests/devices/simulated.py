@@ -5,6 +5,7 @@ Importing this registers the device for the whole process, so only the `check_*.
 nothing about a real accelerator's speed or kernels.
 """
 
+import threading
 import weakref
 from types import SimpleNamespace
 
@@ -18,7 +19,10 @@ torch.autograd.set_multithreading_enabled(False)
 DEVICE = torch.device("sim:0")
 # `reads` counts the transfers that would make the CPU wait, and `allocated` the bytes ever taken.
 # `held` is the bytes in use now, and `peak` the most that were.
-status = SimpleNamespace(reads=0, allocated=0, held=0, peak=0, has_float64=True)
+# `readers` are the threads that made those transfers, and `bytes_read` is what they moved.
+status = SimpleNamespace(
+    reads=0, readers=set(), bytes_read=0, allocated=0, held=0, peak=0, has_float64=True
+)
 
 _aten = torch.ops.aten
 _CROSS_DEVICE = {_aten.copy_, _aten.index, _aten.index_put_, _aten._index_put_impl_}
@@ -61,7 +65,10 @@ class Simulated(torch.Tensor):
         leaves_device = torch.device(kwargs.get("device") or DEVICE).type == "cpu" or (
             family is _aten.copy_ and not isinstance(args[0], cls)
         )
-        status.reads += leaves_device or family in _BLOCKING
+        if leaves_device or family in _BLOCKING:
+            status.reads += 1
+            status.readers.add(threading.get_ident())
+            status.bytes_read += _on_host(given[-1]).nbytes
         result = op(*tree_map(_on_host, args), **tree_map(_on_host, kwargs))
         if leaves_device:
             return result
