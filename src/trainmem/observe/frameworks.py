@@ -1,5 +1,6 @@
 """All that the observer knows of particular libraries. This imports none of them."""
 
+import functools
 import re
 import sys
 from collections.abc import Iterable
@@ -20,6 +21,7 @@ def package(module: str) -> str:
     return module.partition(".")[0]
 
 
+@functools.cache
 def is_library(module: str) -> bool:
     """Is this never the user's own code, even while it runs the training loop?"""
     return package(module) in _LIBRARIES

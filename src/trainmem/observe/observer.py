@@ -25,7 +25,7 @@ from trainmem.observe.compat.compiling import UncompiledPatches
 from trainmem.observe.listener import Listener
 from trainmem.observe.patches import Patches
 from trainmem.observe.tracking import files
-from trainmem.observe.tracking.background import HAND_OFF, MODULE_STATE, OPTIMIZER_STATE
+from trainmem.observe.tracking.background import MODULE_STATE, OPTIMIZER_STATE
 from trainmem.observe.tracking.loads import LoadTracker
 from trainmem.observe.tracking.saves import SaveTracker
 from trainmem.observe.tracking.thread import TrainingThread
@@ -58,8 +58,7 @@ class Observer:
     """Use it in a `with` block, or call `attach` and `detach`. No hook draws a random number.
 
     Saves and loads are seen by their calls, and in `folder` also by their files. Without `passes`
-    no module's call is hooked, torch.compile can stay on, and an update is whole only at the next
-    backward pass.
+    no module's call is hooked, torch.compile can stay on, and the listener gets no update's record.
     """
 
     def __init__(
@@ -71,10 +70,9 @@ class Observer:
         self.patches = Patches() if passes else UncompiledPatches()
         self.thread = TrainingThread(self._on_error)
         self.updates = UpdateTracker(
-            self.thread, listener, self.report_checkpoints, describes_steps=passes
+            self.thread, listener, self.report_checkpoints, sees_forward_passes=passes
         )
-        self.saves = SaveTracker(self.thread, self.updates, listener)
-        self.saves.locating = folder is not None
+        self.saves = SaveTracker(self.thread, self.updates, listener, observes_files=bool(folder))
         self.loads = LoadTracker(self.thread, listener)
 
     def __enter__(self) -> "Observer":
@@ -132,7 +130,7 @@ class Observer:
         self.patches.before(torch.optim.Optimizer, "add_param_group", updates.on_param_group)
         self.patches.before(torch.cuda.CUDAGraph, "capture_begin", updates.graphs.begin)
         self.patches.around(torch.cuda.CUDAGraph, "replay", updates.replay)
-        after = self.patches.uncompiled(lambda optimizer, *_: updates.stepped(optimizer))
+        after = self.patches.uncompiled(updates.stepped)
         self.patches.add("after Optimizer.step", register_optimizer_step_post_hook(after).remove)
         before = self.patches.uncompiled(updates.before_step)
         self.patches.add("before Optimizer.step", register_optimizer_step_pre_hook(before).remove)
@@ -147,7 +145,7 @@ class Observer:
         self._tell(torch.optim.Optimizer, "state_dict", self.saves.on_call, OPTIMIZER_STATE)
         self._hook_module_state()
         for owner, name in _HAND_OFFS:
-            self._tell(owner, name, self.saves.on_call, HAND_OFF)
+            patches.around(owner, name, self.saves.handing_off)
 
         def hook_safetensors(library: Any) -> None:
             for name in ("save", "save_file"):

@@ -29,21 +29,18 @@ class Patches:
     def around(self, owner: Any, name: str, hook: Callable[..., Any]) -> None:
         """Call `hook(original, *args, **kwargs)` in place of this function."""
         original = getattr(owner, name)
-        active = True
-
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return hook(original, *args, **kwargs) if active else original(*args, **kwargs)
-
+        is_active = [True]  # emptied for those who have imported the wrapper, or wrapped it again
+        wrapper = functools.wraps(original)(self.wrapped(original, hook, is_active))
         if isinstance(owner, ModuleType):  # pickle looks a function up by these
             wrapper.__module__ = owner.__name__
             wrapper.__qualname__ = name
+        self.replace(owner, name, wrapper, then=is_active.clear)
 
-        def deactivate() -> None:
-            nonlocal active
-            active = False  # for those who have imported the wrapper, or wrapped it again
+    def wrapped(self, original: Any, hook: Callable[..., Any], is_active: list[bool]) -> Any:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return hook(original, *args, **kwargs) if is_active else original(*args, **kwargs)
 
-        self.replace(owner, name, wrapper, then=deactivate)
+        return wrapper
 
     def replace(
         self, owner: Any, name: str, value: Any, then: Callable[[], None] = lambda: None

@@ -116,7 +116,8 @@ class Watch(Listener):
 
     def before_backward(self, loss: Any) -> None:
         run = self._run
-        if run is None or self._pid != os.getpid():
+        # Once it has made an update, a process's forks are not watched.
+        if run is None or (not self._updates.count and self._pid != os.getpid()):
             run = self._begin()
         if self._updates.graphs.has_unseen_steps:
             raise _Unwatchable(_UNSEEN_GRAPH)
@@ -124,7 +125,9 @@ class Watch(Listener):
             if self._updates.passes >= _PASSES_WITHOUT_AN_OPTIMIZER:
                 self._say_no_optimizer()
             return
-        is_a_start = not self._updates.count or self._has_loaded_into_training()
+        is_a_start = not self._updates.count
+        if self._load.targets and not is_a_start:
+            is_a_start = self._has_loaded_into_training()
         if is_a_start or run.awaits_an_update:
             with as_sharded():
                 run.read_resting_state(is_a_start=is_a_start)
@@ -153,7 +156,7 @@ class Watch(Listener):
     def _has_loaded_into_training(self) -> bool:
         """And not into a model that is only evaluated."""
         targets = self._load.targets
-        return bool(targets) and any(
+        return any(
             id(optimizer) in targets or not targets.isdisjoint(map(id, held_parameters(optimizer)))
             for optimizer in self._updates.built
         )
@@ -162,7 +165,7 @@ class Watch(Listener):
         if not begins_update:
             return
         run = self._run
-        if run is None or self._pid != os.getpid():  # the step of a closure with no backward pass
+        if run is None:  # the step of a closure with no backward pass
             run = self._begin()
         if self._updates.count == 1:
             self._claim(run)

@@ -41,7 +41,7 @@ class Survey:
         self._names: dict[str, Names] = {}
         self._bound: set[tuple[str, str, int]] = set()  # the variables that searches have met
         self._suspended: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-        self._suspended_count = 0
+        self._suspended_count: int | None = None  # as the last search found them
         self._first: Fingerprint | None = None  # of this start's first update
         self._fresh: dict[str, str] = {}
         self._shapes: caches.Shapes = {}
@@ -49,7 +49,8 @@ class Survey:
     # Where the state is
 
     def search(self) -> Live:
-        scope = Scope(is_light=True)
+        are_alive = len(self._suspended) == self._suspended_count
+        scope = Scope(is_light=True, suspended=dict(self._suspended) if are_alive else None)
         layout = survey(scope)
         layout.entries = _worth_watching(layout)
         self._layout = layout
@@ -67,13 +68,12 @@ class Survey:
 
     def recall(self) -> Live:
         """The state at the places where the last search found it."""
-        are_alive = len(self._suspended) == self._suspended_count
-        suspended = dict(self._suspended) if are_alive else None
-        return Live(self._layout, Scope(is_light=True, suspended=suspended))
+        return Live(self._layout, Scope(is_light=True, suspended=dict(self._suspended)))
 
     def search_if_affordable(self) -> Live:
-        """A search is never left out where the script has plainly made something new."""
-        if not (self._budget.affords_a_search or self._has_new_objects()):
+        """It is never left out at a first save, or where the script has plainly made something."""
+        is_first = not self._budget.cost.searched_saves
+        if not (is_first or self._budget.affords_a_search or self._has_new_objects()):
             return self.recall()
         began = time.perf_counter()
         live = self.search()

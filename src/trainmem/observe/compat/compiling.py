@@ -5,27 +5,31 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from trainmem.observe.patches import Patches
 
-# The function through which compiled code is entered, in newer and older versions of torch.
-ENTRIES = ("compile_wrapper", "_fn")
-ENTRIES_FILE = "eval_frame.py"
+_eval_frame: Any = torch._C._dynamo.eval_frame  # type: ignore[attr-defined]
+# Not None while a compiled function runs. Where torch cannot tell, it is assumed to.
+_compilers_callback = getattr(_eval_frame, "get_eval_frame_callback", lambda: True)
 
 
 class UncompiledPatches(Patches):
     """Inside a compiled graph these hooks vanish. Nothing here imports the compiler."""
 
-    def around(self, owner: Any, name: str, hook: Callable[..., Any]) -> None:
+    def wrapped(self, original: Any, hook: Callable[..., Any], is_active: list[bool]) -> Any:
         outside = self.uncompiled(hook)
 
-        def choose(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling():
+        # One layer of calls, since a job goes through several of these at each update.
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or not is_active:
                 return original(*args, **kwargs)
+            if _compilers_callback() is None:
+                return hook(original, *args, **kwargs)
             return outside(original, *args, **kwargs)
 
-        super().around(owner, name, choose)
-        self.skip_frames(choose, getattr(owner, name))
+        self.skip_frames(wrapper)
+        return wrapper
 
     def skip_frames(self, *functions: Any) -> None:
         """Frames of their own are left alone. They can still be traced as a part of a caller."""
@@ -41,7 +45,9 @@ class UncompiledPatches(Patches):
         target = function
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            return target(*args, **kwargs)
+            if is_dynamo_compiling() or _compilers_callback() is not None:
+                return target(*args, **kwargs)
+            return function(*args, **kwargs)
 
         def disable(_: Any) -> None:
             nonlocal target

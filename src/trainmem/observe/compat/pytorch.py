@@ -41,7 +41,7 @@ def is_traced() -> bool:
 
 def is_building_a_graph() -> bool:
     """Then nothing trains, and whatever we computed would become a part of the graph."""
-    if _native._get_tracing_state() or torch.compiler.is_compiling():
+    if _native._is_tracing() or torch.compiler.is_compiling():
         return True
     if not _native._len_torch_dispatch_stack():
         return False

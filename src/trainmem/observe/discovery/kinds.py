@@ -52,14 +52,22 @@ def is_plain(value: Any, *, is_light: bool = False) -> bool:
     """Is this data alone, of a size worth comparing, in containers that another run can load?"""
     if type(value) in _SCALAR_TYPES:
         return True
-    answer = _is_plain_within(value, FEW_LEAVES if is_light else MOST_LEAVES)
+    answer = _is_plain_within(value, _few_leaves(value) if is_light else MOST_LEAVES)
     if answer is None and is_light:
         answer = _is_plain_within(thinned(value), MOST_LEAVES)
     return bool(answer)
 
 
 def has_few_leaves(value: Any) -> bool:
-    return _is_plain_within(value, FEW_LEAVES) is not None
+    return _is_plain_within(value, _few_leaves(value)) is not None
+
+
+def _few_leaves(value: Any) -> int:
+    """A long container of tensors may be an average. Any other is taken for rows of data."""
+    items = dict.values(value) if issubclass(type(value), dict) else value
+    is_container = issubclass(type(value), dict) or type(value) in _CONTAINERS
+    first = first_of(items, 1) if is_container else []
+    return FEW_LEAVES if first and issubclass(type(first[0]), Tensor) else 2 * MOST_ENTRIES
 
 
 def _is_plain_within(value: Any, most_leaves: int) -> bool | None:

@@ -35,6 +35,9 @@ class SaveCalls:
     def _here(self) -> SavePoint:
         return SavePoint(self._updates.count, self._updates.passes)
 
+    def was_asked_in(self, update: int) -> bool:
+        return self._asked is not None and self._asked.update == update
+
     def on_module_state(self) -> None:
         self._asked = self._here
 

@@ -4,7 +4,12 @@ from pathlib import Path
 
 from trainmem.observe.listener import Listener
 from trainmem.observe.places import Save, SavePoint
-from trainmem.observe.tracking.background import MODULE_STATE, OPTIMIZER_STATE, BackgroundSaves
+from trainmem.observe.tracking.background import (
+    HAND_OFF,
+    MODULE_STATE,
+    OPTIMIZER_STATE,
+    BackgroundSaves,
+)
 from trainmem.observe.tracking.save_block import SaveBlock
 from trainmem.observe.tracking.save_calls import SaveCalls
 from trainmem.observe.tracking.thread import TrainingThread
@@ -13,13 +18,21 @@ from trainmem.state.checkpoints.formats import is_checkpoint
 
 
 class SaveTracker:
-    def __init__(self, thread: TrainingThread, updates: UpdateTracker, listener: Listener) -> None:
+    def __init__(
+        self,
+        thread: TrainingThread,
+        updates: UpdateTracker,
+        listener: Listener,
+        *,
+        observes_files: bool,
+    ) -> None:
         self._thread = thread
         self._updates = updates
         self._listener = listener
         self.calls = SaveCalls(thread, updates, listener)
         self.background = BackgroundSaves()
-        self.locating = True  # whether to find the lines that save, which takes time
+        self.observes_files = observes_files
+        self.locating = observes_files  # whether to find the lines that save, which takes time
         self._forget()
 
     def _forget(self) -> None:
@@ -46,6 +59,12 @@ class SaveTracker:
         elif self._thread.in_this_process:
             self.background.paths.add(path)
         self._listener.on_write(path)
+
+    def handing_off(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A loader hands work to its workers at every update, so most calls are passed over."""
+        if self.observes_files or self.calls.was_asked_in(self._updates.count):
+            self.on_call(HAND_OFF)
+        return original(*args, **kwargs)
 
     def on_call(self, call: str) -> None:
         thread = self._thread

@@ -27,9 +27,9 @@ class UpdateTracker:
         listener: Listener,
         going_on: Callable[[], None],
         *,
-        describes_steps: bool,
+        sees_forward_passes: bool,
     ) -> None:
-        self._describes_steps = describes_steps
+        self._sees_forward_passes = sees_forward_passes
         self._thread = thread
         self._listener = listener
         self._going_on = going_on
@@ -135,7 +135,9 @@ class UpdateTracker:
 
     def _before_backward(self, loss: Any) -> None:
         self.close()
-        if not self.sites and (self.count or not self.record.passes):
+        if not self._sees_forward_passes:
+            self.passes += 1
+        elif not self.sites and (self.count or not self.record.passes):
             self._on_training_pass(None, ())  # a script that calls no module
         self._start()
         self._listener.before_backward(loss)
@@ -183,15 +185,16 @@ class UpdateTracker:
     def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         """With `torch.func`, or gradients set by hand, the step is the only sign of training."""
         record = self.record
-        has_closure = kwargs.get("closure") or args[1:]
-        if self.sites or record.passes or record.losses or has_closure or pytorch.is_capturing():
+        if record.losses or self.sites or record.passes:
+            return
+        if kwargs.get("closure") or args[1:] or pytorch.is_capturing():
             return
         if self._is_training() and self._thread.is_current() and not self._thread.nesting.inside:
             with self._thread.unobserved():
                 if not only_creates_slots(optimizer):
                     self._before_backward(None)
 
-    def stepped(self, optimizer: Any) -> None:
+    def stepped(self, optimizer: Any, *_: Any) -> None:
         if not self._is_training():
             return
         with self._thread.unobserved():
@@ -233,7 +236,7 @@ class UpdateTracker:
         self._stepped |= first
         self._listener.on_step(optimizer, begins_update)
         self.record.optimizers.append(optimizer)
-        if self._describes_steps:
+        if self._sees_forward_passes:
             self.record.describe_step(optimizer)
         if self.keeps_rows:
             self.record.rates += [float(group.get("lr") or 0) for group in optimizer.param_groups]
@@ -249,6 +252,9 @@ class UpdateTracker:
         """End the record. Not at the step itself: wrappers and averages do their part after it."""
         record = self.record
         if not record.optimizers:
+            return
+        if not self._sees_forward_passes:
+            self.record = UpdateRecord()
             return
         self.record = record.following()
         for begun in record.passes if self.learns_sites else ():
