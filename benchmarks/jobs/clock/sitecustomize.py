@@ -1,4 +1,4 @@
-"""Notes the clocks at a job's second update, where its start-up is over, and then leaves it alone."""
+"""Notes the clocks at a job's second update, where its start-up is over."""
 
 import json
 import os

@@ -1,6 +1,7 @@
 """The one tracker of saves. It hears of calls, and of the files in an observed folder."""
 
 from pathlib import Path
+from typing import Any
 
 from trainmem.observe.listener import Listener
 from trainmem.observe.places import Save, SavePoint
