@@ -225,6 +225,11 @@ def test_an_audit_leaves_bystanders_unchanged_and_nothing_of_its_repaired_runs(h
             "pyarrow.parquet.write_table(pyarrow.table({'x': [1]}), file)\n"
             "assert len(pyarrow.parquet.read_table(file)) == 1",
         ),
+        (
+            "pandas",
+            "pandas.DataFrame({'x': [1]}).to_parquet(file); pandas.read_parquet(file)\n"
+            "pandas.DataFrame({'x': [1]}).to_feather(file); pandas.read_feather(file)",
+        ),
         ("tokenizers", "tokenizers.Tokenizer(tokenizers.models.BPE()).save(file)"),
         ("h5py", "h5py.File(file, 'w')['x'] = [1]; assert h5py.File(file)['x'][0] == 1"),
         ("cv2", "import numpy; assert cv2.imwrite(file, numpy.zeros((2, 2), 'uint8'))"),

@@ -85,7 +85,7 @@ def _like(name: Any, path: Path) -> str | bytes:
     return os.fsencode(path) if isinstance(name, bytes) else str(path)
 
 
-def _flags(mode: str) -> int:
+def flags_of(mode: str) -> int:
     flags = os.O_RDWR if "+" in mode else os.O_RDONLY
     for letter in mode:
         flags |= _FLAGS_OF_MODE.get(letter, 0)
@@ -102,7 +102,7 @@ class _FileCalls:
 
     def open(self, original: Function, file: Any, mode: str = "r", *rest: Any, **named: Any) -> Any:
         with lifted():
-            file = self._paths.to_open(file, _flags(mode))
+            file = self._paths.to_open(file, flags_of(mode))
         return original(file, mode, *rest, **named)  # not lifted, since it may call an `opener`
 
     def os_open(self, original: Function, path: Any, flags: int, *rest: Any, **named: Any) -> Any:

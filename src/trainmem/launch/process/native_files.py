@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from trainmem.launch.process.diversion import Paths, applies, replace_everywhere
+from trainmem.launch.process.diversion import Paths, applies, flags_of, replace_everywhere
 from trainmem.launch.process.guard import Guard
 from trainmem.launch.process.overlay import lifted
 from trainmem.observe.patches import Patches
@@ -20,6 +20,7 @@ def install(guard: Guard, patches: Patches) -> None:
     patches.after_import("tokenizers", libraries.hook_tokenizers)
     patches.after_import("h5py", libraries.hook_h5py)
     patches.after_import("sqlite3", libraries.hook_sqlite)
+    patches.after_import("pyarrow", libraries.hook_arrow)
     patches.after_import("pyarrow.parquet", libraries.hook_parquet)
     patches.after_import("cv2", libraries.hook_opencv)
 
@@ -53,6 +54,18 @@ class _Libraries:
 
     def hook_tokenizers(self, library: Any) -> None:
         self._divert(library.Tokenizer, "save", 1, "path", self._paths.to_replace)
+
+    def hook_arrow(self, library: Any) -> None:
+        """pandas writes through `OSFile`, a native class that cannot be patched."""
+
+        def new(kind: Any, path: Any, mode: str = "r", *rest: Any, **named: Any) -> Any:
+            if applies(self._guard):
+                with lifted():
+                    path = self._paths.to_open(path, flags_of(mode))
+            return original.__new__(kind, path, mode, *rest, **named)
+
+        original = library.OSFile
+        self._patches.replace(library, "OSFile", type("OSFile", (original,), {"__new__": new}))
 
     def hook_parquet(self, library: Any) -> None:
         self._divert(library.ParquetWriter, "__init__", 1, "where", self._local(os.O_TRUNC))
