@@ -6,6 +6,7 @@ from torch import nn
 from watching.jobs import apart, watched
 
 from trainmem.records.log import read_record
+from trainmem.state.checksums import tensor_checksums
 from trainmem.watching.life import Life
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -99,3 +100,12 @@ def test_the_generator_of_a_gpu_is_judged(tmp_path, until):
     right, faulty = Life(tmp_path / "record").to_dict()["resumes"]
     assert right["restored"] == "yes", right
     assert [loss["carrier"] for loss in faulty["lost"]] == ["rng"], faulty
+
+
+def test_checksums_on_a_gpu_are_those_of_the_cpu():
+    large = torch.randn(300, 101)
+    tensors = [large, large.T, large[1:], large[2:].half(), large[0, 0], large[:0], large[0] > 0]
+    tensors += [large.long()[:, :50], large.to_sparse(), large[:3, :1].bfloat16(), large[:2, 5][:1]]
+    moved = large.cuda()
+    on_gpu = [moved, moved.T, moved[1:], moved.half()[2:], *(t.cuda() for t in tensors[4:])]
+    assert tensor_checksums(on_gpu) == tensor_checksums(tensors)

@@ -18,6 +18,7 @@ from trainmem.state.carriers import ORDER, TABLE, WIRING, Key
 from trainmem.state.checksums import checksums, combined
 from trainmem.state.fingerprint import ABSENT, Entry, Fingerprint, Role, Spread
 from trainmem.state.inventory import is_data_source
+from trainmem.state.ranks import has_group
 from trainmem.state.sharded import distributes, has_sharded_weights
 from trainmem.state.values import SEQUENCES
 
@@ -140,7 +141,7 @@ class _Kinds:
         return holders(self._averages) - holders(self._optimizers) if self._averages else set()
 
     def spread(self, key: Key) -> Spread:
-        if key.carrier in self._sharded:
+        if TABLE[key.carrier].rests and key.carrier in self._sharded:
             return "shard"
         if key.carrier == "buffers" and key.owner in self._broadcasting:
             return "replicated"
@@ -149,6 +150,8 @@ class _Kinds:
     @cached_property
     def _sharded(self) -> tuple[str, ...]:
         """The carriers of which this rank has only a share."""
+        if not has_group():
+            return ()
         optimizers = self._optimizers.values()
         modules = self._live.of_kind("module").values()
         partitions = any(frameworks.partitions_state(type(o).__module__) for o in optimizers)
@@ -161,6 +164,8 @@ class _Kinds:
     @cached_property
     def _broadcasting(self) -> set[str]:
         """DDP gives every rank the first one's buffers, before it reads them."""
+        if not has_group():
+            return set()
         ddp = nn.parallel.DistributedDataParallel
         return {
             owner

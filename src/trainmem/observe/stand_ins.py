@@ -18,13 +18,18 @@ def stand_ins(live: Live, values: Mapping[Key, Any]) -> list[Any]:
     """A save may hold an adapter alone, so what training does not step is only sampled."""
     trained = _trained(live) if any(key.carrier == "weights" for key in values) else set()
     modules = live.of_kind("module").items()
-    unsaved = {(owner, name) for owner, module in modules for name, _ in unsaved_buffers(module)}
+    unsaved = set()
+    if any(key.carrier == "buffers" for key in values):
+        unsaved = {
+            (owner, name) for owner, module in modules for name, _ in unsaved_buffers(module)
+        }
+    places = _places_by_module(live) if any(key.slot == "params" for key in values) else []
     result = []
     for key, value in values.items():
         is_frozen = key.carrier == "weights" and key.path not in trained
         is_unsaved = key.carrier == "buffers" and (key.owner, key.name) in unsaved
         if key.carrier == WIRING:
-            result.append(_without_names(live, key, value))
+            result.append(_without_names(live, places, key, value))
         elif is_frozen or is_unsaved or key.carrier == "average":
             result.append(map_leaves(thinned, value))
         else:
@@ -45,17 +50,21 @@ def _trained(live: Live) -> set[str]:
     }
 
 
-def _without_names(live: Live, key: Key, value: Any) -> Any:
+def _places_by_module(live: Live) -> list[dict[int, int]]:
+    """For each module, the place of each of its parameters."""
+    return [
+        {id(weight): place for place, weight in enumerate(parameters_of(module).values())}
+        for module in live.of_kind("module").values()
+    ]
+
+
+def _without_names(live: Live, places_by_module: list[dict[int, int]], key: Key, value: Any) -> Any:
     """A resume may reach the same model by another variable, or through another wrapper."""
     if key.slot == "requires_grad":
         return value
     if key.slot != "params":
         return bool(value)
     held = [live.parameters.get(name) for name in value]  # None if no module has it
-    places_by_module = [
-        {id(weight): place for place, weight in enumerate(parameters_of(module).values())}
-        for module in live.of_kind("module").values()
-    ]
 
     def steps_back(earlier: Any, later: Any) -> bool:
         return any(

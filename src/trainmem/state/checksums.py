@@ -9,16 +9,18 @@ import ctypes
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
 from enum import Enum
 from functools import lru_cache
+from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors
 
 from trainmem.state.divergence import combined
 from trainmem.state.values import (
@@ -40,6 +42,7 @@ _COLUMNS = 1021
 _FOLD_FROM = 32 * 1024  # bytes
 _SPARSE_CHUNK = 2**17  # bytes of a sparse tensor that are folded at once
 _IN_NUMPY = frozenset({torch.float32, torch.float64, torch.int64, torch.uint8})
+_USUAL = _IN_NUMPY | {torch.float16, torch.bfloat16, torch.int32}
 _WITH_OWN_MEMORY = (Tensor, torch.nn.Parameter)
 _OF_NONE = fingerprint(None)
 _TWO_PARTS = re.compile(r"[0-9a-f]{16}\+[0-9a-f]{16}")
@@ -73,21 +76,50 @@ def _read_directly(tensor: Tensor) -> bytes:
 def tensor_checksums(tensors: Sequence[Tensor]) -> list[int]:
     """`tensor_checksum` of each, with one blocking read for each accelerator."""
     found = []
-    waiting: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
-    for index, tensor in enumerate(map(local, tensors)):
-        if tensor.is_cpu or not has_data(tensor):
-            found.append(tensor_checksum(tensor))
-            continue
-        found.append(_start(tensor.dtype, tensor.shape))
-        pieces = [piece.view(torch.uint8) for piece in _folded(tensor)]
-        # Joined at once, since the last piece may be a view that keeps a large copy alive.
-        waiting[tensor.device][index] = torch.cat(pieces) if pieces[1:] else pieces[0]
-    for held in waiting.values():
-        data, at = torch.cat(list(held.values())).cpu().numpy().data, 0
-        for index, piece in held.items():
-            found[index] = zlib.crc32(data[at : at + len(piece)], found[index])
-            at += len(piece)
+    waiting: dict[torch.device, list[tuple[int, Tensor]]] = defaultdict(list)
+    with torch.no_grad():
+        for index, tensor in enumerate(map(local, tensors)):
+            if tensor.is_cpu or not has_data(tensor):
+                found.append(tensor_checksum(tensor))
+                continue
+            found.append(_start(tensor.dtype, tensor.shape))
+            waiting[tensor.device] += [(index, piece) for piece in _pieces(tensor)]
+        for pieces in waiting.values():
+            for index, content in _contents(pieces):
+                found[index] = zlib.crc32(content, found[index])
     return found
+
+
+def _pieces(tensor: Tensor) -> list[Tensor]:
+    """The bytes of `_folded`, in any dtype and shape. Each call costs time on an accelerator."""
+    is_plain = type(tensor) in _WITH_OWN_MEMORY and tensor.layout is torch.strided
+    if not (is_plain and tensor.dtype in _USUAL and tensor.is_contiguous()):
+        # Copies, since the last piece may be a view that keeps a large copy alive.
+        return [piece.clone() for piece in _folded(tensor)]
+    size, width = tensor.nbytes, tensor.element_size()
+    if size < _FOLD_FROM:
+        return [tensor]
+    start = int(tensor.storage_offset())
+    if start * width % 8:
+        return [piece.clone() for piece in _folded(tensor)]
+    rows = size // (8 * _COLUMNS)
+    row = 8 * _COLUMNS // width  # elements
+    columns = tensor.as_strided((rows, row), (row, 1)).view(torch.int64).sum(0)
+    return [columns, tensor.as_strided((size // width - rows * row,), (1,), start + rows * row)]
+
+
+def _contents(pieces: list[tuple[int, Tensor]]) -> Iterator[tuple[int, memoryview]]:
+    """The bytes of each piece, in their order. They are all on one device, and are read at once."""
+    by_dtype: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+    for _, piece in pieces:
+        by_dtype[piece.dtype].append(piece)
+    joined = [_flatten_dense_tensors(alike).view(torch.uint8) for alike in by_dtype.values()]
+    data = torch.cat(joined).cpu().numpy().data
+    places = dict(zip(by_dtype, accumulate(map(len, joined), initial=0), strict=False))
+    for index, piece in pieces:
+        start = places[piece.dtype]
+        places[piece.dtype] += piece.nbytes
+        yield index, data[start : places[piece.dtype]]
 
 
 def _folded(tensor: Tensor) -> tuple[Tensor, ...]:

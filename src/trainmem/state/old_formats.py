@@ -142,7 +142,7 @@ def moment_of_format_1(view: Entry) -> Entry:
             for name, checksum in part["sums"].items()
         ]
         moment["entries"].append((carrier, owner, role, spread, values))
-        moment["names"][owner] = (part["type_name"], part["labels"])
+        moment["names"][owner] = (part["type_name"], part["labels"], not is_variable)
         if part["fresh"]:
             moment["fresh"][owner] = part["fresh"]
         if carrier == "weights" and part["unsettled"]:

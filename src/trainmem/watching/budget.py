@@ -6,6 +6,8 @@ from dataclasses import dataclass
 # Shares of the job's time. With the hooks and the fingerprints they come to about 1%.
 _SAMPLING_SHARE = 0.002
 _SEARCHING_SHARE = 0.002
+_WHOLE_SHARE = 0.02  # beyond this, a save gets one fingerprint and not two
+_FREE_SECONDS = 5  # so that a short trial run is checked in full
 _FREE_SEARCHING = 0.03  # seconds
 FIRST_UPDATES = 16  # of each start, which are all sampled
 _LONGEST_STRIDE = 1024
@@ -20,6 +22,7 @@ class Cost:
     updates: int = 0
     sampled_updates: int = 0
     saves: int = 0
+    unfollowed_saves: int = 0  # whose next update has no fingerprint
     searched_saves: int = 0  # at the others, state was looked for only where it had been before
 
     def __add__(self, other: "Cost") -> "Cost":
@@ -57,11 +60,14 @@ class Budget:
                 break
             self._stride *= 2
 
+    def affords_a_second_fingerprint(self, seconds_so_far: float) -> bool:
+        return seconds_so_far <= _FREE_SECONDS + _WHOLE_SHARE * self.job_seconds
+
     @property
     def affords_a_search(self) -> bool:
         allowed = _FREE_SEARCHING + _SEARCHING_SHARE * self.job_seconds
         return self._searching_seconds + self._last_search_seconds <= allowed
 
-    def searched(self, seconds: float) -> None:
-        self._searching_seconds += seconds
+    def searched(self, seconds: float, *, is_start_up: bool) -> None:
+        self._searching_seconds += 0 if is_start_up else seconds
         self._last_search_seconds = seconds

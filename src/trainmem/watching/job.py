@@ -1,8 +1,11 @@
 """Watch one process of a job: the observer's listener. It joins no collective."""
 
 import atexit
+import gc
 import multiprocessing.util
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -129,7 +132,7 @@ class Watch(Listener):
         if self._load.targets and not is_a_start:
             is_a_start = self._has_loaded_into_training()
         if is_a_start or run.awaits_an_update:
-            with as_sharded():
+            with _reading():
                 run.read_resting_state(is_a_start=is_a_start)
             if is_a_start and self._updates.passes <= _MOST_WARM_UP_PASSES:
                 run.see_pass(loss)
@@ -174,7 +177,7 @@ class Watch(Listener):
         self._loaders.on_update()
         if run.has_read_resting_state or self._updates.count == 1:
             batch = self._batches.take(self._loaders.take_batch())
-            with as_sharded():
+            with _reading():
                 run.finish_awaited_update(optimizer, self._load, self._loaders, batch)
         else:
             run.add_row(optimizer)
@@ -185,13 +188,26 @@ class Watch(Listener):
 
     def before_save(self, point: SavePoint, is_whole: bool) -> None:
         if self._run:
-            with as_sharded():
+            with _reading():
                 self._run.before_save(point, is_whole, self._loaders.place())
             self._loaders.keeps_batch = True
 
     def after_save(self, point: SavePoint, destination: Any) -> None:
         if self._run:
             self._run.after_save(point, _file_name(destination))
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    """Our many short-lived objects would set off the collector, and so the user's finalizers."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with as_sharded():
+            yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 class _Unwatchable(Exception):

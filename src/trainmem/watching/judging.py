@@ -15,7 +15,7 @@ from trainmem.watching.moments import FROM_THE_LOADER, Moment
 from trainmem.watching.overlap import Agreement
 
 Place = tuple[str, str]  # a carrier and a path
-KILLED = "since the job ended before it trained on from that save"
+KILLED = "since the record has no fingerprint of the update after that save"
 _LOADER = "the DataLoader's place in its epoch"
 _FIRST_BATCH = ("data", "the first batch")
 _NOT_TORCHS = ("random", "numpy.random")  # no DataLoader draws from these by itself

@@ -132,6 +132,11 @@ class Life(BaseResult):
                 f"At {cost.saves - cost.searched_saves:,} of {cost.saves:,} saves it read the "
                 "state where it had found it before, and did not search for more."
             )
+        if cost.unfollowed_saves:
+            left_out.append(
+                f"After {counted(cost.unfollowed_saves, 'save')} it took no fingerprint of the "
+                "next update, so a resume from one of those is less often certain."
+            )
         return Finding("What has watching cost?", answer, " ".join(left_out))
 
     def _overall(self) -> Finding:

@@ -1,7 +1,7 @@
 """Which save has a resume loaded, and which of its objects is which? This imports no torch."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 from trainmem.state.carriers import TABLE, WIRING, Key
@@ -67,7 +67,7 @@ def renamed(saved: Moment, now: Moment) -> Moment:
 
     A resume may go through other functions, or wrap its model otherwise.
     """
-    owners = {owner: _counterpart(owner, saved.names, now.names) for owner in saved.names}
+    owners = _counterparts(saved.names, now.names)
     groups: dict[tuple[str, str], list[Key]] = defaultdict(list)
     for key in saved.entries:
         groups[_group(key)].append(key)
@@ -94,24 +94,37 @@ def _group(key: Key) -> tuple[str, str]:
     return ("variable" if is_variable else key.carrier), key.owner
 
 
-def _counterpart(owner: str, saved: Mapping[str, Names], now: Mapping[str, Names]) -> str:
-    if owner in now:
-        return owner
-    type_name, labels = saved[owner]
-    free = {path: names for path, names in now.items() if path not in saved}
-    for path, names in free.items():
-        if not set(names.labels).isdisjoint(labels):
-            return path
-    # The only object of a type is the same thing. That does not hold for a mere value.
-    alike = [path for path, names in free.items() if names.type_name == type_name]
-    alike_before = [
-        p for p, names in saved.items() if names.type_name == type_name and p not in now
-    ]
-    is_object = type_name[:1].isupper() and type_name not in _VALUES
-    return alike[0] if is_object and len(alike) == len(alike_before) == 1 else owner
+def _counterparts(saved: Mapping[str, Names], now: Mapping[str, Names]) -> dict[str, str]:
+    """The resume's path of each saved object. One that it lacks gets a path that none has."""
+    pairs: dict[str, str] = {}
+    free = dict(now)
 
+    def pair_by(fits: Callable[[str, str], bool]) -> None:
+        for owner in [owner for owner in saved if owner not in pairs]:
+            candidates = (owner,) if fits is has_the_path else list(free)
+            path = next((path for path in candidates if path in free and fits(owner, path)), None)
+            if path is not None:
+                pairs[owner] = path
+                del free[path]
 
-_VALUES = ("Tensor", "Parameter", "NoneType", "OrderedDict", "Counter", "PosixPath", "Generator")
+    def has_the_path(owner: str, path: str) -> bool:
+        """A loop's variable may be left on another object, which then goes by that name."""
+        types = (saved[owner].type_name, now[path].type_name)
+        return types[0] == types[1] or not (saved[owner].is_object or now[path].is_object)
+
+    def shares_a_label(owner: str, path: str) -> bool:
+        is_same_kind = saved[owner].is_object == now[path].is_object
+        return is_same_kind and not set(saved[owner].labels).isdisjoint(now[path].labels)
+
+    def is_the_only_one(owner: str, path: str) -> bool:
+        kind = saved[owner].type_name
+        before = [other for other in saved if other not in pairs and saved[other].type_name == kind]
+        alike = [other for other, names in free.items() if names.type_name == kind]
+        return saved[owner].is_object and before == [owner] and alike == [path]
+
+    for fits in (has_the_path, shares_a_label, is_the_only_one):
+        pair_by(fits)
+    return {owner: pairs.get(owner, f"{owner}'" if owner in now else owner) for owner in saved}
 
 
 def _paired(

@@ -13,7 +13,7 @@ from trainmem.observe.observer import Observer
 from trainmem.observe.places import SavePoint
 from trainmem.records.rows import Row, RowWriter, read_rows
 from trainmem.records.settings import settings_of
-from trainmem.report.text import first_few
+from trainmem.report.text import counted, first_few
 from trainmem.state.fingerprint import Fingerprint
 from trainmem.state.inventory import Inventory
 from trainmem.state.modules import parameters_of
@@ -36,6 +36,7 @@ from trainmem.watching.telling import Teller, say
 
 _MOST_ROW_BYTES = 2**25  # on the first rank, whose losses the report shows
 _MOST_ROW_BYTES_ELSEWHERE = 2**22
+_MOST_NAMED = 5  # objects, in the first line
 _PATIENCE = 5  # seconds for the disk or the device
 _LONGEST_WITHOUT_A_SAVE = 3600  # seconds
 _NO_SAVE = (
@@ -68,7 +69,9 @@ class Run:
         self._sampler = Sampler()
         self._rows = Rows(self._sampler, self._disk, self._on_row, self._writer.write)
         self._survey = Survey(self._sampler, generators, self._budget)
-        self._saves = Saves(self._store, ranks, self._disk, self._survey, self._updates)
+        self._saves = Saves(
+            self._store, ranks, self._disk, self._survey, self._updates, self._budget
+        )
         self._teller = Teller(self._store, ranks, self._disk, strict=strict)
         self._start = 0
         self._first_start = 0  # of this process
@@ -116,7 +119,7 @@ class Run:
         if not is_a_start:
             self._resting = self._saves.resting_state()
             return
-        live = self._survey.search()
+        live = self._survey.search(is_a_start=True)
         self._resting = self._survey.entries(live, RESTING)
         self._settings = _settings(live)
         # Before the gradients' all-reduce, so that the other ranks find it at their first step.
@@ -308,8 +311,10 @@ class Run:
         self._rows.flush(_PATIENCE)
         self._teller.before_save()
         self._resting = None
-        self._budget.cost.saves += 1
         self._saves.keep(point, self._step_offset + point.update, is_whole, loader)
+        if self._saves.awaited and not self._budget.affords_a_second_fingerprint(self._seconds):
+            self._budget.cost.unfollowed_saves += 1
+            self._saves.awaited = None
         self._keep_cost()
         self._disk.wait(_PATIENCE)
         self._check_the_disk()
@@ -319,9 +324,15 @@ class Run:
         if self._thread.is_current():  # the job may be killed at once
             self._disk.wait(_PATIENCE)
 
+    @property
+    def _seconds(self) -> float:
+        """That watching has taken since the first update."""
+        return self._thread.seconds_so_far() - self._seconds_at_start + self._disk.seconds
+
     def _keep_cost(self) -> None:
-        seconds = self._thread.seconds_so_far() - self._seconds_at_start + self._disk.seconds
-        cost = replace(self._budget.cost, seconds=seconds, job_seconds=self._budget.job_seconds)
+        cost = replace(
+            self._budget.cost, seconds=self._seconds, job_seconds=self._budget.job_seconds
+        )
         self._disk.submit(self._store.keep_cost, self._earlier_cost + cost)
 
     def _say_no_save(self) -> None:
@@ -346,10 +357,11 @@ class Run:
 
 
 def _described(live: Live) -> str:
-    kinds = ("module", "optimizer", "scheduler", "scaler")
-    paths = [entry.path for entry in live.layout.entries if entry.kind in kinds]
-    others = f"{len(live.layout.entries) - len(paths)} other values"
-    return f"{first_few(paths, 4)} and {others}" if paths else f"no model, but {others}"
+    modules = live.of_kind("module").items()
+    paths = [path for path, module in modules if parameters_of(module)]
+    paths += [*live.of_kind("optimizer"), *live.of_kind("scheduler")]
+    others = len(live.layout.entries) - len(paths[:_MOST_NAMED])
+    return f"{', '.join(paths[:_MOST_NAMED]) or 'no model'} and {counted(others, 'other value')}"
 
 
 def _settings(live: Live) -> dict[str, Any]:

@@ -6,9 +6,10 @@ from typing import Any
 
 from trainmem.observe.places import SavePoint
 from trainmem.observe.tracking.updates import UpdateTracker
-from trainmem.records.samples import slots_sample
+from trainmem.records.samples import slots_sample, weights_sample
 from trainmem.state.checksums import checksum
 from trainmem.state.fingerprint import Fingerprint
+from trainmem.watching.budget import Budget
 from trainmem.watching.disk import Disk
 from trainmem.watching.moments import LoaderPlace, Moment, weights_checksum
 from trainmem.watching.store import RankStore, Saved, SaveId
@@ -20,13 +21,20 @@ _MOST_UNDER_WAY = 8  # saves that other threads may still be writing
 
 class Saves:
     def __init__(
-        self, store: RankStore, ranks: int, disk: Disk, survey: Survey, updates: UpdateTracker
+        self,
+        store: RankStore,
+        ranks: int,
+        disk: Disk,
+        survey: Survey,
+        updates: UpdateTracker,
+        budget: Budget,
     ) -> None:
         self._store = store
         self._ranks = ranks
         self._disk = disk
         self._survey = survey
         self._updates = updates
+        self._budget = budget
         self._start = 0
         self._training = ""
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -35,6 +43,7 @@ class Saves:
         self.awaited: SaveId | None = None  # the save whose next update is still to come
         self._slots: Fingerprint = {}  # the optimizers' state at that save
         self._slots_sample = ""
+        self._weights_sample = ""
         self._has_gradients = False
 
     def begin(self, start: int, training: str | None) -> None:
@@ -48,6 +57,13 @@ class Saves:
 
     def keep(self, point: SavePoint, step: int, is_whole: bool, loader: LoaderPlace | None) -> None:
         optimizers = self._updates.optimizers
+        weights_now = checksum(weights_sample(optimizers))
+        if point in self._recent and weights_now == self._weights_sample:
+            self._recent[point].is_whole = is_whole  # the same save goes on with the optimizer
+            self._disk.submit(self._store.note, replace(self._recent[point]))
+            return
+        self._weights_sample = weights_now
+        self._budget.cost.saves += point not in self._recent
         if self._has_saved and not any(map(self.was_saved, optimizers)):
             self._training = f"{self._start}-{step}"  # the next one of a sweep
         self._has_saved = True

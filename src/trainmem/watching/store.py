@@ -22,7 +22,7 @@ from trainmem.records import log
 from trainmem.state.decision import Restored
 from trainmem.state.old_formats import moment_of_format_1, verdicts_of_format_1
 from trainmem.watching.budget import Cost
-from trainmem.watching.moments import Moment, Names
+from trainmem.watching.moments import Moment
 
 FORMAT = 2
 SAVES, VERDICTS, COST = "saves.jsonl", "verdicts.jsonl", "cost.json"
@@ -192,8 +192,8 @@ def _respelled(moment: Moment) -> Moment:
         entries[key] = entry._replace(key=key)
     moment.entries = entries
     moment.names = {
-        respelled(owner): Names(type_name, list(map(respelled, labels)))
-        for owner, (type_name, labels) in moment.names.items()
+        respelled(owner): names._replace(labels=list(map(respelled, names.labels)))
+        for owner, names in moment.names.items()
     }
     moment.fresh = {respelled(path): checksum for path, checksum in moment.fresh.items()}
     return moment

@@ -8,12 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from trainmem.observe.discovery import caches
-from trainmem.observe.discovery.access_paths import Scope, label, variables
+from trainmem.observe.discovery.access_paths import MISSING, Scope, label, variables
+from trainmem.observe.discovery.idle_globals import IdleGlobals
 from trainmem.observe.discovery.layout import Layout, survey
 from trainmem.observe.discovery.live import Live
 from trainmem.observe.fingerprint import take
 from trainmem.state.carriers import ORDER, TABLE
-from trainmem.state.fingerprint import Fingerprint
+from trainmem.state.fingerprint import Entry, Fingerprint
 from trainmem.state.optimizers import with_modes
 from trainmem.state.ranks import rank_and_count
 from trainmem.watching.budget import Budget
@@ -26,8 +27,9 @@ from trainmem.watching.rows import Sampler
 # that only warms the model up moves none of the first, and does not count for the second.
 RESTING = tuple(carrier for carrier in ORDER if TABLE[carrier].rests)
 MOVING = tuple(carrier for carrier in ORDER if not TABLE[carrier].rests)
+_SCALARS = (bool, int, float, str, type(None))
 _MOST_LABELS = 8
-_MOST_VARIABLES = 1000  # the script's own come first
+_MOST_VARIABLES = 5000  # the script's own come first
 
 
 class Survey:
@@ -38,32 +40,45 @@ class Survey:
         self._generators = generators
         self._budget = budget
         self._layout = Layout([])
+        self._idle_globals = IdleGlobals()
         self._names: dict[str, Names] = {}
         self._bound: set[tuple[str, str, int]] = set()  # the variables that searches have met
         self._suspended: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-        self._suspended_count: int | None = None  # as the last search found them
+        self._suspended_count = 0  # when they were last sought
         self._first: Fingerprint | None = None  # of this start's first update
         self._fresh: dict[str, str] = {}
+        self._scalars: dict[str, tuple[Any, Entry]] = {}  # by path, as they were last read
         self._shapes: caches.Shapes = {}
 
     # Where the state is
 
-    def search(self) -> Live:
-        are_alive = len(self._suspended) == self._suspended_count
-        scope = Scope(is_light=True, suspended=dict(self._suspended) if are_alive else None)
+    def search(self, *, is_a_start: bool = False) -> Live:
+        """At a start it finds the idle globals too, since the loaded save may have some."""
+        began = time.perf_counter()
+        if is_a_start:
+            self._idle_globals = IdleGlobals()
+        # To find suspended generators anew goes through every object of the process.
+        have_ended = len(self._suspended) < self._suspended_count
+        seeks_them = is_a_start or (have_ended and self._budget.affords_a_search)
+        scope = Scope(is_light=True, suspended=None if seeks_them else dict(self._suspended))
+        scope.idle_globals = self._idle_globals
         layout = survey(scope)
         layout.entries = _worth_watching(layout)
         self._layout = layout
+        self._scalars = {}
         self._bound |= _bound_variables(scope)
         self._suspended = weakref.WeakValueDictionary(scope.suspended)
-        self._suspended_count = len(scope.suspended)
+        if seeks_them:
+            self._suspended_count = len(scope.suspended)
         self._names = {}
         for entry in layout.entries:
-            labels = dict.fromkeys([entry.path, *map(label, entry.access_paths[:_MOST_LABELS])])
-            self._names[entry.path] = Names(entry.type_name, list(labels))
+            others = entry.access_paths[:_MOST_LABELS] if len(entry.access_paths) > 1 else ()
+            labels = dict.fromkeys([entry.path, *map(label, others)])
+            self._names[entry.path] = Names(entry.type_name, list(labels), entry.kind != "variable")
         live = Live(layout, scope)
         self._sampler.follow(live)
         self._generators.follow(live)
+        self._budget.searched(time.perf_counter() - began, is_start_up=self._first is None)
         return live
 
     def recall(self) -> Live:
@@ -75,11 +90,8 @@ class Survey:
         is_first = not self._budget.cost.searched_saves
         if not (is_first or self._budget.affords_a_search or self._has_new_objects()):
             return self.recall()
-        began = time.perf_counter()
-        live = self.search()
-        self._budget.searched(time.perf_counter() - began)
         self._budget.cost.searched_saves += 1
-        return live
+        return self.search()
 
     def _has_new_objects(self) -> bool:
         scope = Scope(is_light=True, suspended={})
@@ -98,6 +110,7 @@ class Survey:
             self._generators.drawn.clear()  # what has drawn so far is the script's set-up
         self._shapes = caches.unsaved_shapes(live)
         self._first = dict(first)
+        self._scalars = {}
         self._fresh = {
             key.path: entry.checksum for key, entry in first.items() if key.carrier in MOVING
         }
@@ -112,7 +125,7 @@ class Survey:
     def entries(self, live: Live, carriers: Collection[str]) -> Fingerprint:
         if "buffers" in carriers and self._first is not None:
             live.layout.grown = caches.grown_since(self._shapes, live)
-        entries = take(live, self._first, self._sampler.averages, carriers)
+        entries = self._take(live, carriers)
         if "rng" in carriers:
             self._generators.look()
         is_first_rank = not rank_and_count()[0]
@@ -121,6 +134,29 @@ class Survey:
                 entries[key] = entry._replace(moved=key.owner in self._generators.drawn)
             elif key.carrier == "buffers" and entry.spread == "replicated" and not is_first_rank:
                 del entries[key]  # the first rank's replace them before they are read
+        return entries
+
+    def _take(self, live: Live, carriers: Collection[str]) -> Fingerprint:
+        """Most variables are settings, and still the very object that was read before."""
+        if "other" not in carriers:
+            return take(live, self._first, self._sampler.averages, carriers)
+        variables = live.variables
+        values = {path: live.scope.get(entry.access_paths[0]) for path, entry in variables.items()}
+        unchanged = {
+            path: (value, entry)
+            for path, (value, entry) in self._scalars.items()
+            if values.get(path, MISSING) is value
+        }
+        live.variables = {path: variables[path] for path in variables if path not in unchanged}
+        entries = take(live, self._first, self._sampler.averages, carriers)
+        live.variables = variables
+        entries |= {entry.key: entry for _, entry in unchanged.values()}
+        if self._first is not None:
+            self._scalars = {
+                key.owner: (values[key.owner], entry)
+                for key, entry in entries.items()
+                if key.owner in values and type(values[key.owner]) in _SCALARS
+            }
         return entries
 
     def moment(self, live: Live, entries: Fingerprint) -> Moment:

@@ -16,6 +16,7 @@ from typing import Any, Literal
 from trainmem import privacy
 from trainmem.observe.compat.python import frame_variables, set_local
 from trainmem.observe.discovery.frames import function_of, is_installed, is_main, module_of, stack
+from trainmem.observe.discovery.idle_globals import IdleGlobals
 from trainmem.observe.frameworks import CALL_MACHINERY, is_library, package
 
 # An "entry" is a dict's value by its position, for keys that no other process has, such as tensors.
@@ -40,6 +41,8 @@ class Scope:
 
     def __init__(self, *, is_light: bool = False, suspended: dict[str, Any] | None = None) -> None:
         self.is_light = is_light
+        self.idle_globals = IdleGlobals()  # for a light walk
+        self._reached: dict[AccessPath, Any] = {}
         if suspended is not None:  # to look for them goes through every object of the process
             self.suspended = suspended
         frames = [f for f in stack()[::-1] if module_of(f) != CALL_MACHINERY]
@@ -79,7 +82,17 @@ class Scope:
         return vars(sys.modules[name]) if name in sys.modules else MISSING
 
     def get(self, access_path: AccessPath) -> Any:
-        return follow(self.root(access_path[0]), access_path[1:])
+        if not self.is_light:
+            return follow(self.root(access_path[0]), access_path[1:])
+        # Nothing is written through a light scope, so what a path leads to stays the same.
+        if access_path not in self._reached:
+            if len(access_path) > 1:
+                value = follow(self.get(access_path[:-1]), access_path[-1:])
+            else:
+                value = self.root(access_path[0])
+                value = variables(value) if type(value) is FrameType else value
+            self._reached[access_path] = value
+        return self._reached[access_path]
 
     def set(self, access_path: AccessPath, value: Any) -> None:
         parent = self.get(access_path[:-1])
@@ -144,10 +157,12 @@ def follow(value: Any, steps: AccessPath) -> Any:
 def _attribute(value: Any, name: str) -> Any:
     """An object that has not set it yet has its class's."""
     stored = attributes(value)
+    if name in stored:
+        return stored[name]
     on_class = (vars(kind) for kind in type(value).__mro__)
-    tables = (stored, stored.get("_modules", {}), *on_class)
+    tables = (stored.get("_modules", {}), *on_class)
     found = next((table[name] for table in tables if name in table), MISSING)
-    return MISSING if name not in stored and hasattr(type(found), "__get__") else found
+    return MISSING if hasattr(type(found), "__get__") else found
 
 
 def variables(scope: Any) -> Any:

@@ -7,6 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from types import FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -25,7 +26,7 @@ from trainmem.observe.discovery.access_paths import (
     label,
     variables,
 )
-from trainmem.observe.discovery.frames import is_local, module_of
+from trainmem.observe.discovery.frames import is_local, is_main, module_of
 from trainmem.observe.discovery.iterators import is_iterator
 from trainmem.observe.discovery.kinds import Kind, first_of, is_plain, is_scalar, kind_of
 from trainmem.observe.frameworks import is_trainer_callback, package
@@ -35,6 +36,7 @@ _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _OF_THEIR_HOLDER = ("builtins", "argparse", "types", "collections", "functools", "queue")
 _NAMESPACES = ("builtins", "argparse", "types", "abc", "typing")  # they name no attribute
+_NEVER_COUNTS = (bool, float, str, type(None))
 _READ_WHOLE = ("variable", "generator", "scaler")
 _OPAQUE = (ModuleType, Tensor, np.ndarray, enum.Enum, LoaderIterator)
 
@@ -70,6 +72,8 @@ class Walk:
     def _walk(self, root: str) -> None:
         users = self._scope.is_users(root.partition(":")[0])
         start = _variable_steps(self._scope.root(root))
+        if self._scope.is_light and root not in self._scope.roots and ":" not in root:
+            start = self._scope.idle_globals.worth_walking(root, start)
         is_light = self._scope.is_light
         most_objects = limits.MOST_LIGHT_OBJECTS if is_light else limits.MOST_OBJECTS
         queue: deque[tuple[AccessPath, Any, bool]] = deque(
@@ -82,6 +86,8 @@ class Walk:
                 return
             if value is sys.argv:
                 continue  # the command line of a resume differs on purpose
+            if is_light and not users and type(value) in _NEVER_COUNTS:
+                continue  # of a library's values, a job's watch keeps only tensors and counts
             if kind := kind_of(value, is_light=is_light):
                 identity = _identity(value, access_path) if kind == "variable" else id(value)
                 entry = Entry(kind, type(value).__name__, [], users)
@@ -120,7 +126,8 @@ def _roots(scope: Scope) -> list[str]:
     twin = "__mp_main__" if sys.modules.get("__mp_main__") is sys.modules["__main__"] else ""
     imported = (name for name in list(sys.modules) if name not in (*scope.roots, twin))
     modules = {root: root.partition(":")[0] for root in scope.roots}
-    modules.update((name, name) for name in imported if scope.is_users(name))
+    is_searched = is_local if scope.is_light else scope.is_users
+    modules.update((name, name) for name in imported if is_searched(name))
     users = [root for root, module in modules.items() if scope.is_users(module)]
     others = [root for root in modules if root not in users]
     return users + [r for r in others if package(modules[r]) not in sys.stdlib_module_names]
@@ -204,9 +211,16 @@ def _function_steps(function: FunctionType, scope: Scope) -> list[tuple[Step, An
         # A library's closure may hold a schedule's length. Its decorators hold only plumbing.
         return [] if "__wrapped__" in vars(function) else _variable_steps(function)
     steps = _variable_steps(function) + _attribute_steps(function)
-    if function.__defaults__:
+    is_fixed = (
+        scope.is_light and "<" not in function.__qualname__ and not is_main(function.__module__)
+    )
+    if function.__defaults__ and not (is_fixed and _are_scalars(function.__defaults__)):
         steps.append((("attribute", "__defaults__"), function.__defaults__))
     return steps
+
+
+def _are_scalars(values: tuple[Any, ...]) -> bool:
+    return all(is_scalar(type(value)) for value in values)
 
 
 def _is_users_code(value: Any, scope: Scope) -> bool:
@@ -236,8 +250,10 @@ def _named(entries: list[Entry]) -> list[Entry]:
     """Give each a path that no other has. Where two functions use one name, say which."""
     taken = {"random", "numpy.random"}
     for entry in entries:
-        access_path = min(entry.access_paths, key=lambda candidate: "._" in label(candidate))
-        entry.path = label(access_path)
+        labels = ((label(candidate), candidate) for candidate in entry.access_paths)
+        first = next(labels)
+        public = (pair for pair in chain([first], labels) if "._" not in pair[0])
+        entry.path, access_path = next(public, first)
         if entry.path in taken:
             entry.path += f" (in {access_path[0].rpartition(':')[2]})"
         while entry.path in taken:

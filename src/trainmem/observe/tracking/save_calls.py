@@ -28,6 +28,7 @@ class SaveCalls:
         self._latest: SavePoint | None = None  # of the last save that the listener was told of
         self._latest_is_whole = False
         self._asked: SavePoint | None = None  # where a module's state was last asked for
+        self._is_routine = False  # it was asked for at the update before that too
         self._hinted: SavePoint | None = None  # where something last looked like a save
         self._hint_was_written = True
 
@@ -36,9 +37,13 @@ class SaveCalls:
         return SavePoint(self._updates.count, self._updates.passes)
 
     def was_asked_in(self, update: int) -> bool:
-        return self._asked is not None and self._asked.update == update
+        """For a module's state, and not merely as an average asks for it at every update."""
+        return self._asked is not None and self._asked.update == update and not self._is_routine
 
     def on_module_state(self) -> None:
+        last_update = self._asked.update if self._asked else 0
+        if last_update != self._updates.count:
+            self._is_routine = last_update == self._updates.count - 1
         self._asked = self._here
 
     def on_optimizer_state(self) -> None:
@@ -46,7 +51,7 @@ class SaveCalls:
 
     def on_hand_off(self) -> None:
         """The thread or the process that gets a module's state may write it."""
-        if self._here == self._asked:
+        if self._here == self._asked and not self._is_routine:
             self._hint(is_whole=False)
 
     def _hint(self, *, is_whole: bool) -> None:
@@ -130,7 +135,7 @@ class SaveCalls:
         """The save that a write belongs to, which it may begin."""
         if self._thread.is_current():
             here = self._here
-            is_announced = here in (self._asked, self._hinted)
+            is_announced = here == self._hinted or (here == self._asked and not self._is_routine)
             if here != self._latest and (is_announced or self._is_mostly_weights(content)):
                 self._begin(is_whole=here == self._hinted)
             if here != self._latest:
