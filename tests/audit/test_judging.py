@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 import pytest
-from audit.plain import culprit, result
+from audit.plain import culprit, result, suspect
 
+from trainmem.audit.wording.advice import Circumstances, culprit_of
 from trainmem.state.decision import Evidence
 
 YES = Evidence("yes")
@@ -40,8 +41,8 @@ RESULTS = {
         ("unexplained", "optimizer,other", 1),
         ("noisy", "", 3),
         ("noisy", "noise", 0),
-        ("noisy generator", "noise", 3),
-        ("noisy generator", "rng", 3),
+        ("noisy generator", "noise", 1),
+        ("noisy generator", "rng", 1),
         ("noisy generator", "noise,rng", 0),
         ("two runs", "optimizer", 1),
         ("latent", "", 1),
@@ -80,6 +81,12 @@ def test_the_json_has_the_decision_and_not_the_evidence():
     data = RESULTS["latent"].to_dict()
     assert (data["restored"], data["reason"], "evidence" in data) == ("no", "", False)
     assert [culprit["carrier"] for culprit in data["culprits"]] == ["schedule"]
+
+
+@pytest.mark.parametrize(("saved", "advice"), [("True", "Unfreeze them"), ("False", "Freeze them")])
+def test_the_advice_on_frozen_parameters_says_which_way(saved, advice):
+    differing = replace(suspect("wiring", link="requires_grad"), reference=saved)
+    assert advice in culprit_of(differing, Circumstances()).fix
 
 
 def test_skipped_updates_are_counted(audit):

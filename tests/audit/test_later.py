@@ -25,7 +25,7 @@ def test_state_that_has_not_acted_yet_is_lost(audit, fault, carrier, path):
     (culprit,) = result.culprits
     assert (result.restored, result.passed, result.lost_at) == ("no", False, None)
     assert (culprit.carrier, culprit.latent, culprit.confirmed) == (carrier, True, False)
-    assert path in culprit.path and result.exit_status == (3 if "noisy" in fault else 1)
+    assert path in culprit.path and result.exit_status == 1
 
 
 @pytest.mark.parametrize("fault", ["none", "exponential", "tar", "func"])

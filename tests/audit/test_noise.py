@@ -47,7 +47,7 @@ def test_false_alarms(audit):
 def test_a_fault_is_proved_and_placed_under_noise(audit, fault, carrier, stage, loaded_by, advice):
     result = audit("rounding.py", fault, allow="noise")
     (culprit,) = result.culprits
-    assert (result.restored, result.exit_status) == ("no", 3)
+    assert (result.restored, result.exit_status) == ("no", 1)
     assert (culprit.carrier, culprit.confirmed, culprit.stage) == (carrier, True, stage)
     assert culprit.saved_at.endswith(line_of("torch.save")) and advice in culprit.fix
     assert culprit.loaded_at.endswith(line_of(loaded_by))

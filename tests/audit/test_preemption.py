@@ -15,6 +15,7 @@ WAYS = {
     "background": set(),
     "folders": set(),
     "in-place": {"cannot start"},
+    "unflushed": {"cannot start"},
     "delete-first": {"starts over"},
     "two-files": {"mixed"},
 }
@@ -32,8 +33,14 @@ def test_a_kill_at_each_moment_of_a_save(audit, way, outcomes):
     assert ("Killed at" in str(result) and "killable.py:" in str(result)) == bool(outcomes)
 
 
+def test_a_save_through_another_program_is_not_called_safe(audit):
+    result = audit("killable.py", "cp", crash=True)
+    assert (result.crash.safe, result.passed) == ("unknown", False)
+    assert "last.pt is written by another program" in result.crash.reason
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["atomic", "in-place", "delete-first", "two-files"])
+@pytest.mark.parametrize("way", ["atomic", "in-place", "unflushed", "delete-first", "two-files"])
 def test_a_real_kill_has_the_outcomes_that_the_audit_gives(tmp_path, way):
     def run(kill, *words):
         (out := tmp_path / str(kill)).mkdir(exist_ok=True)

@@ -127,6 +127,8 @@ def test_a_script_that_saves_only_at_its_end(audit):
     assert (complete.restored, complete.compared, complete.passed) == ("unknown", 0, False)
     assert (lost.restored, [c.path for c in lost.culprits]) == ("no", ["optimizer.state"])
     assert "No update could be compared" in str(lost)
+    for data in (complete.to_dict(), lost.to_dict()):
+        assert data["verdict"] is data["damage"]["weights"] is data["lost_at"] is None
 
 
 def test_each_ranks_device_generator_goes_by_one_name(monkeypatch):

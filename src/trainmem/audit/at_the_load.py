@@ -1,7 +1,6 @@
 """Audit a script that saves only at its end: compare the state at the save and at the load."""
 
 import shutil
-from dataclasses import replace
 
 from trainmem.audit import checks, unusable
 from trainmem.audit.alignment import Aligned, Task, written_files
@@ -28,17 +27,14 @@ def audit_at_the_load(launcher: Launcher, task: Task, error: unusable.SavesLast)
         resumed = _resume(aligned, sites)  # now that its training passes are known
     if not (resumed.first(Compared) and resumed.files):
         raise unusable.NoSave(f"{error} Or let the resume train on, to be audited at its load.")
-    result = AuditResult(
-        verdict="exact",
+    return AuditResult(
+        verdict=None,
         saved_after=error.update,
         files=resumed.files,
         compared=0,
         world_size=resumed.world_size,
         evidence=checks.at_the_load(resumed, aligned.circumstances(resumed)),
     )
-    if result.culprits:
-        return replace(result, verdict="diverged", lost_at=error.update + 1)
-    return result
 
 
 def _resume(aligned: Aligned, sites: list[Site]) -> Run:

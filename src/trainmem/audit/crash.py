@@ -79,22 +79,35 @@ def try_kills(aligned: Aligned) -> Crash:
     )
     failures.finished(launcher, task.train, run)
     changes = sorted(run.all(Changing), key=lambda change: change.state)
-    if not any(change.operation in ("write", "rename") for change in changes):
-        return Crash(
-            "unknown",
-            [],
-            f"No save followed the one after update {point.update}; let the script save twice.",
-        )
     states = Path(run.folder, STATES)
     copy_folder(launcher.dir, states / "last")
+    if not any(change.operation in ("write", "rename") for change in changes):
+        reason = f"No save followed the one after update {point.update}; let the script save twice."
+        return Crash("unknown", [], reason)
     moments: dict[object, _Moment] = {}
     for moment in _moments(states, changes):
         moments.setdefault(moment.key(), moment)
-    return _judged(
-        aligned,
-        list(moments.values()),
-        _Moment(states / "last", _line(changes[-1]), "after the save"),
-    )
+    unseen = _written_unseen(states / str(changes[0].state), states / "last", kinds, changes)
+    last = _Moment(states / "last", _line(changes[-1]), "after the save")
+    return _judged(aligned, list(moments.values()), last, unseen)
+
+
+def _written_unseen(before: Path, after: Path, kinds: list[str], changes: list[Changing]) -> str:
+    """Why the moments are not all known, if what a resume reads has changed at none of them."""
+    written = [change.name for change in changes if change.operation in ("write", "rename")]
+    renamed = [change.name for change in changes if change.operation == "rename"]
+    for path in sorted(after.rglob("*")):
+        name = path.relative_to(after)
+        if not (kind_of(str(name)) in kinds or path.is_symlink()):
+            continue
+        is_seen = str(name) in written or any(map(name.is_relative_to, renamed))
+        old = before / name
+        if not is_seen and (not os.path.lexists(old) or _content(old) != _content(path)):
+            return (
+                f"{name} is written by another program, such as cp or mv, so the audit cannot see "
+                "what a kill would leave of it. Write a draft from Python, and os.replace it."
+            )
+    return ""
 
 
 def _line(change: Changing) -> str:
@@ -118,7 +131,7 @@ def _moments(states: Path, changes: list[Changing]) -> Iterator[_Moment]:
         yield _Moment(folders[index + 1], _line(change), after)
 
 
-def _judged(aligned: Aligned, moments: list[_Moment], last: _Moment) -> Crash:
+def _judged(aligned: Aligned, moments: list[_Moment], last: _Moment, unseen: str) -> Crash:
     final = last.key()
     first, *between = (
         moment for moment in moments if moment.key() != final or moment is moments[0]
@@ -138,19 +151,22 @@ def _judged(aligned: Aligned, moments: list[_Moment], last: _Moment) -> Crash:
     outcomes.append("new")
     pairs = zip([first, *tried, last], outcomes, strict=True)
     points = [CrashPoint(moment.at, outcome, moment.during) for moment, outcome in pairs]
-    return check_kills(points, len(tried), len(between))
+    return check_kills(points, len(tried), len(between), unseen)
 
 
-def check_kills(points: list[CrashPoint], tried: int, states: int) -> Crash:
-    """`points` are the folder before the save, after it, and in `tried` of its other `states`."""
+def check_kills(points: list[CrashPoint], tried: int, states: int, unseen: str = "") -> Crash:
+    """`points` are the folder before the save, after it, and in `tried` of its other `states`.
+
+    `unseen` says why there may be yet more states.
+    """
     evidence: list[Evidence[CrashPoint]] = [
         Evidence("yes" if point.outcome in ("old", "new") else "no") for point in points
     ]
-    sampled = ""
+    gaps = [unseen] if unseen else []
     if tried < states:
-        sampled = f"Only {tried} of the folder's {states} states in mid-save were tried."
-        evidence.append(Evidence("unknown"))
-    return Crash(decide(evidence).restored, points, sampled)
+        gaps.append(f"Only {tried} of the folder's {states} states in mid-save were tried.")
+    evidence += [Evidence("unknown", gap) for gap in gaps]
+    return Crash(decide(evidence).restored, points, " ".join(gaps))
 
 
 def _resumed(aligned: Aligned, moment: _Moment) -> State | None:

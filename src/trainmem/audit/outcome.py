@@ -105,7 +105,7 @@ class Damage:
 class AuditData:
     """The answer is no field: checks add their evidence, and `decide` alone draws it from that."""
 
-    verdict: Verdict
+    verdict: Verdict | None  # None if no update could be compared
     saved_after: int  # the update that the audited checkpoint follows
     files: list[str]  # those that the resume read
     compared: int  # updates
@@ -167,4 +167,6 @@ class AuditData:
         if self.passed:
             return 0
         is_unsafe = self.crash is not None and self.crash.safe == "no"
-        return 3 if self.verdict == "nondeterministic" and not is_unsafe else 1
+        if self.restored == "no" or is_unsafe:
+            return 1  # a gate may tolerate 3, so no known loss hides behind that
+        return 3 if self.verdict == "nondeterministic" else 1

@@ -1,8 +1,10 @@
 """Ways to save. With KILL=n it dies by SIGKILL just before the nth change of its second save."""
 
+import io
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -34,6 +36,17 @@ def save(weights, rest):
             change((out / "last.pt").unlink, True)
         write([weights, rest], out / "draft")
         change(os.replace, out / "draft", out / "last.pt")
+    elif way == "unflushed":
+        with (out / "draft").open("wb") as file:
+            torch.save([weights, rest], content := io.BytesIO())
+            file.write(content.getvalue()[:-9])
+            file.flush()
+            file.write(content.getvalue()[-9:])
+            change(os.replace, out / "draft", out / "last.pt")
+            change(file.flush)
+    elif way == "cp":
+        write([weights, rest], out / "draft")
+        subprocess.run(["cp", out / "draft", out / "last.pt"], check=True)
     elif way == "two-files":
         for name, value in (("weights.pt", weights), ("rest.pt", rest)):
             write(value, out / "draft")

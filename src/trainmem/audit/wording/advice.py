@@ -82,7 +82,8 @@ _WIRING: dict[BrokenLink, str] = {
     "set: load_state_dict matches its state to them by position.",
     "shared state": "Give each optimizer its own copy of the loaded dict, with copy.deepcopy: "
     "load_state_dict keeps the tensors that it is given.",
-    "requires_grad": "Freeze the same parameters on resume as training had frozen.",
+    "requires_grad": "Training had frozen these parameters by the save, and the resume trains "
+    "them. Freeze them on resume: requires_grad is in no state_dict.",
     "tie": "Load without assign=True, or tie the parameters again before the optimizer is built.",
 }
 
@@ -143,6 +144,11 @@ def _explanation(lost: Lost, around: Circumstances) -> str:
 def _fix(suspect: Suspect, carrier: str, around: Circumstances) -> str:
     if around.when == "save":
         return "Save from a copy, and draw any random name from a generator of its own."
+    if suspect.link == "requires_grad" and suspect.reference == "True":
+        return (
+            "Training had unfrozen these parameters by the save, and the resume leaves them "
+            "frozen. Unfreeze them on resume: requires_grad is in no state_dict."
+        )
     if suspect.link:
         return _WIRING[suspect.link]
     library = around.saved_at.library if around.saved_at else None

@@ -1,9 +1,11 @@
 """The roles of `--crash`: copy {dir} at each change during a save, and resume from such a copy."""
 
 import fcntl
+import os
 import shutil
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +68,8 @@ class Copier(Role):
 
     def _on_file(self, operation: files.Operation, path: Path) -> None:
         launch = self.process.launch
+        if operation == "rename":
+            self._moving.source = path
         if operation == "read" or not path.is_relative_to(launch.dir):
             self._moving.is_atomic = operation == "rename"
             return
@@ -88,6 +92,22 @@ class Copier(Role):
             in_pieces = operation == "write" and not continues and not files.writes_whole()
             verb = "rename" if continues else operation
             self.send(Changing(self._copy(), verb, name, in_pieces, users_line()))
+            if continues and (source := vars(self._moving).pop("source", None)):
+                self._copy_if_unflushed(source, name)
+
+    def _copy_if_unflushed(self, source: Path, name: str) -> None:
+        """A file that is renamed while it is open gets the rest of its content only later."""
+        if not _open_for_writing(source):
+            return
+        number = self._copy()
+        copy = self._states / str(number)
+        if source.is_relative_to(self.process.launch.dir):
+            (copy / source.relative_to(self.process.launch.dir)).replace(copy / name)
+        elif source.is_dir():
+            shutil.copytree(source, copy / name, symlinks=True, dirs_exist_ok=True)
+        else:
+            _copy_apart(source, copy / name)
+        self.send(Changing(number, "close", name, False, users_line()))
 
     def _is_read(self, name: str) -> bool:
         kind = kind_of(name)
@@ -103,14 +123,34 @@ class Copier(Role):
         with self.process.launch.file("copying").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             number = len(list(self._states.iterdir()))
+            folder = Path(self.process.launch.dir)
+            copy = self._states / str(number)
             while True:
                 try:
-                    copy_folder(Path(self.process.launch.dir), self._states / str(number))
+                    copy_folder(folder, copy)
+                    for file in _open_for_writing(folder):  # a link would go on growing
+                        _copy_apart(file, copy / file.relative_to(folder))
                     return number
-                except shutil.Error:  # another rank has just moved a file
-                    shutil.rmtree(self._states / str(number))
+                except (shutil.Error, FileNotFoundError):  # another rank has just moved a file
+                    shutil.rmtree(copy)
                     if shutil.disk_usage(self._states).free < 2**20:
                         raise
+
+
+def _open_for_writing(place: Path) -> list[Path]:
+    """This process's files that are this place, or under it. Their end may still be in a buffer."""
+    paths = []
+    for entry in list(Path("/dev/fd").iterdir()):
+        descriptor = int(entry.name)
+        with suppress(OSError):  # it has been closed since
+            if fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR):
+                paths.append(files.open_file(descriptor).resolve())
+    return [path for path in paths if path.is_relative_to(place) and path.is_file()]
+
+
+def _copy_apart(file: Path, copy: Path) -> None:
+    copy.unlink(missing_ok=True)
+    shutil.copy2(file, copy)
 
 
 class Restart(Role):
