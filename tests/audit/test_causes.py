@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from audit.launchers import causes
+from audit.launchers import SCRIPTS, causes
 
 import trainmem as tm
 
@@ -83,6 +83,15 @@ def test_a_change_after_the_load_is_not_blamed_on_the_save(audit):
     assert (culprit.path, culprit.stage) == ("source.position", "not loaded")
 
 
+def test_the_line_that_spoils_a_loaded_value_is_named(audit):
+    lines = (SCRIPTS / "evaluates_first.py").read_text().splitlines()
+    culprits = {c.path: c for c in audit("evaluates_first.py", "again").culprits}
+    for path, code in [("torch.default_generator", "score ="), ("evaluations", "evaluations +=")]:
+        (number,) = [number for number, line in enumerate(lines, 1) if code in line]
+        assert f"evaluates_first.py:{number}." in culprits[path].fix
+    assert audit("evaluates_first.py", "cured").passed
+
+
 def test_three_faults_at_once(audit):
     result = audit("trainer_class.py", "numpy+opt+seen")
     assert sorted(causes(result).values()) == ["optimizer", "rng", "schedule"]
@@ -115,10 +124,10 @@ def test_frameworks(audit, script, fault, carriers):
 @pytest.mark.parametrize(
     ("script", "fault", "cure"),
     [
-        ("with_lightning.py", "dropout+shuffle", "seed_everything(hash("),
+        ("with_lightning.py", "dropout+shuffle+augment", "seed_everything(hash("),
         ("with_lightning.py", "dropout+shuffle+mid-epoch", "StatefulDataLoader"),
         ("with_trainer.py", "patience", "restore_callback_states_from_checkpoint"),
-        ("with_accelerate.py", "mid-epoch", "skip_first_batches"),
+        ("with_accelerate.py", "mid-epoch+unseeded", "skip_first_batches"),
     ],
 )
 def test_each_default_fault_has_a_cure_that_passes(audit, script, fault, cure):
@@ -126,7 +135,8 @@ def test_each_default_fault_has_a_cure_that_passes(audit, script, fault, cure):
     assert not result.passed and any(cure in culprit.fix for culprit in result.culprits)
     library = {"with_trainer.py": "transformers"}.get(script, script[5:-3])
     assert all(culprit.saved_in.startswith(library) for culprit in result.culprits)
-    assert audit(script, f"{fault}+cured", own_servers=True).passed
+    cured = audit(script, f"{fault}+cured", own_servers=True)
+    assert cured.restored == "yes" and (cured.passed or "unseeded" in fault)
 
 
 @pytest.mark.parametrize("every", ["7", "10"], ids=["mid-epoch", "last batch"])

@@ -62,6 +62,13 @@ def test_an_older_checkpoint_at_the_second_resume(audit):
     assert (result.when, result.culprits[0].path) == ("second resume", "step-6.pt")
 
 
+def test_a_resume_that_saves_under_a_new_version_is_not_resumed_from(audit):
+    result = audit("killable.py", "versions", thorough=True)
+    (culprit,) = result.culprits
+    assert (result.restored, result.when) == ("no", "second resume")
+    assert (culprit.resumed, culprit.reference) == ("last.pt", "last-v1.pt")
+
+
 def test_state_that_has_not_moved_proves_nothing(audit):
     short = audit("late.py", "target", steps=3)
     assert short.restored == "unknown" and "target" in short.reason and "--after" in short.reason

@@ -40,7 +40,7 @@ def test_false_alarms(audit):
             "not its parameters alone",
         ),
         ("bf16+cursor", "data", "not loaded", "torch.load", "Set it from the checkpoint"),
-        ("unseeded+draws", "rng", "not loaded", "set_rng_state", "Restore it last"),
+        ("unseeded+draws", "rng", "not loaded", "set_rng_state", "The resume draws from it"),
         ("stochastic+unloaded", "optimizer", "not loaded", "torch.load", "Call its load_state"),
     ],
 )

@@ -148,8 +148,9 @@ def _audit(launcher: "Launcher", task: "Task") -> AuditResult:
         result = replace(result, notes=[*result.notes, *caution_on_only_copy(aligned)])
     if result.resize and (launcher.options.thorough or launcher.options.impact):
         result = result.with_note("--thorough and --impact need one layout, so they were left out.")
-    elif launcher.options.thorough and aligned and result.restored == "yes":
-        result = further.saving(aligned, result, offset)
+    elif launcher.options.thorough and aligned and result.restored != "no":
+        if result.restored == "yes":
+            result = further.saving(aligned, result, offset)
         if result.when != "save":
             result = further.second_resume(aligned, result)
     notes = [*launcher.notes, *result.notes]

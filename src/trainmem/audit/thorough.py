@@ -70,6 +70,8 @@ def second_resume(aligned: Aligned, result: AuditResult) -> AuditResult:
         how = "is exact" if second.verdict == "exact" else "restores everything"
         checked = f"A second resume, after update {second.saved_after}, {how} too."
         return replace(result, checked=[*result.checked, checked])
+    if second.restored == result.restored:
+        return result  # neither can be told, and the first says why
     evidence = list(map(_at_the_second_resume, second.evidence))
     return replace(second, when="second resume", evidence=evidence, checked=result.checked)
 

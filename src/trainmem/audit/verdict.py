@@ -12,7 +12,7 @@ from trainmem.audit.judging.divergence import BitForBit, Unrepeated, in_length, 
 from trainmem.audit.judging.noise import WithinNoise, window_of
 from trainmem.audit.proving.case import Case, open_case
 from trainmem.audit.proving.investigation import (
-    Diagnosis,
+    Investigation,
     diagnose_deterministic,
     diagnose_nondeterministic,
 )
@@ -130,10 +130,10 @@ def _with_repeat(
     aligned = replace(aligned.with_reference(repeat), details=repeat.folder, merge_lines=in_resume)
     if unrepeated or repeat.sync.point != reference.sync.point:
         in_brief = _is_plainly_lost(resumed, repeat)
-        diagnosis = diagnose_nondeterministic(aligned, reference.averages, in_brief)
+        investigation = diagnose_nondeterministic(aligned, reference.averages, in_brief)
     else:
-        diagnosis = diagnose_deterministic(aligned, resumed, reference)
-    return _with_diagnosis(result, diagnosis, schedules, offset), repeat
+        investigation = diagnose_deterministic(aligned, resumed, reference)
+    return _with_investigation(result, investigation, schedules, offset), repeat
 
 
 def _is_plainly_lost(resumed: Run, repeat: Run) -> bool:
@@ -143,10 +143,10 @@ def _is_plainly_lost(resumed: Run, repeat: Run) -> bool:
     return is_large and any(checks.starts_the_step(s.carrier) and s.lost for s in suspects)
 
 
-def _with_diagnosis(
-    result: AuditResult, diagnosis: Diagnosis, schedules: Schedules, offset: int
+def _with_investigation(
+    result: AuditResult, investigation: Investigation, schedules: Schedules, offset: int
 ) -> AuditResult:
-    case, proof, evidence = diagnosis.case, diagnosis.proof, diagnosis.evidence
+    case, proof, evidence = investigation.case, investigation.proof, investigation.evidence
     if case.aligned.launcher.options.impact and proof.repairs:
         from trainmem.audit.proving.impact import priced  # SciPy is slow to import
 
@@ -154,7 +154,7 @@ def _with_diagnosis(
     if isinstance(judge := case.judge, WithinNoise):
         compared = _count(judge.reference, judge.window)
         result = replace(result, noise=_noise_figures(judge), compared=compared)
-    lost_at = None if diagnosis.lost_at is None else offset + diagnosis.lost_at
+    lost_at = None if investigation.lost_at is None else offset + investigation.lost_at
     result = replace(result, lost_at=lost_at, trials=proof.trials).with_evidence([evidence])
     if evidence.restored == "yes":
         return _with_latent(result, case, schedules)

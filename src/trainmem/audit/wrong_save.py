@@ -1,6 +1,7 @@
 """Does the resume pick the newest save? With step-6.pt beside step-12.pt, many pick the older."""
 
 import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,15 @@ from trainmem.launch.runs import Run
 from trainmem.state.decision import Evidence
 
 log = logging.getLogger(__name__)
+_VERSION = re.compile(r"([-_.]v\d+| ?\(\d+\))(?=[./]|$)")
+_BY_NUMBER = (
+    "Choose the checkpoint by its step as a number: as text, 6 sorts after 12. Check also that a "
+    "resumed run goes on with the numbering, and that any pointer to the latest moves."
+)
+_ONE_NAME = (
+    "Let each save replace the file that the resume reads, or resume from the newest version. In "
+    "Lightning, pass enable_version_counter=False to ModelCheckpoint."
+)
 
 
 @dataclass(frozen=True)
@@ -45,14 +55,21 @@ def passed_over(newest: Saved, older: set[str], command: Command, resumed: Run) 
     """Only a file of the same kind counts: last.pt may rightly be older than best.pt."""
     read = sorted({event.file for event in resumed.all(Read)})
     log.debug("The newest save is %s, and the resume read %s.", newest, read)
-    for name in read:
-        rivals = [other for other in newest.files if kind_of(other) == kind_of(name)]
+    for name in sorted(older.intersection(read)):
+        rivals = [other for other in newest.files if _is_a_version_of(name, other)]
         is_named = any(Path(name).parts[0] in word for word in command.words)  # so it was meant
-        if name in older and rivals and set(read).isdisjoint(rivals) and not is_named:
+        if not (rivals or is_named):
+            rivals = [other for other in newest.files if kind_of(other) == kind_of(name)]
+        if rivals and set(read).isdisjoint(rivals):
             sync = resumed.first(Synced)
             read_at = sync.location.line if sync and sync.location else None
             return WrongSave(name, rivals[0], newest.update, read_at)
     return None
+
+
+def _is_a_version_of(name: str, other: str) -> bool:
+    """As last-v1.pt is of last.pt, for a writer that never replaces a file of an earlier run."""
+    return other != name and _VERSION.sub("", other) == name
 
 
 def check_wrong_save(wrong: WrongSave, offset: int) -> list[AuditEvidence]:
@@ -64,8 +81,7 @@ def check_wrong_save(wrong: WrongSave, offset: int) -> list[AuditEvidence]:
         example="",
         reference=wrong.newest,
         resumed=wrong.read,
-        fix="Choose the checkpoint by its step as a number: as text, 6 sorts after 12. Check also "
-        "that a resumed run goes on with the numbering, and that any pointer to the latest moves.",
+        fix=_ONE_NAME if _is_a_version_of(wrong.read, wrong.newest) else _BY_NUMBER,
         stage="not loaded",
         explanation=f"The resume reads {wrong.read}, though {wrong.newest} lies beside it, saved "
         f"after update {offset + wrong.newest_after}. All the work in between is done again.",

@@ -132,9 +132,11 @@ class Launcher:
         self._warm.learn(orders[0].command, first)
         has_failed = first.failed and not (first.first(Synced) or orders[0].may_fail)
         if has_failed and isinstance(jobs[0].process, Fork):
-            log.debug("A run that started warm has failed, so all start cold from now on.")
-            self._warm.turn_off()
-            return self._together(orders)
+            log.debug("A run that started warm has failed, so it is tried cold.")
+            self._warm.is_on = False
+            runs = self._together(orders)
+            self._warm.is_on = runs[0].failed  # then the warm start was not at fault
+            return runs
         return [job.run for job in jobs]
 
     def _follow(self, order: Order, jobs: list[Job]) -> None:

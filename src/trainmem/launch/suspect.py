@@ -20,6 +20,7 @@ Cause = Literal[
     "cast by the load",
     "rearranged",
     "changed after the load",
+    "overwritten",
     "never loaded",
     "not set",
 ]
@@ -36,16 +37,15 @@ class Lost(Message):
     cause: Cause
     saved: str = ""  # what the checkpoint holds in its place
     loaded_at: Location | None = None  # the line that loads this very object
+    changed_at: str = ""  # the line that overwrites it, or draws from it
 
     @property
     def stage(self) -> Stage:
         if self.cause == "absent":
             return "not saved"
-        return (
-            "saved wrong"
-            if self.cause in ("cast by the save", "another value", "the average")
-            else "not loaded"
-        )
+        if self.cause in ("cast by the save", "another value", "the average"):
+            return "saved wrong"
+        return "not loaded"
 
 
 @dataclass(frozen=True)

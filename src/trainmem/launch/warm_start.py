@@ -35,7 +35,7 @@ Lane = Literal["reference", "other training", "resume"]
 
 
 @dataclass(eq=False)
-class Program:
+class WarmProgram:
     """A Python program that a command starts directly, whatever its arguments."""
 
     words: tuple[str, ...]
@@ -51,7 +51,7 @@ class Program:
             self.servers.popitem()[1].close()
 
 
-_waiting: list[Program] = []  # for the next audit, the longest unused first
+_waiting: list[WarmProgram] = []  # for the next audit, the longest unused first
 os.register_at_fork(after_in_child=_waiting.clear)
 
 
@@ -77,6 +77,7 @@ class WarmStart:
         self._options = options
         self._scratch = scratch
         self._folder = folder
+        self.is_on = True
         self._script_draws = False
         self._program = self._take_waiting()
         self._trains_warm = self._program is not None
@@ -84,7 +85,7 @@ class WarmStart:
     def prepare(self, command: Command, run: Run) -> None:
         """Start the resumes' server while the first run trains, on another core."""
         if self._program is None and (words := self._program_words(command, run)):
-            self._program = Program(words, self._surroundings(words))
+            self._program = WarmProgram(words, self._surroundings(words))
             self._start_server(self._program, "resume")
 
     def learn(self, command: Command, run: Run) -> None:
@@ -98,7 +99,7 @@ class WarmStart:
         """The one to fork this run from, or None if it has to start cold."""
         program = self._program
         lane = _lane_of(plan)
-        if not (self._resume and program and program.modules and program.is_run_by(command)):
+        if not (self.is_on and program and program.modules and program.is_run_by(command)):
             return None
         if lane != "resume" and not self._trains_warm:
             return None
@@ -111,9 +112,6 @@ class WarmStart:
         if not server.can_fork or (server.imports_draw and needs_the_draws):
             return None
         return server
-
-    def turn_off(self) -> None:
-        self._resume = None
 
     def close(self) -> None:
         """Only a script's servers wait. An edit to a module could not be noticed."""
@@ -131,7 +129,7 @@ class WarmStart:
             least_used.close()
         _waiting.append(program)
 
-    def _take_waiting(self) -> Program | None:
+    def _take_waiting(self) -> WarmProgram | None:
         for program in list(_waiting):
             is_same = program.surroundings == self._surroundings(program.words)
             if is_same and self._resume and program.is_run_by(self._resume):
@@ -173,7 +171,7 @@ class WarmStart:
             return words
         return None
 
-    def _start_server(self, program: Program, lane: Lane) -> None:
+    def _start_server(self, program: WarmProgram, lane: Lane) -> None:
         seed = seed_for(self._options, resuming=lane == "resume")
         command = Command("resume", program.words)
         words, environment, cwd = invocation(command, self._folder, self._options, seed)

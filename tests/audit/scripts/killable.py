@@ -44,6 +44,8 @@ def save(weights, rest):
             file.write(content.getvalue()[-9:])
             change(os.replace, out / "draft", out / "last.pt")
             change(file.flush)
+    elif way == "versions":
+        write([weights, rest], out / ("last-v1.pt" if resume else "last.pt"))
     elif way == "cp":
         write([weights, rest], out / "draft")
         subprocess.run(["cp", out / "draft", out / "last.pt"], check=True)

@@ -12,13 +12,15 @@ from torch.utils.data import DataLoader, TensorDataset
 
 out, faults = sys.argv[2], sys.argv[4].split("+")
 cured, save_after = "cured" in faults, 11 if "mid-epoch" in faults else 8
-config = DataLoaderConfiguration(use_seedable_sampler=cured)
+config = DataLoaderConfiguration(use_seedable_sampler=cured, data_seed=0 if cured else None)
 accelerator = Accelerator(cpu=True, dataloader_config=config)
 set_seed(0)
 rows = TensorDataset(
     torch.randn(32 * accelerator.num_processes, 6),
     torch.randint(3, (32 * accelerator.num_processes,)),
 )
+if "unseeded" in faults:
+    torch.seed()
 net = nn.Sequential(nn.Linear(6, 12), nn.Dropout(0.2), nn.ReLU(), nn.Linear(12, 3))
 average, optimizer = AveragedModel(net), torch.optim.AdamW(net.parameters(), lr=0.01)
 loader = DataLoader(

@@ -47,10 +47,21 @@ class SeedEachBatch(Callback):
         seed = hash((trainer.current_epoch, index, trainer.global_rank)) % 2**32
         lightning.seed_everything(seed, verbose=False)
 
+    def on_train_epoch_start(self, trainer, module):
+        self.on_train_batch_start(trainer, module, None, -1)
+
+
+class Jittered(TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + 0.1 * torch.randn_like(x), y
+
 
 cured = "cured" in faults
 lightning.seed_everything(0)
-data = TensorDataset(torch.randn(40, 6), torch.randint(3, (40,)))
+data = (Jittered if "augment" in faults else TensorDataset)(
+    torch.randn(40, 6), torch.randint(3, (40,))
+)
 saving = {"every_n_train_steps": 7} if "mid-epoch" in faults else {}
 trainer = lightning.Trainer(
     default_root_dir=options.out,

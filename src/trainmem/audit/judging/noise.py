@@ -72,7 +72,7 @@ def window_of(run: Run) -> int:
 
 
 @dataclass(frozen=True)
-class Noise:
+class RoundingNoise:
     """How far two resumes are apart that were given the same."""
 
     floor: dict[Place, float] = field(default_factory=dict)
@@ -90,7 +90,7 @@ class Noise:
         return self.relative["weights"] > 0
 
 
-def noise_between(first: Run, second: Run, window: int) -> Noise:
+def noise_between(first: Run, second: Run, window: int) -> RoundingNoise:
     floor: dict[Place, float] = defaultdict(float)
     relative = dict.fromkeys(tolerances.TIMES_THE_NOISE, 0.0)
     for index in range(min(window, len(first.updates), len(second.updates))):
@@ -108,14 +108,14 @@ def noise_between(first: Run, second: Run, window: int) -> Noise:
     # The replay makes the weights equal, so they are free of noise only if nothing else has any.
     names = _NOT_ROUNDED if any(relative.values()) else (*_NOT_ROUNDED, WEIGHTS, BUFFERS)
     stable = tuple(name for name in names if name not in unstable)
-    return Noise(floor, relative, stable, len(first.updates) == len(second.updates))
+    return RoundingNoise(floor, relative, stable, len(first.updates) == len(second.updates))
 
 
 @dataclass(frozen=True)
 class WithinNoise:
     reference: Run  # the one that recorded the gradients
     averages: list[str]
-    noise: Noise = field(default_factory=Noise)
+    noise: RoundingNoise = field(default_factory=RoundingNoise)
     in_brief: bool = False  # compare only the replayed updates
 
     @property

@@ -8,7 +8,7 @@ import logging
 from dataclasses import replace
 
 from trainmem.audit.alignment import Aligned
-from trainmem.audit.judging.noise import Noise, WithinNoise, noise_between
+from trainmem.audit.judging.noise import RoundingNoise, WithinNoise, noise_between
 from trainmem.audit.proving.case import Case, open_case
 from trainmem.launch import failures
 from trainmem.launch.events import Compared
@@ -33,7 +33,7 @@ def case_under_noise(
         failures.finished(aligned.launcher, aligned.task.resume, run)
     noise = noise_between(resumed, second, judge.window)
 
-    def measured_with(repairs: list[str]) -> Noise:
+    def measured_with(repairs: list[str]) -> RoundingNoise:
         log.debug("The noise is %s, so it is measured with %s put back.", noise.relative, repairs)
         runs = _two_resumes(aligned, judge, repairs)
         return noise if any(run.failed for run in runs) else noise_between(*runs, judge.window)

@@ -29,23 +29,23 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Diagnosis:
+class Investigation:
     evidence: AuditEvidence
     case: Case
     proof: Proof
     lost_at: int | None = None  # the first update that differs by more than rounding
 
 
-def _lost(case: Case, proof: Proof, lost_at: int) -> Diagnosis:
+def _lost(case: Case, proof: Proof, lost_at: int) -> Investigation:
     evidence = Evidence("no", culprits=proof.culprits or case.unconfirmed())
-    return Diagnosis(evidence, case, proof, lost_at)
+    return Investigation(evidence, case, proof, lost_at)
 
 
-def _in_doubt(case: Case, proof: Proof, reason: str) -> Diagnosis:
-    return Diagnosis(Evidence("unknown", reason, case.unconfirmed()), case, proof)
+def _in_doubt(case: Case, proof: Proof, reason: str) -> Investigation:
+    return Investigation(Evidence("unknown", reason, case.unconfirmed()), case, proof)
 
 
-def diagnose_deterministic(aligned: Aligned, resumed: Run, reference: Run) -> Diagnosis:
+def diagnose_deterministic(aligned: Aligned, resumed: Run, reference: Run) -> Investigation:
     """`reference` is the first training run, from whose checkpoint `resumed` has started."""
     # What differs even between the two training runs, which agree, has no effect: a timer, say.
     idle = aligned.reference.suspects(Compared)
@@ -80,7 +80,9 @@ def diagnose_deterministic(aligned: Aligned, resumed: Run, reference: Run) -> Di
     return _in_doubt(noisy_case, under_noise.proof, reason)
 
 
-def diagnose_nondeterministic(aligned: Aligned, averages: list[str], in_brief: bool) -> Diagnosis:
+def diagnose_nondeterministic(
+    aligned: Aligned, averages: list[str], in_brief: bool
+) -> Investigation:
     """`averages` name the moving averages of the weights, which are compared too.
 
     `in_brief` says that a loss is as good as certain, so that short runs will do to prove it.
@@ -108,7 +110,7 @@ def _is_reproducible(case: Case, proof: Proof, first: Divergence) -> bool:
     return case.judge.divergence(aligned.launcher.run(order)) == first
 
 
-def check_under_noise(case: Case, judge: WithinNoise, *, search: bool) -> Diagnosis:
+def check_under_noise(case: Case, judge: WithinNoise, *, search: bool) -> Investigation:
     """`search` says whether to look for the cause of a divergence by repair."""
     first = judge.divergence(case.resumed)
     log.debug("Beyond the noise, the resume first differs at %s.", first)
@@ -117,7 +119,7 @@ def check_under_noise(case: Case, judge: WithinNoise, *, search: bool) -> Diagno
         return _in_doubt(case, proof, doubt)
     if first:
         return _lost(case, proof, update_of(judge.reference.updates, first))
-    return Diagnosis(Evidence("yes"), case, proof)
+    return Investigation(Evidence("yes"), case, proof)
 
 
 def _doubt(case: Case, judge: WithinNoise, first: Divergence | None) -> str:

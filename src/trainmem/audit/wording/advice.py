@@ -31,6 +31,8 @@ _EXPLANATIONS: dict[Cause, str] = {
     "load{load} or after it.",
     "changed after the load": "It is in the checkpoint, saved{save}. But the load{load} does not "
     "set it, or something changes it again before training goes on.",
+    "overwritten": "It is saved{save}, and is right after the load{load}. Then {changed_at} "
+    "changes it, before training goes on.",
     "never loaded": "It is in the checkpoint, saved{save} and read{read}, but no load reaches the "
     "object that trains.",
     "not set": "It is in the checkpoint, saved{save} and read{read}, but the resume goes on with "
@@ -137,6 +139,7 @@ def _explanation(lost: Lost, around: Circumstances) -> str:
         read=_at(around.read_at),
         load=_at(lost.loaded_at or around.read_at),
         saved=lost.saved,
+        changed_at=lost.changed_at,
         value=f" ({lost.saved})" if lost.saved else "",
     )
 
@@ -195,6 +198,13 @@ def _saved_wrong(lost: Lost, carrier: str, around: Circumstances) -> str:
 
 
 def _not_loaded(suspect: Suspect, lost: Lost, carrier: str, around: Circumstances) -> str:
+    if lost.cause == "overwritten":
+        verb = "draws from it or seeds it" if carrier == "rng" else "sets it"
+        return (
+            f"The resume {verb} at {lost.changed_at}. "
+            "Skip that line on resume if it repeats work from before the save, as an evaluation "
+            "does. Otherwise restore the value after it."
+        )
     if lost.cause == "rearranged":
         return "Undo the save's permutation on load for this too, just as for the weights."
     if lost.cause == "cast by the load":

@@ -7,8 +7,9 @@ _LIGHTNING = {
     "rng": "Lightning's checkpoints hold no random generator. Seed each batch in a callback: "
     "def on_train_batch_start(self, trainer, module, batch, index): "
     "seed_everything(hash((trainer.current_epoch, index, trainer.global_rank)) % 2**32, "
-    "verbose=False). In place of shuffle=True, give the loader a DistributedSampler, also on one "
-    "device, since Lightning seeds that by the epoch.",
+    "verbose=False). Do the same in on_train_epoch_start, with -1 for the index, since an epoch's "
+    "first batch is augmented before its own hook. In place of shuffle=True, give the loader a "
+    "DistributedSampler, also on one device, since Lightning seeds that by the epoch.",
     "data": "Lightning starts a plain DataLoader again from its first batch. Save at the ends of "
     "epochs, or, to save in mid-epoch, use torchdata's StatefulDataLoader with its own sampler.",
 }
@@ -19,9 +20,9 @@ _TRAINER = {
 }
 _ACCELERATE = {
     "data": "save_state does not keep a loader's position. Pass dataloader_config="
-    "DataLoaderConfiguration(use_seedable_sampler=True) to Accelerator, and give the loader "
-    "generator=torch.Generator(). Call loader.set_epoch(epoch) in each epoch, and go through the "
-    "first one with accelerator.skip_first_batches(loader, batches_done).",
+    "DataLoaderConfiguration(use_seedable_sampler=True, data_seed=0) to Accelerator, and give the "
+    "loader generator=torch.Generator(). Call loader.set_epoch(epoch) in each epoch, and go "
+    "through the first one with accelerator.skip_first_batches(loader, batches_done).",
     "object": "Pass it to accelerator.register_for_checkpointing before save_state and load_state. "
     "It needs state_dict and load_state_dict for that.",
 }

@@ -26,7 +26,7 @@ def sections(audit: AuditData) -> list[Section]:
         table = pd.DataFrame({"tensors": kinds, "noise": [audit.noise[kind] for kind in kinds]})
         parts.append(Section("The rounding noise", text, table=table))
     if audit.crash and audit.crash.points:
-        points = [(each.at, each.during, each.outcome) for each in audit.crash.points]
+        points = [(point.at, point.during, point.outcome) for point in audit.crash.points]
         table = pd.DataFrame(points, columns=["Line", "Killed", "The resume"])
         parts.append(Section("A kill in mid-save", "Only old and new are safe.", table=table))
     if audit.trials:

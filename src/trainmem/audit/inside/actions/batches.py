@@ -18,7 +18,7 @@ from trainmem.state.values import copied, map_leaves
 _MOST_BYTES = 4 * 2**30  # kept, on each rank
 
 
-class Batches:
+class BatchFeeder:
     """It may `keep` this run's batches, or feed it those kept in the folder `feed_from`."""
 
     def __init__(self, process: Process, *, keep: bool = False, feed_from: str = "") -> None:

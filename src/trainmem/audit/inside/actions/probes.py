@@ -19,7 +19,7 @@ from trainmem.state.digests import Digest
 from trainmem.state.values import SEQUENCES, inner_tensors, leaves, local, tensors
 from trainmem.stats.tolerances import NEARLY_RIGHT
 
-NamedNumbers = set[tuple[str, Any]]  # the last word of each number's name, with its value
+NamedNumbers = dict[float, list[str]]  # the paths of the state's numbers, by their value
 _GLANCE = 1024  # elements, which nearly always show that a tensor is not constant
 _BY_CHANCE_DIGITS = 7  # a number with no more may be a setting or a counter
 _BY_CHANCE_ITEMS = 3  # likewise for a short list, such as betas or a shape
@@ -44,14 +44,12 @@ class Probe:
         related = self._is_related(path)
         entry = self._comparable(entry)
         if _equal(entry, self.right):
-            if related or is_distinctive(self.right):
+            number = _as_number(entry)
+            owners = numbers.get(number, []) if isinstance(number, int | float) else []
+            if is_distinctive(self.right) or (related and not self._is_anothers(path, owners)):
                 self.has_right = True
             elif "param_groups" not in path:  # it may be this one under another name, or another
-                number = _as_number(entry)
-                is_another = (
-                    isinstance(number, int | float) and (_last_word(path), number) in numbers
-                )
-                self.has_part |= not is_another
+                self.has_part |= _last_word(path) not in map(_last_word, owners)
         elif _is_cast(entry, self.right) and (related or is_distinctive(entry)):
             self.cast = dtype_name(entry)
         elif isinstance(entry, Tensor | np.ndarray) and not isinstance(self.right, Tensor | Digest):
@@ -86,6 +84,11 @@ class Probe:
         """For values that could match by chance, the last words of the two names must agree too."""
         in_groups = self.key.name.startswith("param_groups") == ("param_groups" in path)
         return in_groups and _last_word(self.key.path) == _last_word(path)
+
+    def _is_anothers(self, path: str, owners: list[str]) -> bool:
+        """Is the entry named after another equal number, as `iter_num` beside `local_iter_num`?"""
+        name = _last_name(path)
+        return name != _last_name(self.key.path) and name in map(_last_name, owners)
 
     def _comparable(self, entry: Any) -> Any:
         """A number that was saved as a tensor, an array as a tensor, or this rank's part of one."""
@@ -127,8 +130,12 @@ class Probe:
 
 
 def named_numbers(snapshot: Snapshot) -> NamedNumbers:
-    numbers = ((key, _as_number(value)) for key, value in snapshot.values.items())
-    return {(_last_word(key.path), n) for key, n in numbers if isinstance(n, int | float)}
+    numbers = ((key.path, _as_number(value)) for key, value in snapshot.values.items())
+    paths: NamedNumbers = {}
+    for path, number in numbers:
+        if isinstance(number, int | float):
+            paths.setdefault(number, []).append(path)
+    return paths
 
 
 def is_packed(value: Any) -> bool:
@@ -181,6 +188,10 @@ def _rounded_to(resumed: Any, right: Any) -> str:
             if identical(right.to(dtype).to(resumed.dtype), resumed):
                 return str(dtype).removeprefix("torch.")
     return ""
+
+
+def _last_name(path: str) -> str:
+    return "".join(re.findall(r"[A-Za-z_]\w*", path)[-1:])
 
 
 def _last_word(name: str) -> str:

@@ -117,7 +117,9 @@ def _sums(shard: Tensor, starts: Sequence[int], shape: Sequence[int]) -> tuple[i
 def projections(weights: Sequence[Tensor]) -> list[float]:
     """This rank's part. Padding adds nothing, since sin(0) is 0."""
     totals = [0.0] * len(_FREQUENCIES)
-    for weight in (each for each in weights if has_data(each) and place_of_shard(each)[1]):
+    for weight in weights:
+        if not (has_data(weight) and place_of_shard(weight)[1]):
+            continue  # another rank counts it
         for chunk in local(weight).detach().reshape(-1).split(_CHUNK):
             values = chunk.cpu().double()
             for index, frequency in enumerate(_FREQUENCIES):

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from trainmem.audit.inside.actions.batches import Batches
+from trainmem.audit.inside.actions.batches import BatchFeeder
 from trainmem.audit.inside.actions.differences import Differences
 from trainmem.audit.inside.actions.forecast import OptimizerWatch
 from trainmem.audit.inside.actions.outlook import Outlook
@@ -32,7 +32,7 @@ class Role:
         self.process = process
         self.sync_point = sync_point
         self.send = process.channel.send
-        self.batches = Batches(process)
+        self.batches = BatchFeeder(process)
         self.averages = Averages()
         self.replay: GradientReplay | None = None
         self.optimizers: OptimizerWatch | None = None  # from the sync point on

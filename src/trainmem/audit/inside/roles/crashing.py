@@ -13,7 +13,7 @@ from torch import nn
 
 from trainmem.audit.inside.roles.base import Role
 from trainmem.audit.inside.sync.after_load import AfterLoad
-from trainmem.audit.inside.sync.base import Nowhere
+from trainmem.audit.inside.sync.base import SyncPoint
 from trainmem.launch import plans
 from trainmem.launch.events import Changing, Finished, Loaded
 from trainmem.launch.process.copies import copy_folder, kind_of
@@ -37,7 +37,7 @@ class Copier(Role):
     """Trains through the save that follows the audited one."""
 
     def __init__(self, process: Process, tracer: Tracer, plan: plans.CopyingPlan) -> None:
-        super().__init__(process, Nowhere(process, tracer))
+        super().__init__(process, SyncPoint(process, tracer))
         self._plan = plan
         self._states = process.launch.file(STATES)
         self._states.mkdir(exist_ok=True)

@@ -1,18 +1,20 @@
 """The roles of runs that resume from the checkpoint."""
 
 from dataclasses import replace
+from functools import cached_property
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
 
-from trainmem.audit.inside.actions.batches import Batches, swapped
+from trainmem.audit.inside.actions.batches import BatchFeeder, swapped
 from trainmem.audit.inside.actions.damage import WeightSnapshots
 from trainmem.audit.inside.actions.describe import all_described, described
 from trainmem.audit.inside.actions.differences import Differences
 from trainmem.audit.inside.actions.forecast import OptimizerWatch
 from trainmem.audit.inside.actions.loop_counters import LoopCounters
+from trainmem.audit.inside.actions.overwrites import Overwrites
 from trainmem.audit.inside.actions.redraw import Redrawer
 from trainmem.audit.inside.actions.repair import repair
 from trainmem.audit.inside.actions.replay import Replayer
@@ -116,9 +118,14 @@ class Repair(_Resuming):
         if plan.replay:
             self.replay = Replayer(process, plan)
         if BATCH_ORDER in plan.repair:
-            self.batches = Batches(process, feed_from=plan.details)
+            self.batches = BatchFeeder(process, feed_from=plan.details)
         self._counters: LoopCounters | None = None
+        self._overwrites: Overwrites | None = None
         self._agreed_at_merge: set[str] | None = None  # generators; None until the merge line
+
+    @cached_property
+    def _at_merge(self) -> Snapshot | None:
+        return self.process.store(self._plan.details).get_snapshot("merge.pt")
 
     def _details(self, name: str) -> Any:
         return self.process.store(self._plan.details).get(name)
@@ -133,15 +140,22 @@ class Repair(_Resuming):
                     f"The audit failed to put back {suspect.path}, so it could not be tested: "
                     f"{suspect.error}"
                 )
-        return repaired
+        return list(map(self._with_overwrite, repaired))
+
+    def _with_overwrite(self, suspect: Suspect) -> Suspect:
+        line = self._overwrites.lines.get(suspect.name) if self._overwrites else None
+        if not (line and suspect.lost and suspect.lost.stage == "not loaded"):
+            return suspect
+        return replace(suspect, lost=replace(suspect.lost, cause="overwritten", changed_at=line))
 
     def on_line(self, frame: FrameType, line: Line) -> None:
         if not self._plan.repair:
             return
-        at_merge = self.is_merge_line(line, self._plan.merge_lines)
-        if at_merge and (
-            snapshot := self.process.store(self._plan.details).get_snapshot("merge.pt")
-        ):
+        snapshot = self._at_merge
+        if snapshot and self._agreed_at_merge is None:
+            self._overwrites = self._overwrites or Overwrites(snapshot, self._plan.repair)
+            self._overwrites.on_line(frame)
+        if snapshot and self.is_merge_line(line, self._plan.merge_lines):
             with as_sharded():
                 self.send(Repaired(self._repair(live := self.live(), snapshot)))
                 differences = Differences(live, snapshot)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainmem.audit.inside.actions.batches import Batches
+from trainmem.audit.inside.actions.batches import BatchFeeder
 from trainmem.audit.inside.actions.damage import WeightSnapshots
 from trainmem.audit.inside.actions.describe import all_described, source_of_batch
 from trainmem.audit.inside.actions.differences import Differences, suspect_of
@@ -142,7 +142,7 @@ class Repeat(_Training):
     def __init__(self, process: Process, tracer: Tracer, plan: plans.RepeatPlan) -> None:
         super().__init__(process, tracer, plan, plan.baseline)
         self._plan = plan
-        self.batches = Batches(process, keep=plan.keep_batches)
+        self.batches = BatchFeeder(process, keep=plan.keep_batches)
         if plan.keep_details:
             self.replay = ReplayRecorder(process)
 

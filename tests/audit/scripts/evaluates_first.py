@@ -1,0 +1,31 @@
+"""Evaluates and saves at the top of its loop, so a resume evaluates once more."""
+
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+
+file, faults = Path(sys.argv[2], "last.pt"), sys.argv[4].split("+")
+torch.manual_seed(0)
+model = nn.Linear(4, 1)
+optimizer = torch.optim.Adam(model.parameters(), 0.05)
+step, evaluations, start = 0, 0, None
+if "--resume" in sys.argv:
+    weights, moments, step, state, saved = torch.load(file)
+    model.load_state_dict(weights)
+    optimizer.load_state_dict(moments)
+    evaluations, start = saved["evaluations"], step
+    torch.set_rng_state(state)
+while step < 9:
+    if step == 4 and not (step == start and "cured" in faults):
+        with torch.no_grad():
+            score = model(torch.randn(8, 4)).mean()
+        evaluations += 1
+        if step != start:
+            parts = [model.state_dict(), optimizer.state_dict(), step, torch.get_rng_state()]
+            torch.save([*parts, {"evaluations": evaluations}], file)
+    (model(torch.randn(8, 4)) - evaluations).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    step += 1
