@@ -76,7 +76,9 @@ loader = DataLoader(data, 8, shuffle="shuffle" in faults)
 if cured and "mid-epoch" in faults:
     loader = StatefulDataLoader(data, 8, shuffle="shuffle" in faults)
 elif cured and "shuffle" in faults:
-    loader = DataLoader(data, 8, sampler=DistributedSampler(data, 1, 0))
+    loader = DataLoader(
+        data, 8, sampler=DistributedSampler(data, 1, 0), generator=torch.Generator()
+    )
 trainer.fit(
     Classifier(),
     loader,

@@ -7,11 +7,13 @@ _LIGHTNING = {
     "rng": "Lightning's checkpoints hold no random generator. Seed each batch in a callback: "
     "def on_train_batch_start(self, trainer, module, batch, index): "
     "seed_everything(hash((trainer.current_epoch, index, trainer.global_rank)) % 2**32, "
-    "verbose=False). Do the same in on_train_epoch_start, with -1 for the index, since an epoch's "
-    "first batch is augmented before its own hook. In place of shuffle=True, give the loader a "
-    "DistributedSampler, also on one device, since Lightning seeds that by the epoch.",
-    "data": "Lightning starts a plain DataLoader again from its first batch. Save at the ends of "
-    "epochs, or, to save in mid-epoch, use torchdata's StatefulDataLoader with its own sampler.",
+    "verbose=False). In place of shuffle=True, give the loader a DistributedSampler, also on one "
+    "device, since Lightning seeds that by the epoch. If the data set augments at random without "
+    "workers, also seed in on_train_epoch_start, with -1 for the index, and give the loader "
+    "generator=torch.Generator().",
+    "data": "After a save in mid-epoch, Lightning starts a plain DataLoader again from its first "
+    "batch. Save at the ends of epochs, or use torchdata's StatefulDataLoader with its own "
+    "sampler.",
 }
 _TRAINER = {
     "data": "Leave ignore_data_skip off, so that Trainer skips the batches that it has trained on.",
