@@ -86,3 +86,14 @@ def test_checksums_of_objects_are_the_same_on_every_python(monkeypatch):
         monkeypatch.setattr(kind, "__module__", "train")
     objects = [Batch(1), SimpleNamespace(a=2), Slotted(), object()]
     assert checksum(objects) == "e1b5ed926c39f5f3+8d09d5a088a1454d"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+def test_a_sparse_tensor_has_the_checksum_of_the_dense_one(dtype):
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randint(-9, 9, (301, 211), generator=generator)
+    dense = (values * (torch.rand(301, 211, generator=generator) < 0.1)).to(dtype)
+    for sparse in (dense.to_sparse(), dense.to_sparse(1), dense.to_sparse_csr()):
+        assert checksum(sparse) == checksum(dense)
+    dense[300, 210] += 1
+    assert checksum(sparse) != checksum(dense)

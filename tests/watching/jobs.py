@@ -100,10 +100,10 @@ def train(folder, *words, resume=0, until=12, wrap=lambda model: model):
 
 
 @contextmanager
-def watched(folder):
+def watched(folder, strict=False):
     from trainmem.watching.job import Watch
 
-    watch = Watch(folder / "record", strict=False)
+    watch = Watch(folder / "record", strict=strict)
     watch.attach()
     try:
         yield watch

@@ -2,6 +2,7 @@
 
 import gc
 import shutil
+import signal
 import sys
 import tracemalloc
 from itertools import pairwise
@@ -14,6 +15,7 @@ from watching.jobs import apart, run, train, watched
 from trainmem.observe.tracking.save_calls import SaveCalls
 from trainmem.observe.tracking.updates import UpdateTracker
 from trainmem.watching import batches, job, loaders, resumes, rows, saves, store, survey, telling
+from trainmem.watching.life import Life
 
 
 def same(first, second):
@@ -128,3 +130,27 @@ def test_memory_stays_flat_and_a_state_dict_at_every_update_is_no_save(tmp_path)
     # A leak grows in every stretch, and a cache in some. This is less than one number an update.
     assert min(later - size for size, later in pairwise(sizes)) < 100 * 24
     assert len(list((tmp_path / "record" / "saves").glob("*-save.json"))) == 1
+
+
+def test_a_handler_runs_once_our_own_work_is_done_and_its_error_is_the_jobs(tmp_path, monkeypatch):
+    def handler(*_):
+        torch.save(model.state_dict(), tmp_path / "last.pt")
+        raise TimeoutError
+
+    def interrupted(*args):
+        signal.raise_signal(signal.SIGUSR1)
+        return rates_now(*args)
+
+    rates_now = rows.rates_now
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with watched(tmp_path):
+        previous = signal.signal(signal.SIGUSR1, handler)
+        model(torch.ones(2)).backward()
+        optimizer.step()
+        monkeypatch.setattr("trainmem.watching.run.rates_now", interrupted)
+        model(torch.ones(2)).backward()
+        with pytest.raises(TimeoutError):
+            optimizer.step()
+        assert signal.signal(signal.SIGUSR1, previous) is handler
+    assert [save["step"] for save in Life(tmp_path / "record").to_dict()["saves"]] == [2]

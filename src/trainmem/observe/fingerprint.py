@@ -36,7 +36,10 @@ def take(
     """
     values = live.read(carriers)
     if live.scope.is_light:
-        by_key = dict(zip(values, checksums(stand_ins(live, values)), strict=True))
+        pairs = zip(values, stand_ins(live, values), strict=True)
+        # Stored fingerprints have all other state as it is, so only variables go by content.
+        read = [_by_content(value) if key.carrier == "other" else value for key, value in pairs]
+        by_key = dict(zip(values, checksums(read), strict=True))
     else:
         by_key = dict(zip(values, _checksums(values.values()), strict=True))
         by_key |= _of_split_variables(live)

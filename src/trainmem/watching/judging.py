@@ -85,10 +85,10 @@ def _settle(resume: Resume, mismatch: Mismatch) -> Findings:
     elif mismatch.carrier == WIRING:
         yield from _wiring(resume, mismatch)
     elif mismatch.changed or mismatch.missing:  # a load may add a slot or a field
-        yield from _SETTLERS.get(_subject(resume, mismatch), _resting_state)(resume, mismatch)
+        yield from _SETTLERS.get(_subject(mismatch), _resting_state)(resume, mismatch)
 
 
-def _subject(resume: Resume, mismatch: Mismatch) -> str:
+def _subject(mismatch: Mismatch) -> str:
     if mismatch.role in ("plain", "position"):
         return "attribute" if mismatch.carrier == "optimizer" else "variable"
     if mismatch.carrier == "other":
@@ -175,6 +175,8 @@ def _buffers(resume: Resume, mismatch: Mismatch) -> Findings:
     growths = [growth for key in keys if (growth := _growth(resume, key)) is not None]
     has_miscounted = any(resume.is_same_update or growth < 0 for growth in growths)
     unseen = [key for key in keys if key not in resume.came_back]
+    if not unseen and _has_other_modes(resume):
+        return  # they differ only because of that
     if has_miscounted or any(key in resume.loaded_otherwise for key in keys):
         yield lost(("buffers", _path(mismatch)))
     elif not unseen:
@@ -218,10 +220,20 @@ def _generator(resume: Resume, mismatch: Mismatch) -> Findings:
             yield lost(place)
         elif key not in resume.came_back:
             yield not_compared(f"{mismatch.owner}, {KILLED}")
-    elif key in resume.came_back and _has_other_batch(resume) and _moved_positions(resume):
-        return  # it differs only because other batches were drawn
+    elif key in resume.came_back and _has_drawn_for_other_things(resume):
+        return
     elif resume.loss != "same" or _reach(resume, mismatch):
         yield lost(place)
+
+
+def _has_drawn_for_other_things(resume: Resume) -> bool:
+    """Then a generator that came back differs all the same."""
+    return _has_other_modes(resume) or (_has_other_batch(resume) and bool(_moved_positions(resume)))
+
+
+def _has_other_modes(resume: Resume) -> bool:
+    modes = (mismatch for mismatch in resume.mismatches if _subject(mismatch) == "mode")
+    return resume.is_same_update and resume.loss != "same" and any(mode.changed for mode in modes)
 
 
 def _variable(resume: Resume, mismatch: Mismatch) -> Findings:
