@@ -22,12 +22,16 @@ from trainmem.watching.store import RankStore, RankVerdict, SaveId
 SAVE = SaveId(1, 4, 0)
 
 
+def update(model, optimizer):
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+
+
 def trained(layers=1, updates=2):
     model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(layers)))
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
     for _ in range(updates):
-        model(torch.ones(2)).sum().backward()
-        optimizer.step()
+        update(model, optimizer)
     return model, optimizer
 
 
@@ -83,7 +87,7 @@ def test_a_distributed_save_is_noted_once_and_one_that_fails_is_not_written(tmp_
         model, optimizer = trained(layers=30)
         dcp.save(model.state_dict(), checkpoint_id=tmp_path / "whole")
         for writer in (FullDisk, dcp.FileSystemWriter):
-            optimizer.step()
+            update(model, optimizer)
             saving = dcp.async_save(model.state_dict(), storage_writer=writer(tmp_path / "later"))
             saving.add_done_callback(lambda _: done.set())
             done.wait()
@@ -102,7 +106,7 @@ def test_weights_that_are_written_with_no_state_dict_are_a_save(tmp_path):
     def job():
         model, optimizer = trained()
         torch.save({"predictions": torch.ones(7)}, tmp_path / "log.pt")
-        optimizer.step()
+        update(model, optimizer)
         torch.save([weight.detach() for weight in model.parameters()], tmp_path / "last.pt")
 
     apart(job)

@@ -33,7 +33,7 @@ _NO_OPTIMIZER = (
     "This job runs backward passes, but steps no torch optimizer, so nothing is watched. "
     "Updates are counted by torch.optim.Optimizer.step."
 )
-_UNSEEN_GRAPH = "Its steps are captured in a graph whose replays cannot be seen."
+_UNSEEN_GRAPH = "The steps are captured in a graph whose replays cannot be seen or counted."
 
 
 class Watch(Listener):
@@ -86,14 +86,16 @@ class Watch(Listener):
                 if self._load.has_read:
                     mark(LOOKED)  # a resume that finds its training done
             elif self._pid == os.getpid():
-                if not self._updates.count:
+                if self._updates.graphs.has_unseen_steps:
+                    say(_UNSEEN_GRAPH)
+                elif not self._updates.count:
                     self._say_no_optimizer()
                 self._run.finish()
 
     def _say_no_optimizer(self) -> None:
         if not self._has_said_no_optimizer and not rank_and_count()[0]:
             self._has_said_no_optimizer = True
-            say(_UNSEEN_GRAPH if self._updates.graphs.has_unseen_steps else _NO_OPTIMIZER)
+            say(_NO_OPTIMIZER)
 
     # Loads
 
