@@ -1,6 +1,7 @@
 """Resumes whose saved values all come back, though the training after them is another."""
 
 import copy
+import io
 from functools import partial
 
 import pytest
@@ -219,3 +220,58 @@ def test_a_first_run_is_no_resume_though_its_optimizer_has_state(tmp_path, capsy
 def test_a_model_under_torch_func_is_watched_too(tmp_path):
     right, _ = right_and_faulty(tmp_path, Functional)
     assert right["restored"] == "yes"
+
+
+class ExportsFirst(Job):
+    """It writes its weights, tells its scheduler the score, and only then saves everything."""
+
+    saved = ("model", "optimizer", "schedule")
+
+    def build(self):
+        super().build()
+        self.schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(self.optimizer)
+
+    def state(self):
+        torch.save(super().state(), io.BytesIO())
+        self.schedule.step(0.5)
+        return super().state()
+
+
+def test_the_last_of_several_saves_after_one_update_counts(tmp_path):
+    right, _ = right_and_faulty(tmp_path, ExportsFirst, until=2)
+    assert right["restored"] == "yes"
+
+
+class RampsUpLater(Counting):
+    def loss(self, x):
+        self.calls += 1
+        return Job.loss(self, x) * (2 if self.calls > 4 else 1)
+
+
+def test_a_verdict_gets_worse_when_a_repeated_update_goes_otherwise(tmp_path):
+    apart(train, tmp_path, RampsUpLater, range(6))
+    for steps in (range(2, 4), range(2, 6)):
+        apart(train, tmp_path, RampsUpLater, steps, is_faulty=True)
+    short, long = Life(tmp_path / "record").to_dict()["resumes"]
+    assert (short["restored"], long["restored"], long["parted_at"]) == ("unknown", "no", 5)
+    assert [loss["path"] for loss in long["lost"]] == ["job.calls"]
+
+
+def test_a_rollback_is_judged_and_a_further_stage_is_not(tmp_path):
+    @watched(tmp_path, strict=True)
+    def job():
+        job = Job(is_faulty=False)
+        for step in range(9):
+            job.update(torch.full((4, WIDTH), step + 1.0))
+            if step == 1:
+                torch.save(job.state(), tmp_path / "last.pt")
+            if step in (3, 5, 7):
+                job.load(torch.load(tmp_path / "last.pt"))
+            if step == 5:
+                job.optimizer.state.clear()
+            if step == 7:
+                job.build()
+
+    apart(job)
+    resumes = Life(tmp_path / "record").to_dict()["resumes"]
+    assert [(resume["step"], resume["restored"]) for resume in resumes] == [(2, "yes"), (2, "no")]

@@ -23,7 +23,7 @@ from trainmem.watching.batches import Batches
 from trainmem.watching.children import Children
 from trainmem.watching.generators import Generators
 from trainmem.watching.loaders import Loaders
-from trainmem.watching.resumes import Load
+from trainmem.watching.loads import Load, file_name, path_of
 from trainmem.watching.run import Run
 from trainmem.watching.telling import mark, say
 
@@ -100,7 +100,7 @@ class Watch(Listener):
     # Loads
 
     def before_reading(self, source: Any) -> None:
-        self._load.note_read(_file_name(source))
+        self._load.note_read(source)
 
     def after_loading(self, target: Any) -> None:
         """Once training has begun, a script also loads what it has kept in memory: no resume."""
@@ -196,7 +196,7 @@ class Watch(Listener):
 
     def after_save(self, point: SavePoint, destination: Any) -> None:
         if self._run:
-            self._run.after_save(point, _file_name(destination))
+            self._run.after_save(point, file_name(path_of(destination)))
 
 
 @contextmanager
@@ -214,15 +214,3 @@ def _reading() -> Iterator[None]:
 
 class _Unwatchable(Exception):
     """Its message is ours, and quotes nothing of the script's."""
-
-
-def _file_name(target: Any) -> str | None:
-    """The last two parts of a path. A URL's earlier parts and its query may hold a secret."""
-    if type(target).__module__ == "_io":
-        target = getattr(target, "name", None)
-    if not issubclass(type(target), str | Path):
-        return None
-    path = str(target)
-    if "://" in path:
-        path = path.partition("://")[2].partition("?")[0].partition("/")[2]
-    return str(privacy.masked_data("/".join(path.rstrip("/").split("/")[-2:])))

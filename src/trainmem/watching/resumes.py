@@ -2,10 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
-
-from torch import nn
 
 from trainmem.observe import frameworks
 from trainmem.observe.discovery.live import DEVICE_GENERATOR, TORCH_GENERATOR, Live
@@ -14,57 +12,19 @@ from trainmem.observe.forecast import gives_the_same_rates
 from trainmem.observe.places import Reach
 from trainmem.records.rows import Row, read_rows
 from trainmem.state.carriers import TABLE, Key
-from trainmem.state.checksums import checksum, checksums
+from trainmem.state.checksums import checksum
 from trainmem.state.decision import Evidence
 from trainmem.state.divergence import WEIGHTS_SAMPLE
 from trainmem.state.fingerprint import Entry, Fingerprint, Mismatch, compare
-from trainmem.state.inventory import kind_of
-from trainmem.state.rng import GeneratorAdapter
 from trainmem.watching.judging import KILLED, Doubt, Place, Resume, findings_of, lost, not_compared
 from trainmem.watching.landmarks import has_gone_on_from
+from trainmem.watching.loads import Load
 from trainmem.watching.matching import renamed
 from trainmem.watching.moments import Moment
 from trainmem.watching.overlap import Overlap
 from trainmem.watching.store import RankStore, Saved
 
-_MOST_NOTED = 100  # files and generator states of one load
 _FLOW_SECONDS = 5
-
-
-@dataclass
-class Load:
-    """What the script has read and put back since its last update."""
-
-    files: list[str] = field(default_factory=list)
-    has_read: bool = False
-    targets: set[int] = field(default_factory=set)  # the ids of optimizers, and of trained weights
-    buffers: dict[tuple[int, str], str] = field(default_factory=dict)  # by module's id and name
-    generator_states: list[str] = field(default_factory=list)
-    has_reseeded: bool = False  # torch's generators, after the read
-
-    def note_read(self, name: str | None) -> None:
-        self.has_read = True
-        self.has_reseeded = False
-        if name and name not in self.files:
-            self.files = [*self.files[-_MOST_NOTED:], name]
-
-    def note_generator(self, generator: Any) -> None:
-        (state,) = GeneratorAdapter(generator, "").read().values()
-        self.generator_states = [*self.generator_states[-_MOST_NOTED:], checksum(state)]
-
-    def note_object(self, target: Any) -> None:
-        """The first forward pass moves a module's buffers, so they are read now."""
-        if kind_of(target) != "module":
-            self.targets.add(id(target))
-            return
-        self.targets.update(map(id, nn.Module.parameters(target)))
-        buffers = {
-            (id(part), name): buffer
-            for part in target.modules()
-            for name, buffer in part._buffers.items()
-            if name not in part._non_persistent_buffers_set
-        }
-        self.buffers.update(zip(buffers, checksums(list(buffers.values())), strict=True))
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""One rank's training under a watch: its rows, its saves, and the verdict on each of its starts."""
+"""One rank's training under a watch: its starts, its rows and its saves, in their order."""
 
 import time
 from dataclasses import replace
@@ -7,30 +7,28 @@ from typing import Any
 
 from torch import nn
 
-from trainmem.observe.compat.pytorch import is_computed_precisely
-from trainmem.observe.discovery.live import Live, is_zero
+from trainmem.observe.discovery.live import Live
 from trainmem.observe.observer import Observer
 from trainmem.observe.places import SavePoint
-from trainmem.records.rows import Row, RowWriter, read_rows
+from trainmem.records.rows import Row, RowWriter
 from trainmem.records.settings import settings_of
-from trainmem.report.text import counted, first_few
+from trainmem.report.text import counted
 from trainmem.state.fingerprint import Fingerprint
 from trainmem.state.inventory import Inventory
 from trainmem.state.modules import parameters_of
-from trainmem.state.optimizers import held_parameters, step_count
-from trainmem.watching import overlap
+from trainmem.state.optimizers import held_parameters
 from trainmem.watching.budget import FIRST_UPDATES, Budget
 from trainmem.watching.disk import Disk
 from trainmem.watching.generators import Generators
-from trainmem.watching.judging import Doubt, places_of
 from trainmem.watching.loaders import Loaders
-from trainmem.watching.matching import later_save, loaded_save
+from trainmem.watching.loads import Load
+from trainmem.watching.matching import loaded_save
 from trainmem.watching.moments import LoaderPlace, Moment
-from trainmem.watching.overlap import Overlap
-from trainmem.watching.resumes import Examination, Load, has_moments
+from trainmem.watching.resumes import has_moments
 from trainmem.watching.rows import Reading, Rows, Sampler, rates_now
 from trainmem.watching.saves import Saves
-from trainmem.watching.store import RankStore, RankVerdict, Saved, SaveId
+from trainmem.watching.starts import FirstUpdate, Passes, Start
+from trainmem.watching.store import RankStore, SaveId
 from trainmem.watching.survey import MOVING, RESTING, Survey
 from trainmem.watching.telling import Teller, say
 
@@ -80,13 +78,9 @@ class Run:
         self._sampled_until = 0  # the last step of those that are all sampled
         self._resting: Fingerprint | None = None
         self._is_a_start = False
-        self._is_precise = False
-        self._warm_up_passes = 0
+        self._passes = Passes()
         self._settings: dict[str, Any] = {}
-        self._last_row: Row | None = None
-        self._verdict = RankVerdict(ranks, is_judged=False)
-        self._doubts: list[Doubt] = []
-        self._overlap: Overlap | None = None  # for as long as the two lives agree bit for bit
+        self._current: Start | None = None
         self._earlier_cost = self._store.cost()
         self._seconds_at_start = 0.0
         self._has_said_no_save = bool(rank)
@@ -127,11 +121,8 @@ class Run:
             self._note_the_start()
 
     def see_pass(self, loss: Any) -> None:
-        """Of a start's first update. A pass whose gradients were thrown away was a warm-up."""
-        self._is_precise = is_computed_precisely(loss)
-        weights = (weight for each in self._updates.built for weight in held_parameters(each))
-        if all(weight.grad is None or is_zero(weight.grad) for weight in weights):
-            self._warm_up_passes = len(self._updates.record.losses)
+        """Of a start's first update."""
+        self._passes.see(loss, self._updates.built, len(self._updates.record.losses))
 
     def _note_the_start(self) -> None:
         self._has_noted_the_start = True
@@ -171,20 +162,21 @@ class Run:
             self.add_row(optimizer)
             return
         self._number(is_first, save.step if save else None)
-        verdict = self._verdict = RankVerdict(self._ranks, save=save)
-        self._overlap = None
+        start = self._current = Start(self._start, self._ranks, self._teller, is_rollback)
         earlier = None
         if save is None:
-            self._without_a_save(optimizer, now, load, has_saves=bool(saves))
+            steps = start.judge_without_a_save(optimizer, now, load, has_saves=bool(saves))
+            self._step_offset = steps - 1 if steps else self._step_offset
             self.add_row(optimizer)
         else:
-            verdict.later = later_save(saves, save)
             self.add_row(optimizer)
-            earlier = self._judge(saves[save], live, now, load, loader, is_rollback)
+            self._rows.flush(_PATIENCE)
+            update = FirstUpdate(live, now, load, loader, self._updates.record.losses, self._passes)
+            earlier = start.judge(self._store, saves, save, update)
         self._saves.begin(self._start, saves[save].training if save else None)
         self._survey.begin(live, now.entries, earlier)
         watching = _described(live) if is_first else None
-        self._teller.tell(self._start, verdict, watching, may_end=not is_rollback)
+        start.tell(watching)
         self._check_the_disk()
         if is_first:  # the budget is for the job, and not for its start-up
             self._budget.begin()
@@ -211,56 +203,6 @@ class Run:
             self._step_offset = saved_step + 1 - self._updates.count
         self._sampled_until = self._step + FIRST_UPDATES
 
-    def _without_a_save(self, optimizer: Any, now: Moment, load: Load, *, has_saves: bool) -> None:
-        """Some optimizers have state from the start, as Adagrad does, but then no steps."""
-        steps = step_count(optimizer)
-        has_loaded = load.has_read or bool(load.targets)
-        self._verdict.has_moments = has_moments(now.entries) and has_loaded and steps != 1
-        self._verdict.is_judged = self._verdict.has_moments or has_saves
-        if self._verdict.has_moments and steps:
-            self._step_offset = steps - 1
-
-    def _judge(
-        self, saved: Saved, live: Live, now: Moment, load: Load, loader: Any, is_rollback: bool
-    ) -> Moment | None:
-        """Returns the fingerprint that the resume was compared with."""
-        self._rows.flush(_PATIENCE)
-        row = self._last_row
-        if row is None or (row.start, row.step) != (self._start, self._step):
-            row = Row(self._step, self._start, [], {})
-        following = range(saved.id.step + 1, saved.id.step + 1 + overlap.MOST_UPDATES)
-        is_comparable = saved.ranks == self._ranks and not is_rollback and not saved.id.passes
-        earlier = read_rows(self.folder, saved.id.start, following) if is_comparable else []
-        losses = self._updates.record.losses
-        shared = Overlap(earlier, is_precise=self._is_precise)
-        if shared.agreement(row) == "differs" and self._warm_up_passes:
-            trained = losses[self._warm_up_passes :]
-            row = replace(row, columns={"loss": sum(map(float, trained))})
-        examination = Examination(
-            self._store,
-            saved,
-            live,
-            now,
-            load,
-            row,
-            shared,
-            self._ranks,
-            len(losses),
-            loader,
-            is_rollback,
-        )
-        evidence, self._doubts = examination.findings()
-        verdict = self._verdict
-        verdict.lost = list(dict.fromkeys(place for check in evidence for place in check.culprits))
-        verdict.open = [check.reason for check in evidence if check.restored == "unknown"]
-        verdict.doubtful = list(dict.fromkeys(doubt.path for doubt in self._doubts))
-        if verdict.doubtful:
-            paths = first_few(verdict.doubtful, 5)
-            verdict.open.append(f"the effect of {paths}, which training reads, and which differ")
-        if not verdict.lost and shared.agreement(row) == "same":
-            self._overlap = shared
-        return examination.earlier
-
     # Each update
 
     def add_row(self, optimizer: Any, *, is_sampled: bool = False) -> None:
@@ -286,23 +228,8 @@ class Run:
             raise self._disk.error
 
     def _on_row(self, row: Row) -> None:
-        """Once rounding has set the two lives apart, it may grow to any size, so the check ends."""
-        self._last_row = row
-        shared = self._overlap
-        if shared is None:
-            return
-        loss = shared.agreement(row)
-        has_parted = loss == "differs" or shared.has_same_rate(row) is False
-        if has_parted or loss == "rounding" or shared.earlier(row.step) is None:
-            self._overlap = None
-        if has_parted:
-            self._verdict.parted_at = row.step
-            self._verdict.lost = list(dict.fromkeys(places_of(self._doubts)))
-            if not self._doubts:
-                self._verdict.open.append(
-                    "whatever made it so, such as a worker's state or a clock"
-                )
-            self._teller.tell_again(self._start, self._verdict, may_end=True)
+        if self._current:
+            self._current.see(row)
 
     # Saves, and the end
 
@@ -345,7 +272,7 @@ class Run:
             self._rows.flush(1)
             self._keep_cost()
             self._teller.finish()
-            if not (self._budget.cost.saves or self._verdict.save):
+            if not (self._budget.cost.saves or (self._current and self._current.verdict.save)):
                 self._say_no_save()
         elif not (self._store.rank or self._has_noted_the_start):
             self._note_the_start()

@@ -7,6 +7,7 @@ from typing import Any
 from trainmem.observe.places import SavePoint
 from trainmem.observe.tracking.updates import UpdateTracker
 from trainmem.records.samples import slots_sample, weights_sample
+from trainmem.state.carriers import ORDER
 from trainmem.state.checksums import checksum
 from trainmem.state.fingerprint import Fingerprint
 from trainmem.watching.budget import Budget
@@ -15,6 +16,7 @@ from trainmem.watching.moments import LoaderPlace, Moment, weights_checksum
 from trainmem.watching.store import RankStore, Saved, SaveId
 from trainmem.watching.survey import RESTING, Survey
 
+_LARGE = ("weights", "optimizer")
 _MOST_FILES = 20  # whose names are kept, of one save
 _MOST_UNDER_WAY = 8  # saves that other threads may still be writing
 
@@ -41,9 +43,8 @@ class Saves:
         self._has_saved = False  # in this start
         self._recent: dict[SavePoint, Saved] = {}
         self.awaited: SaveId | None = None  # the save whose next update is still to come
-        self._slots: Fingerprint = {}  # the optimizers' state at that save
-        self._slots_sample = ""
-        self._weights_sample = ""
+        self._large: Fingerprint = {}  # the weights and moments at that save
+        self._samples: tuple[str, str] | None = None  # checksums of a few of each
         self._has_gradients = False
 
     def begin(self, start: int, training: str | None) -> None:
@@ -57,28 +58,37 @@ class Saves:
 
     def keep(self, point: SavePoint, step: int, is_whole: bool, loader: LoaderPlace | None) -> None:
         optimizers = self._updates.optimizers
-        weights_now = checksum(weights_sample(optimizers))
-        if point in self._recent and weights_now == self._weights_sample:
-            self._recent[point].is_whole = is_whole  # the same save goes on with the optimizer
-            self._disk.submit(self._store.note, replace(self._recent[point]))
-            return
-        self._weights_sample = weights_now
         self._budget.cost.saves += point not in self._recent
         if self._has_saved and not any(map(self.was_saved, optimizers)):
             self._training = f"{self._start}-{step}"  # the next one of a sweep
         self._has_saved = True
         self._optimizers.update((id(optimizer), optimizer) for optimizer in optimizers)
         self._has_gradients = self._updates.is_accumulating
-        moment = self._survey.at_save(is_accumulating=self._has_gradients)
+        moment = self._moment_at(point, optimizers)
         moment.loader = loader
         self.awaited = SaveId(self._start, step, point.passes if self._has_gradients else 0)
-        self._slots = {key: e for key, e in moment.entries.items() if key.carrier == "optimizer"}
-        self._slots_sample = "" if moment.swaps_weights else checksum(slots_sample(optimizers))
         weights = weights_checksum(moment.entries)
         saved = Saved(self.awaited, self._ranks, weights, is_whole, training=self._training)
+        if earlier := self._recent.pop(point, None):
+            saved.files = earlier.files
+            saved.is_written = earlier.is_written and earlier.is_whole
         self._recent = dict([*self._recent.items(), (point, saved)][-_MOST_UNDER_WAY:])
         self._disk.submit(self._store.keep_moment, saved.id, "save", moment)
         self._disk.submit(self._store.note, replace(saved))
+
+    def _moment_at(self, point: SavePoint, optimizers: list[Any]) -> Moment:
+        """A second save before the next update has the weights and moments of the first."""
+        samples = checksum(weights_sample(optimizers)), checksum(slots_sample(optimizers))
+        is_known = point in self._recent and samples == self._samples
+        # Gradients that no later backward pass adds to are spent.
+        left_out = set() if self._has_gradients else {"gradients"}
+        known = self._large if is_known else {}
+        left_out |= {key.carrier for key in known}
+        moment = self._survey.at_save(set(ORDER) - left_out, searches=not is_known)
+        moment.entries |= known
+        self._large = {key: entry for key, entry in moment.entries.items() if key.carrier in _LARGE}
+        self._samples = None if moment.swaps_weights else samples
+        return moment
 
     def note_written(self, point: SavePoint, name: str | None) -> None:
         saved = self._recent.get(point)
@@ -94,12 +104,16 @@ class Saves:
         """At the next backward pass. The moments are most of it, and seldom need reading again."""
         carriers = set(RESTING) if self._has_gradients else set(RESTING) - {"gradients"}
         live = self._survey.recall()
-        if checksum(slots_sample(self._updates.optimizers)) != self._slots_sample:
+        if (
+            not self._samples
+            or checksum(slots_sample(self._updates.optimizers)) != self._samples[1]
+        ):
             return self._survey.entries(live, carriers)
-        return self._slots | self._survey.entries(live, carriers - {"optimizer"})
+        slots = {key: entry for key, entry in self._large.items() if key.carrier == "optimizer"}
+        return slots | self._survey.entries(live, carriers - {"optimizer"})
 
     def keep_update(self, moment: Moment) -> None:
         if self.awaited:
             self._disk.submit(self._store.keep_moment, self.awaited, "update", moment)
         self.awaited = None
-        self._slots = {}
+        self._large = {}

@@ -12,7 +12,6 @@ from trainmem.files import check_writable
 from trainmem.observe.patches import Patches
 from trainmem.records import log
 from trainmem.watching import RECORD_VARIABLE, ROOT_VARIABLE, STRICT_VARIABLE
-from trainmem.watching.children import is_a_helper
 
 _watched: list[Path] = []
 
@@ -58,6 +57,8 @@ def watch(record: str | Path, *, strict: bool = False) -> None:
 
 def watch_as_told() -> None:
     """Start the watch that `trainmem watch` has described in the environment."""
+    from trainmem.watching.children import is_a_helper
+
     if is_a_helper():
         return
     record = Path(os.environ[RECORD_VARIABLE])

@@ -168,10 +168,8 @@ class Survey:
             is_partial=any(left.users for left in stopped),
         )
 
-    def at_save(self, *, is_accumulating: bool) -> Moment:
-        live = self.search_if_affordable()
-        # Gradients that no later backward pass adds to are spent.
-        carriers = [name for name in ORDER if is_accumulating or name != "gradients"]
+    def at_save(self, carriers: Collection[str], *, searches: bool) -> Moment:
+        live = self.search_if_affordable() if searches else self.recall()
         moment = self.moment(live, self.entries(live, carriers))
         moved = (key.path for key, entry in moment.entries.items() if entry.moved)
         moment.fresh = {path: self._fresh[path] for path in moved if path in self._fresh}

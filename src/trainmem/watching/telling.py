@@ -16,7 +16,9 @@ from trainmem.watching.verdicts import JobVerdict
 
 _PATIENCE = 90  # seconds for the other ranks; NFS may hide a new file for 60
 _LONGEST_PAUSE = 2  # seconds between two looks for them
+_FIRST_RANKS_LEAD = 10  # seconds by which its own verdict may come later than another's
 _LAST_WAIT = 2  # seconds, once the process is about to end
+_NEVER_COMPARED = "Let it run without --strict until its next save, which is then in the record."
 
 
 def say(*lines: str) -> None:
@@ -137,12 +139,13 @@ class Teller:
         start, self._unsettled_start = self._unsettled_start, None
         if start is None or not self._strict:
             return
-        deadline = time.monotonic() + _PATIENCE + _LONGEST_PAUSE
-        while time.monotonic() < deadline:
+        began = time.monotonic()
+        while (waited := time.monotonic() - began) < _PATIENCE + _LONGEST_PAUSE:
             first = self._store.of_rank(0).recent_verdict(start)
             if first and first.of_all_ranks == "no":
                 self._end(start, JobVerdict(start, {0: first}))
-            if first is None or first.of_all_ranks:
+            has_no_shared_folder = first is None and waited > _FIRST_RANKS_LEAD
+            if has_no_shared_folder or (first and first.of_all_ranks):
                 return
             time.sleep(0.05)
 
@@ -150,6 +153,3 @@ class Teller:
         """The first rank says what it has heard so far."""
         self._deadline = min(self._deadline, time.monotonic() + _LAST_WAIT)
         self._has_heard_all.wait(2 * _LAST_WAIT)
-
-
-_NEVER_COMPARED = "Let it run without --strict until its next save, which is then in the record."

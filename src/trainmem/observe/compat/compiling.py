@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from trainmem.observe.patches import Patches
 
-_eval_frame: Any = torch._C._dynamo.eval_frame  # type: ignore[attr-defined]
+_eval_frame: Any = torch._C._dynamo.eval_frame
 # Not None while a compiled function runs. Where torch cannot tell, it is assumed to.
 _compilers_callback = getattr(_eval_frame, "get_eval_frame_callback", lambda: True)
 

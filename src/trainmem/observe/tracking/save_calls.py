@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainmem.observe.discovery.contents import contents_of
 from trainmem.observe.listener import Listener
@@ -26,7 +26,7 @@ class SaveCalls:
         self._futures: set[object] = set()  # those of them that report their own end
         self._writing_threads: set[int] = set()
         self._latest: SavePoint | None = None  # of the last save that the listener was told of
-        self._latest_is_whole = False
+        self._awaits_whole_save = False  # to be written
         self._asked: SavePoint | None = None  # where a module's state was last asked for
         self._is_routine = False  # it was asked for at the update before that too
         self._hinted: SavePoint | None = None  # where something last looked like a save
@@ -69,11 +69,11 @@ class SaveCalls:
             self._begin(is_whole=is_whole)
 
     def _begin(self, *, is_whole: bool) -> None:
-        # An export of other weights, such as an average's, may come before the checkpoint.
-        is_known = self._here == self._latest and (self._latest_is_whole or not is_whole)
+        """Between two updates a script may export weights, step a scheduler, and then save all."""
+        is_known = self._here == self._latest and (self._awaits_whole_save or not is_whole)
         if self._updates.count and not is_known:
             self._latest = self._here
-            self._latest_is_whole = is_whole
+            self._awaits_whole_save = is_whole
             self._listener.before_save(self._latest, is_whole)
 
     def writing(self, keyword: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -127,6 +127,7 @@ class SaveCalls:
         def written() -> None:
             if point and not self._thread.finished:
                 with self._thread.unobserved():
+                    self._awaits_whole_save = False
                     self._listener.after_save(point, destination)
 
         return written
@@ -147,12 +148,13 @@ class SaveCalls:
         return self._latest
 
     def _is_mostly_weights(self, content: Any) -> bool:
-        weights = [p for optimizer in self._updates.optimizers for p in held_parameters(optimizer)]
-        shapes = {tensor.shape for weight in weights for tensor in (weight, local(weight))}
-        fitting = []
-        for leaf in contents_of(content):
-            if issubclass(type(leaf), Tensor):
-                fitting.append(not leaf.is_nested and leaf.shape in shapes)
-            elif issubclass(type(leaf), nn.Module) or hasattr(type(leaf), "zero_grad"):
-                fitting.append(True)
-        return bool(fitting) and 2 * sum(fitting) >= len(fitting)
+        leaves = contents_of(content)
+        tensors = [leaf for leaf in leaves if issubclass(type(leaf), Tensor) and not leaf.is_nested]
+        fitting = sum(hasattr(type(leaf), "zero_grad") for leaf in leaves)  # modules and optimizers
+        others = len(tensors)
+        if tensors:
+            held = [weight for o in self._updates.optimizers for weight in held_parameters(o)]
+            shapes = {tensor.shape for weight in held for tensor in (weight, local(weight))}
+            others = sum(tensor.shape not in shapes for tensor in tensors)
+            fitting += len(tensors) - others
+        return fitting > 0 and fitting >= others

@@ -1,0 +1,71 @@
+"""What a job has read and put back since its last update."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainmem import privacy
+from trainmem.state.checksums import checksum, checksums
+from trainmem.state.inventory import kind_of
+from trainmem.state.modules import parameters_of
+from trainmem.state.rng import GeneratorAdapter
+
+_MOST_NOTED = 100  # files and generator states
+
+
+@dataclass
+class Load:
+    paths: deque[str | None] = field(default_factory=lambda: deque(maxlen=_MOST_NOTED))
+    has_read: bool = False
+    targets: set[int] = field(default_factory=set)  # the ids of optimizers, and of trained weights
+    buffers: dict[tuple[int, str], str] = field(default_factory=dict)  # by module's id and name
+    generator_states: list[str] = field(default_factory=list)
+    has_reseeded: bool = False  # torch's generators, after the read
+
+    @property
+    def files(self) -> set[str]:
+        return set(filter(None, map(file_name, self.paths)))
+
+    def note_read(self, source: Any) -> None:
+        """A data set may read each of its rows in this way, so this has to be cheap."""
+        self.has_read = True
+        self.has_reseeded = False
+        self.paths.append(path_of(source))
+
+    def note_generator(self, generator: Any) -> None:
+        (state,) = GeneratorAdapter(generator, "").read().values()
+        self.has_reseeded &= generator is not torch.default_generator
+        self.generator_states = [*self.generator_states[-_MOST_NOTED:], checksum(state)]
+
+    def note_object(self, target: Any) -> None:
+        """The first forward pass moves a module's buffers, so they are read now."""
+        if kind_of(target) != "module":
+            self.targets.add(id(target))
+            return
+        self.targets.update(map(id, parameters_of(target).values()))
+        buffers = {
+            (id(part), name): buffer
+            for part in target.modules()
+            for name, buffer in part._buffers.items()
+            if name not in part._non_persistent_buffers_set
+        }
+        self.buffers.update(zip(buffers, checksums(list(buffers.values())), strict=True))
+
+
+def path_of(target: Any) -> str | None:
+    """Of what a script hands to a call such as `torch.save`."""
+    if type(target).__module__ == "_io":
+        target = getattr(target, "name", None)
+    return str(target) if issubclass(type(target), str | Path) else None
+
+
+def file_name(path: str | None) -> str | None:
+    """The last two parts of a path. A URL's earlier parts and its query may hold a secret."""
+    if path is None:
+        return None
+    if "://" in path:
+        path = path.partition("://")[2].partition("?")[0].partition("/")[2]
+    return str(privacy.masked_data("/".join(path.rstrip("/").split("/")[-2:])))
