@@ -9,7 +9,7 @@ from typing import Any
 
 from trainmem import privacy
 from trainmem.errors import InputError
-from trainmem.records.result import Diff, Difference
+from trainmem.records.result import Diff, ReportedDifference
 from trainmem.report.page import Finding
 from trainmem.report.text import first_few
 from trainmem.state.carriers import CARRIERS, ORDER
@@ -85,7 +85,9 @@ def _with_other_ranks(checkpoint: Checkpoint) -> tuple[Contents, list[str]]:
     return contents, helpers
 
 
-def _unread(first: Checkpoint, second: Checkpoint) -> Iterator[tuple[Difference | None, str]]:
+def _unread(
+    first: Checkpoint, second: Checkpoint
+) -> Iterator[tuple[ReportedDifference | None, str]]:
     """For each file that was not read, its difference if it has one, and a note."""
     sides = (first, second)
     for name, reason in (second.unread | first.unread).items():
@@ -96,16 +98,19 @@ def _unread(first: Checkpoint, second: Checkpoint) -> Iterator[tuple[Difference 
             a, b = (
                 word if f.is_file() else "absent" for word, f in zip((a, b), files, strict=True)
             )
-            yield Difference("other", name, a, b, kind="unread"), damaged.unread[name]
+            yield ReportedDifference("other", name, a, b, kind="unread"), damaged.unread[name]
         elif not all(file.is_file() for file in files):
             a, b = ("a file" if file.is_file() else "absent" for file in files)
-            yield Difference("other", name, a, b, kind="absent"), f"Only one folder has {name}."
+            yield (
+                ReportedDifference("other", name, a, b, kind="absent"),
+                f"Only one folder has {name}.",
+            )
         elif filecmp.cmp(files[0], files[1], shallow=False):
             yield None, f"{name} was not read as a checkpoint, but has the same bytes in both."
         else:
             pickled = any(name in side.need_pickle for side in sides)
             why = reason if pickled else "Its format is not one that diff reads."
-            found = Difference("other", name, "some bytes", "other bytes")
+            found = ReportedDifference("other", name, "some bytes", "other bytes")
             yield found, f"{name} has other bytes in B than in A. {why}"
 
 
@@ -149,7 +154,7 @@ def _without_outer_key(paths: list[str]) -> dict[str, str]:
 
 def _difference(
     carrier: str, path: str, ours: Contents, theirs: Contents, tolerance: float
-) -> Difference | None:
+) -> ReportedDifference | None:
     first, second = (loaded(side[path][1]) if path in side else ABSENT for side in (ours, theirs))
     is_credential = privacy.is_credential(path.rpartition(".")[2])
 
@@ -159,12 +164,14 @@ def _difference(
     if (found := difference(first, second, tolerance, is_public)) is None:
         return None
     if carrier == "rng" and found.kind == "value":
-        return Difference(carrier, path, "one state", "another")
+        return ReportedDifference(carrier, path, "one state", "another")
     size = distance(first, second)
-    return Difference(carrier, path, found.a, found.b, found.element, size, found.kind)
+    return ReportedDifference(carrier, path, found.a, found.b, found.element, size, found.kind)
 
 
-def _sizes(carrier: str, carriers: dict[str, str], differences: list[Difference]) -> dict[str, Any]:
+def _sizes(
+    carrier: str, carriers: dict[str, str], differences: list[ReportedDifference]
+) -> dict[str, Any]:
     distances = [each.distance for each in differences if each.carrier == carrier]
     # A sum over some of the values would understate it, and counters have no common unit.
     summable = carrier in ("weights", "buffers", "gradients", "optimizer", "average")
@@ -178,7 +185,7 @@ def _sizes(carrier: str, carriers: dict[str, str], differences: list[Difference]
 
 
 def _finding(
-    differences: list[Difference], held: list[str], strangers: bool, tolerance: float
+    differences: list[ReportedDifference], held: list[str], strangers: bool, tolerance: float
 ) -> Finding:
     differing = list(dict.fromkeys(each.carrier for each in differences))
     names = ", ".join(differing)

@@ -8,7 +8,7 @@ from trainmem import privacy
 from trainmem.errors import InputError
 from trainmem.records.divergence import Comparison, compare
 from trainmem.records.log import Record, rank_folders, read_record
-from trainmem.records.result import Diff, Difference
+from trainmem.records.result import Diff, ReportedDifference
 from trainmem.report.page import Finding
 from trainmem.report.text import ranks_text
 from trainmem.state.carriers import CARRIERS, INPUTS
@@ -113,10 +113,10 @@ def _span(steps: list[int]) -> str:
     return f"{len(steps)} steps ({steps[0]} to {steps[-1]})"
 
 
-def _difference(name: str, records: tuple[Record, Record], step: int) -> Difference:
+def _difference(name: str, records: tuple[Record, Record], step: int) -> ReportedDifference:
     in_both = all(name in record.steps[step]["state"] for record in records)
     carrier, _, owner = name.partition(":")
-    return Difference(carrier, owner, kind="value" if in_both else "absent")
+    return ReportedDifference(carrier, owner, kind="value" if in_both else "absent")
 
 
 def _notes(a: Record, b: Record, found: Comparison) -> Iterator[str]:

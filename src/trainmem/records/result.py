@@ -14,7 +14,7 @@ _SHOWN = 200  # differences on the page
 
 
 @dataclass(frozen=True)
-class Difference:
+class ReportedDifference:
     carrier: str
     path: str
     a: str = ""  # the value, or one element of it, on each side
@@ -30,7 +30,7 @@ class Diff(BaseResult):
     a: str
     b: str
     finding: Finding
-    differences: list[Difference]
+    differences: list[ReportedDifference]
     absent: list[str]  # carriers that neither side holds
     carriers: list[dict[str, Any]] = field(default_factory=list)  # checkpoints: sizes by carrier
     first_step: int | None = None
@@ -87,7 +87,9 @@ class Diff(BaseResult):
         return {"A": self.a, "B": self.b}
 
 
-def _some_of_each_carrier(differences: list[Difference], most: int) -> list[Difference]:
+def _some_of_each_carrier(
+    differences: list[ReportedDifference], most: int
+) -> list[ReportedDifference]:
     """The cause, such as a cursor, would otherwise be lost among the weights that it changed."""
     seen: Counter[str] = Counter()
     turns = []

@@ -14,7 +14,7 @@ _LONGEST_STRIDE = 1024
 
 
 @dataclass
-class Cost:
+class WatchCost:
     """Of watching one rank, from its first update on."""
 
     seconds: float = 0.0
@@ -25,13 +25,13 @@ class Cost:
     unfollowed_saves: int = 0  # whose next update has no fingerprint
     searched_saves: int = 0  # at the others, state was looked for only where it had been before
 
-    def __add__(self, other: "Cost") -> "Cost":
-        return Cost(**{name: value + vars(other)[name] for name, value in vars(self).items()})
+    def __add__(self, other: "WatchCost") -> "WatchCost":
+        return WatchCost(**{name: value + vars(other)[name] for name, value in vars(self).items()})
 
 
 class Budget:
     def __init__(self) -> None:
-        self.cost = Cost()
+        self.cost = WatchCost()
         self._began = time.perf_counter()
         self._stride = 1  # a power of two, so that two lives of a job sample the same updates
         self._sampling_seconds = 0.0

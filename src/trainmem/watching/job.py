@@ -23,8 +23,8 @@ from trainmem.watching.batches import Batches
 from trainmem.watching.children import Children
 from trainmem.watching.generators import Generators
 from trainmem.watching.loaders import Loaders
-from trainmem.watching.loads import Load, file_name, path_of
-from trainmem.watching.run import Run
+from trainmem.watching.loads import LoadNotes, file_name, path_of
+from trainmem.watching.run import RankRun
 from trainmem.watching.telling import mark, say
 
 _PASSES_WITHOUT_AN_OPTIMIZER = 50
@@ -37,7 +37,7 @@ _UNSEEN_GRAPH = "The steps are captured in a graph whose replays cannot be seen 
 
 
 class Watch(Listener):
-    """Decides which moments matter. `Run` reads and records them."""
+    """Decides which moments matter. `RankRun` reads and records them."""
 
     def __init__(self, record: Path, *, strict: bool) -> None:
         self.observer = Observer(self, None, passes=False)
@@ -49,8 +49,8 @@ class Watch(Listener):
         self._generators = Generators()
         self._loaders = Loaders(self._thread, self._generators, self._children.starting_workers)
         self._batches = Batches()
-        self._run: Run | None = None  # from the first backward pass on
-        self._load = Load()
+        self._run: RankRun | None = None  # from the first backward pass on
+        self._load = LoadNotes()
         self._has_said_no_optimizer = False
         self._pid = 0  # of the process that `_run` belongs to
 
@@ -141,10 +141,10 @@ class Watch(Listener):
             if not self._loaders.has_batch:
                 self._batches.look()
 
-    def _begin(self) -> Run:
+    def _begin(self) -> RankRun:
         rank, ranks = rank_and_count()
         self._pid = os.getpid()
-        self._run = Run(
+        self._run = RankRun(
             self._record, rank, ranks, self.observer, self._generators, strict=self._strict
         )
         self._claim(self._run)
@@ -154,7 +154,7 @@ class Watch(Listener):
         multiprocessing.util.Finalize(None, self.finish, exitpriority=100)
         return self._run
 
-    def _claim(self, run: Run) -> None:
+    def _claim(self, run: RankRun) -> None:
         if not self._children.claim(run.folder):
             raise _Unwatchable("Another living process already trains into this record.")
 
@@ -184,7 +184,7 @@ class Watch(Listener):
         else:
             run.add_row(optimizer)
         if self._load.has_read or self._updates.count == 1:
-            self._load = Load()
+            self._load = LoadNotes()
 
     # Saves
 

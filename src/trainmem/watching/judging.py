@@ -32,6 +32,7 @@ class Resume:
     mismatches: list[Mismatch]
     passes: int = 1  # backward, in that update
     loss: Agreement | None = None  # with that of the same update before the resume
+    is_precise: bool = False  # the loss is computed in float32 or better
     has_same_rate: bool | None = None
     came_back: Collection[Key] = ()  # seen to get the saved value, or to go on from it
     loaded_otherwise: Collection[Key] = ()  # seen to get, or to go on from, another value
@@ -180,14 +181,11 @@ def _buffers(resume: Resume, mismatch: Mismatch) -> Findings:
     if has_miscounted or any(key in resume.loaded_otherwise for key in keys):
         yield lost(("buffers", _path(mismatch)))
     elif not unseen:
-        if resume.is_same_update and resume.loss == "same":
-            yield not_compared(
-                f"{_path(mismatch)}, which was loaded, and has moved otherwise since"
-            )
+        return
     elif not mismatch.moved:
         if _reach(resume, mismatch):
             yield Doubt("buffers", _path(mismatch, unseen))
-    elif resume.is_same_update and resume.loss != "rounding":
+    elif resume.is_same_update and resume.loss == "differs":
         yield lost(("buffers", _path(mismatch, unseen)))
     else:
         yield Doubt("buffers", _path(mismatch, unseen))
@@ -317,6 +315,8 @@ def _of_the_data(
         return [lost(*positions)]
     if resume.loss == "differs" or lost_carriers:
         return []
+    if resume.loss == "rounding" and resume.is_precise:
+        return []  # another batch would have moved it further
     return [not_compared("the next batch, which no DataLoader or variable shows for certain")]
 
 

@@ -14,7 +14,7 @@ from trainmem.records import log
 from trainmem.report.base import BaseResult
 from trainmem.report.page import Finding, Page, Section
 from trainmem.report.text import counted, sentences
-from trainmem.watching.store import RankStore, RankVerdict, Saved, SaveId
+from trainmem.watching.store import RankStore, RankVerdict, SaveId, SaveNote
 from trainmem.watching.verdicts import JobVerdict
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Life(BaseResult):
         ranks = log.rank_folders(folder)
         self._record = log.read_record(ranks[min(ranks)])
         stores = [RankStore(folder, rank) for rank in ranks]
-        self.saves: dict[SaveId, Saved] = {}
+        self.saves: dict[SaveId, SaveNote] = {}
         verdicts: dict[int, dict[int, RankVerdict]] = defaultdict(dict)
         for store in reversed(stores):
             self.saves |= {key: saved for key, saved in store.saves().items() if saved.is_written}

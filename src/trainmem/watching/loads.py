@@ -17,7 +17,7 @@ _MOST_NOTED = 100  # files and generator states
 
 
 @dataclass
-class Load:
+class LoadNotes:
     paths: deque[str | None] = field(default_factory=lambda: deque(maxlen=_MOST_NOTED))
     has_read: bool = False
     targets: set[int] = field(default_factory=set)  # the ids of optimizers, and of trained weights

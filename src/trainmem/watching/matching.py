@@ -7,11 +7,11 @@ from dataclasses import replace
 from trainmem.state.carriers import TABLE, WIRING, Key
 from trainmem.state.fingerprint import Fingerprint
 from trainmem.watching.moments import Moment, Names, weights_checksum
-from trainmem.watching.store import RankStore, Saved, SaveId
+from trainmem.watching.store import RankStore, SaveId, SaveNote
 
 
 def loaded_save(
-    store: RankStore, saves: Mapping[SaveId, Saved], now: Moment, files: Collection[str]
+    store: RankStore, saves: Mapping[SaveId, SaveNote], now: Moment, files: Collection[str]
 ) -> SaveId | None:
     """By its content, and else by its files. No checkpoint is read."""
     newest_first = sorted(saves, reverse=True)
@@ -50,7 +50,7 @@ def _trained_checksums(moment: Moment) -> set[str]:
     }
 
 
-def later_save(saves: Mapping[SaveId, Saved], loaded: SaveId) -> int | None:
+def later_save(saves: Mapping[SaveId, SaveNote], loaded: SaveId) -> int | None:
     """The step of the newest finished save of the same training, if that is not the loaded one."""
     steps = [
         save.step

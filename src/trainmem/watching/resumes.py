@@ -18,11 +18,11 @@ from trainmem.state.divergence import WEIGHTS_SAMPLE
 from trainmem.state.fingerprint import Entry, Fingerprint, Mismatch, compare
 from trainmem.watching.judging import KILLED, Doubt, Place, Resume, findings_of, lost, not_compared
 from trainmem.watching.landmarks import has_gone_on_from
-from trainmem.watching.loads import Load
+from trainmem.watching.loads import LoadNotes
 from trainmem.watching.matching import renamed
 from trainmem.watching.moments import Moment
 from trainmem.watching.overlap import Overlap
-from trainmem.watching.store import RankStore, Saved
+from trainmem.watching.store import RankStore, SaveNote
 
 _FLOW_SECONDS = 5
 
@@ -32,10 +32,10 @@ class Examination:
     """Of the first update after a load, on this rank."""
 
     store: RankStore
-    saved: Saved
+    saved: SaveNote
     live: Live
     now: Moment
-    load: Load
+    load: LoadNotes
     row: Row
     overlap: Overlap
     ranks: int
@@ -81,6 +81,7 @@ class Examination:
         self._look_closer(resume, at_save)
         resume.reaches = self._reaches(resume.saved.entries, resume.mismatches)
         resume.loss = self.overlap.agreement(self.row)
+        resume.is_precise = self.overlap.is_precise
         return findings_of(resume)
 
     def _of_what_rests(self, resume: Resume, *, is_own: bool) -> list[Evidence[Place]]:

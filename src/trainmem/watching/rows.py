@@ -29,7 +29,7 @@ _LONGEST_DELAY = 1.0  # seconds for which a row may wait; a kill loses those tha
 
 
 @dataclass
-class Reading:
+class PendingRow:
     """A row whose numbers may still be on a device."""
 
     step: int
@@ -77,7 +77,7 @@ class Sampler:
         """The best weights so far change now and then, and an average at nearly every update."""
         return [path for path, looks in self._looks.items() if 2 * self._changes[path] > looks]
 
-    def fill(self, reading: Reading, optimizers: Sequence[Any]) -> None:
+    def fill(self, reading: PendingRow, optimizers: Sequence[Any]) -> None:
         modules = ((module(), name) for module, name in self._buffers)
         buffers = tensors(
             [module._buffers.get(name) for module, name in modules if module is not None]
@@ -99,7 +99,7 @@ class Sampler:
         self._last[path] = sample
 
 
-class Rows:
+class RowQueue:
     """`on_row` gets each row once its numbers are on the host. The disk's thread runs `write`."""
 
     def __init__(
@@ -113,11 +113,11 @@ class Rows:
         self._disk = disk
         self._on_row = on_row
         self._write = write
-        self._waiting: list[Reading] = []
-        self._under_way: deque[tuple[Transfer, list[Reading]]] = deque()
+        self._waiting: list[PendingRow] = []
+        self._under_way: deque[tuple[Transfer, list[PendingRow]]] = deque()
         self._due = 0.0
 
-    def add(self, reading: Reading) -> None:
+    def add(self, reading: PendingRow) -> None:
         self._waiting.append(reading)
         if reading.samples or len(self._waiting) >= _MOST_WAITING or time.monotonic() > self._due:
             self._send()
@@ -149,7 +149,7 @@ class Rows:
             for row in rows:
                 self._on_row(row)
 
-    def _row_of(self, reading: Reading, copies: dict[int, Tensor]) -> Row:
+    def _row_of(self, reading: PendingRow, copies: dict[int, Tensor]) -> Row:
         def on_host(values: Sequence[Any]) -> list[Any]:
             return [copies.get(id(value), value) for value in values]
 

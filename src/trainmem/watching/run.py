@@ -21,13 +21,13 @@ from trainmem.watching.budget import FIRST_UPDATES, Budget
 from trainmem.watching.disk import Disk
 from trainmem.watching.generators import Generators
 from trainmem.watching.loaders import Loaders
-from trainmem.watching.loads import Load
+from trainmem.watching.loads import LoadNotes
 from trainmem.watching.matching import loaded_save
 from trainmem.watching.moments import LoaderPlace, Moment
 from trainmem.watching.resumes import has_moments
-from trainmem.watching.rows import Reading, Rows, Sampler, rates_now
+from trainmem.watching.rows import PendingRow, RowQueue, Sampler, rates_now
 from trainmem.watching.saves import Saves
-from trainmem.watching.starts import FirstUpdate, Passes, Start
+from trainmem.watching.starts import Passes, ResumedUpdate, StartJudge
 from trainmem.watching.store import RankStore, SaveId
 from trainmem.watching.survey import MOVING, RESTING, Survey
 from trainmem.watching.telling import Teller, say
@@ -43,7 +43,7 @@ _NO_SAVE = (
 )
 
 
-class Run:
+class RankRun:
     def __init__(
         self,
         record: Path,
@@ -65,7 +65,7 @@ class Run:
         self._disk = Disk()
         self._budget = Budget()
         self._sampler = Sampler()
-        self._rows = Rows(self._sampler, self._disk, self._on_row, self._writer.write)
+        self._rows = RowQueue(self._sampler, self._disk, self._on_row, self._writer.write)
         self._survey = Survey(self._sampler, generators, self._budget)
         self._saves = Saves(
             self._store, ranks, self._disk, self._survey, self._updates, self._budget
@@ -80,7 +80,7 @@ class Run:
         self._is_a_start = False
         self._passes = Passes()
         self._settings: dict[str, Any] = {}
-        self._current: Start | None = None
+        self._current: StartJudge | None = None
         self._earlier_cost = self._store.cost()
         self._seconds_at_start = 0.0
         self._has_said_no_save = bool(rank)
@@ -131,7 +131,7 @@ class Run:
         self._disk.wait(_PATIENCE)
 
     def finish_awaited_update(
-        self, optimizer: Any, load: Load, loaders: Loaders, batch: dict[str, str]
+        self, optimizer: Any, load: LoadNotes, loaders: Loaders, batch: dict[str, str]
     ) -> None:
         """After its step."""
         if self._resting is None:
@@ -149,7 +149,7 @@ class Run:
             self.add_row(optimizer, is_sampled=True)
 
     def _begin_start(
-        self, optimizer: Any, live: Live, now: Moment, load: Load, loader: Any
+        self, optimizer: Any, live: Live, now: Moment, load: LoadNotes, loader: Any
     ) -> None:
         is_first = self._updates.count == 1
         self._rows.flush(_PATIENCE)
@@ -162,7 +162,7 @@ class Run:
             self.add_row(optimizer)
             return
         self._number(is_first, save.step if save else None)
-        start = self._current = Start(self._start, self._ranks, self._teller, is_rollback)
+        start = self._current = StartJudge(self._start, self._ranks, self._teller, is_rollback)
         earlier = None
         if save is None:
             steps = start.judge_without_a_save(optimizer, now, load, has_saves=bool(saves))
@@ -171,7 +171,9 @@ class Run:
         else:
             self.add_row(optimizer)
             self._rows.flush(_PATIENCE)
-            update = FirstUpdate(live, now, load, loader, self._updates.record.losses, self._passes)
+            update = ResumedUpdate(
+                live, now, load, loader, self._updates.record.losses, self._passes
+            )
             earlier = start.judge(self._store, saves, save, update)
         self._saves.begin(self._start, saves[save].training if save else None)
         self._survey.begin(live, now.entries, earlier)
@@ -209,7 +211,7 @@ class Run:
         step = self._step
         budget = self._budget
         budget.cost.updates += 1
-        reading = Reading(step, self._start, self._updates.record.losses, rates_now(optimizer))
+        reading = PendingRow(step, self._start, self._updates.record.losses, rates_now(optimizer))
         if not (is_sampled or step <= self._sampled_until or budget.samples(step)):
             self._rows.add(reading)
             return

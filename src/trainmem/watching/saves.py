@@ -13,7 +13,7 @@ from trainmem.state.fingerprint import Fingerprint
 from trainmem.watching.budget import Budget
 from trainmem.watching.disk import Disk
 from trainmem.watching.moments import LoaderPlace, Moment, weights_checksum
-from trainmem.watching.store import RankStore, Saved, SaveId
+from trainmem.watching.store import RankStore, SaveId, SaveNote
 from trainmem.watching.survey import RESTING, Survey
 
 _LARGE = ("weights", "optimizer")
@@ -41,7 +41,7 @@ class Saves:
         self._training = ""
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._has_saved = False  # in this start
-        self._recent: dict[SavePoint, Saved] = {}
+        self._recent: dict[SavePoint, SaveNote] = {}
         self.awaited: SaveId | None = None  # the save whose next update is still to come
         self._large: Fingerprint = {}  # the weights and moments at that save
         self._samples: tuple[str, str] | None = None  # checksums of a few of each
@@ -68,7 +68,7 @@ class Saves:
         moment.loader = loader
         self.awaited = SaveId(self._start, step, point.passes if self._has_gradients else 0)
         weights = weights_checksum(moment.entries)
-        saved = Saved(self.awaited, self._ranks, weights, is_whole, training=self._training)
+        saved = SaveNote(self.awaited, self._ranks, weights, is_whole, training=self._training)
         if earlier := self._recent.pop(point, None):
             saved.files = earlier.files
             saved.is_written = earlier.is_written and earlier.is_whole

@@ -12,12 +12,12 @@ from trainmem.records.rows import Row, read_rows
 from trainmem.report.text import first_few
 from trainmem.state.optimizers import held_parameters, step_count
 from trainmem.watching.judging import Doubt, places_of
-from trainmem.watching.loads import Load
+from trainmem.watching.loads import LoadNotes
 from trainmem.watching.matching import later_save
 from trainmem.watching.moments import Moment
 from trainmem.watching.overlap import MOST_UPDATES, Overlap
 from trainmem.watching.resumes import Examination, has_moments
-from trainmem.watching.store import RankStore, RankVerdict, Saved, SaveId
+from trainmem.watching.store import RankStore, RankVerdict, SaveId, SaveNote
 from trainmem.watching.telling import Teller
 
 
@@ -36,16 +36,16 @@ class Passes:
 
 
 @dataclass
-class FirstUpdate:
+class ResumedUpdate:
     live: Live
     now: Moment
-    load: Load
+    load: LoadNotes
     loader: Any  # that feeds training, if one does
     losses: list[Tensor]
     passes: Passes
 
 
-class Start:
+class StartJudge:
     """A rollback loads a save of its own process, on purpose, so it never ends a strict job."""
 
     def __init__(self, number: int, ranks: int, teller: Teller, is_rollback: bool) -> None:
@@ -58,7 +58,7 @@ class Start:
         self._overlap: Overlap | None = None  # for as long as the two lives agree bit for bit
 
     def judge_without_a_save(
-        self, optimizer: Any, now: Moment, load: Load, *, has_saves: bool
+        self, optimizer: Any, now: Moment, load: LoadNotes, *, has_saves: bool
     ) -> int | None:
         """Returns the optimizer's own count of steps, if this is a resume all the same."""
         steps = step_count(optimizer)
@@ -69,7 +69,11 @@ class Start:
         return steps if self.verdict.has_moments else None
 
     def judge(
-        self, store: RankStore, saves: Mapping[SaveId, Saved], save: SaveId, update: FirstUpdate
+        self,
+        store: RankStore,
+        saves: Mapping[SaveId, SaveNote],
+        save: SaveId,
+        update: ResumedUpdate,
     ) -> Moment | None:
         """Returns the fingerprint that the resume was compared with."""
         verdict = self.verdict

@@ -21,7 +21,7 @@ from trainmem.errors import InputError
 from trainmem.records import log
 from trainmem.state.decision import Restored
 from trainmem.state.old_formats import moment_of_format_1, verdicts_of_format_1
-from trainmem.watching.budget import Cost
+from trainmem.watching.budget import WatchCost
 from trainmem.watching.moments import Moment
 
 FORMAT = 2
@@ -39,7 +39,7 @@ class SaveId(NamedTuple):
 
 
 @dataclass
-class Saved:
+class SaveNote:
     id: SaveId
     ranks: int
     weights: str  # one checksum of them all
@@ -79,19 +79,19 @@ class RankStore:
 
     # Saves
 
-    def note(self, saved: Saved) -> None:
+    def note(self, saved: SaveNote) -> None:
         path = self.folder / SAVES
         if log.append(path, {"format": FORMAT, **vars(saved)}) > _MOST_SAVES_BYTES:
             lines = path.read_bytes().splitlines(keepends=True)
             _replace(path, b"".join(lines[len(lines) // 2 :]))
 
-    def saves(self) -> dict[SaveId, Saved]:
+    def saves(self) -> dict[SaveId, SaveNote]:
         """Oldest first."""
         saves = {}
         for entry in log.read_lines(self.folder / SAVES, {"format": int, "id": list})[0]:
             self._pop_format(entry)
             save = SaveId(*entry["id"])
-            saves[save] = Saved(
+            saves[save] = SaveNote(
                 **{**entry, "id": save, "files": privacy.masked_data(entry["files"])}
             )
         return saves
@@ -164,15 +164,15 @@ class RankStore:
 
     # Cost
 
-    def keep_cost(self, cost: Cost) -> None:
+    def keep_cost(self, cost: WatchCost) -> None:
         _replace(self.folder / COST, json.dumps({"format": FORMAT, **vars(cost)}).encode())
 
-    def cost(self) -> Cost:
+    def cost(self) -> WatchCost:
         stored = _read(self.folder / COST)
         if stored is None:
-            return Cost()
+            return WatchCost()
         self._pop_format(stored)
-        return Cost(**stored)
+        return WatchCost(**stored)
 
     def _pop_format(self, entry: dict[str, Any]) -> int:
         if (version := entry.pop("format")) > FORMAT:

@@ -12,6 +12,7 @@ from trainmem.observe.discovery.access_paths import MISSING, Scope, label, varia
 from trainmem.observe.discovery.idle_globals import IdleGlobals
 from trainmem.observe.discovery.layout import Layout, survey
 from trainmem.observe.discovery.live import Live
+from trainmem.observe.discovery.walk import LayoutEntry
 from trainmem.observe.fingerprint import take
 from trainmem.state.carriers import ORDER, TABLE
 from trainmem.state.fingerprint import Entry, Fingerprint
@@ -179,7 +180,7 @@ class Survey:
         return moment
 
 
-def _worth_watching(layout: Layout) -> list[Any]:
+def _worth_watching(layout: Layout) -> list[LayoutEntry]:
     """An installed framework has thousands of values, none of which the user could act on."""
     copies = [entry for entry in layout.entries if entry.path in layout.weight_copies]
     beside_copies = {path[:-1] for entry in copies for path in entry.access_paths}

@@ -18,7 +18,7 @@ from trainmem.launch.process.channel import Channel
 from trainmem.launch.process.guard import Guard
 from trainmem.launch.process.imports import ImportReport
 from trainmem.launch.process.seeding import seed_torch
-from trainmem.observe.compat.pytorch import Engine, LoaderIterator
+from trainmem.observe.compat.pytorch import AutogradEngine, LoaderIterator
 from trainmem.observe.discovery.frames import is_local, module_of, stack
 
 _NOT_COMPILED = (
@@ -41,7 +41,7 @@ def install(launch: Launch, channel: Channel, guard: Guard, imports: ImportRepor
     patches.around(LoaderIterator, "__next__", watcher.fetch)
     patches.before(torch, "compile", lambda *_, **__: _note_compile(channel))
     patches.after_import("torch._dynamo", lambda _: torch.compiler.set_stance("force_eager"))
-    patches.replace(*Engine.OWNER, Engine(watcher.observer.updates.backward))
+    patches.replace(*AutogradEngine.OWNER, AutogradEngine(watcher.observer.updates.backward))
     register_optimizer_step_post_hook(lambda *_: watcher.role.after_step())
     if watcher.role.replay:
         register_optimizer_step_pre_hook(watcher.before_step)

@@ -54,7 +54,7 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-class Engine:
+class AutogradEngine:
     """Stands in for autograd's engine, which Megatron calls without `torch.autograd.backward`."""
 
     OWNER = (torch.autograd.Variable, "_execution_engine")

@@ -13,7 +13,7 @@ from trainmem.observe.discovery.kinds import Kind, has_few_leaves
 from trainmem.observe.discovery.limits import MOST_BYTES, PassedOver
 from trainmem.observe.discovery.links import Link, find_links
 from trainmem.observe.discovery.released import find_released
-from trainmem.observe.discovery.walk import Entry, Walk
+from trainmem.observe.discovery.walk import LayoutEntry, Walk
 from trainmem.observe.discovery.weight_copies import copied_modules, is_weight_copy
 from trainmem.state.in_place import address
 from trainmem.state.modules import parameters_of
@@ -25,7 +25,7 @@ _MOST_IN_A_BATCH = 16  # tensors; a variable with more holds many batches, or a 
 
 @dataclass
 class Layout:
-    entries: list[Entry]
+    entries: list[LayoutEntry]
     # Each optimizer's parameters, by name if a module has them.
     held: dict[str, list[str | None]] = field(default_factory=dict)
     copied_modules: list[tuple[str, str]] = field(default_factory=list)  # owner and prefix
@@ -41,7 +41,7 @@ class Layout:
     # What may be shown. A run that follows this layout makes no walk of its own to find that.
     spelled: frozenset[str] = field(default_factory=privacy.allowed, repr=False)
 
-    def of_kind(self, kind: Kind) -> list[Entry]:
+    def of_kind(self, kind: Kind) -> list[LayoutEntry]:
         return [entry for entry in self.entries if entry.kind == kind]
 
 
@@ -110,7 +110,10 @@ def _addresses(owned: list[Tensor], optimizers: dict[str, Any]) -> set[int]:
 
 
 def _loose(
-    entries: list[Entry], live: dict[str, Any], optimizers: dict[str, Any], names: dict[int, str]
+    entries: list[LayoutEntry],
+    live: dict[str, Any],
+    optimizers: dict[str, Any],
+    names: dict[int, str],
 ) -> dict[str, str]:
     """The script's own names for trained tensors that no module has, such as master weights."""
     variables = {
@@ -128,7 +131,10 @@ def _loose(
 
 
 def _loose_paths(
-    entries: list[Entry], live: dict[str, Any], optimizers: dict[str, Any], names: dict[int, str]
+    entries: list[LayoutEntry],
+    live: dict[str, Any],
+    optimizers: dict[str, Any],
+    names: dict[int, str],
 ) -> dict[str, dict[int, AccessPath]]:
     paths = {id(live[entry.path]): entry.access_paths[0] for entry in entries if entry.users}
     return {

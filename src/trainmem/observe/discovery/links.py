@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainmem.observe.discovery.access_paths import AccessPath, Scope, label
-from trainmem.observe.discovery.walk import Entry
+from trainmem.observe.discovery.walk import LayoutEntry
 from trainmem.state.carriers import WIRING, Key
 from trainmem.state.checksums import checksum
 from trainmem.state.in_place import address
@@ -43,7 +43,7 @@ def linked_path(owner: str) -> str:
     return owner.removeprefix(_OWNER)
 
 
-def find_links(entries: list[Entry], live: Mapping[str, Any]) -> list[Link]:
+def find_links(entries: list[LayoutEntry], live: Mapping[str, Any]) -> list[Link]:
     linkable = [entry for entry in entries if entry.kind in ("module", "optimizer", "generator")]
     access_paths = {id(live[entry.path]): list(entry.access_paths) for entry in linkable}
     for entry in entries:

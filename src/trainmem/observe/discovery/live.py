@@ -14,7 +14,7 @@ from trainmem.observe.discovery.iterators import is_iterator, upcoming
 from trainmem.observe.discovery.kinds import Kind, held_still, is_plain, kind_of
 from trainmem.observe.discovery.layout import Layout, named_parameters, survey
 from trainmem.observe.discovery.links import LinkAdapter, LooseParameters, SharedState
-from trainmem.observe.discovery.walk import Entry, Walk
+from trainmem.observe.discovery.walk import LayoutEntry, Walk
 from trainmem.observe.discovery.weight_copies import is_under
 from trainmem.state.carriers import ORDER, WIRING, Key
 from trainmem.state.compare import identical
@@ -66,7 +66,7 @@ class Live:
         """Of this process."""
         return Walk(self.scope)
 
-    def _find(self, entry: Entry) -> Any:
+    def _find(self, entry: LayoutEntry) -> Any:
         for access_path in entry.access_paths:
             value = self.scope.get(access_path)
             if kind_of(value, is_light=self.scope.is_light) == entry.kind:

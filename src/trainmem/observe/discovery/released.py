@@ -9,13 +9,15 @@ from typing import Any
 from torch import Tensor
 
 from trainmem.observe.discovery.access_paths import AccessPath, attributes
-from trainmem.observe.discovery.walk import Entry
+from trainmem.observe.discovery.walk import LayoutEntry
 from trainmem.state.optimizers import held_parameters
 
 _DEEPEST = 3  # containers inside an attribute of an optimizer
 
 
-def find_released(entries: list[Entry], live: Mapping[str, Any]) -> dict[str, list[AccessPath]]:
+def find_released(
+    entries: list[LayoutEntry], live: Mapping[str, Any]
+) -> dict[str, list[AccessPath]]:
     """By optimizer: how the script reaches each of them."""
     wanted = {}
     for entry in entries:
@@ -33,7 +35,7 @@ def find_released(entries: list[Entry], live: Mapping[str, Any]) -> dict[str, li
     return {path: [paths[at] for at in ids if at in paths] for path, ids in wanted.items()}
 
 
-def _tensors_of(entry: Entry, value: Any) -> Iterator[tuple[AccessPath, Tensor]]:
+def _tensors_of(entry: LayoutEntry, value: Any) -> Iterator[tuple[AccessPath, Tensor]]:
     if entry.kind == "variable":
         yield from _inside(value, (), _DEEPEST)
     elif entry.kind == "optimizer":

@@ -42,7 +42,7 @@ _OPAQUE = (ModuleType, Tensor, np.ndarray, enum.Enum, LoaderIterator)
 
 
 @dataclass
-class Entry:
+class LayoutEntry:
     kind: Kind
     type_name: str
     access_paths: list[AccessPath]  # all lead to the same object
@@ -55,7 +55,7 @@ class Walk:
 
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self._entries: dict[Any, Entry] = {}
+        self._entries: dict[Any, LayoutEntry] = {}
         self._seen: dict[int, Any] = {}  # keeps the objects alive, so that ids stay unique
         self.passed_over: list[limits.PassedOver] = []
         roots = _roots(scope)
@@ -90,7 +90,7 @@ class Walk:
                 continue  # of a library's values, a job's watch keeps only tensors and counts
             if kind := kind_of(value, is_light=is_light):
                 identity = _identity(value, access_path) if kind == "variable" else id(value)
-                entry = Entry(kind, type(value).__name__, [], users)
+                entry = LayoutEntry(kind, type(value).__name__, [], users)
                 self._entries.setdefault(identity, entry).access_paths.append(access_path)
             if users and is_trainer_callback(value):
                 continue  # a load may replace it, so take the one that the trainer holds
@@ -246,7 +246,7 @@ def _public(entries: Any) -> list[tuple[str, Any]]:
     return [(name, child) for name, child in named if not name.startswith(("__", "."))]
 
 
-def _named(entries: list[Entry]) -> list[Entry]:
+def _named(entries: list[LayoutEntry]) -> list[LayoutEntry]:
     """Give each a path that no other has. Where two functions use one name, say which."""
     taken = {"random", "numpy.random"}
     for entry in entries:

@@ -8,14 +8,14 @@ from torch import Tensor
 
 
 @dataclass
-class Captured:
+class CapturedUpdate:
     losses: list[Tensor] = field(default_factory=list)  # each replay fills them anew
     optimizers: list[Any] = field(default_factory=list)
 
 
 class CapturedUpdates:
     def __init__(self) -> None:
-        self._by_graph: weakref.WeakKeyDictionary[Any, Captured] = weakref.WeakKeyDictionary()
+        self._by_graph: weakref.WeakKeyDictionary[Any, CapturedUpdate] = weakref.WeakKeyDictionary()
         self._graph: weakref.ref[Any] | None = None  # whose capture began last
         self.has_unseen_steps = False  # in a capture that did not go through torch.cuda.CUDAGraph
 
@@ -23,13 +23,13 @@ class CapturedUpdates:
         self._by_graph.pop(graph, None)
         self._graph = weakref.ref(graph)
 
-    def of(self, graph: Any) -> Captured | None:
+    def of(self, graph: Any) -> CapturedUpdate | None:
         """None if it has neither a backward pass nor a step."""
         return self._by_graph.get(graph)
 
-    def _current(self) -> Captured | None:
+    def _current(self) -> CapturedUpdate | None:
         graph = self._graph() if self._graph else None
-        return None if graph is None else self._by_graph.setdefault(graph, Captured())
+        return None if graph is None else self._by_graph.setdefault(graph, CapturedUpdate())
 
     def add_loss(self, loss: Tensor | None) -> None:
         if (captured := self._current()) and loss is not None:
