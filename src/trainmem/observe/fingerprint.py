@@ -35,9 +35,9 @@ def take(
     `averages` are the paths of the variables that hold a moving average of the weights.
     """
     values = live.read(carriers)
-    if live.scope.is_light:
+    if live.scope.is_light:  # in a real job
         pairs = zip(values, stand_ins(live, values), strict=True)
-        # Stored fingerprints have all other state as it is, so only variables go by content.
+        # A watch must match what earlier releases stored, which holds all but variables as it is.
         read = [_by_content(value) if key.carrier == "other" else value for key, value in pairs]
         by_key = dict(zip(values, checksums(read), strict=True))
     else:
@@ -74,7 +74,7 @@ def _by_content(value: Any) -> Any:
 
 
 def _of_split_variables(live: Live) -> dict[Key, str]:
-    """Along another run's layout, the names of one variable may lead to several values, or none."""
+    """Names that held one object in the audit's reference may hold several here, or none."""
     by_key = {}
     for path, variable in live.variables.items():
         aliases = live.aliases(path)
@@ -124,11 +124,12 @@ class _Kinds:
         parents = [
             access_path[:-1]
             for access_path in self._live.variables[path].access_paths
-            if len(access_path) > 2
+            if len(access_path) > 2  # a root, an object, and a step into that object
         ]
         if type(value) is int and not self._holders_of_averages.isdisjoint(parents):
             return "state"  # its count of updates, on which the decay depends
         holders = map(self._live.scope.get, parents)
+        # A float in a source of data is a timer or a setting.
         if type(value) is not float and any(map(is_data_source, holders)):
             return "position"
         return "plain"

@@ -1,8 +1,9 @@
 """Did the state come back? The one fingerprint, and the one comparison. This imports no torch.
 
 `observe/fingerprint.py` takes a fingerprint of a live script. `compare` says where two differ, and
-what each difference means by itself. The audit and the watch then settle the open ones with what
-else they know, and hand the result to `state/decision.py`.
+what each difference would mean if nothing else were known. The audit and the watch know more. They
+settle the open mismatches, may clear a lost one by evidence, and hand the result to
+`state/decision.py`. Keys and carriers, such as "wiring", are explained in `state/carriers.py`.
 """
 
 from collections import defaultdict
@@ -14,9 +15,10 @@ from trainmem.state.carriers import WIRING, Key
 # "state" belongs to a module, an optimizer or the like. A "position" belongs to a source of data.
 # "plain" is any other variable. A "cache" is filled again, so no resume owes it.
 Role = Literal["state", "generator", "position", "plain", "cache"]
-Spread = Literal["replicated", "per rank", "shard"]
+Spread = Literal["replicated", "per rank", "shard"]  # over the ranks
 Standing = Literal["lost", "open", "harmless"]
-ABSENT = "absent"  # the checksum of an attribute or an item that its holder lacks
+# The checksum of an attribute or an item that its holder lacks. It counts as a changed value.
+ABSENT = "absent"
 
 
 class Entry(NamedTuple):
@@ -52,7 +54,7 @@ class Mismatch:
 
     @property
     def standing(self) -> Standing:
-        """What this difference means by itself. An open one needs further evidence."""
+        """The presumption, before any further evidence. An open one cannot do without that."""
         if self.role == "cache":
             return "harmless"
         if self.is_absent:  # the script may not have bound it yet
@@ -65,7 +67,7 @@ class Mismatch:
             return "open"  # it may give the same rates from another position
         if not (self.changed or self.missing):
             return "open"  # a load may create slots that training had not needed yet
-        if self.carrier in ("optimizer", "scaler", "other"):
+        if self.carrier in ("optimizer", "scaler", "other"):  # the last is a module's mode here
             return "lost"
         # A frozen copy or an idle generator matters only if something comes to read it.
         return "lost" if self.moved else "open"

@@ -2,6 +2,8 @@
 
 `state/fingerprint.py` finds the mismatches, as it does for the audit. Where the audit then repairs
 and reruns, this has the script's source, the schedulers run ahead, and the first repeated update.
+
+Only findings against a resume are made here. One that has none is a yes; see `verdicts.py`.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -15,9 +17,10 @@ from trainmem.watching.moments import FROM_THE_LOADER, Moment
 from trainmem.watching.overlap import Agreement
 
 Place = tuple[str, str]  # a carrier and a path
-KILLED = "since the record has no fingerprint of the update after that save"
+WITHOUT_ITS_NEXT_UPDATE = "since the record has no fingerprint of the update after that save"
 _LOADER = "the DataLoader's place in its epoch"
 _FIRST_BATCH = ("data", "the first batch")
+_BESIDE_THE_BATCH = ("other", "something unseen that the first loss depends on")
 _NOT_TORCHS = ("random", "numpy.random")  # no DataLoader draws from these by itself
 _AHEAD = 2  # batches that a loop may have drawn beyond those that it has trained on
 
@@ -26,10 +29,14 @@ _AHEAD = 2  # batches that a loop may have drawn beyond those that it has traine
 class Resume:
     """All that is known after the first update that follows a load."""
 
-    saved: Moment  # at the same update if the job lived that long, and else at the save
+    earlier: Moment
     now: Moment
+    # True if `earlier` is of that same update, in the job's earlier life. False if it is of the
+    # save itself, as when the job ended there. Then all that this update moves differs anyway.
     is_same_update: bool
     mismatches: list[Mismatch]
+    step: int = 1  # after which the save was made
+    judges_the_data: bool = True
     passes: int = 1  # backward, in that update
     loss: Agreement | None = None  # with that of the same update before the resume
     is_precise: bool = False  # the loss is computed in float32 or better
@@ -43,7 +50,10 @@ class Resume:
 
 @dataclass(frozen=True)
 class Doubt:
-    """A value that differs and that training reads. It may rightly differ, as a first step does."""
+    """A value that differs and that training reads. It may rightly differ, as a first step does.
+
+    It makes the verdict unknown. If a repeated update then goes otherwise, it is named as lost.
+    """
 
     carrier: str
     path: str
@@ -54,10 +64,12 @@ def findings_of(resume: Resume) -> tuple[list[Evidence[Place]], list[Doubt]]:
     settled = [finding for mismatch in resume.mismatches for finding in _settle(resume, mismatch)]
     evidence = [finding for finding in settled if isinstance(finding, Evidence)]
     doubts = [finding for finding in settled if isinstance(finding, Doubt)]
-    evidence += _of_the_data(resume, evidence, doubts)
+    if resume.judges_the_data:
+        evidence += _of_the_data(resume, evidence, doubts)
     is_explained = any(check.restored == "no" for check in evidence)
     if resume.loss == "differs" and not is_explained:
-        evidence.append(lost(*(places_of(doubts) or [_FIRST_BATCH])))
+        unseen = _BESIDE_THE_BATCH if _batch_agreement(resume) == {True} else _FIRST_BATCH
+        evidence.append(lost(*(places_of(doubts) or [unseen])))
     return evidence, doubts
 
 
@@ -93,7 +105,7 @@ def _subject(mismatch: Mismatch) -> str:
     if mismatch.role in ("plain", "position"):
         return "attribute" if mismatch.carrier == "optimizer" else "variable"
     if mismatch.carrier == "other":
-        return "mode" if mismatch.keys[0].slot else "count of an average"
+        return "mode" if mismatch.keys[0].slot == "training" else "count of an average"
     return mismatch.carrier
 
 
@@ -107,14 +119,14 @@ def _reach(resume: Resume, mismatch: Mismatch) -> Reach | None:
 
 
 def _is_fresh(resume: Resume, key: Key) -> bool:
-    """Is it what it was in the job's very first update?"""
+    """Is it what it was after the job's very first update, as if nothing had been loaded?"""
     now = resume.now.entries.get(key)
-    return now is not None and now.checksum == resume.saved.fresh.get(key.path)
+    return now is not None and now.checksum == resume.earlier.fresh.get(key.path)
 
 
 def _growth(resume: Resume, key: Key) -> int | None:
     """Of a whole number, from the saved one to the present one."""
-    pair: list[Entry | None] = [resume.saved.entries.get(key), resume.now.entries.get(key)]
+    pair: list[Entry | None] = [resume.earlier.entries.get(key), resume.now.entries.get(key)]
     saved, now = (entry.whole_number if entry else None for entry in pair)
     return None if saved is None or now is None else now - saved
 
@@ -129,9 +141,9 @@ def _wiring(resume: Resume, mismatch: Mismatch) -> Findings:
 
 def _resting_state(resume: Resume, mismatch: Mismatch) -> Findings:
     carrier = mismatch.carrier
-    if resume.saved.swaps_weights and not resume.is_same_update and carrier != "scaler":
+    if resume.earlier.swaps_weights and not resume.is_same_update and carrier != "scaler":
         yield not_compared(
-            f"{mismatch.owner}, which is saved in another form than it trains, {KILLED}"
+            f"{mismatch.owner}, which is saved in eval mode, {WITHOUT_ITS_NEXT_UPDATE}"
         )
     elif mismatch.standing == "lost" or (_reach(resume, mismatch) and carrier == "weights"):
         yield lost((carrier, _path(mismatch)))
@@ -142,7 +154,7 @@ def _resting_state(resume: Resume, mismatch: Mismatch) -> Findings:
 def _attribute(resume: Resume, mismatch: Mismatch) -> Findings:
     """Of an optimizer itself. One that its first step sets again, such as a flag, came back."""
     keys = [key for key in (*mismatch.changed, *mismatch.missing) if key not in resume.came_back]
-    if keys:
+    if keys and _reach(resume, mismatch):
         yield lost(("optimizer", _path(mismatch, keys)))
 
 
@@ -151,23 +163,32 @@ def _schedule(resume: Resume, mismatch: Mismatch) -> Findings:
     keys = mismatch.changed
     if not keys or mismatch.owner in resume.same_schedules:
         return
-    schedulers = [
-        key for key in resume.now.entries if key.carrier == "schedule" and not _is_in_a_group(key)
-    ]
-    if _is_in_a_group(keys[0]):
-        are_rates = all(key.slot in ("lr", "initial_lr") for key in keys)
-        if are_rates and resume.has_same_rate and (resume.same_schedules or not schedulers):
-            return  # the script has set it anew before the step
-        if not (schedulers or resume.is_same_update):
-            return  # it is set by hand, and the save still has the last update's
-    if not resume.is_same_update and any(_growth(resume, key) == 1 for key in schedulers):
-        yield not_compared(f"{mismatch.owner}, which has taken one more step, {KILLED}")
+    scheduler_keys = [key for key in resume.now.entries if _is_a_schedulers(key)]
+    is_an_optimizers = not _is_a_schedulers(keys[0])
+    if is_an_optimizers and _is_set_anew(resume, keys, has_scheduler=bool(scheduler_keys)):
+        return
+    # A loop that steps its scheduler before its pass has done so since the save.
+    counters = scheduler_keys if is_an_optimizers else keys
+    if not resume.is_same_update and any(_growth(resume, key) == 1 for key in counters):
+        yield not_compared(f"{mismatch.owner}, which is one step on, {WITHOUT_ITS_NEXT_UPDATE}")
     else:
         yield lost(("schedule", _path(mismatch, keys)))
 
 
-def _is_in_a_group(key: Key) -> bool:
-    return key.name.startswith("param_groups[")
+def _is_a_schedulers(key: Key) -> bool:
+    """And not a field of an optimizer's group, such as its rate."""
+    return key.carrier == "schedule" and not key.name.startswith("param_groups[")
+
+
+def _is_set_anew(resume: Resume, keys: list[Key], *, has_scheduler: bool) -> bool:
+    """Of fields in an optimizer's groups: does the script set them before the step?"""
+    are_rates = all(key.slot in ("lr", "initial_lr") for key in keys)
+    if has_scheduler:
+        return are_rates and bool(resume.has_same_rate and resume.same_schedules)
+    if resume.is_same_update:
+        return are_rates and bool(resume.has_same_rate)
+    # The save still has the last update's.
+    return are_rates or all(resume.earlier.entries[key].moved for key in keys)
 
 
 def _buffers(resume: Resume, mismatch: Mismatch) -> Findings:
@@ -214,10 +235,12 @@ def _generator(resume: Resume, mismatch: Mismatch) -> Findings:
         if key not in resume.came_back and (_reach(resume, mismatch) or may_have_shuffled):
             yield Doubt(*place)
     elif not resume.is_same_update:
+        if key in resume.came_back:
+            return
         if _is_fresh(resume, key) or key in resume.loaded_otherwise:
             yield lost(place)
-        elif key not in resume.came_back:
-            yield not_compared(f"{mismatch.owner}, {KILLED}")
+        else:
+            yield not_compared(f"{mismatch.owner}, {WITHOUT_ITS_NEXT_UPDATE}")
     elif key in resume.came_back and _has_drawn_for_other_things(resume):
         return
     elif resume.loss != "same" or _reach(resume, mismatch):
@@ -240,7 +263,7 @@ def _variable(resume: Resume, mismatch: Mismatch) -> Findings:
     reach = _reach(resume, mismatch)
     growth = _growth(resume, key)
     if mismatch.moved and not resume.is_same_update:  # it may have moved again in this update
-        if growth is not None and growth > 0:
+        if growth is not None and 0 < growth <= _most_in_one_update(resume, key):
             return
         if mismatch.role == "position" and _has_restarted(resume):
             yield lost(("data", mismatch.owner))
@@ -257,6 +280,12 @@ def _variable(resume: Resume, mismatch: Mismatch) -> Findings:
         yield Doubt(_carrier_of(mismatch), mismatch.owner)
 
 
+def _most_in_one_update(resume: Resume, key: Key) -> float:
+    """By which a counter of updates, passes or tokens may have grown."""
+    so_far = abs(resume.earlier.entries[key].whole_number or 0)
+    return resume.passes + _AHEAD + 2 * so_far / max(1, resume.step)
+
+
 def _carrier_of(mismatch: Mismatch) -> str:
     return "data" if mismatch.role == "position" else mismatch.carrier
 
@@ -267,7 +296,8 @@ def _moved_positions(resume: Resume) -> list[Mismatch]:
 
 def _has_restarted(resume: Resume) -> bool:
     """At the end of an epoch some go back to their start, but then another goes on."""
-    return all(_is_fresh(resume, position.keys[0]) for position in _moved_positions(resume))
+    positions = _moved_positions(resume)
+    return bool(positions) and all(_is_fresh(resume, position.keys[0]) for position in positions)
 
 
 _SETTLERS = {
@@ -283,7 +313,7 @@ _SETTLERS = {
 
 def _batch_agreement(resume: Resume) -> set[bool]:
     """Whether each part of the batch that both updates show is the same."""
-    saved, now = resume.saved.batch, resume.now.batch
+    saved, now = resume.earlier.batch, resume.now.batch
     return {saved[name] == now[name] for name in saved.keys() & now.keys()}
 
 
@@ -303,7 +333,7 @@ def _of_the_data(
     positions = [("data", position.owner) for position in _moved_positions(resume)[:3]]
     if not resume.is_same_update:
         return _of_the_loader(resume)
-    saved, now = resume.saved.loader, resume.now.loader
+    saved, now = resume.earlier.loader, resume.now.loader
     has_restarted = bool(saved and now and now.restarts and now.yielded < saved.yielded)
     if _has_other_batch(resume):
         if positions or (has_restarted and _has_other_length(resume) is not True):
@@ -322,7 +352,7 @@ def _of_the_data(
 
 def _has_other_length(resume: Resume) -> bool | None:
     """A loader that skips what is done has fewer batches, and counts them from 1 again."""
-    saved, now = resume.saved.loader, resume.now.loader
+    saved, now = resume.earlier.loader, resume.now.loader
     if not (saved and now) or saved.left is None or now.left is None:
         return None
     return saved.yielded + saved.left != now.yielded + now.left
@@ -330,9 +360,9 @@ def _has_other_length(resume: Resume) -> bool | None:
 
 def _of_the_loader(resume: Resume) -> list[Evidence[Place]]:
     """The earlier life never drew this batch, so only the loader's place can speak for it."""
-    saved, now = resume.saved.loader, resume.now.loader
+    saved, now = resume.earlier.loader, resume.now.loader
     if saved is None or saved.left == 0:
-        return []
+        return []  # variables and generators choose the next batch, and those have been judged
     if now is not None:
         most = resume.passes + _AHEAD
         has_gone_on = 0 < now.yielded - saved.yielded <= most
@@ -342,4 +372,4 @@ def _of_the_loader(resume: Resume) -> list[Evidence[Place]]:
         is_at_its_start = now.restarts and now.yielded <= most and not has_gone_on
         if is_mid_epoch and is_at_its_start and not _has_other_length(resume):
             return [lost(("data", _LOADER))]
-    return [not_compared(f"{_LOADER}, {KILLED}")]
+    return [not_compared(f"{_LOADER}, {WITHOUT_ITS_NEXT_UPDATE}")]

@@ -16,7 +16,15 @@ from trainmem.state.checksums import checksum
 from trainmem.state.decision import Evidence
 from trainmem.state.divergence import WEIGHTS_SAMPLE
 from trainmem.state.fingerprint import Entry, Fingerprint, Mismatch, compare
-from trainmem.watching.judging import KILLED, Doubt, Place, Resume, findings_of, lost, not_compared
+from trainmem.watching.judging import (
+    WITHOUT_ITS_NEXT_UPDATE,
+    Doubt,
+    Place,
+    Resume,
+    findings_of,
+    lost,
+    not_compared,
+)
 from trainmem.watching.landmarks import has_gone_on_from
 from trainmem.watching.loads import LoadNotes
 from trainmem.watching.matching import renamed
@@ -59,12 +67,12 @@ class Examination:
         earlier = (
             replace(renamed(at_update, self.now), fresh=at_save.fresh) if at_update else at_save
         )
-        resume = Resume(earlier, self.now, at_update is not None, [], self.passes)
+        resume = Resume(earlier, self.now, at_update is not None, [], save.step, passes=self.passes)
         if own and not self.is_rollback:
             self.earlier = earlier
             evidence, doubts = self._of_all(resume, at_save)
         else:
-            evidence, doubts = self._of_what_rests(resume, is_own=own is not None), []
+            evidence, doubts = self._of_what_rests(resume, is_own=own is not None)
         if own is None and is_same_layout:
             evidence += self._of_a_rank_that_saved_nothing(at_save)
         elif own is None:
@@ -77,15 +85,20 @@ class Examination:
         return evidence, doubts
 
     def _of_all(self, resume: Resume, at_save: Moment) -> tuple[list[Evidence[Place]], list[Doubt]]:
-        resume.mismatches = compare(resume.saved.entries, self.now.entries)
+        resume.mismatches = compare(resume.earlier.entries, self.now.entries)
         self._look_closer(resume, at_save)
-        resume.reaches = self._reaches(resume.saved.entries, resume.mismatches)
+        resume.reaches = self._reaches(resume.earlier.entries, resume.mismatches)
         resume.loss = self.overlap.agreement(self.row)
         resume.is_precise = self.overlap.is_precise
         return findings_of(resume)
 
-    def _of_what_rests(self, resume: Resume, *, is_own: bool) -> list[Evidence[Place]]:
-        """A rollback goes on with other batches on purpose, and another rank has its own."""
+    def _of_what_rests(
+        self, resume: Resume, *, is_own: bool
+    ) -> tuple[list[Evidence[Place]], list[Doubt]]:
+        """Only of weights, optimizers and the like, which no batch or generator has moved yet.
+
+        A rollback goes on with other batches on purpose, and another rank has its own.
+        """
 
         def is_shared(entry: Entry) -> bool:
             now = self.now.entries.get(entry.key, entry)
@@ -93,25 +106,29 @@ class Examination:
 
         saved = {
             key: entry
-            for key, entry in resume.saved.entries.items()
+            for key, entry in resume.earlier.entries.items()
             if TABLE[key.carrier].rests and entry.role == "state" and (is_own or is_shared(entry))
         }
         now = {key: entry for key, entry in self.now.entries.items() if key in saved or is_own}
-        owners = {key.owner: entry for key, entry in self.now.entries.items()}
+        owners = {key.owner for key in self.now.entries}
         mismatches = compare(saved, now)
         resume.mismatches = [replace(m, is_absent=m.owner not in owners) for m in mismatches]
-        resume.now = replace(self.now, batch={})
-        resume.loss = "same"  # so that the data is left alone
-        self._look_closer(resume, resume.saved)
-        evidence, _ = findings_of(resume)
+        resume.judges_the_data = False
+        self._look_closer(resume, resume.earlier)
+        resume.reaches = self._reaches(saved, resume.mismatches)
+        evidence, doubts = findings_of(resume)
         if not is_own and _has_lost_tensors(evidence) and not self._were_replicas():
             kept = [check for check in evidence if not _has_lost_tensors([check])]
-            return [*kept, not_compared("the weights and moments, of which each rank has others")]
-        had_moments = has_moments(resume.saved.entries)
+            return [
+                *kept,
+                not_compared("the weights and moments, which may be each rank's own"),
+            ], []
+        # Shards cannot be compared, but an optimizer that has none at all has lost them.
+        had_moments = has_moments(resume.earlier.entries)
         if had_moments and not is_own and not has_moments(self.now.entries):
-            owner = next(key.owner for key in resume.saved.entries if key.carrier == "optimizer")
-            evidence.append(lost(("optimizer", owner)))
-        return evidence
+            stepped = {key.owner for key in resume.earlier.entries if key.carrier == "optimizer"}
+            evidence += [lost(("optimizer", owner)) for owner in sorted(stepped & owners)]
+        return evidence, doubts
 
     def _were_replicas(self) -> bool:
         """Only two ranks' rows tell tensor parallelism on plain tensors from replication."""
@@ -127,19 +144,22 @@ class Examination:
             }
             for rank in (0, other)
         )
-        return all(first[step] == second[step] for step in first.keys() & second.keys())
+        return {first[step] == second[step] for step in first.keys() & second.keys()} == {True}
 
     def _of_a_rank_that_saved_nothing(self, of_first_rank: Moment) -> list[Evidence[Place]]:
         """It has no fingerprint, but only its rows."""
         save = self.saved.id
-        if save.passes or any(entry.spread == "shard" for entry in self.now.entries.values()):
+        is_mid_accumulation = bool(save.passes)
+        if is_mid_accumulation or any(
+            entry.spread == "shard" for entry in self.now.entries.values()
+        ):
             return [not_compared("what a rank has of its own, since it took no part in the save")]
         following = self.overlap.earlier(self.row.step)
         loss = self.overlap.agreement(self.row)
         if following is None or loss is None:
             return [
-                *self._of_generators_at_the_save(of_first_rank),
-                not_compared(f"the data of a rank that saved nothing, {KILLED}"),
+                *self._of_torchs_generator(),
+                not_compared(f"the data of a rank that saved nothing, {WITHOUT_ITS_NEXT_UPDATE}"),
             ]
         now = {
             f"rng:{key.owner}": e.checksum
@@ -158,15 +178,14 @@ class Examination:
             return []
         return [not_compared("the batch of a rank that saved nothing, whose loss rounds otherwise")]
 
-    def _of_generators_at_the_save(self, of_first_rank: Moment) -> list[Evidence[Place]]:
+    def _of_torchs_generator(self) -> list[Evidence[Place]]:
+        """If this rank drew from it, the resume has to set it."""
         save = self.saved.id
-        rows = read_rows(self.store.folder, save.start, range(save.step, save.step + 1))
-        states = rows[0].state if rows else {}
-        name = f"rng:{TORCH_GENERATOR}"
-        is_known = name in states and not self.load.has_reseeded
-        if is_known and not self.load.generator_states:
-            return [lost(("rng", TORCH_GENERATOR))]
-        return []
+        # After a start's first row, a row has only the generators that are in use.
+        rows = read_rows(self.store.folder, save.start, range(save.step + 1))[1:]
+        was_drawn = any(f"rng:{TORCH_GENERATOR}" in row.state for row in rows)
+        was_set = self.load.generator_states or self.load.has_reseeded
+        return [lost(("rng", TORCH_GENERATOR))] if was_drawn and not was_set else []
 
     # What only the live job can tell
 
@@ -176,7 +195,7 @@ class Examination:
         same_schedules = set()
         for mismatch in resume.mismatches:
             if mismatch.carrier == "schedule" and self._gives_the_same_rates(
-                mismatch, resume.saved
+                mismatch, resume.earlier
             ):
                 same_schedules.add(mismatch.owner)
             for key in (*mismatch.changed, *mismatch.missing):
@@ -238,7 +257,9 @@ class Examination:
         return gives_the_same_rates(scheduler, whole)
 
     def _reaches(self, saved: Fingerprint, mismatches: list[Mismatch]) -> Mapping[Place, Reach]:
-        keys = [m.changed[0] for m in mismatches if m.changed and m.standing != "harmless"]
+        """A mismatch of which the source can tell nothing counts as read."""
+        unsettled = [m for m in mismatches if m.standing != "harmless" and not m.is_absent]
+        keys = [key for mismatch in unsettled for key in _telling_keys(mismatch)]
         answers = prospects(self.live, saved, keys, loader=self.loader, seconds=_FLOW_SECONDS)
         reaches: dict[Place, Reach] = {}
         for key in keys:
@@ -248,7 +269,14 @@ class Examination:
         return reaches
 
 
+def _telling_keys(mismatch: Mismatch) -> list[Key]:
+    """The script reads a module as a whole, but each attribute of an optimizer by itself."""
+    keys = [*mismatch.changed, *mismatch.missing]
+    return keys if mismatch.role == "plain" else keys[:1]
+
+
 def has_moments(entries: Fingerprint) -> bool:
+    """A new optimizer may already have one entry, such as its own count of steps."""
     slots: dict[str, int] = defaultdict(int)
     for key, entry in entries.items():
         slots[key.owner] += key.carrier == "optimizer" and entry.role == "state"
