@@ -275,3 +275,26 @@ def test_a_rollback_is_judged_and_a_further_stage_is_not(tmp_path):
     apart(job)
     resumes = Life(tmp_path / "record").to_dict()["resumes"]
     assert [(resume["step"], resume["restored"]) for resume in resumes] == [(2, "yes"), (2, "no")]
+
+
+def test_an_object_is_known_whatever_a_loop_last_called_it(tmp_path):
+    def job(steps):
+        with watched(tmp_path):
+            torch.manual_seed(0)
+            parts = [nn.Linear(3, 1), nn.Linear(2, 2), torch.amp.GradScaler("cpu")]
+            parts.insert(1, torch.optim.Adam(parts[0].parameters()))
+            for part in parts if steps[0] else ():
+                part.load_state_dict(torch.load(tmp_path / f"{parts.index(part)}.pt"))
+            for step in steps:
+                parts[0](torch.ones(3)).backward()
+                parts[1].step()
+                parts[1].zero_grad()
+                for part in parts[:3] if step == 1 else ():
+                    torch.save(part.state_dict(), tmp_path / f"{parts.index(part)}.pt")
+                    torch.save(parts[3].state_dict(), tmp_path / "3.pt")
+
+    apart(job, range(3))
+    apart(job, [2])
+    assert [resume["restored"] for resume in Life(tmp_path / "record").to_dict()["resumes"]] == [
+        "yes"
+    ]

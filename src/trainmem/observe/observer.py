@@ -39,6 +39,7 @@ _HAND_OFFS = (
     (queue.Queue, "put"),
     (multiprocessing.queues.Queue, "put"),
 )
+_ROUTINE_UPDATES = 8  # after which a call that comes at each of them is no longer worth its hook
 _STEP_HOOKS = ("before Optimizer.step", "after Optimizer.step")
 _LOADABLE = (
     nn.Module,
@@ -161,7 +162,7 @@ class Observer:
     def _hook_module_state(self) -> None:
         """An average may ask for it at every update, and each module asks its children."""
         original = nn.Module.state_dict
-        self._tell(nn.Module, "state_dict", self.saves.on_call, MODULE_STATE)
+        self.patches.before(nn.Module, "state_dict", self._on_module_state)
         hooked = nn.Module.state_dict
 
         @wraps(original)
@@ -171,6 +172,11 @@ class Observer:
             return hooked(*args, **kwargs)
 
         self.patches.replace(nn.Module, "state_dict", state_dict)
+
+    def _on_module_state(self, *_: Any, **__: Any) -> None:
+        self.saves.on_call(MODULE_STATE)
+        if self.saves.calls.routine_updates > _ROUTINE_UPDATES and not self._folder:
+            self.patches.undo(but=set(self.patches.names) - {"Module.state_dict"})
 
     def _hook_loads(self) -> None:
         patches = self.patches

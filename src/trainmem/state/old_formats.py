@@ -17,6 +17,14 @@ Entry = dict[str, Any]  # one line of a record
 
 # Format 1 has a generator in `extras` under its bare name, and a sampler there as "other".
 _PREFIXES_IN_FORMAT_1 = {"rng:extras.": "rng:", "data:": "other:"}
+# A watch's format 1 does not say what an object is. Its first carrier in this list does.
+_KINDS = {
+    "variable": "variable",
+    "rng": "generator",
+    "scaler": "scaler",
+    "optimizer": "optimizer",
+    "schedule": "scheduler",
+}
 
 
 def convert_records(records: Sequence[tuple[Mapping[int, Entry], list[Entry]]]) -> None:
@@ -128,6 +136,7 @@ def moment_of_format_1(view: Entry) -> Entry:
     Plain variables were read in another way, and were not judged, so they are left out.
     """
     moment: Entry = {"entries": [], "names": {}, "fresh": {}, "loader": None}
+    kinds: dict[str, set[str]] = {}  # the carriers of each object
     for part in view["parts"]:
         carrier, owner, role = part["carrier"], part["path"], part["role"]
         if role == "plain" and carrier != "schedule":
@@ -142,7 +151,12 @@ def moment_of_format_1(view: Entry) -> Entry:
             for name, checksum in part["sums"].items()
         ]
         moment["entries"].append((carrier, owner, role, spread, values))
-        moment["names"][owner] = (part["type_name"], part["labels"], not is_variable)
+        kinds.setdefault(owner, set()).add("variable" if is_variable else carrier)
+        if kinds[owner] >= {"schedule", "wiring"}:  # an optimizer that has no state
+            kinds[owner].add("optimizer")
+        kind = next((kind for key, kind in _KINDS.items() if key in kinds[owner]), "module")
+        if part["type_name"] != owner:  # the global generators have no other names
+            moment["names"][owner] = (part["type_name"], part["labels"], kind)
         if part["fresh"]:
             moment["fresh"][owner] = part["fresh"]
         if carrier == "weights" and part["unsettled"]:

@@ -1,7 +1,7 @@
 """Which save has a resume loaded, and which of its objects is which? This imports no torch."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from trainmem.state.carriers import TABLE, WIRING, Key
@@ -96,35 +96,37 @@ def _group(key: Key) -> tuple[str, str]:
 
 def _counterparts(saved: Mapping[str, Names], now: Mapping[str, Names]) -> dict[str, str]:
     """The resume's path of each saved object. One that it lacks gets a path that none has."""
-    pairs: dict[str, str] = {}
-    free = dict(now)
-
-    def pair_by(fits: Callable[[str, str], bool]) -> None:
-        for owner in [owner for owner in saved if owner not in pairs]:
-            candidates = (owner,) if fits is has_the_path else list(free)
-            path = next((path for path in candidates if path in free and fits(owner, path)), None)
-            if path is not None:
-                pairs[owner] = path
-                del free[path]
-
-    def has_the_path(owner: str, path: str) -> bool:
-        """A loop's variable may be left on another object, which then goes by that name."""
-        types = (saved[owner].type_name, now[path].type_name)
-        return types[0] == types[1] or not (saved[owner].is_object or now[path].is_object)
+    pairs = {owner: owner for owner in saved if owner in now and _fit(saved[owner], now[owner])}
+    free = {path: names for path, names in now.items() if path not in pairs}
 
     def shares_a_label(owner: str, path: str) -> bool:
-        is_same_kind = saved[owner].is_object == now[path].is_object
-        return is_same_kind and not set(saved[owner].labels).isdisjoint(now[path].labels)
+        return not set(saved[owner].labels).isdisjoint(now[path].labels)
+
+    def has_another_name(owner: str, path: str) -> bool:
+        """A loop's variable may be left on another object, which then goes by that name."""
+        return _fit(saved[owner], now[path]) and shares_a_label(owner, path)
+
+    def has_another_wrapper(owner: str, path: str) -> bool:
+        return saved[owner].kind == now[path].kind and shares_a_label(owner, path)
 
     def is_the_only_one(owner: str, path: str) -> bool:
-        kind = saved[owner].type_name
-        before = [other for other in saved if other not in pairs and saved[other].type_name == kind]
-        alike = [other for other, names in free.items() if names.type_name == kind]
-        return saved[owner].is_object and before == [owner] and alike == [path]
+        type_name = saved[owner].type_name
+        if saved[owner].kind in ("variable", "generator") or now[path].type_name != type_name:
+            return False
+        unpaired = [names for other, names in saved.items() if other not in pairs]
+        return [names.type_name for names in (*unpaired, *free.values())].count(type_name) == 2
 
-    for fits in (has_the_path, shares_a_label, is_the_only_one):
-        pair_by(fits)
+    for fits in (has_another_name, has_another_wrapper, is_the_only_one):
+        for owner in [owner for owner in saved if owner not in pairs]:
+            if path := next((path for path in free if fits(owner, path)), None):
+                pairs[owner] = path
+                del free[path]
     return {owner: pairs.get(owner, f"{owner}'" if owner in now else owner) for owner in saved}
+
+
+def _fit(saved: Names, now: Names) -> bool:
+    """A variable may hold a value of another type."""
+    return saved.kind == now.kind and (saved.kind == "variable" or saved.type_name == now.type_name)
 
 
 def _paired(

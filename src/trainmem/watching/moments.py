@@ -16,7 +16,7 @@ class Names(NamedTuple):
 
     type_name: str
     labels: list[str]  # the ways in which the script reaches it
-    is_object: bool = False  # a module, an optimizer or the like, and no mere value
+    kind: str  # such as "module", "optimizer" or "variable"
 
 
 class LoaderPlace(NamedTuple):

@@ -75,7 +75,7 @@ class Survey:
         for entry in layout.entries:
             others = entry.access_paths[:_MOST_LABELS] if len(entry.access_paths) > 1 else ()
             labels = dict.fromkeys([entry.path, *map(label, others)])
-            self._names[entry.path] = Names(entry.type_name, list(labels), entry.kind != "variable")
+            self._names[entry.path] = Names(entry.type_name, list(labels), entry.kind)
         live = Live(layout, scope)
         self._sampler.follow(live)
         self._generators.follow(live)

@@ -67,8 +67,10 @@ class Live:
         return Walk(self.scope)
 
     def _find(self, entry: LayoutEntry) -> Any:
-        for access_path in entry.access_paths:
-            value = self.scope.get(access_path)
+        values = list(map(self.scope.get, entry.access_paths))
+        if self.scope.is_light:  # a loop's variable may have gone on to another object since
+            values.sort(key=lambda value: id(value) != entry.identity)
+        for value in values:
             if kind_of(value, is_light=self.scope.is_light) == entry.kind:
                 return value
         if entry.kind in ("generator", "loader") or self.scope.is_light:

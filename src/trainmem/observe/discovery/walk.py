@@ -48,6 +48,7 @@ class LayoutEntry:
     access_paths: list[AccessPath]  # all lead to the same object
     users: bool  # held by the user's code, and not inside a library
     path: str = ""  # as the script would write it; no other entry has the same
+    identity: int = 0  # the object's id, in the process that walked
 
 
 class Walk:
@@ -90,7 +91,7 @@ class Walk:
                 continue  # of a library's values, a job's watch keeps only tensors and counts
             if kind := kind_of(value, is_light=is_light):
                 identity = _identity(value, access_path) if kind == "variable" else id(value)
-                entry = LayoutEntry(kind, type(value).__name__, [], users)
+                entry = LayoutEntry(kind, type(value).__name__, [], users, identity=id(value))
                 self._entries.setdefault(identity, entry).access_paths.append(access_path)
             if users and is_trainer_callback(value):
                 continue  # a load may replace it, so take the one that the trainer holds

@@ -28,7 +28,7 @@ class SaveCalls:
         self._latest: SavePoint | None = None  # of the last save that the listener was told of
         self._awaits_whole_save = False  # to be written
         self._asked: SavePoint | None = None  # where a module's state was last asked for
-        self._is_routine = False  # it was asked for at the update before that too
+        self.routine_updates = 0  # in a row before that, at which it was asked for too
         self._hinted: SavePoint | None = None  # where something last looked like a save
         self._hint_was_written = True
 
@@ -38,12 +38,13 @@ class SaveCalls:
 
     def was_asked_in(self, update: int) -> bool:
         """For a module's state, and not merely as an average asks for it at every update."""
-        return self._asked is not None and self._asked.update == update and not self._is_routine
+        return self._asked is not None and self._asked.update == update and not self.routine_updates
 
     def on_module_state(self) -> None:
         last_update = self._asked.update if self._asked else 0
         if last_update != self._updates.count:
-            self._is_routine = last_update == self._updates.count - 1
+            is_next = last_update == self._updates.count - 1
+            self.routine_updates = self.routine_updates + 1 if is_next else 0
         self._asked = self._here
 
     def on_optimizer_state(self) -> None:
@@ -51,7 +52,7 @@ class SaveCalls:
 
     def on_hand_off(self) -> None:
         """The thread or the process that gets a module's state may write it."""
-        if self._here == self._asked and not self._is_routine:
+        if self._here == self._asked and not self.routine_updates:
             self._hint(is_whole=False)
 
     def _hint(self, *, is_whole: bool) -> None:
@@ -136,7 +137,9 @@ class SaveCalls:
         """The save that a write belongs to, which it may begin."""
         if self._thread.is_current():
             here = self._here
-            is_announced = here == self._hinted or (here == self._asked and not self._is_routine)
+            is_announced = here == self._hinted or (
+                here == self._asked and not self.routine_updates
+            )
             if here != self._latest and (is_announced or self._is_mostly_weights(content)):
                 self._begin(is_whole=here == self._hinted)
             if here != self._latest:
