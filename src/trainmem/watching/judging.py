@@ -249,7 +249,8 @@ def _generator(resume: Resume, mismatch: Mismatch) -> Findings:
 
 def _has_drawn_for_other_things(resume: Resume) -> bool:
     """Then a generator that came back differs all the same."""
-    return _has_other_modes(resume) or (_has_other_batch(resume) and bool(_moved_positions(resume)))
+    is_elsewhere = bool(_moved_positions(resume)) or _loader_is_elsewhere(resume)
+    return _has_other_modes(resume) or (is_elsewhere and _has_other_batch(resume))
 
 
 def _has_other_modes(resume: Resume) -> bool:
@@ -333,10 +334,8 @@ def _of_the_data(
     positions = [("data", position.owner) for position in _moved_positions(resume)[:3]]
     if not resume.is_same_update:
         return _of_the_loader(resume)
-    saved, now = resume.earlier.loader, resume.now.loader
-    has_restarted = bool(saved and now and now.restarts and now.yielded < saved.yielded)
     if _has_other_batch(resume):
-        if positions or (has_restarted and _has_other_length(resume) is not True):
+        if positions or _loader_is_elsewhere(resume):
             return [lost(*(positions or [("data", _LOADER)]))]
         if "rng" in lost_carriers:
             return []
@@ -348,6 +347,16 @@ def _of_the_data(
     if resume.loss == "rounding" and resume.is_precise:
         return []  # another batch would have moved it further
     return [not_compared("the next batch, which no DataLoader or variable shows for certain")]
+
+
+def _loader_is_elsewhere(resume: Resume) -> bool:
+    """In its epoch, than it was at the same update before."""
+    earlier, now = resume.earlier.loader, resume.now.loader
+    if not (earlier and now):
+        return False
+    if earlier.left is not None and now.left is not None:
+        return earlier.left != now.left
+    return earlier.yielded != now.yielded
 
 
 def _has_other_length(resume: Resume) -> bool | None:
