@@ -77,6 +77,14 @@ def test_state_that_has_not_moved_proves_nothing(audit):
     assert audit("late.py", "target+fixed", steps=3).passed
 
 
+def test_a_run_that_is_exact_to_its_end_has_no_later(audit):
+    cut = audit("evaluates_first.py", "cured+freezes", steps=2)
+    assert (cut.restored, [culprit.path for culprit in cut.culprits]) == ("unknown", ["seen"])
+    whole = audit("evaluates_first.py", "cured+freezes")
+    assert whole.passed and [value.path for value in whole.without_effect] == ["seen"]
+    assert "may in a longer run" in " ".join(str(whole).split())
+
+
 def test_if_no_weight_moves_nothing_is_known(audit):
     result = audit("late.py", "still", steps=3)
     assert (result.restored, result.passed) == ("unknown", False)

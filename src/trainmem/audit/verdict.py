@@ -172,6 +172,10 @@ def _with_latent(result: AuditResult, case: Case, schedules: Schedules) -> Audit
     if reference.sync.point.within_update:
         return result
     by_standing = settled(reference, case.resumed, schedules)
+    never_acted = []
+    if reference.ended and isinstance(case.judge, BitForBit):
+        # An open value is one that may act later, and this run has no later.
+        never_acted, by_standing["open"] = by_standing["open"], []
     if evidence := check_latent(by_standing, case.resumed, case.circumstances):
         return result.with_evidence(evidence)
     # Timers, meters, caches and generators that nothing ever drew from are not worth a line.
@@ -180,6 +184,7 @@ def _with_latent(result: AuditResult, case: Case, schedules: Schedules) -> Audit
         for suspect in by_standing["harmless"]
         if suspect.name in case.suspects.typed and suspect.standing != "harmless"
     ]
+    without_effect += [culprit_of(s, case.circumstances, latent=True) for s in never_acted]
     return replace(result, without_effect=without_effect)
 
 

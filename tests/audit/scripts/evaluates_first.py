@@ -17,7 +17,11 @@ if "--resume" in sys.argv:
     optimizer.load_state_dict(moments)
     evaluations, start = saved["evaluations"], step
     torch.set_rng_state(state)
+seen = 0  # is never saved
 while step < 9:
+    seen += 1
+    if "freezes" in faults and seen > 100:
+        model.requires_grad_(False)
     if step == 4 and not (step == start and "cured" in faults):
         with torch.no_grad():
             score = model(torch.randn(8, 4)).mean()

@@ -317,12 +317,20 @@ def findings(audit: AuditData) -> list[Finding]:
     return [*lead, *_loss(audit), *damage, *_gate(audit)]
 
 
-def cautions(audit: AuditData) -> list[str]:
-    lines = [
+def _without_effect(value: Culprit, compared: int) -> str:
+    if value.latent:
+        return (
+            f"{value.path} ({value.what}) is not restored, and the script reads it. That changed "
+            "nothing up to this run's end, but may in a longer run or after another save."
+        )
+    return (
         f"{value.path} ({value.what}) is not restored. That changed nothing in "
-        f"{counted(audit.compared, 'update')}, and training was not seen to read it later."
-        for value in audit.without_effect[:_MOST_IDLE]
-    ]
+        f"{counted(compared, 'update')}, and training was not seen to read it later."
+    )
+
+
+def cautions(audit: AuditData) -> list[str]:
+    lines = [_without_effect(value, audit.compared) for value in audit.without_effect[:_MOST_IDLE]]
     if more := audit.without_effect[_MOST_IDLE:]:
         lines.append(f"The same holds for {len(more)} more, which the JSON lists.")
     return [*lines, *audit.notes]
