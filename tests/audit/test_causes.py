@@ -92,6 +92,10 @@ def test_the_line_that_spoils_a_loaded_value_is_named(audit):
     assert audit("evaluates_first.py", "cured").passed
 
 
+def test_a_librarys_state_is_put_back_without_the_place_of_the_resume(audit):
+    assert list(causes(audit("in_a_library.py"))) == ["compression.iter"]
+
+
 def test_three_faults_at_once(audit):
     result = audit("trainer_class.py", "numpy+opt+seen")
     assert sorted(causes(result).values()) == ["optimizer", "rng", "schedule"]
@@ -226,13 +230,12 @@ def test_no_checkpoint_late_enough(audit):
         audit("trainer_class.py", "none", after=20)
 
 
-@pytest.mark.parametrize(
-    ("script", "name"),
-    [("flat.py", "ckpt.pt"), ("trainer_class.py", "last.pt"), ("adversarial.py", "gan.pkl")],
-)
-def test_a_checkpoint_in_the_working_folder_stays(audit, tmp_path, script, name):
-    (tmp_path / name).write_bytes(b"a week of training")
-    with pytest.raises(tm.InputError, match="--cwd"):
-        audit(script, "none", out=".")
-    assert audit(script, "none", out=".", cwd="{dir}").verdict == "exact"
-    assert [(p.name, p.read_bytes()) for p in tmp_path.iterdir()] == [(name, b"a week of training")]
+def test_a_checkpoint_in_the_working_folder_stays(audit, tmp_path):
+    names = {"flat.py": "ckpt.pt", "trainer_class.py": "last.pt", "adversarial.py": "gan.pkl"}
+    for script, name in names.items():  # in one folder, so that they start warm
+        (tmp_path / name).write_bytes(b"a week of training")
+        with pytest.raises(tm.InputError, match="--cwd"):
+            audit(script, "none", out=".")
+        assert audit(script, "none", out=".", cwd="{dir}").verdict == "exact"
+    kept = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    assert kept == dict.fromkeys(names.values(), b"a week of training")

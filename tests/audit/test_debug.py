@@ -11,7 +11,7 @@ import trainmem as tm
 
 
 def test_the_folder_explains_an_audit(audit, tmp_path, monkeypatch):
-    monkeypatch.setenv("A_TOKEN", "not for sending")
+    monkeypatch.setenv("PYTEST_CURRENT_TEST", "not for sending")  # any other would start cold
     result = audit("trainer_class.py", "opt", debug="debug")
     folder = tmp_path / "debug"
     log = (folder / "log.txt").read_text()

@@ -197,6 +197,7 @@ def outputs_of_an_audit(script, folder):
     return [(run / "output.txt").read_text().splitlines() for run in runs]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not psutil.LINUX, reason="runs start warm only on Linux")
 def test_a_watched_run_is_an_unwatched_one_whether_it_starts_cold_or_warm(tmp_path):
     script = tmp_path / "train.py"

@@ -58,7 +58,9 @@ class Suspects:
         yield from ([name] for name in self.typed[:_TRIED_ALONE])
 
     def _with_remote_values(self) -> Iterator[list[str]]:
-        """These most often differ on purpose, as a flag that says to resume does."""
+        """Constants most often differ on purpose, as a flag that says to resume does."""
+        in_libraries = [name for name in self.remote if not self.by_name[name].constant]
+        yield self.typed + self.moving + in_libraries + self.batch
         yield self.typed + self.moving + self._users_constants + self.batch
         yield self.typed + self.moving + self.remote + self.batch + self.order
         yield from ([*self.typed, name] for name in self._users_constants[:_TRIED_ALONE])
