@@ -6,12 +6,11 @@ from pathlib import Path
 
 import pytest
 import studies
-from watching.jobs import run, train
+import torch
+from watching.jobs import apart, run, train, watched
 
 import trainmem as tm
 from trainmem.watching.life import Life
-
-FIXTURE = Path(__file__).with_name("job-1")
 
 
 def resumes(folder):
@@ -82,6 +81,24 @@ def test_diff_and_stream_read_the_record(tmp_path):
     assert studies.trainmem("stream", whole, "--column", "loss").exit_code == 0
 
 
+def test_diff_compares_a_watched_job_with_a_recorders(tmp_path):
+    def job(folder, spoiled_at=None):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        recorder = tm.Recorder(folder, model, optimizer)
+        for step in range(1, 7):
+            (model(torch.randn(4)) * (2 if step == spoiled_at else 1)).backward()
+            optimizer.step()
+            recorder.log(step)
+
+    apart(watched(tmp_path)(job), tmp_path / "same")
+    job(tmp_path / "other", spoiled_at=4)
+    assert tm.diff(tmp_path / "record", tmp_path / "same").equal
+    difference = tm.diff(tmp_path / "record", tmp_path / "other")
+    assert (difference.first_step, difference.carrier) == (4, "weights")
+
+
 def test_the_record_holds_no_text_of_the_script_or_its_environment(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKEN", "hunter2")
     run(tmp_path)
@@ -89,9 +106,10 @@ def test_the_record_holds_no_text_of_the_script_or_its_environment(tmp_path, mon
     assert len(files) > 5 and not any(b"hunter2" in path.read_bytes() for path in files)
 
 
-def test_a_record_of_format_1_opens_and_goes_on(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_record_opens_and_goes_on(tmp_path, version):
     """The checkpoint is stored too, so these resumes are compared with the stored fingerprint."""
-    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).with_name(f"job-{version}"), tmp_path, dirs_exist_ok=True)
     assert resumes(tmp_path) == [("no", {"rng"})]
     run(tmp_path, resume=4, until=5)
     run(tmp_path, "schedule", resume=4, until=5)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainmem.state.optimizers import held_parameters, innermost
 from trainmem.state.sampling import sample, spread
-from trainmem.state.values import has_data, inner_tensors, tensors
+from trainmem.state.values import has_data, inner_tensors, local, tensors
 
 # A change anywhere reaches every trained tensor within an update or two, so a few are enough.
 _TENSORS = 6
@@ -20,8 +20,8 @@ def sample_of(group: Sequence[Tensor]) -> list[Tensor]:
     """A copy of a few elements of a few of them: one tensor for each device and dtype."""
     pieces: dict[Any, list[Tensor]] = defaultdict(list)
     with torch.no_grad():
-        for tensor in spread(group, _TENSORS):
-            piece = sample((inner_tensors(tensor) or [tensor])[0], _ELEMENTS)
+        for shard in map(local, spread(group, _TENSORS)):
+            piece = sample((inner_tensors(shard) or [shard])[0], _ELEMENTS)
             is_usual = piece.layout is torch.strided and not piece.is_quantized
             if is_usual and has_data(piece) and not inner_tensors(piece):
                 pieces[piece.device, piece.dtype].append(piece.reshape(-1))

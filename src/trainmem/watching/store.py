@@ -149,6 +149,9 @@ class RankStore:
         verdict.lost = [(carrier, path) for carrier, path in verdict.lost]
         return start, verdict
 
+    def was_told(self, start: int) -> bool:
+        return any(self.record.glob(f"told/{start}-*.told"))
+
     def claim(self, start: int, subject: str) -> bool:
         """True for the one rank that gets to tell the job's log. NFS caches no such creation."""
         folder = self.record / "told"

@@ -66,11 +66,11 @@ class Teller:
         self._speak_of_a_failure(start, verdict, may_end=may_end)
 
     def tell_again(self, start: int, verdict: RankVerdict, *, may_end: bool) -> None:
-        """It has got worse. Each kind of news is told by one rank."""
+        """It has got worse. One rank's loss soon makes every rank's updates go otherwise."""
         self._keep(start, verdict)
         if verdict.lost:
             self._speak_of_a_failure(start, verdict, may_end=may_end)
-        elif self._store.claim(start, "parted"):
+        elif not self._store.was_told(start) and self._store.claim(start, "parted"):
             say(*JobVerdict(start, {self._store.rank: verdict}, is_whole=False).lines())
 
     def _keep(self, start: int, verdict: RankVerdict) -> None:
