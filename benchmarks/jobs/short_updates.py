@@ -31,7 +31,7 @@ def main(out, updates):
     torch.manual_seed(0)
     torch.set_num_threads(1)
     on_gpu = torch.cuda.is_available()
-    device, width, depth = ("cuda", 512, 6) if on_gpu else ("cpu", 32, 1)
+    device, width, depth = ("cuda", 512, 6) if on_gpu else ("cpu", 32, 2)
     layers = [
         nn.TransformerEncoderLayer(width, 4, 2 * width, batch_first=True) for _ in range(depth)
     ]

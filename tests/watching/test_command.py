@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from audit.launchers import OWN_STORE, torchrun
+from audit.launchers import OWN_STORE, SCRIPTS, torchrun
+from toys import needs_fsdp
 
 from trainmem.watching.life import Life
 
@@ -52,3 +53,14 @@ def test_a_rank_that_saves_nothing_is_checked_too(tmp_path):
     *_, resized = Life(tmp_path / "record").to_dict()["resumes"]
     assert [loss["carrier"] for loss in resized["lost"]] == ["schedule"]
     assert "number of ranks was 2" in resized["not_compared"][0]
+
+
+@needs_fsdp
+def test_sharded_weights(tmp_path):
+    script = [sys.executable, SCRIPTS / "ranked.py", "--out", tmp_path, "--fault", "fsdp+moments"]
+    command = [sys.executable, "-m", "trainmem", "watch", "--record", tmp_path / "record", "--"]
+    for words in ([], ["--resume"]):
+        done = subprocess.run(
+            [*command, *script, *words], capture_output=True, text=True, check=True
+        )
+    assert "state was lost on all 2 ranks" in done.stderr and "stopped" not in done.stderr

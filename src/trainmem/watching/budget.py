@@ -8,7 +8,6 @@ _SAMPLING_SHARE = 0.002
 _SEARCHING_SHARE = 0.002
 _WHOLE_SHARE = 0.02  # beyond this, a save gets one fingerprint and not two
 _FREE_SECONDS = 5  # so that a short trial run is checked in full
-_FREE_SEARCHING = 0.03  # seconds
 FIRST_UPDATES = 16  # of each start, which are all sampled
 _LONGEST_STRIDE = 1024
 
@@ -39,7 +38,6 @@ class Budget:
         self._last_search_seconds = 0.0
 
     def begin(self) -> None:
-        """At the end of the first update."""
         self._began = time.perf_counter()
 
     @property
@@ -65,7 +63,7 @@ class Budget:
 
     @property
     def affords_a_search(self) -> bool:
-        allowed = _FREE_SEARCHING + _SEARCHING_SHARE * self.job_seconds
+        allowed = _SEARCHING_SHARE * self.job_seconds
         return self._searching_seconds + self._last_search_seconds <= allowed
 
     def searched(self, seconds: float, *, is_start_up: bool) -> None:

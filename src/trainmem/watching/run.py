@@ -36,6 +36,7 @@ _MOST_ROW_BYTES = 2**25  # on the first rank, whose losses the report shows
 _MOST_ROW_BYTES_ELSEWHERE = 2**22
 _MOST_NAMED = 5  # objects, in the first line
 _PATIENCE = 5  # seconds for the disk or the device
+_COST_INTERVAL = 60  # seconds
 _LONGEST_WITHOUT_A_SAVE = 3600  # seconds
 _NO_SAVE = (
     "No save has been seen, so a resume could not be checked. A save is seen by a call of "
@@ -83,6 +84,7 @@ class RankRun:
         self._current: StartJudge | None = None
         self._earlier_cost = self._store.cost()
         self._seconds_at_start = 0.0
+        self._cost_is_due = 0.0
         self._has_said_no_save = bool(rank)
 
     @property
@@ -180,9 +182,6 @@ class RankRun:
         watching = _described(live) if is_first else None
         start.tell(watching)
         self._check_the_disk()
-        if is_first:  # the budget is for the job, and not for its start-up
-            self._budget.begin()
-            self._seconds_at_start = self._thread.seconds_so_far()
 
     def _is_worth_judging(
         self, save: SaveId | None, now: Moment, optimizer: Any, is_rollback: bool
@@ -211,6 +210,9 @@ class RankRun:
         step = self._step
         budget = self._budget
         budget.cost.updates += 1
+        if budget.cost.updates <= 2:  # the budget is for the job, and not for its start-up
+            budget.begin()
+            self._seconds_at_start = self._thread.seconds_so_far()
         reading = PendingRow(step, self._start, self._updates.record.losses, rates_now(optimizer))
         if not (is_sampled or step <= self._sampled_until or budget.samples(step)):
             self._rows.add(reading)
@@ -244,7 +246,8 @@ class RankRun:
         if self._saves.awaited and not self._budget.affords_a_second_fingerprint(self._seconds):
             self._budget.cost.unfollowed_saves += 1
             self._saves.awaited = None
-        self._keep_cost()
+        if time.monotonic() > self._cost_is_due:
+            self._keep_cost()
         self._disk.wait(_PATIENCE)
         self._check_the_disk()
 
@@ -259,6 +262,7 @@ class RankRun:
         return self._thread.seconds_so_far() - self._seconds_at_start + self._disk.seconds
 
     def _keep_cost(self) -> None:
+        self._cost_is_due = time.monotonic() + _COST_INTERVAL
         cost = replace(
             self._budget.cost, seconds=self._seconds, job_seconds=self._budget.job_seconds
         )
