@@ -8,6 +8,7 @@ This imports only the standard library, since it also runs as the user's Python 
 """
 
 import ast
+import builtins
 import dis
 import functools
 import hashlib
@@ -404,6 +405,7 @@ def _quotation(match: re.Match[str]) -> str:
     is_code = match.string.startswith(" object", match.end()) or match.string.endswith(
         "attribute ", 0, match.start()
     )
+    is_code |= hasattr(builtins, text) or text.startswith("__")
     return match[0] if is_code or is_spelled(text) else stand_in(text)
 
 

@@ -61,7 +61,7 @@ def outlook(tmp_path, monkeypatch):
             snapshot = kept["snapshot"]
             differences = Differences(Live(snapshot.layout, Scope()), snapshot)
             seen = Outlook(differences, None, SimpleNamespace(log=print, note=pytest.fail))
-            raise Arrived(seen.of(all_described(differences)), seen.untested())
+            raise Arrived(seen.of(all_described(differences)), [] if moved else seen.untested())
 
         for resume, here in ((False, keep), (True, look)):
             module = ModuleType("job")
@@ -184,3 +184,173 @@ def test_the_place_of_the_resume_is_meant_to_differ(outlook, body, sink):
 )
 def test_state_that_has_not_moved_yet(outlook, body, untested):
     assert outlook("x = 0", "", body)[1] == untested
+
+
+OTHERS = """\
+import collections, contextlib, dataclasses, json, logging, os, queue, threading
+import numpy as np
+from torch.utils.data import DataLoader, Subset
+from tqdm import tqdm
+x = 0
+drop, inbox, rows = torch.nn.Dropout(), queue.Queue(), collections.defaultdict(list)
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+    def __getitem__(self, index):
+        return torch.ones(2) * x
+class Timer:
+    total = 0
+    def __enter__(self):
+        return self
+    def __exit__(self, *error):
+        self.total += x
+class Average:
+    def __init__(self):
+        self.sum = self.count = 0
+    def update(self, value):
+        self.sum += value
+        self.count += 1
+    @property
+    def mean(self):
+        return self.sum / self.count
+@dataclasses.dataclass
+class Line:
+    value: float
+class Stack(torch.nn.Sequential):
+    def forward(self, value):
+        return super().forward(value)
+stack = Stack(torch.nn.Tanh())
+def add(to, value):
+    to.append(value)
+"""
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if x > 25:\n    drop.eval()\nloss = drop(loss)",
+        "if x > 25:\n    for layer in model.modules():\n        layer.eval()",
+        "if x > 25:\n    model.half()",
+        "if x > 25:\n    model.requires_grad_(False)",
+        "drop.p = x / 10",
+        "assert x < 99",
+        "inbox.put(x)",
+        "import not_installed\nnot_installed.tune(x)",
+        "if x > 25:\n    os.system('halve the rate')",
+        "os.environ['LEVEL'] = str(x)",
+        "torch.backends.cudnn.benchmark = x > 3",
+        "torch.set_grad_enabled(x < 99)",
+        "with torch.autocast('cpu', enabled=x > 3):\n    loss = model(torch.ones(2))",
+        "loss = loss * eval('x')",
+        "loss = loss * globals()['x']",
+        "class Late:\n    scale = x\nloss = loss * Late.scale",
+        "match x:\n    case number:\n        loss = loss * number",
+        "kept = collections.deque()\nadd(kept, x)\nloss = loss * kept[0]",
+        "rows[step].append(x)\nloss = loss * sum(rows[step])",
+        "a = b = c = d = e = 0\nfor _ in range(9):\n    a, b, c, d, e = b, c, d, e, x\nloss *= a",
+        "for row in DataLoader(Subset(Rows(), [0])):\n    loss *= row",
+        "with Timer() as timer:\n    pass\nloss = loss * timer.total",
+        "if x > 25:\n    torch.distributed.all_reduce(model.weight.data)",
+        "try:\n    y = x\n    math.sqrt(-1)\n    y = 1\nexcept ValueError:\n    loss = loss * y",
+        "weight = torch.ones(1)\ntorch.mul(weight, x, out=weight)\nloss = loss * weight",
+        "model.weight.register_hook(lambda gradient: gradient * x)",
+        "loss = loss * {**dict(a=x)}['a']",
+        "loss = loss * Line(x).value",
+        "for rate in [x]:\n    optimizer.param_groups[0].update(lr=rate)",
+        "for parameter in list(model.parameters()) + []:\n    parameter.data.mul_(x)",
+    ],
+)
+def test_no_other_use_is_harmless(outlook, body):
+    assert outlook(OTHERS, LOST, body)[0]["x"] is not None
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "logging.getLogger('a').info('%s', x)",
+        "with open('log', 'a') as file:\n    file.write(json.dumps({'x': x}) + '\\n')",
+        "bar = tqdm(range(3))\nfor _ in bar:\n    bar.set_postfix(x=x)\n    bar.update(x)",
+        "import matplotlib.pyplot as plt\n_, axes = plt.subplots()\naxes.plot([x])",
+        "if x % 5 == 0:\n    print(np.mean(x), max(p.grad.norm() for p in model.parameters()))",
+        "if x % 5 == 0:\n    print(optimizer.param_groups[0]['lr'], time.strftime('%H'))",
+        "if x % 5:\n    drop.eval()\n    print(drop(loss))\n    drop.train()\nloss = drop(loss)",
+        "a, b = Average(), Average()\na.update(x)\nb.update(2)\nloss *= b.mean",
+        "both = {'shown': x, 'used': 2}\nprint(both)\nloss = loss * both['used']",
+        "for name, value in zip('ab', (x, 1)):\n    print(name, value)\n    optimizer.step()",
+        "rows['x'].append(x)\nprint({name: np.mean(row) for name, row in rows.items()})",
+        "if x % 5:\n    print(torch.nn.MSELoss()(stack(loss), loss))",
+        "with Timer():\n    optimizer.step()",
+        "total = torch.tensor(x)\ntorch.distributed.all_reduce(total)\nprint(total.item())",
+        "print(dataclasses.asdict(Line(x)))\ndel x",
+        "if x % 5 == 0:\n    os.makedirs('logs', exist_ok=True)\n    torch.cuda.empty_cache()",
+    ],
+)
+def test_uses_that_only_show_a_value(outlook, body):
+    assert outlook(OTHERS, LOST, body)[0]["x"] is None
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "model.weight.register_hook(lambda gradient: gradient * x)",
+        "optimizer.register_step_pre_hook(lambda o, *_: o.param_groups[0].update(lr=x))",
+        "model.register_full_backward_pre_hook(lambda module, outputs: (outputs[0] * x,))",
+    ],
+)
+def test_code_that_torch_calls_is_read(outlook, before):
+    assert outlook(f"x = 0\n{before}", LOST, "loss = model(torch.ones(2))")[0]["x"] is not None
+
+
+def test_a_flag_that_only_skips_to_the_place_of_the_resume(outlook):
+    before = "flag = 'latest' if resume else None\nfirst = 10 if resume else 0"
+    reached, _ = outlook(before, "", "if flag and step < first:\n    continue")
+    assert (reached["flag"], reached["first"]) == (None, None)
+
+
+def test_none_of_the_scripts_code_is_run(outlook):
+    before = """\
+x, ran = 0, []
+def note(*_):
+    if any(frame.name == "follow" for frame in __import__("traceback").extract_stack()):
+        raise SystemExit("The script's code was run.")
+    return 0
+class Trap(list):
+    __getitem__ = __len__ = __eq__ = __bool__ = __call__ = __getattr__ = note
+    __hash__ = None
+    shown = property(note)
+class Layer(torch.nn.Module):
+    def __getattr__(self, name):
+        note()
+        return super().__getattr__(name)
+    def children(self):
+        note()
+        return super().children()
+    def forward(self, value):
+        return value
+trap, layer = Trap([1]), torch.nn.Sequential(Layer())
+"""
+    body = "print(trap[0], trap.shown, trap.other, trap(), trap == 1, sorted(trap), *trap)\n"
+    body += "if trap:\n    layer.eval()\n    print(layer(x), layer[0].absent)"
+    assert outlook(before, LOST, body)[0]["x"] is None
+
+
+@pytest.mark.parametrize(
+    ("use", "sink"), [("print(meter.mean)", None), ("loss *= meter.mean", "training")]
+)
+def test_the_source_of_a_small_library_is_read(outlook, tmp_path, monkeypatch, use, sink):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / f"meters_{sink}.py").write_text(
+        OTHERS[OTHERS.index("class Average") :].split("@data")[0]
+    )
+    monkeypatch.syspath_prepend(folder)
+    before = f"from meters_{sink} import Average\nmeter = Average()"
+    reached, _ = outlook(before, "resume or meter.update(3)", f"meter.update(1)\n{use}")
+    assert reached["meter.sum"] == sink
+
+
+@pytest.mark.parametrize(("workers", "sink"), [(0, "training"), (1, None)])
+def test_a_worker_draws_from_a_generator_of_its_own(outlook, workers, sink):
+    before = OTHERS.replace("torch.ones(2) * x", "random.random()")
+    before += f"random.seed(0)\nloader = DataLoader(Rows(), num_workers={workers})"
+    reached, _ = outlook(before, "resume or random.random()", "for row in loader:\n    loss *= row")
+    assert reached["random"] == sink

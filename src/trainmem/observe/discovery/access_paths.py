@@ -24,6 +24,7 @@ Step = tuple[Literal["name", "attribute", "item", "entry"], Any]
 AccessPath = tuple[Any, ...]
 
 MISSING: Any = object()
+_SEQUENCES: tuple[Any, ...] = (list, tuple, deque)
 _SUSPENDED = " (suspended)"
 # What these types hold outside their `__dict__`.
 _MEMBERS: dict[Any, tuple[str, ...]] = {
@@ -145,13 +146,17 @@ def follow(value: Any, steps: AccessPath) -> Any:
         elif isinstance(value, dict):
             value = dict.get(value, key, MISSING)
         else:
-            inside = (
-                isinstance(value, list | tuple | deque)
-                and isinstance(key, int)
-                and key < len(value)
-            )
-            value = value[key] if inside else MISSING
+            value = item_at(value, key)
     return value
+
+
+def item_at(holder: Any, index: Any) -> Any:
+    """Of a list, a tuple or a deque. No method that a subclass overrides is run."""
+    for base in _SEQUENCES:
+        if issubclass(type(holder), base) and isinstance(index, int):
+            length = base.__len__(holder)
+            return base.__getitem__(holder, index) if -length <= index < length else MISSING
+    return MISSING
 
 
 def _attribute(value: Any, name: str) -> Any:
@@ -190,7 +195,7 @@ def _filled(cells: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def attributes(value: Any) -> Any:
     """Stored attributes only: no property or `__getattr__` of the user's is ever run."""
-    if isinstance(value, type):
+    if issubclass(type(value), type):
         return vars(value)
     if members := _MEMBERS.get(type(value)):
         inner = {} if type(value) is MethodType else vars(value)

@@ -1,6 +1,8 @@
-"""Where would a value go in the rest of the run? Read the user's source from the running line on.
+"""Does this value matter? Read the user's source from the running line on, and run none of it.
 
-Nothing of the script's is run. Each value of interest carries a *label*, which passes to whatever
-is computed from it or decided by it, as in a taint analysis. Names are looked up among the live
-objects, so a call leads to the very function that would run.
+Each value of interest carries a *label*, which passes to whatever is computed from it or decided
+by it. Names are looked up among the live objects, so a call leads to the very function that would
+run. A value is harmless only if its label meets nothing but the uses that `library` lists.
+
+`prospects` asks the question, and `following.follow` is the one function that answers it.
 """

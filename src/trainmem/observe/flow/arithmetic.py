@@ -27,6 +27,8 @@ _COMPARISONS: dict[type, Any] = {
     ast.Is: operator.is_,
     ast.IsNot: operator.is_not,
 }
+# What `counter < bound` and `counter >= bound` give once the counter has got there.
+_ONCE_THERE = {ast.Lt: False, ast.GtE: True}
 _SIMPLE = (bool, int, float, str, type(None))
 
 
@@ -71,15 +73,17 @@ def comparison(operation: ast.cmpop, left: Value, right: Value, positions: Label
         is_position = bool(bound.labels) and bound.labels <= positions and bool(bound.objects)
         if counter.labels or not (is_position or bound.constant is not UNKNOWN):
             continue
-        if isinstance(operation, ast.Eq | ast.NotEq) and _has_passed(counter, bound.objects[0]):
+        if type(limit := bound.objects[0]) is not int:
+            continue
+        least = counter.constant if counter.above is None else counter.above + 1
+        if type(least) is int and least > limit and isinstance(operation, ast.Eq | ast.NotEq):
             return constant(isinstance(operation, ast.NotEq))  # as `epoch == start_epoch` later on
-        if is_position and type(bound.objects[0]) is int and not counter.restarts:
-            return NOTHING  # as `step < start_step`, which is decided alike from the save on
+        if is_position and not counter.restarts:
+            is_there = type(least) is int and least >= limit and counter is left
+            if is_there and type(operation) in _ONCE_THERE:
+                return constant(_ONCE_THERE[type(operation)])
+            return NOTHING  # as `step > start_step`, which is decided alike from the save on
     return _of_constants(operation, left.constant, right.constant) or derived([left, right])
-
-
-def _has_passed(counter: Value, bound: Any) -> bool:
-    return counter.above is not None and type(bound) is int and counter.above >= bound
 
 
 def _of_constants(operation: ast.cmpop, left: Any, right: Any) -> Value | None:
@@ -90,7 +94,8 @@ def _of_constants(operation: ast.cmpop, left: Any, right: Any) -> Value | None:
         both_simple or isinstance(operation, ast.Is | ast.IsNot)
     ):
         return constant(_COMPARISONS[type(operation)](left, right))
-    is_flags = type(right) in (list, tuple, set) and all(type(item) is str for item in right)
+    is_flags = type(right) in (list, tuple, set) and len(right) <= MOST_OBJECTS
+    is_flags = is_flags and all(type(item) is str for item in right)
     if isinstance(operation, ast.In | ast.NotIn) and type(left) is str and is_flags:
         return constant((left in right) == isinstance(operation, ast.In))
     return None

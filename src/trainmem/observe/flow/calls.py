@@ -1,287 +1,333 @@
-"""Follow labels through calls: into the user's functions, and past those of libraries."""
+"""Follow labels through attributes, iteration and calls, any of which may run the user's code."""
 
-import ast
 import functools
-import inspect
 from dataclasses import replace
-from types import FunctionType, GeneratorType, MethodType
+from types import BuiltinFunctionType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
+import torch
 from torch import nn
-from torch.utils.data import DataLoader
-
-from trainmem.observe.discovery.access_paths import attributes, variables
-from trainmem.observe.discovery.frames import is_local
-from trainmem.observe.flow import source
-from trainmem.observe.flow.expressions import Expressions
-from trainmem.observe.flow.library import loader_parts, shuffling_generator
-from trainmem.observe.flow.memory import CONTENTS, live_value
-from trainmem.observe.flow.values import (
-    MOST_OBJECTS,
-    NOTHING,
-    Bound,
-    Function,
-    Instance,
-    Namespace,
-    Repeated,
-    Value,
-    constant,
-    derived,
-    either,
-    repeated,
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
 )
-from trainmem.observe.frameworks import declares_state
 
-_COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
-_DEEPEST = 25  # calls inside calls; only a recursion goes further
+from trainmem.observe.discovery.access_paths import attributes
+from trainmem.observe.discovery.frames import is_local, module_of
+from trainmem.observe.flow import library, objects, source, values
+from trainmem.observe.flow.memory import part_of
+from trainmem.observe.flow.objects import is_users, live_value, stored_in
+from trainmem.observe.flow.trace import Trace
+from trainmem.observe.flow.values import NOTHING, Bound, Value, class_of, derived, either, is_a
+
+Keywords = dict[str, Value]  # what a call unpacks with * or ** is under "*"
+# The result of these holds the very objects that their first argument holds.
+_COLLECTIONS = ("list", "tuple", "iter", "reversed", "tqdm", "cycle", "islice")
+_CALLED_BY_LIBRARIES = ("__call__", "__iter__", "__next__", "__getitem__", "__len__", "get_lr")
+_OPEN_ATTRIBUTES = ("__dict__", "param_groups")  # a library fills them, also in a user's object
+_SHUFFLING = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
-class UsersCalls(Expressions):
-    def define(self, node: ast.FunctionDef | ast.Lambda) -> Function:
-        parameters = node.args
-        positional = [*parameters.posonlyargs, *parameters.args]
-        pairs = [
-            *zip(reversed(positional), reversed(parameters.defaults), strict=False),
-            *zip(parameters.kwonlyargs, parameters.kw_defaults, strict=True),
-        ]
-        defaults = {name.arg: self.evaluate(default) for name, default in pairs if default}
-        self.names.captured = True
-        return Function(node, self.names, defaults)
+def attribute(trace: Trace, base: Value, name: str) -> Value:
+    parts = []
+    for this in base.alternatives():
+        kind = class_of(this.objects[0])
+        part = _attribute_of(trace, this, name)
+        has_getattr = trace.is_read(stored_in(kind, "__getattr__"))
+        if trace.reads_class(kind) and name not in _OPEN_ATTRIBUTES and not has_getattr:
+            # What an object of the user's holds beside its layers is no more than a variable.
+            parts.append(part or replace(derived([]), trained=this.trained))
+        else:  # it may be any part of the object, as a tensor's `data` is
+            parts.append(part_of(this, part or Value(trace.memory.inside(this), this.objects)))
+    return either(parts).with_labels(base.labels)
 
-    def call(self, callee: Any, arguments: list[Value], keywords: dict[str, Value]) -> Value | None:
-        kind = type(callee)
-        if kind is Function:
-            return self._enter(callee, arguments, keywords)
-        if kind is Bound:
-            keywords = callee.keywords | keywords
-            return self.call(callee.function, [*callee.arguments, *arguments], keywords)
-        if kind is MethodType:
-            return self.call(callee.__func__, [live_value(callee.__self__), *arguments], keywords)
-        if issubclass(kind, functools.partial):
-            return self.call(self._as_bound(callee), arguments, keywords)
-        if kind is FunctionType or "__wrapped__" in attributes(callee):
-            return self._call_function(callee, arguments, keywords)
-        if issubclass(kind, type):
-            return self._construct(callee, arguments, keywords)
-        if issubclass(kind, nn.Module):
-            return self._forward(callee, arguments, keywords)
-        return self.call_method(live_value(callee), "__call__", arguments, keywords)
 
-    def call_method(
-        self, this: Value, name: str, arguments: list[Value], keywords: dict[str, Value]
-    ) -> Value | None:
-        methods = [item for item in self.attribute(this, name).objects if type(item) is Bound]
-        results = [self.call(method, arguments, keywords) for method in methods]
-        return either(filter(None, results)) if any(results) else None
+def _attribute_of(trace: Trace, this: Value, name: str) -> Value | None:
+    """None if only a library's code can tell."""
+    (item,) = this.objects
+    kinds = list(class_of(item).__mro__)
+    if type(item) is values.Super:
+        this, kinds = item.instance, item.kinds
+    elif trace.memory.has(item, name) and not objects.wraps_a_method(item, name):
+        value = trace.memory.read(item, name)
+        return _bound(trace, value, this) if is_a(item, type) else value
+    owner = next((kind for kind in kinds if name in vars(kind)), None)
+    if owner and trace.reads_class(owner):
+        return _bound(trace, trace.memory.read(owner, name), this)
+    return None
 
-    def _as_bound(self, partial: Any) -> Bound:
-        read = self.memory.read
-        arguments = tuple(read(partial.args, at) for at in range(len(partial.args)))
-        keywords = {name: read(partial.keywords, name) for name in partial.keywords}
-        return Bound(partial.func, arguments, keywords)
 
-    def _call_function(
-        self, function: Any, arguments: list[Value], keywords: dict[str, Value]
-    ) -> Value | None:
-        module = getattr(function, "__globals__", {}).get("__name__", "")
-        if not self.is_followed(module, function):
-            # A decorator of a library's, such as no_grad, passes the call on.
-            inner = attributes(function).get("__wrapped__")
-            return None if inner is None else self.call(inner, arguments, keywords)
-        around = self.around(function)
-        signature = inspect.signature(function, follow_wrapped=False).parameters.values()
-        defaults = {
-            parameter.name: self.memory.with_contents(constant(parameter.default))
-            for parameter in signature
-            if parameter.default is not parameter.empty
-        }
-        nodes = source.functions_of(function.__code__)
-        results = [self._enter(Function(n, around, defaults), arguments, keywords) for n in nodes]
-        return either(results) if results else None
+def _bound(trace: Trace, member: Value, this: Value) -> Value:
+    """What Python makes of a class's member when it is reached through `this`."""
+    item: Any = member.objects[0] if len(member.objects) == 1 else None
+    is_on_the_class = is_a(this.objects[0], type)
+    if type(item) is staticmethod:
+        return values.constant(item.__func__)
+    if type(item) is classmethod:
+        return values.constant(Bound(item.__func__, [this]))
+    if type(item) is property and not is_on_the_class:
+        return call(trace, item.fget, [this], {})
+    if hasattr(type(item), "__get__") and not is_on_the_class:
+        return values.constant(Bound(item, [this]))
+    return member
 
-    def is_followed(self, module: str, function: Any) -> bool:
-        return is_local(module) or function in self.followed_hooks
 
-    def around(self, function: FunctionType) -> Namespace:
-        """The variables that a live function sees beside its own."""
-        code = function.__code__
-        module = self.module_names(function.__globals__, code.co_filename)
-        if not code.co_freevars:
-            return replace(module, file=code.co_filename)
-        for running, names in self.running.items():
-            if any(inner is code for inner in running.co_consts) and names.module:
-                return names
-        if function not in self.closures:
-            self.closures[function] = Namespace(variables(function), code.co_filename, module)
-        return self.closures[function]
+def elements(trace: Trace, iterable: Value) -> Value:
+    """Any one of the values that a loop over it gets."""
+    element = either(_element_of(trace, this) for this in iterable.alternatives())
+    element = element.with_labels(iterable.labels)
+    return replace(element, known=False, learned=element.learned or iterable.learned)
 
-    def _enter(
-        self, function: Function, arguments: list[Value], keywords: dict[str, Value]
-    ) -> Value:
-        if len(self.calls) > _DEEPEST or self.entered.count(function.node) > 1:
-            return derived([*arguments, *keywords.values()])
-        around = function.around
-        outer = around if around.module else None
-        names = Namespace({}, around.file, around.module or around, outer, either(arguments[:1]))
-        for name, value in _parameters(function, arguments, keywords).items():
-            self.memory.write(names, name, value, self.line, surely=True)
-        body = source.statements_of(function.node)
-        self.entered.append(function.node)
-        result = self.run_function(body, names)
-        self.entered.pop()
-        self.memory.release(names)
-        return repeated(result) if source.yields(function.node) else result
 
-    def _construct(
-        self, kind: type, arguments: list[Value], keywords: dict[str, Value]
-    ) -> Value | None:
-        if not self.memory.is_users(kind):
-            return None
-        this = Value(objects=(Instance(kind),))
-        if self.call_method(this, "__init__", arguments, keywords) is None:  # as of a dataclass
-            return this.with_labels(derived([*arguments, *keywords.values()]).labels)
+def _element_of(trace: Trace, this: Value) -> Value:
+    (item,) = this.objects
+    if type(item) is GeneratorType:
+        return continue_generator(trace, item)
+    iterator = call_users_method(trace, this, "__iter__", [])
+    if iterator and not any(other is item for other in iterator.objects):
+        return elements(trace, iterator)
+    for name in ("__next__", "__getitem__"):
+        if element := call_users_method(trace, this, name, [derived([])]):
+            return element
+    if is_a(item, dict):
+        return trace.memory.any_key(this)
+    if objects.is_data(item) or is_a(item, objects.LAYER_LISTS):
+        return trace.memory.any_item(this)
+    return _used_by_a_library(trace, [item], derived([]))
+
+
+def continue_generator(trace: Trace, generator: Any) -> Value:
+    frame = generator.gi_frame
+    if frame is None or frame in trace.entered or not is_local(module_of(frame)):
+        return NOTHING
+    return trace.read_frame(trace, frame, None)
+
+
+def call_member(
+    trace: Trace, receiver: Value, name: str, arguments: list[Value], keywords: Keywords
+) -> Value:
+    """`receiver.name(...)`."""
+    results = []
+    of_a_library: list[Any] = []
+    for this in receiver.alternatives():
+        member = _attribute_of(trace, this, name)
+        (item,) = this.objects
+        if member is None and name == "forward" and type(item) is values.Super:
+            inputs = trace.memory.computed([*arguments, *keywords.values()])
+            layers = list(attributes(item.instance.objects[0]).get("_modules", {}).values())
+            results.append(derived([inputs, _used_by_a_library(trace, layers, inputs)]))
+            continue
+        if member is None:
+            of_a_library += item.instance.objects if type(item) is values.Super else [item]
+            continue
+        module = attributes(item)["__name__"] if is_a(item, ModuleType) else ""
+        for callee in member.objects:
+            result = call(trace, callee, arguments, keywords, name=name, module=module)
+            results.append(result.with_labels(member.labels))
+    if of_a_library or not results:
+        receiver = replace(receiver, objects=tuple(of_a_library))
+        results.append(_call_library(trace, library.Call(name, receiver, "", arguments, keywords)))
+    return either(results)
+
+
+def call_users_method(trace: Trace, base: Value, name: str, arguments: list[Value]) -> Value | None:
+    """None unless each of its objects has such a method of the user's."""
+    methods = [stored_in(class_of(item), name) for item in base.objects]
+    if not (methods and all(map(trace.is_read, methods))):
+        return None
+    pairs = zip(methods, base.alternatives(), strict=True)
+    return either(call(trace, method, [this, *arguments], {}) for method, this in pairs)
+
+
+def call(
+    trace: Trace,
+    callee: Any,
+    arguments: list[Value],
+    keywords: Keywords,
+    *,
+    name: str = "",
+    module: str = "",
+) -> Value:
+    """`name` and `module` say how the script has reached it, if that was through a module."""
+    if type(callee) is values.Function:
+        return trace.read_function(trace, callee, arguments, keywords)
+    if trace.is_read(callee):
+        return either(call(trace, each, arguments, keywords) for each in _defined(trace, callee))
+    if bound := _as_bound(trace, callee):
+        arguments = [*bound.arguments, *arguments]
+        return call(trace, bound.function, arguments, bound.keywords | keywords)
+    if is_a(callee, nn.Module):
+        return _forward(trace, callee, arguments, keywords)
+    if is_a(callee, type) and is_users(callee):
+        return _construct(trace, callee, arguments, keywords)
+    receiver = NOTHING
+    if not module and is_a(callee, (FunctionType, BuiltinFunctionType, MethodType, type)):
+        name = callee.__name__
+        receiver, module = objects.origin_of(callee)
+    elif not module:
+        name, receiver = "__call__", live_value(callee)
+    return _call_library(trace, library.Call(name, receiver, module, arguments, keywords))
+
+
+def _defined(trace: Trace, function: FunctionType) -> list[values.Function]:
+    """Several for lambdas that share a line."""
+    code = function.__code__
+    names = reversed(code.co_varnames[: code.co_argcount])
+    live = dict(zip(names, reversed(function.__defaults__ or ()), strict=False))
+    live |= function.__kwdefaults__ or {}
+    defaults = {name: trace.memory.with_contents(values.constant(live[name])) for name in live}
+    around = trace.names_around(function)
+    return [values.Function(node, around, defaults) for node in source.functions_of(code)]
+
+
+def _as_bound(trace: Trace, callee: Any) -> Bound | None:
+    """For what only passes a call on."""
+    if type(callee) is Bound:
+        return callee
+    if type(callee) is functools.partial:
+        arguments = [trace.memory.read(callee.args, index) for index in range(len(callee.args))]
+        keywords = {name: trace.memory.read(callee.keywords, name) for name in callee.keywords}
+        return Bound(callee.func, arguments, keywords)
+    if type(callee) is MethodType and trace.is_read(objects.undecorated(callee.__func__)):
+        return Bound(callee.__func__, [live_value(callee.__self__)])
+    if trace.is_read(inner := objects.undecorated(callee)):  # as under `torch.no_grad()`
+        return Bound(inner, [])
+    if trace.is_read(method := stored_in(class_of(callee), "__call__")):
+        return Bound(method, [live_value(callee)])
+    return None
+
+
+def _construct(trace: Trace, kind: type, arguments: list[Value], keywords: Keywords) -> Value:
+    this = Value(objects=(values.Made(kind),))
+    if trace.is_read(constructor := stored_in(kind, "__init__")):
+        call(trace, constructor, [this, *arguments], keywords)
         return this
+    # As for a dataclass, whose constructor has no source.
+    return this.with_labels(trace.memory.computed([*arguments, *keywords.values()]).labels)
 
-    def _forward(
-        self, module: nn.Module, arguments: list[Value], keywords: dict[str, Value]
-    ) -> Value:
-        this = self.memory.with_contents(live_value(module))
-        self.reach(this.labels & self.copies, "training")
-        result = self.call_method(this, "forward", arguments, keywords)
-        inputs = derived([*arguments, *keywords.values()])
-        if result is None:  # a library's, which may have layers of the user's inside it
-            # What a layer of torch's reads, it reads at every call. The rest is not its own.
-            is_stock = type(module).forward.__module__.startswith("torch.")
-            names = [] if is_stock else self.memory.marked_in(module)
-            parts = [self.memory.read(module, name) for name in names]
-            parts += [self._forward(child, [inputs], {}) for child in self._to_enter(module)]
-            result = derived([inputs, *parts])
-        for name in ("_forward_pre_hooks", "_forward_hooks"):
-            for hook in attributes(module)[name].values():
-                result = either([result, self.call(hook, [this, inputs, result], {}) or result])
-        learns = not self.stepped.isdisjoint(map(id, module.parameters()))
-        return replace(result, learned=learns or inputs.learned, trained=False)
 
-    def _to_enter(self, module: nn.Module) -> list[nn.Module]:
-        """One child of each of the user's classes will do, and any that holds a label."""
-        chosen: dict[Any, nn.Module] = {}
-        for child in module.children():
-            if any(self.memory.marked_in(part) for part in child.modules()):
-                chosen[id(child)] = child
-            elif any(self.memory.is_users(type(part)) for part in child.modules()):
-                chosen.setdefault(type(child), child)
-        return list(chosen.values())
+def _forward(trace: Trace, module: Any, arguments: list[Value], keywords: Keywords) -> Value:
+    this = trace.memory.with_contents(live_value(module))
+    trace.reach(this.labels & trace.copies, "training")
+    inputs = trace.memory.computed([*arguments, *keywords.values()])
+    forward = objects.undecorated(stored_in(class_of(module), "forward"))
+    if trace.is_read(forward):
+        hooks = _used_by_a_library(trace, objects.hooks_of(module), inputs)
+        result = call(trace, forward, [this, *arguments], keywords).with_labels(hooks.labels)
+    else:
+        result = derived([inputs, _used_by_a_library(trace, [module], inputs)])
+    learns = not trace.stepped.isdisjoint(map(id, objects.parameters_of(module)))
+    result = result.with_labels(trace.memory.read(module, values.MODE).labels)
+    return replace(result, learned=learns or inputs.learned, trained=False)
 
-    def elements(self, iterable: Value) -> Value:
-        """Any one of the values that a loop over it gets."""
-        parts = [self._element_of(item, iterable) for item in iterable.objects]
-        spelled = bool(parts) and all(type(item) is Repeated for item in iterable.objects)
-        element = either(parts)
-        if not spelled:
-            element = replace(element, trained=element.trained or (iterable.trained and not parts))
-        element = element.with_labels(iterable.labels)
-        return replace(element, known=False, learned=element.learned or iterable.learned)
 
-    def _element_of(self, item: Any, iterable: Value) -> Value:
-        this = replace(iterable, objects=(item,))
-        if type(item) is Repeated:
-            return item.element
+def _call_library(trace: Trace, call: library.Call) -> Value:
+    if result := _call_builtin(trace, call):
+        return result
+    inputs = [*call.arguments, *call.keywords.values()]
+    call.passed = trace.memory.computed(inputs)
+    if library.may_call_back(call.name):
+        items = [item for value in inputs for item in value.objects]
+        call.passed = derived([call.passed, _used_by_a_library(trace, items, call.passed)])
+        # A module's layers run only when it is called.
+        items = [item for item in call.receiver.objects if not is_a(item, nn.Module)]
+        call.held = _used_by_a_library(trace, items, call.passed).labels
+    return library.result_of(trace, call)
+
+
+def _used_by_a_library(trace: Trace, items: list[Any], given: Value) -> Value:
+    """It may read all that its own objects hold, and call the user's code in them with `given`."""
+    memory = trace.memory
+    parts = []
+    classes = set()
+    has_workers = any(is_a(item, DataLoader) and attributes(item)["num_workers"] for item in items)
+    for item in (inner for start in items for inner in trace.reachable(start)):
+        kind = class_of(item)
+        labels = memory.labels_in(item, objects.own_keys(item, memory.keys_in(item)))
         if type(item) is GeneratorType:
-            return self.continue_generator(item)
-        if issubclass(type(item), DataLoader):
-            return self.batch_of(item)
-        if issubclass(type(item), dict):
-            keys = [constant(key) for key in list(dict.keys(item))[:MOST_OBJECTS]]
-            return either(keys).with_labels(self.memory.inside(this, depth=1))
-        iterator = self.call_method(this, "__iter__", [], {})
-        if iterator is not None and not any(other is item for other in iterator.objects):
-            return self.elements(iterator)
-        for name, arguments in (("__next__", []), ("__getitem__", [NOTHING])):
-            if (element := self.call_method(this, name, arguments, {})) is not None:
-                return element
-        if issubclass(type(item), list | tuple):
-            return self.values_in(this)  # each of its objects keeps its own labels
-        return self.values_in(this).with_labels(self.memory.inside(this))
-
-    def batch_of(self, loader: DataLoader[Any]) -> Value:
-        parts = [self.memory.read(loader, name) for name in ("dataset", "sampler", "batch_sampler")]
-        labels = derived(parts).labels
-        for part in loader_parts(loader):
-            this = live_value(part)
-            if type(part) is FunctionType or issubclass(type(part), functools.partial):
-                labels |= (self.call(part, [NOTHING], {}) or NOTHING).labels
-            elif self.memory.is_users(type(part)):
-                labels |= self._element_of(part, this).labels
-                labels |= (self.call_method(this, "__len__", [], {}) or NOTHING).labels
-            elif part is not None:
-                labels |= self.memory.inside(this)
-        if (generator := shuffling_generator(loader)) is not None:
-            labels |= self.memory.read(generator, CONTENTS).labels
-        return Value(labels)
-
-    def continue_generator(self, generator: Any) -> Value:
-        frame = generator.gi_frame
-        if frame is None or not is_local(frame.f_globals.get("__name__", "")):
-            return NOTHING
-        if frame in self.entered:
-            return NOTHING
-        self.entered.append(frame)
-        value = self.continue_frame(frame)
-        self.entered.pop()
-        return value
-
-    def continue_frame(self, frame: Any) -> Value:
-        """From the line at which it stands."""
-        if frame.f_code.co_name in _COMPREHENSIONS:
-            return NOTHING  # a comprehension, which the frame around it has as a part of its line
-        return self.run_function(source.body_of(frame.f_code), self.names_of(frame), frame.f_lineno)
-
-    def names_of(self, frame: Any) -> Namespace:
-        code = frame.f_code
-        module = self.module_names(frame.f_globals, code.co_filename)
-        if code.co_name == "<module>":
-            return module
-        if code not in self.running:
-            live = dict(variables(frame))
-            first = [
-                live[name] for name in code.co_varnames[: min(1, code.co_argcount)] if name in live
-            ]
-            outer = next(
-                (names for running, names in self.running.items() if code in running.co_consts),
-                None,
-            )
-            names = Namespace(live, code.co_filename, module, outer, either(map(live_value, first)))
-            names.declared = dict.fromkeys(code.co_freevars, outer) if outer else {}
-            self.running[code] = names
-        return self.running[code]
-
-    def hooks_of(self, item: Any) -> list[tuple[str, Any]]:
-        """The methods of an object that a framework may call, with their names."""
-        hooks: dict[str, Any] = {}
-        for kind in reversed(type(item).__mro__):
-            if self.memory.is_users(kind) or (kind is type(item) and declares_state(item)):
-                hooks |= {n: f for n, f in vars(kind).items() if type(f) is FunctionType}
-        self.followed_hooks.update(hooks.values())
-        return list(hooks.items())
+            parts.append(continue_generator(trace, item))
+        elif _is_a_function_of_the_user(trace, item):
+            parts.append(call(trace, item, [], {"*": given}))
+        elif not is_users(kind):
+            parts.append(Value(labels))
+        elif labels or kind not in classes:  # one of each class will do, and any with a label
+            classes.add(kind)
+            was_in_a_worker = trace.is_in_a_worker
+            trace.is_in_a_worker |= has_workers and is_a(item, Dataset)
+            parts += _entered_by_a_library(trace, item, given)
+            trace.is_in_a_worker = was_in_a_worker
+        if is_a(item, _SHUFFLING) and attributes(item).get("generator") is None:
+            parts.append(memory.read(torch.default_generator, values.CONTENTS))
+    return memory.computed(parts)
 
 
-def _parameters(
-    function: Function, arguments: list[Value], keywords: dict[str, Value]
-) -> dict[str, Value]:
-    """A call with * or ** puts what it unpacks under the keyword "*"."""
-    declared = function.node.args
-    positional = [parameter.arg for parameter in (*declared.posonlyargs, *declared.args)]
-    values = dict(zip(positional, arguments, strict=False))
-    for name in (*positional, *(parameter.arg for parameter in declared.kwonlyargs)):
-        if name not in values:
-            possible = [keywords.get("*"), function.defaults.get(name)]
-            values[name] = keywords.get(name) or either(filter(None, possible))
-    if declared.vararg:
-        values[declared.vararg.arg] = repeated(
-            either([*arguments[len(positional) :], keywords.get("*", NOTHING)])
-        )
-    if declared.kwarg:
-        values[declared.kwarg.arg] = derived(
-            v for name, v in keywords.items() if name not in values
-        )
-    return values
+def _is_a_function_of_the_user(trace: Trace, item: Any) -> bool:
+    while type(item) in objects.CALLABLES and (bound := _as_bound(trace, item)):
+        if bound.function is item:
+            break
+        item = bound.function
+    return type(item) is values.Function or trace.is_read(item)
+
+
+def _entered_by_a_library(trace: Trace, item: Any, given: Value) -> list[Value]:
+    if is_a(item, nn.Module) and trace.is_read(
+        objects.undecorated(stored_in(class_of(item), "forward"))
+    ):
+        return [_forward(trace, item, [], {"*": given})]
+    results = (call_users_method(trace, live_value(item), n, [given]) for n in _CALLED_BY_LIBRARIES)
+    return [result for result in results if result]
+
+
+def _call_builtin(trace: Trace, call: library.Call) -> Value | None:
+    """Those through which objects keep their identity, or that read less than all of one."""
+    name, arguments = call.name, call.arguments
+    if not (arguments and (call.module == "builtins" or (call.module and name in _COLLECTIONS))):
+        return None
+    first, *others = arguments
+    length = values.labels_of(arguments)
+    if name in _COLLECTIONS:
+        return values.list_of(elements(trace, first), length)
+    if name == "zip":
+        return values.list_of(values.tuple_of(elements(trace, each) for each in arguments), length)
+    if name in ("range", "enumerate"):
+        counter = replace(derived([Value(length)]), restarts=True)
+        if name == "enumerate":
+            counter = values.tuple_of([counter, elements(trace, first)])
+        return values.list_of(counter, length)
+    if name == "next":
+        return either([elements(trace, first), *others])
+    if name in ("len", "isinstance", "hasattr", "callable"):
+        size = call_users_method(trace, first, "__len__", []) if name == "len" else None
+        return size or derived([Value(first.labels - trace.copies)])
+    if name in ("getattr", "setattr"):
+        return _by_name(trace, name, arguments)
+    return None
+
+
+def _by_name(trace: Trace, builtin: str, arguments: list[Value]) -> Value | None:
+    """None if the attribute's name is not known."""
+    base, name, *rest = arguments
+    if not (name.objects and all(type(text) is str for text in name.objects)):
+        return None
+    if builtin == "getattr":
+        found = [attribute(trace, base, text) for text in name.objects]
+        return either([*found, *rest]).with_labels(name.labels)
+    for text in name.objects:
+        set_attribute(trace, base, text, either(rest), surely=name.known)
+    return NOTHING
+
+
+def set_attribute(trace: Trace, base: Value, name: str, value: Value, surely: bool = True) -> None:
+    labels = trace.memory.inside(value) - base.labels
+    is_a_variable = any(trace.reads_class(class_of(item)) for item in base.objects)
+    is_trained = any(trace.memory.read(item, name).trained for item in base.objects)
+    if is_trained or (base.trained and not is_a_variable):
+        trace.changes_training(labels)
+    elif not (base.objects and all(library.only_keeps(trace, item, name) for item in base.objects)):
+        trace.is_not_understood(labels)
+    for item in base.objects:
+        if objects.is_mutable(item) or is_a(item, (type, ModuleType)):
+            trace.store(item, name, value, surely=surely and len(base.objects) == 1)

@@ -1,27 +1,38 @@
 """Label some live values, and follow them from the running line to the end of the script."""
 
-from dataclasses import dataclass, field
-from types import FrameType
+import threading
+from collections import deque
+from dataclasses import dataclass, field, replace
+from functools import partial
+from types import FrameType, FunctionType, GeneratorType
 from typing import Any
 
-from trainmem.observe.discovery.access_paths import AccessPath
+from trainmem.observe import frameworks
+from trainmem.observe.discovery import access_paths
+from trainmem.observe.discovery.access_paths import MISSING, AccessPath, attributes
+from trainmem.observe.discovery.frames import is_local, module_of, stack
 from trainmem.observe.discovery.live import Live
-from trainmem.observe.flow.future import Future, Mark
-from trainmem.observe.places import Reach
+from trainmem.observe.flow import calls, objects, statements
+from trainmem.observe.flow.memory import Location
+from trainmem.observe.flow.objects import live_value
+from trainmem.observe.flow.trace import Trace, Uses
+from trainmem.observe.flow.values import CONTENTS, NEWEST, NOTHING, Bound, Value, derived, is_a
+from trainmem.state.optimizers import held_parameters
 
-__all__ = ["Mark", "Uses", "follow"]
 
+@dataclass(frozen=True)
+class Mark:
+    """One value to follow: a variable, the insides of some objects, or what a line computes."""
 
-@dataclass
-class Uses:
-    reach: Reach | None
-    is_saved: bool
-    changes: bool
-    is_overwritten: bool
-    is_looked_up: bool
-    is_only_filled: bool
-    stored_at: set[int] = field(default_factory=set)
-    files: set[str] = field(default_factory=set)
+    label: str
+    access_paths: list[AccessPath] = field(default_factory=list)
+    objects: list[Any] = field(default_factory=list)
+    line: tuple[str, int] | None = None  # a file, and a line in it
+    by_calls: bool = False  # on that line, only what calls such as `item()` return
+    offset: int | None = None  # see `Value`
+    is_position: bool = False  # see `arithmetic`
+    is_copy: bool = False  # of the weights
+    is_labelled: bool = True  # if not, only the stores to it are noted
 
 
 def follow(
@@ -32,23 +43,170 @@ def follow(
     loader: Any = None,
     outermost: FrameType | None = None,
     seconds: float = 15,
-    labelled: bool = True,
 ) -> dict[str, Uses]:
-    future = Future(live, moving, loader, outermost)
-    future.flow._deadline += seconds - 15
-    for mark in marks if labelled else ():
-        future.mark(mark)
-    flow = future.follow()
-    return {
-        mark.label: Uses(
-            flow.reached.get(mark.label),
-            mark.label in flow.saved,
-            mark.label in flow.moved_by_a_save | flow.changed_in_place,
-            mark.label in flow.overwritten,
-            mark.label in flow.looked_up,
-            mark.label in flow.filled - flow.updated,
-            future.lines_that_change(mark.access_paths),
-            flow.files,
-        )
-        for mark in marks
-    }
+    """The uses of each mark, by its label. Raises NoSource, or TooLong after `seconds` of CPU time.
+
+    `moving` are the variables that training changes, and `loader` feeds it, if one does. No frame
+    around `outermost` is read.
+    """
+    frames = stack()
+    if outermost in frames:
+        del frames[frames.index(outermost) + 1 :]
+    optimizers = list(live.of_kind("optimizer").values())
+    stepped = [parameter for optimizer in optimizers for parameter in held_parameters(optimizer)]
+    trace = Trace(statements.read_function, statements.read_frame, seconds)
+    trace.stepped = set(map(id, stepped))
+    for frame in reversed(frames):
+        if is_local(module_of(frame)):
+            trace.names_of(frame)
+    trace.moving = {at for path in moving for at in _locations(trace, live, path)}
+    locations = [_mark(trace, live, mark) for mark in marks]
+
+    for generator in live.scope.suspended.values():
+        trace.changes_training(trace.memory.inside(calls.continue_generator(trace, generator)))
+    _call_what_runs_unseen(trace, live, [*optimizers, *stepped])
+    _read_frames(trace, live, frames, loader)
+    _call_what_runs_unseen(trace, live, [*optimizers, *stepped])
+
+    for mark, marked in zip(marks, locations, strict=True):
+        uses = trace.uses[mark.label]
+        uses.stored_at.update(*(trace.stored_at[location] for location in marked))
+        uses.files = trace.files
+    return {mark.label: trace.uses[mark.label] for mark in marks}
+
+
+def _mark(trace: Trace, live: Live, mark: Mark) -> list[Location]:
+    labels = frozenset([mark.label])
+    variables = [at for path in mark.access_paths for at in _locations(trace, live, path)]
+    values = [value for value in map(live.scope.get, mark.access_paths) if value is not MISSING]
+    holders = [*mark.objects, *filter(objects.is_mutable, values)]
+    insides = [trace.memory.location(item, CONTENTS) for item in holders]
+    insides += [
+        trace.memory.location(item, NEWEST) for item in holders if is_a(item, (list, deque))
+    ]
+    for path in mark.access_paths:
+        # Only its own source can tell what a small library does with it, as a meter or an average.
+        modules = [type(live.scope.get(path[:end])).__module__ for end in range(2, len(path))]
+        trace.also_read.update(filter(_is_a_small_library, modules))
+    if mark.is_labelled:
+        for location in variables + insides:
+            labelled = trace.memory.initial[location].with_labels(labels)
+            trace.memory.initial[location] = replace(labelled, offset=mark.offset)
+    if mark.line:
+        trace.marked_lines[mark.line] = (mark.label, mark.by_calls)
+    if mark.is_position:
+        trace.positions |= labels
+    if mark.is_copy:
+        trace.copies |= labels
+    return variables + insides
+
+
+def _is_a_small_library(module: str) -> bool:
+    is_known = frameworks.is_library(module) or frameworks.only_logs(module)
+    return not (is_known or is_local(module))
+
+
+def _locations(trace: Trace, live: Live, access_path: AccessPath) -> list[Location]:
+    """Where it ends. Each step on the way is looked at, so that `Memory.inside` takes it."""
+    memory = trace.memory
+    value = live.scope.root(access_path[0])
+    locations: list[Location] = []
+    for step in access_path[1:]:
+        if value is MISSING:
+            return []
+        key = access_paths.step_key(value, step)
+        holders = _holders(trace, value, is_variable=step[0] == "name")
+        locations = [memory.location(holder, key) for holder in holders]
+        value = access_paths.follow(value, (step,))
+        for location in locations:
+            if memory.initial[location] is NOTHING and value is not MISSING:
+                memory.initial[location] = live_value(value)
+    return locations
+
+
+def _holders(trace: Trace, value: Any, *, is_variable: bool) -> list[Any]:
+    if type(value) is GeneratorType:
+        value = value.gi_frame
+    if type(value) is FrameType:
+        return [trace.names_of(value)]
+    if type(value) is FunctionType and is_variable:
+        return [value, trace.names_around(value)]  # a closure's variable is reached both ways
+    return [value]
+
+
+def _read_frames(trace: Trace, live: Live, frames: list[FrameType], loader: Any) -> None:
+    """From the innermost out, each from the line at which it stands."""
+    returned = None
+    is_in_a_framework = False
+    for frame in frames:
+        if is_local(module_of(frame)):
+            returned = derived([trace.memory.whole(statements.read_frame(trace, frame, returned))])
+        elif _runs_a_loop(live, module_of(frame)) and not is_in_a_framework:
+            is_in_a_framework = True
+            trace.changes_training((returned or NOTHING).labels)
+            statements.repeat(trace, partial(_framework_round, trace, live, loader))
+            returned = NOTHING
+
+
+def _runs_a_loop(live: Live, module: str) -> bool:
+    """Any installed package that is running is taken for a framework."""
+    is_running = live.scope.is_users(module) and not is_local(module)
+    return is_running or frameworks.runs_a_loop(module)
+
+
+def _call_what_runs_unseen(trace: Trace, live: Live, hooked: list[Any]) -> None:
+    """Steps that a library may make, and the user's code that torch or another thread calls."""
+    for part in (*live.of_kind("scheduler").values(), *live.of_kind("optimizer").values()):
+        calls.call_member(trace, live_value(part), "step", [], {})
+    hooks = {id(hook): hook for item in hooked for hook in objects.hooks_of(item)}
+    targets = [attributes(thread).get("_target") for thread in threading.enumerate()]
+    for function in (*hooks.values(), *filter(None, targets)):
+        result = calls.call(trace, function, [], {"*": _from_a_library()})
+        trace.changes_training(trace.memory.inside(result))
+
+
+def _from_a_library(*, trained: bool = True) -> Value:
+    return replace(derived([]), trained=trained, learned=True)
+
+
+def _framework_round(trace: Trace, live: Live, loader: Any) -> bool:
+    """A framework's loop is not read. It is taken to call the user's hooks in any order."""
+    if loader is not None:
+        trace.changes_training(calls.elements(trace, live_value(loader)).labels)
+    for item in live.walk.objects:
+        for name, function in _overridden_hooks(live, item).items():
+            trace.also_read.add(function.__module__)
+            statements.one_of(
+                trace, [partial(_call_hook, trace, item, name, function), lambda: True]
+            )
+    for module in live.of_kind("module").values():
+        if attributes(module)["training"] and not objects.is_users(type(module)):
+            trace.changes_training(calls.call(trace, module, [], {}).labels)
+    return True
+
+
+def _overridden_hooks(live: Live, item: Any) -> dict[str, FunctionType]:
+    kinds = type(item).__mro__
+    bases = [kind for kind in kinds if _runs_a_loop(live, kind.__module__)]
+    hooks = {}
+    for kind in reversed(kinds) if bases else ():
+        if objects.is_users(kind) or (kind is type(item) and frameworks.declares_state(item)):
+            for name, function in vars(kind).items():
+                is_hook = type(function) is FunctionType and any(name in vars(b) for b in bases)
+                if is_hook and frameworks.is_called_in_training(name):
+                    hooks[name] = function
+    return hooks
+
+
+def _call_hook(trace: Trace, item: Any, name: str, function: FunctionType) -> bool:
+    keywords = {"*": _from_a_library()}
+    for parameter in function.__code__.co_varnames[1 : function.__code__.co_argcount]:
+        keywords[parameter] = _from_a_library(trained=parameter not in frameworks.PLAIN_ARGUMENTS)
+    result = calls.call(trace, Bound(function, [live_value(item)]), [], keywords)
+    if name in frameworks.RETURN_THE_LOSS:
+        trace.changes_training(trace.memory.inside(result))
+    if name in frameworks.RETURN_THE_STATE:
+        for value in (result, *keywords.values()):
+            for uses in trace.uses_of(trace.memory.inside(value)):
+                uses.is_saved = True
+    return True

@@ -1,54 +1,45 @@
 """The script's variables as they would become, laid over the live objects, which never change."""
 
-import enum
-import inspect
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import replace
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from trainmem.observe.discovery.access_paths import MISSING, attributes
-from trainmem.observe.discovery.frames import is_local
-from trainmem.observe.discovery.kinds import kind_of
-from trainmem.observe.flow.values import NOTHING, Labels, Namespace, Repeated, Value, either
+from trainmem.observe.flow import objects, values
+from trainmem.observe.flow.values import CONTENTS, ELEMENT, NEWEST, NOTHING, Labels, Value, is_a
 from trainmem.observe.frameworks import package
 
 Location = tuple[int, Any]  # the id of what holds a value, and its name or key there
 State = dict[Location, Value]
-CONTENTS = ("contents",)  # the key for all that is inside an object, such as a generator's state
-NEWEST = ("newest",)  # and that for the item that was appended last
-_DEEPEST = 6  # objects inside objects, when one is handed to a library whole
 _SETTINGS = ("builtins", "argparse", "types")  # their objects change only where the script says so
-_IMMUTABLE = (bool, int, float, str, bytes, type(None), tuple, enum.Enum, type, ModuleType)
 
 
 class Memory:
     def __init__(self) -> None:
         self.state: State = {}  # what has been stored, on the path that is being followed
         self.initial: State = {}  # the live value of each location that was looked at
-        self.stored: dict[Location, set[int]] = defaultdict(set)  # with the lines that do it
         self.reads: list[Location] = []
         self._keys: dict[int, set[Any]] = defaultdict(set)
         self._holders: dict[int, Any] = {}  # keeps them alive, so that ids stay unique
 
-    def is_users(self, kind: Any) -> bool:
-        """Is this class or function the user's own?"""
-        return is_local(str(getattr(kind, "__module__", "")))
-
     def location(self, holder: Any, key: Any) -> Location:
-        if isinstance(holder, ModuleType):
-            holder = vars(holder)
-        elif isinstance(holder, Namespace) and holder.module is None:
-            holder = holder.live  # a module's globals, however they are reached
+        # A module's globals are one place, however they are reached.
+        if is_a(holder, ModuleType):
+            holder = attributes(holder)
+        elif type(holder) is values.Namespace and holder.module is None:
+            holder = holder.live
         location = (id(holder), key)
         if location not in self.initial:
             self._holders[id(holder)] = holder
             self._keys[id(holder)].add(key)
-            self.initial[location] = self._live(holder, key)
+            self.initial[location] = _initial_value(holder, key)
         return location
+
+    def at(self, location: Location) -> Value:
+        return self.state.get(location, self.initial.get(location, NOTHING))
 
     def has(self, holder: Any, key: Any) -> bool:
         location = self.location(holder, key)
@@ -57,144 +48,134 @@ class Memory:
     def read(self, holder: Any, key: Any) -> Value:
         location = self.location(holder, key)
         self.reads.append(location)
-        return self.with_contents(self.state.get(location, self.initial[location]))
-
-    def labels_read(self, start: int) -> Labels:
-        """Of the labelled variables themselves, from this place in `reads` on."""
-        return frozenset().union(*(self.initial[at].labels for at in self.reads[start:]))
+        return self.with_contents(self.at(location))
 
     def with_contents(self, value: Value) -> Value:
         for item in value.objects:
-            if (location := (id(item), CONTENTS)) in self.initial:
-                contents = self.state.get(location, self.initial[location])
+            if (contents := self.at((id(item), CONTENTS))) is not NOTHING:
                 value = replace(value.with_labels(contents.labels), known=False)
         return value
 
-    def write(self, holder: Any, key: Any, value: Value, line: int, *, surely: bool) -> None:
+    def write(self, holder: Any, key: Any, value: Value, *, surely: bool) -> None:
         """If it is not `surely` stored here, the old value may remain."""
         location = self.location(holder, key)
-        old = self.state.get(location, self.initial[location])
-        self.state[location] = value if surely else either([old, value])
-        self.stored[location].add(line)
+        self.state[location] = value if surely else self._either([self.at(location), value])
 
-    def mark(self, holder: Any, key: Any, label: str, offset: int | None = None) -> Location:
-        """Give a live value a label."""
-        location = self.location(holder, key)
-        value = self.initial[location].with_labels(frozenset([label]))
-        self.initial[location] = replace(value, offset=offset)
-        return location
-
-    def link(self, holder: Any, key: Any, child: Any) -> None:
-        """Note a step on the way to a labelled value, so that `inside` takes it."""
-        location = self.location(holder, key)
-        if self.initial[location] is NOTHING and child is not MISSING:
-            self.initial[location] = live_value(child)
-
-    def marked_in(self, holder: Any) -> list[Any]:
-        """The keys under which it holds a label."""
-        keys = list(self._keys.get(id(holder), ()))
-        return [key for key in keys if self.inside(self.read(holder, key), depth=2)]
-
-    def release(self, names: Namespace) -> None:
+    def release(self, names: values.Namespace) -> None:
         """The call that had these variables has ended."""
         if not names.captured:
             for key in self._keys.get(id(names), ()):
                 self.state.pop((id(names), key), None)
 
-    def changed(self) -> Labels:
-        """Of the values that may no longer be what they are now."""
-        labels: Labels = frozenset()
-        for location, value in self.state.items():
-            live = self.initial[location]
-            is_number = value.known and type(value.objects[0]) in (int, float, bool)
-            if live.labels and not (is_number and live.objects == value.objects):
-                labels |= live.labels
-        return labels
+    def item(self, base: Value, key: Value) -> Value:
+        """`base[key]`, of containers and of data."""
+        name = key.constant
+        is_last = type(name) is int and name == -1 and bool(base.objects)
+        if is_last and all(self.has(item, NEWEST) for item in base.objects):
+            return values.either(self.read(item, NEWEST) for item in base.objects)
+        parts = []
+        for item in base.objects:
+            if type(name) in (str, int) and self.has(item, name):
+                parts.append(self.read(item, name))
+                parts += [self.read(item, ELEMENT)] if self.has(item, ELEMENT) else []
+            else:
+                parts.append(self.any_item(replace(base, objects=(item,))))
+        base = replace(base.with_labels(key.labels), learned=base.learned or key.learned)
+        return part_of(base, values.either(parts))
 
-    def forget(self, labels: Labels) -> None:
-        """The objects with these labels have been overwritten whole."""
-        for location, live in self.initial.items():
-            if location[1] in (CONTENTS, NEWEST) and live.labels & labels:
-                self.state[location] = NOTHING
+    def any_item(self, base: Value) -> Value:
+        """Any one of a dict's values, of a list's items, or of a tensor's rows."""
+        parts = []
+        for item in base.objects:
+            keys = {*objects.keys_of(item), *self.keys_in(item), ELEMENT} - {CONTENTS, NEWEST}
+            held = [self.read(item, key) for key in keys if self.has(item, key)]
+            if is_a(item, objects.CONTAINERS + objects.LAYER_LISTS) and held:
+                parts += held
+            else:  # a change to the part is a change to the whole
+                parts.append(Value(self.inside(Value(objects=(item,))), (item,)))
+        return replace(part_of(base, self._either(parts)), known=False, offset=None)
 
-    def inside(self, value: Value, depth: int = _DEEPEST, *, whole: bool = True) -> Labels:
-        """Its labels, and those of all that it holds. A module's attributes go their own ways.
+    def any_key(self, base: Value) -> Value:
+        keys = [values.constant(key) for item in base.objects for key in objects.keys_of(item)]
+        return replace(values.either(keys), known=False).with_labels(base.labels)
 
-        So do those of the user's other objects, unless they are copied or saved `whole`.
-        """
-        labels = value.labels
-        for item in value.objects if depth else ():
-            if type(item) is Repeated:
-                labels |= item.element.labels
-            is_open = whole or not self.is_users(type(item))
-            if is_open and not issubclass(type(item), nn.Module | ModuleType | type):
-                for key in list(self._keys.get(id(item), ())):
-                    labels |= self.inside(self.read(item, key), depth - 1, whole=whole)
-        return labels
+    def keys_in(self, holder: Any) -> list[Any]:
+        """Those that have been looked at. Only there can a label be."""
+        parts = holder.parts if type(holder) is values.Made else ()
+        return [*self._keys.get(id(holder), ()), *parts]
 
-    def joined(self, states: Iterable[State]) -> State:
+    def inside(self, value: Value) -> Labels:
+        """Its labels, and those of all that it holds. A module's attributes go their own ways."""
+        labels = set(value.labels)
+        seen = set()
+        pending = list(value.objects)
+        while pending:
+            item = pending.pop()
+            if id(item) in seen:
+                continue
+            seen.add(id(item))
+            is_closed = is_a(item, (nn.Module, ModuleType, type))
+            for key in [CONTENTS] if is_closed else self.keys_in(item):
+                part = self.at(self.location(item, key))
+                labels |= part.labels
+                pending += part.objects
+        return frozenset(labels)
+
+    def labels_in(self, holder: Any, keys: list[Any]) -> Labels:
+        return values.NO_LABELS.union(*(self.inside(self.read(holder, key)) for key in keys))
+
+    def whole(self, value: Value) -> Value:
+        """For a use that may read any part of it."""
+        return value.with_labels(self.inside(value))
+
+    def computed(self, parts: list[Value]) -> Value:
+        return values.derived(map(self.whole, parts))
+
+    def joined(self, states: list[State]) -> State:
         """What holds after any one of several paths."""
-        first, *others = states
-        if not others:
-            return first
-        locations = set(first).union(*others)
-        return {
-            location: either(
-                state.get(location, self.initial[location]) for state in (first, *others)
-            )
-            for location in locations
-        }
+        if len(states) == 1:
+            return states[0]
+        joined = {}
+        for location in set().union(*states):
+            initial = self.initial[location]
+            joined[location] = self._either([state.get(location, initial) for state in states])
+        return joined
 
-    def _live(self, holder: Any, key: Any) -> Value:
-        item = _stored(holder, key)
-        if item is MISSING:
-            return NOTHING
-        kind = type(holder)
-        is_buffer = issubclass(kind, nn.Module) and key in attributes(holder).get("_buffers", ())
-        plain = kind is Namespace or kind is type or self.is_users(kind)
-        return replace(
-            live_value(item),
-            known=plain or package(kind.__module__) in _SETTINGS,
-            trained=is_buffer or is_trained(item),
-        )
+    def summary(self, among: set[Location]) -> dict[Location, tuple[Labels, bool]]:
+        """What has to settle before a loop is understood. Each round makes new objects."""
+        stored = {location: self.state[location] for location in among & self.state.keys()}
+        return {location: (self.inside(value), value.known) for location, value in stored.items()}
 
+    def lasting(self) -> set[Location]:
+        """The locations that outlive a round of a loop."""
+        return {at for at in self.initial if type(self._holders[at[0]]) is not values.Made}
 
-def live_value(item: Any) -> Value:
-    return Value(objects=(item,), trained=is_trained(item))
+    def _either(self, parts: list[Value]) -> Value:
+        value = values.either(parts)
+        if len(value.objects) <= values.MOST_OBJECTS:
+            return value
+        dropped = Value(objects=value.objects[: -values.MOST_OBJECTS])
+        kept = replace(value, objects=value.objects[-values.MOST_OBJECTS :])
+        return kept.with_labels(self.inside(dropped))
 
 
-def is_trained(item: Any) -> bool:
-    if issubclass(type(item), Tensor):
-        return issubclass(type(item), nn.Parameter)
-    if issubclass(type(item), (*_IMMUTABLE, dict, list, set, FunctionType)):
-        return False
-    return kind_of(item) in ("module", "optimizer", "scheduler", "scaler", "loader")
+def part_of(base: Value, part: Value) -> Value:
+    """A part of the training state is training state too."""
+    part = part.with_labels(base.labels)
+    if base.trained or base.learned:
+        return replace(part, trained=part.trained or base.trained, learned=True, known=False)
+    return part
 
 
-def is_mutable(item: Any) -> bool:
-    return not issubclass(type(item), _IMMUTABLE)
-
-
-def _stored(holder: Any, key: Any) -> Any:
-    """No property and no `__getattr__` is run. A dict's attributes are its entries here."""
+def _initial_value(holder: Any, key: Any) -> Value:
+    if type(holder) is values.Made:
+        return holder.parts.get(key, NOTHING)
+    item = MISSING if type(key) is tuple else objects.stored_in(holder, key)
+    if item is MISSING:
+        return NOTHING
     kind = type(holder)
-    if key is CONTENTS or key is NEWEST:
-        return MISSING
-    if kind is Namespace:
-        return holder.live.get(key, MISSING)
-    if issubclass(kind, dict) and dict.__contains__(holder, key):
-        return dict.__getitem__(holder, key)
-    if issubclass(kind, list | tuple) and type(key) is int:
-        return holder[key] if -len(holder) <= key < len(holder) else MISSING
-    if issubclass(kind, tuple) and key in getattr(kind, "_fields", ()):
-        return holder[kind._fields.index(key)]  # type: ignore[attr-defined]
-    if not isinstance(key, str) or kind is dict:
-        return MISSING
-    if issubclass(kind, type):
-        return inspect.getattr_static(holder, key, MISSING)
-    stored = attributes(holder)
-    tables = ("_modules", "_parameters", "_buffers") if issubclass(kind, nn.Module) else ()
-    for table in (stored, *(stored.get(name, {}) for name in tables)):
-        if key in table:
-            return table[key]
-    return MISSING
+    is_buffer = is_a(holder, nn.Module) and key in attributes(holder).get("_buffers", ())
+    is_plain = (
+        kind is values.Namespace or objects.is_users(kind) or package(kind.__module__) in _SETTINGS
+    )
+    return Value(objects=(item,), known=is_plain, trained=is_buffer or objects.is_trained(item))

@@ -3,7 +3,8 @@
 import ast
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -15,7 +16,9 @@ from trainmem.observe.discovery.frames import is_local
 from trainmem.observe.discovery.kinds import kind_of
 from trainmem.observe.discovery.live import DEVICE_GENERATOR, Live, global_adapters
 from trainmem.observe.flow import source
-from trainmem.observe.flow.following import Mark, Uses, follow
+from trainmem.observe.flow.following import Mark, follow
+from trainmem.observe.flow.trace import Uses
+from trainmem.observe.flow.values import is_a
 from trainmem.observe.places import Reach
 from trainmem.state.carriers import Key
 from trainmem.state.checksums import checksums
@@ -55,10 +58,10 @@ def prospects(
     result = {}
     marks: dict[Key, Mark] = {}
     for key in differing:
-        if key not in saved or key.owner in live.layout.batch:
+        if key.owner in live.layout.batch or (key.owner in live.variables and key not in saved):
             continue
         if key.owner not in live.variables:
-            mark = _mark_of_an_object(live, key, saved[key].moved)
+            mark = _mark_of_an_object(live, key, key in saved and saved[key].moved)
         elif (mark := _mark_of_a_variable(live, saved, key, saved_values)) is None:
             result[key] = Prospect(None)
         if mark:
@@ -92,7 +95,8 @@ def unsaved_later(
         if not any(_is_a_librarys(live, path, is_constant=True) for path in variable.access_paths)
     ]
     # A label hides its value, and most of these are settings that choose the path. So look first.
-    stores = follow(live, variables, moving, loader=loader, labelled=False)
+    unlabelled = [replace(mark, is_labelled=False) for mark in variables]
+    stores = follow(live, unlabelled, moving, loader=loader)
     marks = {
         mark.label: mark
         for mark in variables
@@ -154,7 +158,7 @@ def _mark_of_a_variable(
         return None
     value = live.scope.get(access_paths[0])
     is_start = entry.checksum in checksums(_STARTS) and type(value) is not float
-    is_setting = not (entry.moved or is_start) and type(value) in (str, bytes)  # as a run's name
+    is_setting = not (entry.moved or is_start) and is_a(value, (str, bytes, PurePath))  # as a path
     if is_setting or _is_a_clock(value):
         return None
     offset = None

@@ -109,6 +109,19 @@ def yields(function: ast.FunctionDef | ast.Lambda) -> bool:
     return any(isinstance(node, ast.Yield | ast.YieldFrom) for node in nodes)
 
 
+def has_call_of(node: ast.AST, name: str) -> bool:
+    calls = (part for part in ast.walk(node) if isinstance(part, ast.Call))
+    return any(last_name(call.func) == name for call in calls)
+
+
+def counter_of(loop: ast.For) -> ast.expr | None:
+    """The variable that counts its rounds, if it has one."""
+    if isinstance(loop.target, ast.Name):
+        return loop.target
+    counts = has_call_of(loop.iter, "enumerate")
+    return loop.target.elts[0] if counts and isinstance(loop.target, ast.Tuple) else None
+
+
 def origins_of(names: set[str], body: Body, line: int) -> list[str]:
     """The source of what these variables are taken from, up to this line, the earliest last."""
     origins = []

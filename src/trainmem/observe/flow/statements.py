@@ -1,287 +1,327 @@
 """Follow labels through statements, along every path that the script could take."""
 
 import ast
-import functools
+import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from types import FrameType
+from typing import Any
 
-from trainmem.observe.flow import arithmetic, source
-from trainmem.observe.flow.library_calls import Calls
-from trainmem.observe.flow.machine import Call, Jump
-from trainmem.observe.flow.memory import CONTENTS, State, is_mutable
+from torch import Tensor
+
+from trainmem.observe.discovery.access_paths import MISSING
+from trainmem.observe.flow import arithmetic, calls, library, objects, source, values
+from trainmem.observe.flow.expressions import assign, evaluate, function, not_understood, operand
+from trainmem.observe.flow.memory import State
 from trainmem.observe.flow.source import Body
-from trainmem.observe.flow.values import NOTHING, Namespace, Value, constant, derived, either
+from trainmem.observe.flow.trace import Activation, TooLong, Trace
+from trainmem.observe.flow.values import NO_LABELS, NOTHING, Labels, Value, derived, either
 
-_MOST_ROUNDS = 3  # of a loop; a label that takes more to arrive is passed on in a ring of variables
 Path = Callable[[], bool]  # follows some statements, and says whether their end is reached
+_MOST_ROUNDS = 12  # of a loop; in each, a label moves on by at least one variable
 
 
-class Interpreter(Calls):
-    """Each method for a statement returns whether the one after it can be reached."""
+def read_function(
+    trace: Trace, callee: values.Function, arguments: list[Value], keywords: calls.Keywords
+) -> Value:
+    if trace.entered.count(callee.node) > 1:  # two levels of a recursion show all its uses
+        return trace.memory.computed([*arguments, *keywords.values()])
+    names = callee.around.inner(either(arguments[:1]))
+    for name, value in callee.parameters(arguments, keywords).items():
+        trace.memory.write(names, name, value, surely=True)
+    body = source.statements_of(callee.node)
+    result = _activate(trace, callee.node, names, partial(_run, trace, body))
+    trace.memory.release(names)
+    return values.list_of(result, result.labels) if source.yields(callee.node) else result
 
-    returned: Value | None = None  # by the frame inside the one that is followed next
 
-    def run_function(self, body: Body, names: Namespace, line: int | None = None) -> Value:
-        self.calls.append(call := Call(names))
-        self.files.add(names.file)
-        if line is not None:
-            self._run([node for node in body if isinstance(node, ast.Global | ast.Nonlocal)])
-        ends = self._run(body) if line is None else self._resume(body, line)
-        self._merge(call.jumps["return"], ends)
-        self.calls.pop()
-        return either(call.results).with_labels(call.deciders["return"])
+def read_frame(trace: Trace, frame: FrameType, returned: Value | None) -> Value:
+    """From its line on. `returned` is from the user's function that this line waits for."""
+    if frame.f_code.co_name in ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>"):
+        return NOTHING  # the frame around it has it as a part of its line
+    body = source.body_of(frame.f_code)
+    declarations: Body = [node for node in body if isinstance(node, ast.Global | ast.Nonlocal)]
 
-    def _run(self, body: Body) -> bool:
-        for statement in body:
-            self.visit(statement)
-            handler = getattr(self, f"_on_{type(statement).__name__}", None)
-            if handler and handler(statement) is False:
-                return False
-        return True
+    def rest() -> bool:
+        return _run(trace, declarations) and _resume(trace, body, frame.f_lineno, returned)
 
-    def _merge(self, states: list[State], reached: bool) -> bool:
-        """Go on from any of these states, and from the current one if it is `reached`."""
-        states = [*states, self.memory.state] if reached else states
-        if states:
-            self.memory.state = self.memory.joined(states)
-        return bool(states)
+    return _activate(trace, frame, trace.names_of(frame), rest)
 
-    def one_of(self, paths: list[Path]) -> bool:
-        start = self.memory.state
-        ends = []
-        for path in paths:
-            self.memory.state = dict(start)
+
+def _activate(trace: Trace, code: Any, names: values.Namespace, body: Path) -> Value:
+    """Follow one call. Returns what it returns or yields."""
+    caller = (trace.call, trace.line, trace.deciders)
+    trace.call = call = Activation(names)
+    trace.entered.append(code)
+    trace.files.add(names.file)
+    reached = body()
+    _merge(trace, call.jumps[ast.Return], reached)
+    trace.entered.pop()
+    trace.call, trace.line, trace.deciders = caller
+    return either(call.results).with_labels(call.deciders[ast.Return])
+
+
+def _run(trace: Trace, body: Body) -> bool:
+    for statement in body:
+        trace.visit(statement)
+        # What has decided on an earlier jump decides whether this line runs.
+        trace.deciders = trace.deciders.union(*trace.call.deciders.values())
+        if _STATEMENTS.get(type(statement), not_understood)(trace, statement) is False:
+            return False
+    return True
+
+
+def _merge(trace: Trace, states: list[State], reached: bool) -> bool:
+    """Go on from any of these states, and from the current one if it is `reached`."""
+    if reached:
+        states = [*states, trace.memory.state]
+    if states:
+        trace.memory.state = trace.memory.joined(states)
+    return bool(states)
+
+
+def one_of(trace: Trace, paths: list[Path], deciders: Labels = NO_LABELS) -> bool:
+    start = trace.memory.state
+    ends = []
+    for path in paths:
+        trace.memory.state = dict(start)
+        with trace.decided_by(deciders):
             if path():
-                ends.append(self.memory.state)
-        return self._merge(ends, reached=False)
-
-    # From the middle of a function
-
-    def _resume(self, body: Body, line: int) -> bool:
-        """Follow the rest of this block, from the statement that holds the line."""
-        at = source.index_at(body, line)
-        if at is None:
-            return self._run(body)  # a generator that has not started
-        statement = body[at]
-        block = source.block_at(statement, line)
-        if isinstance(statement, ast.For | ast.While) and block is not statement.orelse:
-            goes_on = self._resume_loop(statement, line)
-        elif block is not None:
-            goes_on = self._resume(block, line)
-            goes_on = self._run(getattr(statement, "finalbody", [])) and goes_on
-        else:
-            goes_on = self._finish(statement)
-        return goes_on and self._run(body[at + 1 :])
-
-    def _finish(self, statement: ast.stmt) -> bool:
-        """The statement that is running. If it waits for a function of the user's, that is done."""
-        returned = self.returned
-        self.returned = None
-        if returned is None or not isinstance(statement, ast.Expr | ast.Assign | ast.Return):
-            return self._run([statement])
-        if isinstance(statement, ast.Return):
-            return self._leave("return", returned)
-        for target in getattr(statement, "targets", ()):
-            self.assign(target, returned)
-        return True
-
-    def _resume_loop(self, loop: ast.For | ast.While, line: int) -> bool:
-        if isinstance(loop, ast.While):
-            return self._loop(loop, lambda: self.evaluate(loop.test), line)
-        counter = _counter_of(loop)
-        running = self.evaluate(counter) if counter else NOTHING
-        now = next((item for item in running.objects if type(item) is int), None)
-        if counter and _is_call_of(loop.iter, "range"):
-            self._see_remaining(loop, running)
-
-        def advance() -> Value:
-            # Its iterator is out of reach. What it yields is checked by the batches' checksums.
-            self.assign(loop.target, NOTHING)
-            if counter:
-                self.assign(counter, Value(running.labels, offset=running.offset, above=now))
-            return NOTHING
-
-        return self._loop(loop, advance, line)
-
-    def _see_remaining(self, loop: ast.For, counter: Value) -> None:
-        """A loop over `range` must have as many rounds left in both runs."""
-        assert isinstance(loop.iter, ast.Call)
-        if any(isinstance(node, ast.Break | ast.Return) for node in source.nodes_of(loop.body)):
-            return
-        start = len(self.memory.reads)
-        stop = self.evaluate(loop.iter.args[min(1, len(loop.iter.args) - 1)])
-        # The bound was worked out before the loop, so it holds only if its variables stand still.
-        if self.moving.isdisjoint(self.memory.reads[start:]):
-            left = arithmetic.binary(ast.Sub(), stop, counter)
-            self.reach(left.labels if left.offset else frozenset(), "length")
-
-    # Loops
-
-    def _on_For(self, loop: ast.For) -> bool:
-        iterable = self.evaluate(loop.iter)
-        element = self.elements(iterable)
-
-        def advance() -> Value:
-            self.assign(loop.target, element)
-            return Value(iterable.labels - self.copies)
-
-        return self._loop(loop, advance)
-
-    def _on_While(self, loop: ast.While) -> bool:
-        return self._loop(loop, lambda: self.evaluate(loop.test))
-
-    def _loop(
-        self, loop: ast.For | ast.While, advance: Callable[[], Value], line: int | None = None
-    ) -> bool:
-        """`advance` begins a round, and returns what decides whether there is one."""
-        call = self.calls[-1]
-        outer = {
-            jump: (call.jumps.pop(jump, []), call.deciders.pop(jump, frozenset()))
-            for jump in _IN_A_LOOP
-        }
-
-        def end_round(reached: bool) -> bool:
-            call.deciders.pop("continue", None)
-            return self._merge(call.jumps.pop("continue", []), reached)
-
-        def one_round() -> bool:
-            with self.decided_by(advance().labels):
-                return end_round(self._run(loop.body))
-
-        # A loop is taken to run at least once, so that it can overwrite a copy of the weights.
-        goes_on = one_round() if line is None else end_round(self._resume(loop.body, line))
-        if goes_on:
-            self.repeat(one_round)
-        if isinstance(loop, ast.While) and isinstance(loop.test, ast.Constant):
-            goes_on = False  # only a break leaves it
-        goes_on = self._merge(call.jumps.pop("break", []), goes_on and self._run(loop.orelse))
-        for jump, (states, deciders) in outer.items():
-            call.jumps[jump] = states
-            call.deciders[jump] = deciders
-        return goes_on
-
-    def repeat(self, one_round: Path) -> None:
-        """Follow any number of further rounds, which may be none."""
-        ends = [self.memory.state]
-        for _ in range(_MOST_ROUNDS):
-            before = self._summary()
-            self.memory.state = dict(self.memory.state)
-            if not one_round():
-                break
-            ends.append(self.memory.state)
-            if len(ends) > 2:  # the first of them starts from a state that never comes again
-                self.memory.state = self.memory.joined(ends[1:])
-            if self._summary() == before:
-                break
-        self.memory.state = self.memory.joined(ends)
-
-    def _summary(self) -> object:
-        """What has to settle before a loop is understood."""
-        state = self.memory.state
-        return {at: (value.labels, value.known) for at, value in state.items()}, self.deciders
-
-    # Other statements
-
-    def _on_If(self, node: ast.If) -> bool:
-        truth = arithmetic.truth(test := self.evaluate(node.test))
-        if truth is not None:
-            return self._run(node.body if truth else node.orelse)
-        with self.decided_by(test.labels - self.copies):
-            return self._one_body_of([node.body, node.orelse])
-
-    def _on_Match(self, node: ast.Match) -> bool:
-        with self.decided_by(self.evaluate(node.subject).labels):
-            return self._one_body_of([*(case.body for case in node.cases), []])
-
-    def _one_body_of(self, bodies: list[Body]) -> bool:
-        return self.one_of([functools.partial(self._run, body) for body in bodies])
-
-    def _on_With(self, node: ast.With) -> bool:
-        for item in node.items:
-            value = self.evaluate(item.context_expr)
-            if item.optional_vars:
-                self.assign(item.optional_vars, derived([value]))
-        return self._run(node.body)
-
-    def _on_Try(self, node: ast.Try) -> bool:
-        bodies = [node.body + node.orelse, *(handler.body for handler in node.handlers)]
-        goes_on = self._one_body_of(bodies)
-        return self._run(node.finalbody) and goes_on
-
-    def _on_Expr(self, node: ast.Expr) -> None:
-        self.evaluate(node.value)
-
-    def _on_Assign(self, node: ast.Assign) -> None:
-        start = len(self.memory.reads)
-        value = self.evaluate(node.value)
-        self.read_here = self.memory.labels_read(start)
-        for target in node.targets:
-            self.assign(target, value)
-        self.read_here = frozenset()
-
-    def _on_AnnAssign(self, node: ast.AnnAssign) -> None:
-        if node.value:
-            self.assign(node.target, self.evaluate(node.value))
-
-    def _on_AugAssign(self, node: ast.AugAssign) -> None:
-        old = self.evaluate(node.target)
-        value = arithmetic.binary(node.op, old, change := self.evaluate(node.value))
-        self.reach(old.labels & self.copies, "training")
-        self.updated |= old.labels
-        if old.trained:
-            self.changes_training(change.labels)
-        for item in filter(is_mutable, old.objects):
-            self.store(item, CONTENTS, change, surely=False)
-        self.assign(node.target, replace(value, trained=old.trained))
-
-    def _on_FunctionDef(self, node: ast.FunctionDef) -> None:
-        self.store(self.names, node.name, constant(self.define(node)), surely=True)
-
-    def _on_Global(self, node: ast.Global) -> None:
-        self.names.declared |= dict.fromkeys(node.names, self.names.module or self.names)
-
-    def _on_Nonlocal(self, node: ast.Nonlocal) -> None:
-        for name in node.names:
-            names = self.names.outer
-            while names and names.outer and not self.memory.has(names, name):
-                names = names.outer
-            self.names.declared[name] = names or self.names
-
-    def _on_Return(self, node: ast.Return) -> bool:
-        return self._leave("return", self.evaluate(node.value) if node.value else None)
-
-    def _on_Break(self, node: ast.Break) -> bool:
-        return self._leave("break")
-
-    def _on_Continue(self, node: ast.Continue) -> bool:
-        return self._leave("continue")
-
-    def _on_Raise(self, node: ast.Raise) -> bool:
-        self.reach(self.deciders, "branch")
-        return False
-
-    def _leave(self, jump: Jump, result: Value | None = None) -> bool:
-        call = self.calls[-1]
-        call.deciders[jump] |= self.deciders
-        call.jumps[jump].append(self.memory.state)
-        self.memory.state = dict(self.memory.state)
-        if result is not None:
-            call.results.append(result)
-        return False
+                ends.append(trace.memory.state)
+    return _merge(trace, ends, reached=False)
 
 
-_IN_A_LOOP: tuple[Jump, ...] = ("break", "continue")
+def repeat(trace: Trace, one_round: Path) -> None:
+    """Follow any number of further rounds, which may be none."""
+    memory = trace.memory
+    ends = [memory.state]
+    lasting = memory.lasting()
+    while len(ends) <= _MOST_ROUNDS:
+        before = (memory.summary(lasting), dict(trace.call.deciders))
+        memory.state = dict(memory.state)
+        if one_round():
+            ends.append(memory.state)
+            memory.state = memory.joined(ends[1:])  # the state before them never comes again
+            if (memory.summary(lasting), trace.call.deciders) != before:
+                continue
+        memory.state = memory.joined(ends)
+        return
+    raise TooLong("A loop of the script passes its values on for too many rounds.")
 
 
-def _is_call_of(node: ast.expr, name: str) -> bool:
-    return isinstance(node, ast.Call) and source.last_name(node.func) == name and bool(node.args)
+def _resume(trace: Trace, body: Body, line: int, returned: Value | None) -> bool:
+    """Follow the rest of this block, from the statement that holds the line."""
+    index = source.index_at(body, line)
+    if index is None:
+        return _run(trace, body)  # a generator that has not started
+    statement = body[index]
+    block = source.block_at(statement, line)
+    goes_on = True
+    if isinstance(statement, ast.For | ast.While) and block is not statement.orelse:
+        goes_on = _loop(trace, statement, partial(_resume, trace, statement.body, line, returned))
+    elif block is not None:
+        goes_on = _resume(trace, block, line, returned)
+        goes_on = _run(trace, getattr(statement, "finalbody", [])) and goes_on
+    elif returned is None or not isinstance(statement, ast.Expr | ast.Assign | ast.Return):
+        goes_on = _run(trace, [statement])
+    elif isinstance(statement, ast.Return):
+        goes_on = _jump(trace, statement, returned)
+    elif isinstance(statement, ast.Assign):
+        for target in statement.targets:
+            assign(trace, target, returned)
+    return goes_on and _run(trace, body[index + 1 :])
 
 
-def _counter_of(loop: ast.For) -> ast.expr | None:
-    """The variable that counts its rounds, if it has one."""
-    if isinstance(loop.target, ast.Name):
-        return loop.target
-    counts = any(
-        _is_call_of(node, "enumerate") for node in ast.walk(loop.iter) if isinstance(node, ast.expr)
+def _loop(trace: Trace, loop: ast.For | ast.While, rest_of_round: Path | None = None) -> bool:
+    """`rest_of_round` is for a loop that is running."""
+    call = trace.call
+    begin_round = _beginning_of_a_round(trace, loop, is_running=rest_of_round is not None)
+    outer = {
+        jump: (call.jumps.pop(jump, []), call.deciders.pop(jump, NO_LABELS))
+        for jump in (ast.Break, ast.Continue)
+    }
+
+    def one_round(rest: Path | None = None) -> bool:
+        with trace.decided_by(NO_LABELS if rest else begin_round()):
+            reached = rest() if rest else _run(trace, loop.body)
+        call.deciders.pop(ast.Continue, None)
+        return _merge(trace, call.jumps.pop(ast.Continue, []), reached)
+
+    # A loop is taken to run at least once, so that it can overwrite a copy of the weights.
+    goes_on = one_round(rest_of_round)
+    if goes_on:
+        repeat(trace, one_round)
+    is_endless = isinstance(loop, ast.While) and isinstance(loop.test, ast.Constant)
+    goes_on = goes_on and not is_endless and one_of(trace, [partial(_run, trace, loop.orelse)])
+    goes_on = _merge(trace, call.jumps.pop(ast.Break, []), goes_on)
+    for jump, (states, deciders) in outer.items():
+        call.jumps[jump] = states
+        call.deciders[jump] = deciders
+    return goes_on
+
+
+def _beginning_of_a_round(
+    trace: Trace, loop: ast.For | ast.While, *, is_running: bool
+) -> Callable[[], Labels]:
+    """The function sets the loop's variables, and returns what decides whether there is a round."""
+    if isinstance(loop, ast.While):
+        return lambda: evaluate(trace, loop.test).labels
+    # A running iterator is out of reach. What it yields is checked by the batches' checksums.
+    iterable = derived([]) if is_running else evaluate(trace, loop.iter)
+    counter = source.counter_of(loop) if is_running else None
+    count = evaluate(trace, counter) if counter else NOTHING
+    now = next((item for item in count.objects if type(item) is int), None)
+    if now is not None:
+        _compare_rounds_left(trace, loop, count)
+
+    def begin_round() -> Labels:
+        assign(trace, loop.target, calls.elements(trace, iterable))
+        if counter and now is not None:
+            assign(trace, counter, replace(derived([count]), offset=count.offset, above=now))
+        return iterable.labels - trace.copies
+
+    return begin_round
+
+
+def _compare_rounds_left(trace: Trace, loop: ast.For, count: Value) -> None:
+    """A loop over `range` must have as many rounds left in both runs."""
+    if not (isinstance(loop.iter, ast.Call) and source.last_name(loop.iter.func) == "range"):
+        return
+    if any(isinstance(node, ast.Break | ast.Return) for node in source.nodes_of(loop.body)):
+        return
+    start = len(trace.memory.reads)
+    stop = evaluate(trace, loop.iter.args[:2][-1])
+    left = arithmetic.binary(ast.Sub(), stop, count)
+    # The bound was worked out before the loop, so it holds only if its variables stand still.
+    if left.offset and trace.moving.isdisjoint(trace.memory.reads[start:]):
+        trace.reach(left.labels, "length")
+
+
+def _jump(trace: Trace, node: ast.stmt, result: Value | None = None) -> bool:
+    if isinstance(node, ast.Return) and node.value:
+        trace.call.results.append(result or evaluate(trace, node.value))
+    trace.call.deciders[type(node)] |= trace.deciders
+    trace.call.jumps[type(node)].append(dict(trace.memory.state))
+    return False
+
+
+def _raise(trace: Trace, node: ast.Raise) -> bool:
+    trace.reach(trace.deciders, "branch")
+    return False
+
+
+def _if(trace: Trace, node: ast.If) -> bool:
+    test = evaluate(trace, node.test)
+    truth = arithmetic.truth(test)
+    if truth is not None:
+        return _run(trace, node.body if truth else node.orelse)
+    paths: list[Path] = [partial(_run, trace, body) for body in (node.body, node.orelse)]
+    return one_of(trace, paths, test.labels - trace.copies)
+
+
+def _match(trace: Trace, node: ast.Match) -> bool:
+    tests = [node.subject, *(case.guard for case in node.cases if case.guard)]
+    deciders = values.labels_of(operand(trace, test) for test in tests)
+    bodies = [*(case.body for case in node.cases), []]
+    return one_of(trace, [partial(_run, trace, body) for body in bodies], deciders)
+
+
+def _try(trace: Trace, node: ast.Try) -> bool:
+    states = []  # from any of which a handler may start
+    reached = True
+    for statement in node.body:
+        states.append(dict(trace.memory.state))
+        reached = reached and _run(trace, [statement])
+
+    def handle(handler: ast.ExceptHandler) -> bool:
+        return _merge(trace, states, reached=True) and _run(trace, handler.body)
+
+    paths: list[Path] = [partial(handle, handler) for handler in node.handlers]
+    goes_on = one_of(trace, [lambda: reached and _run(trace, node.orelse), *paths])
+    return _run(trace, node.finalbody) and goes_on
+
+
+def _with(trace: Trace, node: ast.With) -> bool:
+    deciders = NO_LABELS
+    for item in node.items:
+        manager = evaluate(trace, item.context_expr)
+        entered = calls.call_users_method(trace, manager, "__enter__", []) or manager
+        calls.call_users_method(trace, manager, "__exit__", [])
+        if item.optional_vars:
+            assign(trace, item.optional_vars, entered)
+        if "torch" in map(library.package_of, manager.objects):
+            deciders |= manager.labels  # as with `autocast(enabled=...)`
+    return one_of(trace, [partial(_run, trace, node.body)], deciders)
+
+
+def _assignment(trace: Trace, node: ast.Assign | ast.AnnAssign) -> None:
+    if node.value is None:
+        return
+    start = len(trace.memory.reads)
+    value = evaluate(trace, node.value)
+    trace.read_here = values.labels_of(
+        map(trace.memory.initial.__getitem__, trace.memory.reads[start:])
     )
-    return loop.target.elts[0] if counts and isinstance(loop.target, ast.Tuple) else None
+    for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+        assign(trace, target, value)
+    trace.read_here = NO_LABELS
+
+
+def _augmented_assignment(trace: Trace, node: ast.AugAssign) -> None:
+    old = evaluate(trace, node.target)
+    change = operand(trace, node.value)
+    trace.reach(old.labels & trace.copies, "training")
+    trace.is_no_cache(old.labels)
+    new = arithmetic.binary(node.op, old, change)
+    if old.trained or any(values.is_a(item, (*objects.CONTAINERS, Tensor)) for item in old.objects):
+        trace.change(old, change)
+        new = replace(new, objects=old.objects, trained=old.trained)
+    assign(trace, node.target, new)
+
+
+def _delete(trace: Trace, node: ast.Delete) -> None:
+    for target in node.targets:
+        if isinstance(target, ast.Subscript):
+            trace.change(evaluate(trace, target.value), evaluate(trace, target.slice))
+
+
+def _import(trace: Trace, node: ast.Import | ast.ImportFrom) -> None:
+    """Of a module that is not imported yet, only the package is known."""
+    for alias in node.names:
+        name = alias.name if alias.asname else alias.name.partition(".")[0]
+        module = getattr(node, "module", None) or name
+        item = sys.modules.get(module, MISSING)
+        if isinstance(node, ast.ImportFrom):
+            item = objects.stored_in(item, name)
+        unread = derived([], module.partition(".")[0])
+        trace.bind(alias.asname or name, unread if item is MISSING else values.constant(item))
+
+
+def _declaration(trace: Trace, node: ast.Global | ast.Nonlocal) -> None:
+    for name in node.names:
+        names = trace.names.module if isinstance(node, ast.Global) else trace.names.outer
+        while names and names.outer and not trace.memory.has(names, name):
+            names = names.outer
+        trace.names.declared[name] = names or trace.names
+
+
+# A function returns False if the statement after it cannot be reached.
+_STATEMENTS: dict[type, Callable[[Trace, Any], Any]] = {
+    ast.Pass: lambda trace, node: None,
+    ast.Expr: lambda trace, node: evaluate(trace, node.value),
+    ast.Assert: lambda trace, node: trace.reach(evaluate(trace, node.test).labels, "branch"),
+    ast.FunctionDef: lambda trace, node: trace.bind(node.name, function(trace, node)),
+    ast.AugAssign: _augmented_assignment,
+    ast.Raise: _raise,
+    ast.If: _if,
+    ast.Match: _match,
+    ast.Try: _try,
+    ast.With: _with,
+    ast.Delete: _delete,
+    **dict.fromkeys((ast.Assign, ast.AnnAssign), _assignment),
+    **dict.fromkeys((ast.For, ast.While), _loop),
+    **dict.fromkeys((ast.Return, ast.Break, ast.Continue), _jump),
+    **dict.fromkeys((ast.Import, ast.ImportFrom), _import),
+    **dict.fromkeys((ast.Global, ast.Nonlocal), _declaration),
+}

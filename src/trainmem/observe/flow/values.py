@@ -6,17 +6,25 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 Labels = frozenset[str]
+NO_LABELS: Labels = frozenset()
+UNKNOWN: Any = object()
 MOST_OBJECTS = 32  # that one value may stand for; a longer list holds rows of data
+
+# What an object holds beside its attributes and its items.
+CONTENTS = ("contents",)  # labels on all of it: a tensor's numbers, a list's length
+ELEMENT = ("element",)  # an item that may be at any key
+NEWEST = ("newest",)  # the item that was appended last
+MODE = ("mode",)  # labels that have decided whether a module is in training mode
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    labels: Labels = frozenset()
+    labels: Labels = NO_LABELS
     objects: tuple[Any, ...] = ()  # those that it may be: live ones, or of the classes below
     known: bool = False  # it is its one object, and nothing changes that unseen
     trained: bool = False  # it is a part of the training state, so a change to it changes training
     learned: bool = False  # it is computed from such a part
-    # For a whole number with labels: the resumed run's value minus the reference's, if known.
+    # For a whole number with labels: the resumed run's value minus the saved run's, if known.
     offset: int | None = None
     above: int | None = None  # it is a counter that has gone beyond this number
     restarts: bool = False  # it is the variable of a loop that has begun anew
@@ -26,45 +34,28 @@ class Value:
             return self
         return replace(self, labels=self.labels | labels, offset=None)
 
+    def alternatives(self) -> list["Value"]:
+        """One for each of its objects."""
+        return [replace(self, objects=(item,)) for item in self.objects]
+
     @property
     def constant(self) -> Any:
         """Its object if that is known and the same in both runs, and otherwise `UNKNOWN`."""
-        return self.objects[0] if self.known and not self.labels else UNKNOWN
+        if self.known and not self.labels:
+            return self.objects[0]
+        return UNKNOWN
 
 
-UNKNOWN: Any = object()
 NOTHING = Value()
 
 
-def constant(value: Any) -> Value:
-    return Value(objects=(value,), known=True)
+@dataclass(eq=False)
+class Made:
+    """An object that the script has yet to make. Without a kind, its parts are not told apart."""
 
-
-def derived(values: Iterable[Value]) -> Value:
-    """The result of some computation on these."""
-    values = list(values)
-    labels = frozenset().union(*(value.labels for value in values))
-    return Value(labels, learned=any(value.learned or value.trained for value in values))
-
-
-def either(values: Iterable[Value]) -> Value:
-    """One of these, and which is not known."""
-    first, *others = list(values) or [NOTHING]
-    if all(other is first for other in others):
-        return first
-    values = [first, *others]
-    objects = {id(item): item for value in values for item in value.objects}
-    offsets = {value.offset for value in values if value.labels}
-    bounds = [value.above for value in values if value.above is not None]
-    return replace(
-        derived(values),
-        objects=tuple(objects.values())[:MOST_OBJECTS],
-        known=len(objects) == 1 and all(value.known for value in values),
-        trained=any(value.trained for value in values),
-        offset=offsets.pop() if len(offsets) == 1 else None,
-        above=min(bounds) if len(bounds) == len(values) else None,
-        restarts=any(value.restarts for value in values),
-    )
+    kind: type | None = None
+    parts: dict[Any, Value] = field(default_factory=dict)
+    package: str = "builtins"  # whose code makes it
 
 
 @dataclass(eq=False)
@@ -79,20 +70,10 @@ class Namespace:
     declared: dict[str, "Namespace"] = field(default_factory=dict)  # global or nonlocal names
     captured: bool = False  # by a function that is defined inside
 
-
-@dataclass(eq=False)
-class Display:
-    """A tuple, list or dict that the source spells out."""
-
-    items: dict[Any, Value]
-    is_dict: bool = False
-
-
-@dataclass(eq=False)
-class Repeated:
-    """Anything that yields such elements."""
-
-    element: Value
+    def inner(self, first_argument: Value) -> "Namespace":
+        """For a call of a function that is defined here."""
+        outer = self if self.module else None
+        return Namespace({}, self.file, self.module or self, outer, first_argument)
 
 
 @dataclass(eq=False)
@@ -103,38 +84,93 @@ class Function:
     around: Namespace
     defaults: dict[str, Value]
 
+    def parameters(self, arguments: list[Value], keywords: dict[str, Value]) -> dict[str, Value]:
+        """What a call unpacks with * or ** is under the keyword "*"."""
+        declared = self.node.args
+        positional = [parameter.arg for parameter in (*declared.posonlyargs, *declared.args)]
+        values = dict(zip(positional, arguments, strict=False))
+        for name in (*positional, *(parameter.arg for parameter in declared.kwonlyargs)):
+            possible = filter(None, [keywords.get("*"), self.defaults.get(name)])
+            values.setdefault(name, keywords.get(name) or either(possible))
+        others = [value for name, value in keywords.items() if name not in values]
+        if declared.vararg:
+            values[declared.vararg.arg] = list_of(either([*arguments[len(positional) :], *others]))
+        if declared.kwarg:
+            values[declared.kwarg.arg] = container(dict, {ELEMENT: either(others)})
+        return values
+
 
 @dataclass(eq=False)
 class Bound:
     """A function with its first arguments, as a method has its object."""
 
     function: Any
-    arguments: tuple[Value, ...]
+    arguments: list[Value]
     keywords: dict[str, Value] = field(default_factory=dict)
-
-
-@dataclass(eq=False)
-class Instance:
-    """An object of one of the user's classes that has yet to be made."""
-
-    kind: type
-
-
-class NewGenerator:
-    """A random generator that has yet to be made."""
 
 
 @dataclass(eq=False)
 class Super:
     instance: Value
-    after: type
+    kinds: list[type]  # in which to look for a member
 
 
-def display(values: Iterable[Value]) -> Value:
-    items = dict(enumerate(values))
-    trained = any(item.trained for item in items.values())
-    return replace(derived(items.values()), objects=(Display(items),), trained=trained)
+def class_of(item: Any) -> type:
+    if type(item) is Made:
+        return item.kind or object
+    return type(item)
 
 
-def repeated(element: Value) -> Value:
-    return replace(derived([element]), objects=(Repeated(element),), trained=element.trained)
+def is_a(item: Any, kinds: Any) -> bool:
+    """`isinstance` would ask a proxy for its class, and so run the user's code."""
+    return issubclass(class_of(item), kinds)
+
+
+def constant(item: Any) -> Value:
+    return Value(objects=(item,), known=True)
+
+
+def labels_of(values: Iterable[Value]) -> Labels:
+    return NO_LABELS.union(*(value.labels for value in values))
+
+
+def derived(values: Iterable[Value], package: str = "builtins") -> Value:
+    """A new object that is computed from these."""
+    values = list(values)
+    learned = any(value.learned or value.trained for value in values)
+    return Value(labels_of(values), (Made(package=package),), learned=learned)
+
+
+def container(kind: type, parts: dict[Any, Value]) -> Value:
+    """Each part keeps its own labels."""
+    learned = any(part.learned or part.trained for part in parts.values())
+    return Value(objects=(Made(kind, parts),), learned=learned)
+
+
+def tuple_of(values: Iterable[Value]) -> Value:
+    return container(tuple, dict(enumerate(values)))
+
+
+def list_of(element: Value, length: Labels = NO_LABELS) -> Value:
+    """Anything that yields such elements. `length` are the labels that decide how many."""
+    return container(list, {ELEMENT: element}).with_labels(length)
+
+
+def either(values: Iterable[Value]) -> Value:
+    """One of these, and which is not known."""
+    values = list(values) or [NOTHING]
+    if all(value is values[0] for value in values):
+        return values[0]
+    objects = {id(item): item for value in values for item in value.objects}
+    offsets = {value.offset for value in values if value.labels}
+    bounds = [value.above for value in values if value.above is not None]
+    return Value(
+        labels_of(values),
+        tuple(objects.values()),
+        known=len(objects) == 1 and all(value.known for value in values),
+        trained=any(value.trained for value in values),
+        learned=any(value.learned for value in values),
+        offset=offsets.pop() if len(offsets) == 1 else None,
+        above=min(bounds) if len(bounds) == len(values) else None,
+        restarts=any(value.restarts for value in values),
+    )

@@ -20,9 +20,9 @@ from trainmem.measure.tapes.replaying.schedule import Field
 from trainmem.observe.compat.fsdp import as_sharded, reshard
 from trainmem.observe.discovery.frames import is_local, shown_line
 from trainmem.observe.discovery.live import surveyed
-from trainmem.observe.flow.future import Future
-from trainmem.observe.flow.machine import TooLong
+from trainmem.observe.flow.following import Mark, follow
 from trainmem.observe.flow.source import NoSource
+from trainmem.observe.flow.trace import TooLong
 from trainmem.observe.frameworks import is_library, only_logs
 from trainmem.report.text import first_few
 from trainmem.state.checksums import checksum
@@ -121,17 +121,19 @@ def _cleared(
         live = surveyed()
     variables = [path for entry in live.variables.values() for path in entry.access_paths]
     moving = [path for path in variables if not isinstance(live.scope.get(path), str | bool | None)]
-    future = Future(live, moving, outermost=outermost)
-    for escape in sorted(escapes, key=lambda escape: escape.function not in _EXPLICIT):
-        future.flow.sources[escape.file, escape.number] = (
-            labels[escape],
-            escape.function in _EXPLICIT,
+    marks = [
+        Mark(
+            labels[escape], line=(escape.file, escape.number), by_calls=escape.function in _EXPLICIT
         )
+        # Of two marks on one line the later one holds, and that should be the wider one.
+        for escape in sorted(escapes, key=lambda escape: escape.function not in _EXPLICIT)
+    ]
     try:
-        flow = future.follow()
+        by_label = follow(live, marks, moving, outermost=outermost)
     except (NoSource, TooLong):
         return set()
-    harmless = (None, "save", "length")
     return {
-        label for label in flow.met if all(sink in harmless for sink in flow.sinks.get(label, ()))
+        label
+        for label, uses in by_label.items()
+        if uses.is_met and uses.sinks.keys() <= {"save", "length"}
     }
