@@ -79,7 +79,8 @@ def test_a_lost_position_repeats_data(audit):
 
 @needs_simulation
 def test_an_audit_holds_no_copy_of_the_model_on_the_device(audit, tmp_path):
-    assert causes(audit("on_device.py", "noisy+lost")) == {"optimizer.state": "optimizer"}
+    culprits = audit("on_device.py", "noisy+lost").culprits  # the peak, which it logs, is one too
+    assert [culprit.path for culprit in culprits if culprit.confirmed] == ["optimizer.state"]
     model = 8 * 257 * 256 * 4  # bytes; training holds weights, gradients and momentum
     peaks = [int(file.read_text()) / model for file in tmp_path.glob("peak-*")]
     assert len(peaks) > 3 and 3 <= max(peaks) < 3.25

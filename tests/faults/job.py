@@ -1,6 +1,7 @@
 """One job with many kinds of state. `--fault NAME` spoils its load, and NAME+fixed does not."""
 
 import argparse
+import gc
 import json
 import os
 import sys
@@ -23,7 +24,7 @@ class Net(nn.Sequential):
     def forward(self, x):
         if self.uses_centre:
             self.centre.lerp_(x.mean(0), 0.3)
-        return super().forward(x - self.centre)
+        return super().forward(x * (1 + self.centre))
 
 
 class Batches:
@@ -89,9 +90,6 @@ class Job:
         }
 
     def load(self, saved, fault):
-        if self.case == "warm-up":
-            self.model(torch.randn(8, 6)).sum().backward()
-            self.optimizer.zero_grad()
         if fault == "buffers":
             saved["model"] = {name: saved["model"][name] for name in saved["average"]}
         if fault == "moments":
@@ -125,6 +123,9 @@ def main():
     args = parser.parse_args()
     case, _, is_fixed = args.fault.partition("+")
     job = Job(case)
+    if case == "warm-up":
+        job.model(torch.randn(8, 6)).sum().backward()
+        job.optimizer.zero_grad()
     first = 1
     if args.resume:
         job.load(torch.load(args.out / "last.pt"), None if is_fixed else case)
@@ -140,7 +141,9 @@ def become_one_of(commands):
     import torch._dynamo  # noqa: F401
 
     import trainmem
+    import trainmem.watching.job
 
+    gc.freeze()  # or each fork would copy all of torch's objects as it exits
     for words in commands:
         if not (child := os.fork()):
             sys.argv[1:] = words

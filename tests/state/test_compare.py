@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from trainmem import privacy
 from trainmem.state.compare import ABSENT, difference, differing, distance, identical
 
 
@@ -58,6 +59,7 @@ def test_values_compare_by_content(make):
     ],
 )
 def test_a_difference_has_a_kind(first, second, expected):
+    privacy.allow(["x", "a"])  # as a script's source that spells them would
     assert dataclasses.astuple(difference(first, second)) == expected
 
 
