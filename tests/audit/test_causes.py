@@ -135,12 +135,13 @@ def test_frameworks(audit, script, fault, carriers):
     ],
 )
 def test_each_default_fault_has_a_cure_that_passes(audit, script, fault, cure):
-    result = audit(script, fault, own_servers=True)
+    steps = 3 if fault == "patience" else None  # it would not act before this short run's end
+    result = audit(script, fault, own_servers=True, steps=steps)
     assert not result.passed and any(cure in culprit.fix for culprit in result.culprits)
     library = {"with_trainer.py": "transformers"}.get(script, script[5:-3])
     assert all(culprit.saved_in.startswith(library) for culprit in result.culprits)
     cured = audit(script, f"{fault}+cured", own_servers=True)
-    assert cured.restored == "yes" and (cured.passed or "unseeded" in fault)
+    assert cured.restored == "yes" and (cured.passed or "unseeded" in fault), cured
 
 
 @pytest.mark.parametrize("every", ["7", "10"], ids=["mid-epoch", "last batch"])

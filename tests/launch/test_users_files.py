@@ -202,7 +202,7 @@ def test_an_audit_leaves_bystanders_unchanged_and_nothing_of_its_repaired_runs(h
     purposes = []
     with among_bystanders(home, 1) as bystanders:
         result = tm.audit_resume(train, [*train, "resume"], announce=purposes.append)
-    assert [(c.carrier, c.confirmed) for c in result.culprits] == [("optimizer", True)]
+    assert [culprit.carrier for culprit in result.culprits if culprit.confirmed] == ["optimizer"]
     assert bystanders.items() <= files_in(home).items()
     # The script's own runs append to its log, and they alone may leave files.
     unchanged = set((home / "train.log").read_text().split())

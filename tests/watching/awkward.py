@@ -1,5 +1,6 @@
 """Jobs that a watch could harm: python awkward.py [CASE ...]. Each runs in a fork of its own."""
 
+import io
 import os
 import pickle
 import random
@@ -71,8 +72,7 @@ def handlers_that_raise():
             while time.monotonic() < deadline:
                 job.optimizer.step()
                 job.optimizer.state_dict()
-                with open(os.devnull, "wb") as file:  # noqa: PTH123
-                    pickle.dump(None, file)
+                pickle.dump(None, io.BytesIO())
             print("swallowed", type(error))
         except type(error):
             pass

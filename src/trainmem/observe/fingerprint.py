@@ -111,6 +111,10 @@ class _Kinds:
             return "generator"
         if key.carrier == "schedule" and key.name in SCHEDULER_NOTES:
             return "cache"
+        if key.carrier == "weights" and frameworks.is_gathered_on_demand(
+            self._live.parameters.get(key.path)
+        ):
+            return "cache"
         if key.carrier == "buffers" and (key.owner, key.name) in self._grown:
             return "cache"
         if key.carrier == "optimizer" and not key.name:

@@ -41,6 +41,11 @@ def partitions_state(module: str) -> bool:
     return module.startswith("deepspeed.runtime.") and "fp16" not in module
 
 
+def is_gathered_on_demand(weight: Any) -> bool:
+    """Under ZeRO-3 a module's weight is empty or whole by turns. The optimizer has the real one."""
+    return "ds_tensor" in getattr(weight, "__dict__", ())
+
+
 def wraps_optimizers(module: str) -> bool:
     return package(module) in _WRAPPING
 

@@ -145,6 +145,8 @@ def _resting_state(resume: Resume, mismatch: Mismatch) -> Findings:
         yield not_compared(
             f"{mismatch.owner}, which is saved in eval mode, {WITHOUT_ITS_NEXT_UPDATE}"
         )
+    elif carrier == "weights" and not mismatch.changed:
+        yield not_compared(f"{_path(mismatch)}, which the resume does not have")
     elif mismatch.standing == "lost" or (_reach(resume, mismatch) and carrier == "weights"):
         yield lost((carrier, _path(mismatch)))
     elif _reach(resume, mismatch):

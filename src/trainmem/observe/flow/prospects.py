@@ -60,6 +60,9 @@ def prospects(
     for key in differing:
         if key.owner in live.layout.batch or (key.owner in live.variables and key not in saved):
             continue
+        if key.carrier == "rng" and _only_seeds_no_workers(live, key.owner):
+            result[key] = Prospect(None)
+            continue
         if key.owner not in live.variables:
             mark = _mark_of_an_object(live, key, key in saved and saved[key].moved)
         elif (mark := _mark_of_a_variable(live, saved, key, saved_values)) is None:
@@ -86,6 +89,7 @@ def unsaved_later(
     This resume gets it right only because it starts afresh. This may raise, as `follow` does.
     """
     left_out = {key[:2] for key in differing} | {key[:2] for key in saved if saved[key].moved}
+    left_out |= {key[:2] for key in saved if saved[key].role == "cache"}
     keys = {key[:2]: key for key in saved if key[:2] not in left_out}
     moving = _moving(live, saved)
     variables = [
@@ -172,6 +176,17 @@ def _mark_of_a_variable(
         offset=offset,
         is_position=is_start and not entry.moved,
         is_copy=key.carrier == "average",
+    )
+
+
+def _only_seeds_no_workers(live: Live, path: str) -> bool:
+    """A loader draws a seed for its workers from its generator, also if it has none."""
+    ways = [
+        way for entry in live.layout.entries if entry.path == path for way in entry.access_paths
+    ]
+    holders = [live.scope.get(way[:-1]) for way in ways]
+    return bool(ways) and all(
+        kind_of(holder) == "loader" and not holder.num_workers for holder in holders
     )
 
 

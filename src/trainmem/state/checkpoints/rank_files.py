@@ -16,6 +16,8 @@ from trainmem.report.text import counted
 from trainmem.state.checkpoints.reader import Checkpoint
 from trainmem.state.checkpoints.state_file import Header, SavedState, read_header
 
+# If another rank removes a file while it is being opened, torch raises RuntimeError.
+_GONE_OR_FOREIGN = (InputError, OSError, RuntimeError)
 _serials: dict[Path, int] = {}  # of this process's last save to, or restore from, each path
 
 
@@ -32,7 +34,7 @@ def _kept(file: Path) -> list[Path]:
     """The previous versions that `keep_previous` made, and no file of the user's of such a name."""
     kept = []
     for candidate in sorted(file.parent.glob(f"{glob.escape(file.name)}.previous-*")):
-        with suppress(InputError, OSError):
+        with suppress(*_GONE_OR_FOREIGN):
             header = read_header(candidate)
             if header.ranks != 1 and candidate.name == f"{file.name}.previous-{header.serial}":
                 kept.append(candidate)
@@ -43,7 +45,7 @@ def _versions(file: Path) -> dict[int, Path]:
     """By serial. Another rank may remove an old one just now."""
     versions = {}
     for version in (*_kept(file), file):
-        with suppress(InputError, OSError):
+        with suppress(*_GONE_OR_FOREIGN):
             versions[read_header(version).serial] = version
     return versions
 
