@@ -123,9 +123,6 @@ def main():
     args = parser.parse_args()
     case, _, is_fixed = args.fault.partition("+")
     job = Job(case)
-    if case == "warm-up":
-        job.model(torch.randn(8, 6)).sum().backward()
-        job.optimizer.zero_grad()
     first = 1
     if args.resume:
         job.load(torch.load(args.out / "last.pt"), None if is_fixed else case)

@@ -15,7 +15,6 @@ JOB = Path(__file__).with_name("job.py")
 TABLE = [
     ("complete", None, True),
     ("exponential", None, True),
-    ("warm-up", None, True),
     ("loader+fixed", None, True),
     ("unsaved-buffer+fixed", None, False),
     ("moments", "optimizer", True),

@@ -298,3 +298,25 @@ def test_an_object_is_known_whatever_a_loop_last_called_it(tmp_path):
     assert [resume["restored"] for resume in Life(tmp_path / "record").to_dict()["resumes"]] == [
         "yes"
     ]
+
+
+class WarmsUp(Job):
+    """As a job does that compiles its model, or captures a graph, before it trains."""
+
+    def warm_up(self):
+        self.loss(torch.zeros(4, WIDTH)).backward()
+        self.optimizer.zero_grad()
+
+    def load(self, state):
+        self.warm_up()
+        super().load(state)
+        self.warm_up()
+        if self.is_faulty:
+            self.optimizer.state.clear()
+
+
+@pytest.mark.parametrize("until", [2, 3], ids=["ends at the save", "lives on"])
+def test_a_pass_that_only_warms_up_does_not_count(tmp_path, until):
+    right, faulty = right_and_faulty(tmp_path, WarmsUp, until)
+    assert right["restored"] == "yes"
+    assert [loss["carrier"] for loss in faulty["lost"]] == ["optimizer"]

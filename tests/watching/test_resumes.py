@@ -114,3 +114,13 @@ def test_a_stored_record_opens_and_goes_on(tmp_path, version):
     run(tmp_path, resume=4, until=5)
     run(tmp_path, "schedule", resume=4, until=5)
     assert resumes(tmp_path) == [("no", {"rng"}), ("yes", set()), ("no", {"schedule"})]
+
+
+def test_updates_are_not_compared_with_those_of_another_torch(tmp_path, monkeypatch):
+    run(tmp_path, until=6)
+    monkeypatch.setattr(torch, "__version__", "9.0")
+    dropout = torch.nn.functional.dropout  # another version draws its masks in another way
+    monkeypatch.setattr(torch.nn.functional, "dropout", lambda *args: dropout(dropout(*args), 0.1))
+    run(tmp_path, resume=4, until=6)
+    run(tmp_path, "rng", resume=4, until=6)
+    assert resumes(tmp_path) == [("yes", set()), ("no", {"rng"})]

@@ -134,10 +134,10 @@ class Watch(Listener):
         if self._load.targets and not is_a_start:
             is_a_start = self._has_loaded_into_training()
         if is_a_start or run.awaits_an_update:
-            with _reading():
-                run.read_resting_state(is_a_start=is_a_start)
             if is_a_start and self._updates.passes <= _MOST_WARM_UP_PASSES:
                 run.see_pass(loss)
+            with _reading():
+                run.read_resting_state(is_a_start=is_a_start)
             if not self._loaders.has_batch:
                 self._batches.look()
 

@@ -17,7 +17,7 @@ from trainmem.watching.moments import FROM_THE_LOADER, Moment
 from trainmem.watching.overlap import Agreement
 
 Place = tuple[str, str]  # a carrier and a path
-WITHOUT_ITS_NEXT_UPDATE = "since the record has no fingerprint of the update after that save"
+WITHOUT_ITS_NEXT_UPDATE = "since the update after that save cannot be compared"
 _LOADER = "the DataLoader's place in its epoch"
 _FIRST_BATCH = ("data", "the first batch")
 _BESIDE_THE_BATCH = ("other", "something unseen that the first loss depends on")

@@ -50,6 +50,7 @@ class Examination:
     passes: int
     loader: Any
     is_rollback: bool  # this process made the save itself
+    computes_alike: bool  # it has the torch and the processor of the life that saved
     earlier: Moment | None = None  # what was compared with, under the keys of `now`
 
     def findings(self) -> tuple[list[Evidence[Place]], list[Doubt]]:
@@ -62,7 +63,7 @@ class Examination:
             return [
                 not_compared("all but the weights, since only newer saves keep a fingerprint")
             ], []
-        at_update = source.moment(save, "update")
+        at_update = source.moment(save, "update") if self.computes_alike else None
         at_save = renamed(at_save, self.now)
         earlier = (
             replace(renamed(at_update, self.now), fresh=at_save.fresh) if at_update else at_save

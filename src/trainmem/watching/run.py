@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from trainmem.observe.discovery.live import Live
@@ -35,6 +36,7 @@ from trainmem.watching.telling import Teller, say
 _MOST_ROW_BYTES = 2**25  # on the first rank, whose losses the report shows
 _MOST_ROW_BYTES_ELSEWHERE = 2**22
 _MOST_NAMED = 5  # objects, in the first line
+_MOST_REREADINGS = 4  # some optimizers hide their gradients, so each pass looks like a warm-up
 _PATIENCE = 5  # seconds for the disk or the device
 _COST_INTERVAL = 60  # seconds
 _LONGEST_WITHOUT_A_SAVE = 3600  # seconds
@@ -124,7 +126,10 @@ class RankRun:
 
     def see_pass(self, loss: Any) -> None:
         """Of a start's first update."""
-        self._passes.see(loss, self._updates.built, len(self._updates.record.losses))
+        earlier_passes = len(self._updates.record.losses)
+        self._passes.see(loss, self._updates.built, earlier_passes)
+        if 0 < self._passes.warm_ups == earlier_passes <= _MOST_REREADINGS:
+            self.forget_resting_state()  # the script may have set its state since that warm-up
 
     def _note_the_start(self) -> None:
         self._has_noted_the_start = True
@@ -176,7 +181,7 @@ class RankRun:
             update = ResumedUpdate(
                 live, now, load, loader, self._updates.record.losses, self._passes
             )
-            earlier = start.judge(self._store, saves, save, update)
+            earlier = start.judge(self._store, saves, save, update, self._settings)
         self._saves.begin(self._start, saves[save].training if save else None)
         self._survey.begin(live, now.entries, earlier)
         watching = _described(live) if is_first else None
@@ -305,4 +310,6 @@ def _settings(live: Live) -> dict[str, Any]:
     model = max(modules, key=lambda module: len(parameters_of(module)), default=nn.Module())
     schedulers = list(live.of_kind("scheduler").values())
     settings = settings_of(Inventory(model, optimizers, schedulers))
+    if (device := held_parameters(optimizers[0])[0].device).type == "cuda":
+        settings["gpu"] = torch.cuda.get_device_name(device)
     return {name: value for name, value in settings.items() if len(repr(value)) <= 200}

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trainmem.observe.compat.pytorch import is_computed_precisely
 from trainmem.observe.discovery.live import Live, is_zero
+from trainmem.records import log
 from trainmem.records.rows import Row, read_rows
 from trainmem.report.text import first_few
 from trainmem.state.optimizers import held_parameters, step_count
@@ -19,6 +20,9 @@ from trainmem.watching.overlap import MOST_UPDATES, Overlap
 from trainmem.watching.resumes import Examination, has_moments
 from trainmem.watching.store import RankStore, RankVerdict, SaveId, SaveNote
 from trainmem.watching.telling import Teller
+
+# With another of these, the same state gives other random draws, and so another update.
+_BUILD = ("torch", "machine", "gpu")
 
 
 @dataclass
@@ -74,13 +78,22 @@ class StartJudge:
         saves: Mapping[SaveId, SaveNote],
         save: SaveId,
         update: ResumedUpdate,
+        settings: Mapping[str, Any],
     ) -> Moment | None:
         """Returns the fingerprint that the resume was compared with."""
         verdict = self.verdict
         verdict.save = save
         verdict.later = later_save(saves, save)
         earlier: list[Row] = []
-        if saves[save].ranks == verdict.ranks and not (self._is_rollback or save.passes):
+        before = log.read_starts(store.folder).get(save.start, {}).get("settings", {})
+        computes_alike = all(
+            before[name] == settings.get(name) for name in _BUILD if name in before
+        )
+        if (
+            computes_alike
+            and saves[save].ranks == verdict.ranks
+            and not (self._is_rollback or save.passes)
+        ):
             following = range(save.step + 1, save.step + 1 + MOST_UPDATES)
             earlier = read_rows(store.folder, save.start, following)
         overlap = Overlap(earlier, is_precise=update.passes.is_precise)
@@ -101,6 +114,7 @@ class StartJudge:
             passes=len(update.losses),
             loader=update.loader,
             is_rollback=self._is_rollback,
+            computes_alike=computes_alike,
         )
         evidence, self._doubts = examination.findings()
         verdict.lost = list(dict.fromkeys(place for check in evidence for place in check.culprits))
