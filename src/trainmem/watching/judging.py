@@ -39,7 +39,7 @@ class Resume:
     judges_the_data: bool = True
     passes: int = 1  # backward, in that update
     loss: Agreement | None = None  # with that of the same update before the resume
-    is_precise: bool = False  # the loss is computed in float32 or better
+    is_loss_close: bool = False  # to that one, even by the rounding of float32
     has_same_rate: bool | None = None
     came_back: Collection[Key] = ()  # seen to get the saved value, or to go on from it
     loaded_otherwise: Collection[Key] = ()  # seen to get, or to go on from, another value
@@ -346,7 +346,7 @@ def _of_the_data(
         return [lost(*positions)]
     if resume.loss == "differs" or lost_carriers:
         return []
-    if resume.loss == "rounding" and resume.is_precise:
+    if resume.is_loss_close:
         return []  # another batch would have moved it further
     return [not_compared("the next batch, which no DataLoader or variable shows for certain")]
 

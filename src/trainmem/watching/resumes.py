@@ -90,7 +90,7 @@ class Examination:
         self._look_closer(resume, at_save)
         resume.reaches = self._reaches(resume.earlier.entries, resume.mismatches)
         resume.loss = self.overlap.agreement(self.row)
-        resume.is_precise = self.overlap.is_precise
+        resume.is_loss_close = self.overlap.is_close(self.row)
         return findings_of(resume)
 
     def _of_what_rests(
@@ -175,7 +175,7 @@ class Examination:
             return [lost(*(("rng", name.removeprefix("rng:")) for name in sorted(differing)))]
         if loss == "differs":
             return [lost(("data", "the first batch"))]
-        if loss == "same" or (self.overlap.is_precise and not differing):
+        if loss == "same" or (self.overlap.is_close(self.row) and not differing):
             return []
         return [not_compared("the batch of a rank that saved nothing, whose loss rounds otherwise")]
 

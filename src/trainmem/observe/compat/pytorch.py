@@ -23,6 +23,7 @@ SCHEDULER_NOTES = (
     "_is_initial",
     "verbose",
 )
+_ONLY_COMMUNICATE = ("torch.nn.parallel.", "torch.distributed.")
 _MOST_NODES = 1000  # of an autograd graph, to look at
 _native: Any = torch._C
 # These open the file that is their first argument in C++, out of sight of Python's audit events.
@@ -80,7 +81,8 @@ def is_computed_precisely(loss: Any) -> bool:
     seen = set(pending)
     while pending and len(seen) < _MOST_NODES:
         node = pending.pop()
-        if hasattr(node, "_forward_cls"):
+        function = getattr(node, "_forward_cls", None)
+        if function and not function.__module__.startswith(_ONLY_COMMUNICATE):
             return False  # compiled code, or a function of the user's, hides its insides
         if any(output.dtype in (torch.float16, torch.bfloat16) for output in node._input_metadata):
             return False
