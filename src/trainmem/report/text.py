@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 
 def counted(count: int, noun: str) -> str:
     """Such as "1 update" or "3,000 updates"."""
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+    ending = "es" if noun.endswith("batch") else "s"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}{ending}"
 
 
 def listed(names: Iterable[str]) -> str:
