@@ -27,6 +27,7 @@ RESULTS = {
     "two runs": result(lost("optimizer", confirmed=False), **DIVERGED),
     "latent": result(YES, lost("schedule", latent=True)),
     "unknown": result(YES, Evidence("unknown", "No weight moves.")),
+    "open": result(YES, Evidence("unknown", "It is read.", [culprit("other", latent=True)])),
 }
 
 
@@ -48,7 +49,11 @@ RESULTS = {
         ("latent", "", 1),
         ("latent", "noise,rng,data", 1),
         ("latent", "schedule", 0),
-        ("unknown", "noise,weights,other", 1),
+        ("unknown", "noise,weights,other,it", 1),
+        ("optimizer", "it", 0),
+        ("two runs", "it", 1),
+        ("open", "other", 1),
+        ("open", "it", 0),
     ],
 )
 def test_the_gate(name, allow, status):

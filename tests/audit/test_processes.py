@@ -144,7 +144,7 @@ def test_the_script_dies_with_a_killed_audit(tmp_path, ending):
         ("python 'a", {}, "cannot be split"),
         ("cd x && python a.py", {}, "without a shell"),
         ("no-such-program-here", {}, "cannot start"),
-        ("true", {"allow": "noise,speed"}, "Unknown loss to allow 'speed'"),
+        ("true", {"allow": "noise;rng"}, "Cannot allow 'noise;rng'"),
         ("true", {"signal": "KILL"}, "Unknown signal"),
         ("true", {"scratch": "nowhere"}, "does not exist"),
         ("true", {"impact": True, "repair": False}, "cannot go with"),

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trainmem import privacy
 from trainmem.audit import ENTRY_POINT
-from trainmem.audit.outcome import NOISE, Crash
+from trainmem.audit.outcome import Crash
 from trainmem.audit.result import AuditResult
 from trainmem.errors import InputError, check_choice, check_count
 from trainmem.launch.commands import DIR, Command
@@ -18,7 +18,7 @@ from trainmem.launch.debug import keep_result, log, logging_to
 from trainmem.launch.plans import Options
 from trainmem.launch.starting_folder import copy_start
 from trainmem.report.text import first_few
-from trainmem.state.carriers import CARRIERS, WIRING
+from trainmem.state.allowing import parse_allowed
 
 if os.name == "posix":  # the rest needs what only POSIX has, and `_check` says so
     from trainmem.audit import thorough as further
@@ -69,7 +69,7 @@ def audit_resume(
         thorough: Also test whether saving changes the run, and a second resume.
         timeout: Seconds without an update, after which a command counts as hung.
         announce: Called with a line of text as each run starts.
-        allow: Carriers, and "noise", whose loss still lets the result count as `passed`.
+        allow: Carriers, paths and "noise", whose loss still lets the result count as `passed`.
         signal: Send this signal, such as "TERM", after update `after`, and audit the save that
             the script then makes.
         repair: False stops after two runs, and lists the suspects without proof.
@@ -104,7 +104,7 @@ def audit_resume(
         debug=str(debug_folder) if debug_folder else None,
     )
     _check(after, steps, options, scratch)
-    allowed = _allowed(allow)
+    allowed = parse_allowed(allow)
     signal_number = _signal_number(signal)
     training, resuming = _commands(train, resume, start_from)
     settings = {
@@ -189,7 +189,7 @@ def assert_resumes_exactly(
     Args:
         train: The command that trains and saves under `{dir}`.
         resume: The command that continues from the checkpoint under `{dir}`.
-        allow: Carriers, and "noise", whose loss does not fail the test.
+        allow: Carriers, paths and "noise", whose loss does not fail the test.
         after, steps, start_from, signal: Which save to audit, as in `audit_resume`.
         seed, deterministic, thorough, repair, impact, resize, crash: What to test, as there.
         cwd, timeout, announce, scratch, fork, debug: How to run the commands, as there.
@@ -211,14 +211,6 @@ def assert_resumes_exactly(
     if not result.passed:
         raise AssertionError(str(result))
     return result
-
-
-def _allowed(allow: str | Iterable[str]) -> tuple[str, ...]:
-    words = ",".join([allow] if isinstance(allow, str) else map(str, allow))
-    names = tuple(dict.fromkeys(words.lower().replace(",", " ").split()))
-    for name in names:
-        check_choice("loss to allow", name, (NOISE, *CARRIERS, WIRING))
-    return names
 
 
 def _signal_number(signal: str | int | None) -> int | None:

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 from trainmem.launch.suspect import Stage
+from trainmem.state.allowing import NOISE, allows_loss, allows_path
 from trainmem.state.decision import Evidence, Restored, decide
 from trainmem.stats.effect import Effect
 
 Verdict = Literal["exact", "diverged", "nondeterministic"]
 When = Literal["resume", "save", "second resume"]
 CrashOutcome = Literal["old", "new", "cannot start", "starts over", "mixed"]
-NOISE = "noise"  # beside the carriers, what --allow takes
 
 
 class TrialRow(TypedDict):
@@ -153,14 +153,23 @@ class AuditData:
     @property
     def passed(self) -> bool:
         """Was everything restored, or is all that was not allowed?"""
-        if self.restored == "unknown" or self.when == "save":
+        if not self.evidence or self.when == "save":
             return False
         if self.crash and self.crash.safe != "yes":
             return False
         if self.is_noisy and NOISE not in self.allow:
             return False
-        allowed = [c.is_certain and c.carrier in self.allow for c in self.culprits]
-        return self.restored == "yes" or (bool(allowed) and all(allowed))
+        return all(map(self._accepts, self.evidence))
+
+    def _accepts(self, check: AuditEvidence) -> bool:
+        if check.restored == "yes":
+            return True
+        # Beside a suspect without proof, the true cause may be one that nobody has accepted.
+        if not check.culprits or not all(culprit.is_certain for culprit in check.culprits):
+            return False
+        if check.restored == "unknown":
+            return all(allows_path(self.allow, culprit.path) for culprit in check.culprits)
+        return all(allows_loss(self.allow, [c.carrier], c.path) for c in check.culprits)
 
     @property
     def exit_status(self) -> int:

@@ -48,7 +48,9 @@ def audit(
     ] = 600,
     allow: Annotated[
         str,
-        Option(metavar="NAMES", help="Exit with 0 if only these are lost, as in noise,rng,data."),
+        Option(
+            metavar="WHAT", help="Accept these carriers and paths, as in noise,rng,ema.updates."
+        ),
     ] = "",
     signal: Annotated[
         str | None,

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterable
 
-from trainmem.audit.outcome import NOISE, AuditData, Culprit, Damage
+from trainmem.audit.outcome import AuditData, Culprit, Damage
 from trainmem.audit.wording import further
 from trainmem.report.page import Finding
 from trainmem.report.text import counted, listed, ranks_text, sentences
+from trainmem.state.allowing import NOISE
 
 _ENDINGS = {
     "shorter": "ends earlier than the uninterrupted one.",
