@@ -4,6 +4,7 @@ import json
 import random
 import shlex
 import signal
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -13,9 +14,11 @@ from pathlib import Path
 import pytest
 
 import trainmem as tm
+from trainmem.launch import failures
 from trainmem.launch.commands import Command
 from trainmem.launch.launcher import Launcher, Order
 from trainmem.launch.plans import Options, RecordingPlan
+from trainmem.launch.process import landlock
 
 SCRIPTS = Path(__file__).parent / "scripts"
 WRITERS = [sys.executable, str(SCRIPTS / "writers.py")]
@@ -123,7 +126,10 @@ def test_a_folder_of_the_scripts_own_stays_so_under_a_new_name(tmp_path, home):
 
 def test_a_new_root_of_outputs_is_removed_only_if_it_is_empty(tmp_path, home):
     making = "os.makedirs('ckpt/run'); os.makedirs('runs/run'); os.makedirs('step-5/model')"
-    run_code(tmp_path, "", f"{making}; os.system('echo precious > ckpt/best.pt')")
+    another_job = "until [ -d ckpt ]; do sleep 0.02; done; echo precious > ckpt/best.pt"
+    waiting = "import time\nwhile not os.path.exists('ckpt/best.pt'): time.sleep(0.02)"
+    with subprocess.Popen(["sh", "-c", another_job]):
+        run_code(tmp_path, "", f"{making}\n{waiting}")
     assert tree(home) == {"ckpt": None, "ckpt/best.pt": b"precious\n"}
 
 
@@ -230,6 +236,10 @@ def test_an_audit_leaves_bystanders_unchanged_and_nothing_of_its_repaired_runs(h
             "pandas.DataFrame({'x': [1]}).to_parquet(file); pandas.read_parquet(file)\n"
             "pandas.DataFrame({'x': [1]}).to_feather(file); pandas.read_feather(file)",
         ),
+        (
+            "lmdb",
+            "with lmdb.open(file).begin(write=True) as writing: writing.put(b'x', b'1')",
+        ),
         ("tokenizers", "tokenizers.Tokenizer(tokenizers.models.BPE()).save(file)"),
         ("h5py", "h5py.File(file, 'w')['x'] = [1]; assert h5py.File(file)['x'][0] == 1"),
         ("cv2", "import numpy; assert cv2.imwrite(file, numpy.zeros((2, 2), 'uint8'))"),
@@ -240,3 +250,82 @@ def test_a_native_writer_is_diverted(tmp_path, home, library, code):
     writing = f"os.mkdir('step-1'); file = 'step-1/a.png'\n{code}\nassert os.path.getsize(file)"
     run_code(tmp_path, f"import {library}", writing)
     assert tree(home) == {}
+
+
+needs_landlock = pytest.mark.skipif(not landlock.is_available(), reason="needs Linux's Landlock")
+LIBC = """
+import ctypes, threading
+libc = ctypes.CDLL(None)
+libc.mmap.restype = ctypes.c_void_p
+def write(name, flags):
+    libc.write(libc.open(name, flags, 0o644), b'changed', 7)
+"""
+
+
+@needs_landlock
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("", "write(b'kept/new', os.O_WRONLY | os.O_CREAT)"),
+        ("", "write(b'kept/mine', os.O_RDWR)"),
+        ("", "libc.truncate(b'kept/mine', 0)"),
+        ("early = libc.open(b'kept/mine', os.O_RDWR)", "libc.write(early, b'changed', 7)"),
+        ("", "libc.rename(saved.encode(), b'kept/new')"),
+        ("", "libc.link(saved.encode(), b'kept/new')"),
+        ("", "libc.symlink(saved.encode(), b'kept/new')"),
+        ("", "libc.system(f'cp {saved} kept/new'.encode())"),
+        ("", "subprocess.run(['tee', 'kept/new'], input=b'changed')"),
+        (
+            "from concurrent.futures import ThreadPoolExecutor\n"
+            "pool = ThreadPoolExecutor(1); pool.submit(int).result()",
+            "pool.submit(lambda: os.stat('.') and write(b'kept/mine', os.O_RDWR)).result()",
+        ),
+    ],
+)
+def test_native_code_that_we_do_not_know_writes_nothing(tmp_path, home, before, after):
+    (home / "kept").mkdir()
+    (home / "kept/mine").write_text("precious")
+    saving = "saved = sys.argv[1] + '/a'; open(saved, 'w').write('changed')"
+    reading = "assert open('kept/mine').read() == 'precious'"
+    run_code(tmp_path, LIBC + before, f"{saving}\n{after}\n{reading}")
+    assert tree(home) == {"kept": None, "kept/mine": b"precious"}
+
+
+@needs_landlock
+def test_a_file_that_native_code_has_mapped_for_writing_stops_the_run(tmp_path, home):
+    (home / "mine").write_text("precious")
+    mapping = "at = libc.mmap(None, 8, 3, mmap.MAP_SHARED, libc.open(b'mine', os.O_RDWR), 0)"
+    with pytest.raises(tm.InputError, match=r"before it could write to .*mine in a run"):
+        run_code(tmp_path, LIBC + mapping, "os.stat('.'); ctypes.memmove(at, b'changed', 7)")
+    assert tree(home) == {"mine": b"precious"}
+
+
+@needs_landlock
+def test_a_confined_run_still_has_temporary_files_and_reads_its_database(tmp_path, home):
+    with closing(sqlite3.connect(home / "rows.db")) as database:
+        database.executescript("create table t (x); insert into t values (7)")
+    before = tree(home)
+    code = """
+os.stat('.')
+for database in (early, sqlite3.connect('rows.db')):
+    assert database.execute('select x from t').fetchall() == [(7,)]
+with tempfile.TemporaryDirectory() as folder:
+    write(f'{folder}/a'.encode(), os.O_WRONLY | os.O_CREAT)
+    assert open(f'{folder}/a').read() == 'changed'
+subprocess.run('rm "$(mktemp)"', shell=True, check=True)
+"""
+    run_code(tmp_path, f"{LIBC}import sqlite3, tempfile; early = sqlite3.connect('rows.db')", code)
+    assert tree(home) == before
+
+
+@needs_landlock
+def test_a_run_that_fails_on_a_denied_write_says_why(tmp_path, home):
+    with closing(sqlite3.connect(home / "log.db")) as database:
+        database.execute("create table t (x)")
+    code = f"import os, sqlite3; {BEGIN}; sqlite3.connect('log.db').execute('drop table t')"
+    (scratch := tmp_path / "scratch").mkdir()
+    with closing(Launcher("unused", scratch, Options(timeout=60), lambda text: None)) as launcher:
+        command = Command.parse("train", [sys.executable, "-c", code])
+        run = launcher.run(Order("changed", command, None, RecordingPlan(1, 3)))
+        with pytest.raises(tm.InputError, match="cannot write outside scratch"):
+            failures.finished(launcher, command, run)

@@ -60,15 +60,20 @@ class Preempted(Exception):
 def handlers_that_raise():
     """Nearly all of a watched job's time goes to the watch here, so that is where they strike."""
 
-    def handler(*_):
-        raise error
+    def handler(_, frame):
+        while frame.f_globals["__name__"].partition(".")[0] in sys.stdlib_module_names:
+            frame = frame.f_back
+        if frame.f_globals["__name__"].startswith("torch"):  # it swallows some errors by itself
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(0.0001, 0.001))
+        else:
+            raise error
 
     job = Job().train()
     signal.signal(signal.SIGALRM, handler)
     for error in [Preempted(), TimeoutError(), ValueError()] * 10:
         try:
             signal.setitimer(signal.ITIMER_REAL, random.uniform(0.0005, 0.01))
-            deadline = time.monotonic() + 2
+            deadline = time.monotonic() + 20
             while time.monotonic() < deadline:
                 job.optimizer.step()
                 job.optimizer.state_dict()

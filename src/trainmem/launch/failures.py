@@ -7,7 +7,7 @@ from typing import NoReturn
 from trainmem.errors import InputError
 from trainmem.launch.commands import Command
 from trainmem.launch.events import Broken, Started, Watching
-from trainmem.launch.launcher import Launcher
+from trainmem.launch.launcher import DENIED_A_WRITE, Launcher
 from trainmem.launch.runs import Run
 
 
@@ -40,7 +40,8 @@ def finished(launcher: Launcher, command: Command, run: Run) -> None:
         )
     if run.status:
         first = "" if rank is None else f" Rank {rank} was the first to end."
-        fail(f"The {command.role} command failed with exit status {run.status}.{first}", run)
+        why = f" {DENIED_A_WRITE}" if run.was_denied_a_write else ""
+        fail(f"The {command.role} command failed with exit status {run.status}.{first}{why}", run)
 
 
 def why_no_step(run: Run) -> str:

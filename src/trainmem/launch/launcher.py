@@ -35,6 +35,11 @@ from trainmem.launch.runs import Run
 from trainmem.launch.warm_start import Fork, WarmStart
 
 log = logging.getLogger(__name__)
+DENIED_A_WRITE = (
+    "In a run whose state trainmem changes, native libraries and other programs cannot write "
+    "outside scratch, and such a run has failed on a file. Send their output to {dir}, or pass "
+    "--cwd {dir}; and open a database that is only read as read-only."
+)
 _PROGRESS = 10  # seconds between two lines on a long run
 
 
@@ -85,9 +90,12 @@ class Launcher:
         self._has_forecast = False
         self._warm = WarmStart(entry_point, warm, options, scratch, self.dir)
         self._made = Made(scratch)
+        # Not in scratch, whose path may be too long for that of a socket.
+        self._temporary = tempfile.TemporaryDirectory(prefix="trainmem-")
 
     def close(self) -> None:
         self._warm.close()
+        self._temporary.cleanup()
 
     def litter(self) -> list[str]:
         """What the runs made outside scratch, caches and temporary files apart."""
@@ -113,6 +121,8 @@ class Launcher:
             runs += self._together(orders[first : first + self.width])
         for run in runs:
             self.notes += [note.text for note in run.all(Note)]
+            if run.was_denied_a_write:
+                self.notes.append(DENIED_A_WRITE)
             if refusal := run.first(Refused):
                 raise InputError(refusal.reason)
         return runs
@@ -191,6 +201,7 @@ class Launcher:
             self.options,
             seed=seed_for(self.options, resuming=order.resuming),
             scratch=str(self.scratch),
+            temporary=self._temporary.name,
             dir=str(folder),
             out=str(self.scratch / f"run-{self.started}"),
             host=os.uname().nodename,

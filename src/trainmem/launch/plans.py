@@ -162,6 +162,7 @@ class Launch(Message):
     options: Options
     seed: int | None  # a resume gets another one than training
     scratch: str  # everything under it may be written
+    temporary: str  # for temporary files, if a changed run may not write in the usual folder
     dir: str  # what {dir} stands for
     out: str  # this run's own folder
     host: str  # the machine that the audit runs on

@@ -1,5 +1,6 @@
 """What one watched run reported, on all of its ranks."""
 
+import re
 import shutil
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
@@ -7,11 +8,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trainmem.launch.events import Joined, StoppedEarly, Synced, Update, Written
-from trainmem.launch.protocol import CHECKPOINT, POOL
+from trainmem.launch.protocol import CHECKPOINT, DIVERTING, POOL
 from trainmem.launch.suspect import Suspect
 
 Event = TypeVar("Event")
 BETWEEN_RANKS = "|"  # in a checksum that stands for all ranks
+# The system's words and SQLite's.
+_DENIED = re.compile("Permission denied|Bad file descriptor|readonly database|disk I/O error")
 
 
 @dataclass
@@ -86,6 +89,12 @@ class Run:
     @property
     def failed(self) -> bool:
         return self.hung or bool(self.status)
+
+    @property
+    def was_denied_a_write(self) -> bool:
+        """Has it failed, as it seems, because a changed run cannot write outside scratch?"""
+        is_confined = Path(self.folder, DIVERTING).exists()
+        return self.failed and is_confined and bool(_DENIED.search(self.output))
 
     @property
     def ended(self) -> bool:

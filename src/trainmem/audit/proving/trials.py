@@ -55,10 +55,10 @@ class Trials:
                 f"The resume with {self._case.suspects.listed(names)} put back timed out, so it "
                 "shows nothing; raise --timeout."
             )
-        else:
+        elif not run.was_denied_a_write:
             self.table.append(TrialRow(repaired=self._case.suspects.paths(names), agrees=agrees))
         log.debug("With %s put back, the runs %s.", sorted(changed), _word(agrees, divergence))
-        return TrialResult(agrees, changed, known=not run.hung)
+        return TrialResult(agrees, changed, known=not (run.hung or run.was_denied_a_write))
 
 
 def _word(agrees: bool, divergence: object) -> str:

@@ -8,10 +8,12 @@ import os
 import shutil
 import sys
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any
 
-from trainmem.launch.plans import Launch, is_diverted
+from trainmem.launch.plans import Launch, RecordingPlan, is_diverted
+from trainmem.launch.process import confinement, landlock
 from trainmem.launch.process.channel import Channel
 from trainmem.launch.process.made import Made
 from trainmem.launch.process.overlay import Overlay, lifted
@@ -20,8 +22,7 @@ from trainmem.observe.patches import Patches
 from trainmem.observe.tracking import files
 
 _SYSTEM = (Path("/proc"), Path("/sys"))
-_CACHED = ("huggingface", "torch", "torch_extensions", "matplotlib")
-_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_EXTENSIONS_DIR")
+_STDERR = 2
 _CURE = "send its output to {dir}, or pass --cwd {dir} if it writes to a fixed relative path."
 
 
@@ -33,14 +34,17 @@ class Guard:
         self.made = Made(Path(launch.scratch))
         self._dir = Path(launch.dir)
         self._open_to_all = [Path(launch.scratch), *_SYSTEM]
-        self._caches = _library_caches()
         self._may_divert = is_diverted(launch.plan)
         self._diverts = False
+        self._thread = threading.local()
+        self._caches = confinement.library_caches()
         self._written: set[Path] = set()  # outside scratch, by this process, before that
         self._mapped: set[Path] = set()  # into memory, for writing
         self._moving: list[Path] = []  # what is inside the folder that is being renamed
 
     def install(self, patches: Patches) -> None:
+        if self._may_divert:
+            tempfile.gettempdir()  # its first call must not be the one that confines the run
         files.subscribe(patches, self._on_file)
         sys.addaudithook(self._on_audit_event)
         opener = io.open
@@ -61,14 +65,14 @@ class Guard:
             opened.truncate = lambda size=None: self.protect(path, "truncate")
 
     def allow(self, folder: Path) -> None:
-        """Make a folder of our own, in which anything may be written."""
+        """Make the folder of a measurement's result, in which anything may be written."""
         with lifted(), files.untold():
             folder.mkdir(parents=True, exist_ok=True)
             self._open_to_all.append(folder.resolve())
 
     def state_may_change(self) -> None:
         """From now on, no process of a changed run writes among the user's files."""
-        if self._may_divert and not self._diverts:
+        if self._may_divert and not hasattr(self._thread, "is_confined"):
             with lifted():
                 self.launch.file(DIVERTING).touch()
                 self.diverts()
@@ -77,8 +81,30 @@ class Guard:
         """Has that moment come, in any process? Ask with the overlay lifted."""
         if self._may_divert and not self._diverts and self.launch.file(DIVERTING).exists():
             self._diverts = True
+            self._caches = confinement.library_caches()  # torch names its own as it compiles
             self._divert_open_files()
+        if self._diverts and not hasattr(self._thread, "is_confined"):
+            self._thread.is_confined = True
+            self._confine()
         return self._diverts
+
+    def _confine(self) -> None:
+        if landlock.is_available():
+            with files.untold():
+                own_folders = [*self._open_to_all, *self.made.temporary.paths()]
+                confinement.confine([*own_folders, *self._results()], Path(self.launch.temporary))
+
+    def _results(self) -> list[Path]:
+        """The folder for a measurement's result. It has to exist before the run is confined."""
+        plan = self.launch.plan
+        if not (isinstance(plan, RecordingPlan) and plan.question):
+            return []
+        folder = Path(plan.question.out).resolve()
+        for place in (folder, *folder.parents):
+            if not place.exists():
+                self.made.placeholders.add(place)  # it goes again if no result is written
+        folder.mkdir(parents=True, exist_ok=True)
+        return [folder]
 
     def must_divert(self, path: Path) -> bool:
         """Is this a place where a job might find what is written to it?"""
@@ -91,23 +117,30 @@ class Guard:
         return not self.made.temporary.covers(path)
 
     def _divert_open_files(self) -> None:
-        """A log, say, that the script opened before training."""
+        """A log or a database, say, that the script opened before training."""
+        for path in (*self._mapped, *confinement.shared_mappings()):
+            if self._may_hold_state(path):
+                self._stop_undiverted(path)
         for descriptor in (int(link.name) for link in Path("/dev/fd").iterdir()):
             try:
                 flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
                 path = files.open_file(descriptor).resolve()
             except OSError:  # it was that of the listing
                 continue
-            if path not in self._written or flags == os.O_RDONLY or files.is_lock(path):
+            if flags & os.O_ACCMODE == os.O_RDONLY or not self._may_hold_state(path):
                 continue
-            if not (path.is_file() and self.must_divert(path)):
-                continue
-            if path in self._mapped:
-                self._stop_undiverted(path)
-            copy = os.open(self.overlay.copy_up(path), flags)
-            os.lseek(copy, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-            os.dup2(copy, descriptor, os.get_inheritable(descriptor))
-            os.close(copy)
+            if path in self._written:
+                _reopen(descriptor, self.overlay.copy_up(path), flags)
+            elif descriptor > _STDERR:
+                # Native code opened it. It may be a large data set that is never written to.
+                _reopen(descriptor, path, os.O_RDONLY)
+
+    def _may_hold_state(self, path: Path) -> bool:
+        if not path.is_file() or files.is_lock(path):
+            return False
+        if path not in self._written and confinement.is_lock_table(path):
+            return False
+        return self.must_divert(path)
 
     def _stop_undiverted(self, path: Path) -> None:
         self.channel.refuse(
@@ -189,11 +222,11 @@ class Guard:
         return not (self._is_open_to_all(path) or path in self.made)
 
 
-def _library_caches() -> list[Path]:
-    """They hold downloads and compiled code, which native code reads, and no state of a run."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
-    named = [Path(os.environ[name]) for name in _CACHE_VARIABLES if os.environ.get(name)]
-    return [folder.resolve() for folder in (*(home / name for name in _CACHED), *named)]
+def _reopen(descriptor: int, path: Path, flags: int) -> None:
+    reopened = os.open(path, flags)
+    os.lseek(reopened, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+    os.dup2(reopened, descriptor, os.get_inheritable(descriptor))
+    os.close(reopened)
 
 
 def _part_from_its_links(path: Path) -> None:

@@ -54,7 +54,7 @@ class Made:
     def remove_placeholders(self) -> None:
         """`rmdir` fails if anyone has put something there."""
         with lifted(), files.untold():
-            for folder in self.placeholders.paths():
+            for folder in reversed(self.placeholders.paths()):
                 with suppress(OSError):
                     folder.rmdir()
                 self.placeholders.discard(folder)

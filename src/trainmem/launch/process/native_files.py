@@ -22,6 +22,7 @@ def install(guard: Guard, patches: Patches) -> None:
     patches.after_import("sqlite3", libraries.hook_sqlite)
     patches.after_import("pyarrow", libraries.hook_arrow)
     patches.after_import("pyarrow.parquet", libraries.hook_parquet)
+    patches.after_import("lmdb", libraries.hook_lmdb)
     patches.after_import("cv2", libraries.hook_opencv)
 
 
@@ -84,6 +85,25 @@ class _Libraries:
 
         for owner in (library, library.dbapi2):
             self._divert(owner, "connect", 0, "database", new_only)
+
+    def hook_lmdb(self, library: Any) -> None:
+        def open_database(original: Any, path: Any, *rest: Any, **named: Any) -> Any:
+            if applies(self._guard):
+                with lifted():
+                    path, options = self._lmdb_place(path)
+                named |= options
+            return original(path, *rest, **named)
+
+        self._patches.around(library, "open", open_database)
+
+    def _lmdb_place(self, name: Any) -> tuple[Any, dict[str, bool]]:
+        """Data sets are often opened for writing, which is LMDB's default, and only read."""
+        path = self._paths.resolve(name, follow=True)
+        if path is None or not self._guard.must_divert(path):
+            return name, {}
+        if path.is_file() or (path / "data.mdb").exists():
+            return name, {"readonly": True, "lock": False}
+        return str(self._guard.overlay.make_room(path)), {}
 
     def hook_h5py(self, library: Any) -> None:
         def open_file(
