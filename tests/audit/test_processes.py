@@ -15,6 +15,7 @@ import pytest
 from audit.launchers import SCRIPTS, launched, torchrun
 
 import trainmem as tm
+from trainmem import privacy
 
 PYTHON = shlex.quote(sys.executable)
 
@@ -205,6 +206,7 @@ def test_a_watched_run_is_an_unwatched_one_whether_it_starts_cold_or_warm(tmp_pa
     source += (SCRIPTS / "trainer_class.py").read_text()
     script.write_text(source)
     plain = subprocess.check_output([sys.executable, script, "--out", tmp_path], text=True)
+    plain = privacy.shareable_output(plain, [str(script)])
     for audit, warm in [("first", "False True False"), ("second", "True True True")]:
         outputs = outputs_of_an_audit(script, tmp_path / audit)
         assert {lines[-1] for lines in outputs} == {plain.splitlines()[-1]}

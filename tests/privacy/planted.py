@@ -21,6 +21,7 @@ args, others = parser.parse_known_args()
 rows = args.rows.read_text().splitlines()
 account = os.environ["ACCOUNT"]
 print("started with", sys.argv, others, account, os.environ.get("PREFIXED"))
+print("the first row is", rows[0])
 if args.fail:
     raise RuntimeError(f"cannot log in with {os.environ['HF_TOKEN']!r} and {' '.join(others)}")
 

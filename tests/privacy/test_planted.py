@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -51,7 +52,9 @@ class Planted:
             text=True,
         )
         # The job's own standard output passes through a watch.
-        self.printed += done.stderr if words[0] == "watch" else done.stdout + done.stderr
+        printed = done.stderr if words[0] == "watch" else done.stdout + done.stderr
+        # An error shows the user what the script would have shown on the same terminal.
+        self.printed += re.sub(r"\| the first row is .*", "", printed)
         return done
 
     def leaks(self):
@@ -89,6 +92,7 @@ def test_audit(tmp_path):
     failing = f"bash -c 'export {train.replace(' ', '; ', 1)} --fail'"
     done = planted.trainmem("audit", "--debug", "out/failed", "--train", failing, "--resume", train)
     assert "RuntimeError: cannot log in with '***'" in done.stderr
+    assert "the first row is <text-" in (tmp_path / "out/failed/run-1/output.txt").read_text()
     assert planted.leaks() == []
 
 

@@ -12,18 +12,21 @@ import torch
 
 import trainmem as tm
 from trainmem import privacy
+from trainmem.privacy import credentials, strings
 from trainmem.state.compare import difference, summary
 
 
 @pytest.fixture(autouse=True)
 def nothing_known(monkeypatch):
-    for name in ("_source_files", "_spelled", "_credentials", "_settings"):
-        monkeypatch.setattr(privacy, name, set())
-    monkeypatch.setattr(privacy, "_hidden_names", {})
-    privacy._by_stand_in.cache_clear()
-    privacy._note_process.cache_clear()
+    for name in ("_source_files", "_spelled"):
+        monkeypatch.setattr(strings, name, set())
+    for name in ("_credentials", "_settings"):
+        monkeypatch.setattr(credentials, name, set())
+    monkeypatch.setattr(strings, "_hidden_names", {})
+    strings._by_stand_in.cache_clear()
+    credentials._note_process.cache_clear()
     yield
-    privacy._note_process.cache_clear()
+    credentials._note_process.cache_clear()
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ It holds no tensor and no batch, and all that goes into it is masked by the rule
 import json
 import logging
 import platform
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,11 +21,14 @@ from trainmem.launch.runs import Run
 
 log = logging.getLogger("trainmem.audit")  # the parent of every logger of the audit
 HEARD = "events.jsonl"
+_QUOTED_OUTPUT = re.compile(r"\n  \| .*")
 
 
 class _MaskingFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return str(privacy.masked_data(super().format(record)))
+        # An error quotes the end of the script's output, which that run's own file has.
+        text = _QUOTED_OUTPUT.sub("", super().format(record))
+        return str(privacy.masked_data(text))
 
 
 @contextmanager
@@ -52,7 +56,7 @@ def logging_to(folder: Path | None) -> Iterator[None]:
         handler.close()
 
 
-def keep_run(run: Run, folder: Path) -> None:
+def keep_run(run: Run, command: list[str], folder: Path) -> None:
     """Its plan, output and events."""
     source = Path(run.folder)
     target = folder / source.name
@@ -60,7 +64,7 @@ def keep_run(run: Run, folder: Path) -> None:
     launch = decoded((source / PLAN).read_bytes())
     (target / PLAN).write_bytes(privacy.masked_data(launch).encoded())
     for file in source.glob("output*.txt"):
-        output = privacy.masked_output(file.read_bytes().decode(errors="replace"))
+        output = privacy.shareable_output(file.read_bytes().decode(errors="replace"), command)
         (target / file.name).write_text(output, encoding="utf-8")
     ending = Ended(run.status, run.hung, run.failed_rank)
     heard = [Heard(rank, _masked_words(event)) for rank, event in (*run.heard, (0, ending))]

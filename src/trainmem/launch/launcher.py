@@ -182,7 +182,7 @@ class Launcher:
             ) from None
         job = Job(launch, process, order.enough, self._forecast)
         if self.options.debug:
-            stack.callback(keep_run, job.run, Path(self.options.debug))
+            stack.callback(keep_run, job.run, words, Path(self.options.debug))
         stack.callback(shutil.rmtree, launch.file(OVERLAY), ignore_errors=True)
         stack.callback(self._made.remove_placeholders)
         stack.callback(job.end)
