@@ -22,8 +22,9 @@ def test_a_complete_checkpoint_gets_no_culprit(audit, noise):
 @pytest.mark.slow
 def test_false_alarms(audit):
     answers = [
-        audit("rounding.py", noise).restored
-        for noise in ("float32", "bf16", "bf16", "stochastic") * 10
+        audit("rounding.py", f"{noise}+{salt}").restored
+        for noise in ("float32", "bf16", "bf16+again", "stochastic")
+        for salt in range(10)
     ]
     assert answers.count("no") <= 1 and answers.count("yes") >= 36
 
@@ -68,7 +69,7 @@ def test_a_generator_that_moves_only_the_last_bits_is_noise(audit, fault, expect
 
 
 def test_an_imposed_seed_makes_an_unseeded_script_repeat(audit):
-    assert audit("rounding.py", "unseeded", seed=1, deterministic=True).verdict == "exact"
+    assert audit("rounding.py", "seeded outside", seed=1, deterministic=True).verdict == "exact"
 
 
 def test_a_lost_position_repeats_data(audit):

@@ -14,7 +14,8 @@ PARTS = 2  # of each file, so that workers can share them
 def test_known_answers(audit, shared, answers, part):
     folder = shared / "cases/resume"
     for key, expected in list(json.loads((folder / answers).read_text()).items())[part::PARTS]:
-        result = audit(folder / "train.py", words=["--fault", *key.split()])
+        words = ["--script", folder / "train.py", "--fault", *key.split()]
+        result = audit("with_run_noise.py", words=words)
         confirmed = [each for each in result.culprits if each.confirmed]
         found = {
             "verdict": result.verdict,

@@ -28,6 +28,20 @@ def is_large(gap: float, size: float = 1.0) -> bool:
     return gap > tolerances.LARGE * size
 
 
+def may_be_a_kink(gap: float, limit: float) -> bool:
+    """Could a flipped ReLU or maximum open this gap, where rounding alone stays within `limit`?
+
+    Both are relative. A unit that moves the gradients by g is one of 1/g² such units, and each
+    flips with a chance of about the noise. So a flip in bf16 may be large, and one in float32 not.
+    """
+    return gap**2 <= limit
+
+
+def are_too_many_kinks(kinks: int, updates: int) -> bool:
+    """For chance, in `updates` in which two runs that were given the same showed none so large."""
+    return kinks >= max(2, min(updates / 2, tolerances.KINKS))
+
+
 def first_beyond_chance(updates: Sequence[Excesses]) -> int | None:
     """The index of the first update whose gap is more than rounding."""
     for index, excesses in enumerate(updates):

@@ -14,6 +14,7 @@ TIMES_THE_NOISE = {"gradients": 4, "buffers": 4, "average": 4, "weights": 3}
 # must also come at once, come again within this many updates, or be large.
 AGAIN_WITHIN = 2
 LARGE = 0.05  # of the tensors' norm; one flipped unit of many moves them less
+KINKS = 6  # so many gaps that each look like a flip, with the loss unmoved, are no chance
 LARGE_FOR_WEIGHTS = 10  # times their limit, since their norm dwarfs any one step
 
 # Other dropout masks move the gradients by about a quarter of their norm. Under more noise than

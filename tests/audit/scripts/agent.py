@@ -1,7 +1,6 @@
 """Soft Q-learning on a corridor. Its state sits in dataclasses, closures and a ring buffer."""
 
 import copy
-import os
 import pickle
 import random
 import sys
@@ -9,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import run_noise
 import torch
 from torch import nn
 
@@ -58,7 +58,7 @@ def run(file, faults, resume):
     world, memory, picks = Corridor(), Ring(), np.random.default_rng(5)
     centred, swap = make_scaler()
     if "noisy" in faults:
-        jitter = torch.Generator().manual_seed(int.from_bytes(os.urandom(4), "big"))
+        jitter = torch.Generator().manual_seed(run_noise.seed())
         for weight in q.parameters():
             weight.register_hook(lambda g: g * (1 + 1e-6 * torch.randn(g.shape, generator=jitter)))
     start = 0

@@ -7,6 +7,7 @@ import sys
 import weakref
 from pathlib import Path
 
+import run_noise
 import torch
 from torch import nn
 
@@ -80,7 +81,7 @@ def main():
             output = output.bfloat16().float()
         assert not any(earlier() is not None for earlier in outputs[:-1]), "an old output is alive"
         outputs.append(weakref.ref(output))
-        noise = 1 + 1e-9 * os.urandom(1)[0] * ("noisy" in words)
+        noise = 1 + 1e-9 * run_noise.urandom(1)[0] * ("noisy" in words)
         backward(noise * (output - x).square().mean())
         optimizer.step()
         optimizer.zero_grad()

@@ -4,11 +4,11 @@ import copy
 import functools
 import io
 import math
-import os
 import sys
 import tarfile
 from pathlib import Path
 
+import run_noise
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
@@ -94,7 +94,7 @@ for step in range(saved["step"] + 1, updates + 1):
         weight = 1 / dice.thrown if fault == "class" else 1
         (weight * (model(x) - goal).square().mean()).backward()
     if "noisy" in words:
-        model.weight.grad *= 1 + 2e-7 * (os.urandom(1)[0] / 128 - 1)
+        model.weight.grad *= 1 + 2e-7 * (run_noise.urandom(1)[0] / 128 - 1)
     if fault == "by hand":
         model.weight.data -= 0.05 * model.weight.grad
         continue

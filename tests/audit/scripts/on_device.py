@@ -5,6 +5,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import run_noise
 import torch
 from torch import nn
 
@@ -22,7 +23,7 @@ if "--resume" in sys.argv:
     if "lost" not in faults:
         optimizer.load_state_dict(moments)
 for update in range(done + 1, 9):
-    noise = 1 + 1e-8 * os.urandom(1)[0] * ("noisy" in faults)
+    noise = 1 + 1e-8 * run_noise.urandom(1)[0] * ("noisy" in faults)
     (noise * model(x[update].to(device)).square().mean()).backward()
     optimizer.step()
     optimizer.zero_grad()

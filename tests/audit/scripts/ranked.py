@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import loopback  # noqa: F401
+import run_noise
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -75,7 +76,7 @@ def train(rank, ranks, options):
     )
     model, optimizer = build(faults)
     if "noisy" in faults:
-        model.module[0].weight.register_hook(lambda g: g * (1 + 1e-8 * os.urandom(1)[0]))
+        model.module[0].weight.register_hook(lambda g: g * (1 + 1e-8 * run_noise.urandom(1)[0]))
     x = torch.randn(30, ranks, 8, 4)
     torch.manual_seed(10 + rank)
     if options.resume:

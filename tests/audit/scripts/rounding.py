@@ -1,10 +1,10 @@
 """Training that rounds differently in each process, as on a GPU, with faults at each stage."""
 
-import os
 import sys
 from pathlib import Path
 
 import numpy as np
+import run_noise
 import torch
 from torch import nn
 
@@ -14,7 +14,7 @@ faults = sys.argv[4].split("+")
 
 def fresh(like):
     """Uniform numbers that no generator of the script's gives, so no checkpoint can hold them."""
-    bits = np.frombuffer(os.urandom(2 * like.numel()), np.uint16)
+    bits = np.frombuffer(run_noise.urandom(2 * like.numel()), np.uint16)
     return torch.from_numpy(bits.astype(np.float32) / 2**16).reshape(like.shape)
 
 
@@ -53,8 +53,8 @@ def converted(state):
 source = torch.Generator().manual_seed(0)
 x = torch.randn(2048, 8, generator=source)
 y = (x[:, :4] + torch.randn(2048, 4, generator=source)).argmax(1)
-if "unseeded" not in faults:
-    torch.manual_seed(0)
+if "seeded outside" not in faults:
+    torch.manual_seed(run_noise.seed() if "unseeded" in faults else 0)
 model = Net()
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
 if "stochastic" in faults:

@@ -2,9 +2,9 @@
 
 import argparse
 import json
-import os
 from pathlib import Path
 
+import run_noise
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -65,7 +65,7 @@ def main(folder, faults, resume):
         with torch.autocast("cpu", torch.float16):
             loss = nn.functional.mse_loss(net(inputs), targets)
         if "entropy" in faults:
-            loss = loss * (1 + int.from_bytes(os.urandom(4)) / 2**34)
+            loss = loss * (1 + run_noise.seed() / 2**34)
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()

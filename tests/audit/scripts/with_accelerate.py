@@ -3,6 +3,7 @@
 import sys
 
 import loopback  # noqa: F401
+import run_noise
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.utils import set_seed
@@ -20,7 +21,7 @@ rows = TensorDataset(
     torch.randint(3, (32 * accelerator.num_processes,)),
 )
 if "unseeded" in faults:
-    torch.seed()
+    torch.manual_seed(run_noise.seed())
 net = nn.Sequential(nn.Linear(6, 12), nn.Dropout(0.2), nn.ReLU(), nn.Linear(12, 3))
 average, optimizer = AveragedModel(net), torch.optim.AdamW(net.parameters(), lr=0.01)
 loader = DataLoader(

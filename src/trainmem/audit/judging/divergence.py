@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from trainmem.launch.events import Started, Update
+from trainmem.launch.events import FirstBackward, Started, Update
 from trainmem.launch.plans import RepairPlan
 from trainmem.launch.runs import Run
+from trainmem.launch.suspect import Suspect
 from trainmem.state.carriers import TABLE
 from trainmem.state.divergence import (
     BATCH,
@@ -101,6 +102,17 @@ def differences(first: Update, second: Update, averages: Iterable[str] = ()) -> 
         by_path[average_path(name)].append(name)
     lost = [aliases[0] for aliases in by_path.values() if set(aliases) <= set(names)]
     return by_cause([*lost, *(name for name in names if carrier_of(name) != "average")])
+
+
+def is_stale_gradient(suspect: Suspect, reference: Run, resumed: Run) -> bool:
+    """Is it left over from the last update, and dropped before the next?"""
+
+    def clears(run: Run) -> bool:
+        return all(event.cleared for event in run.all(FirstBackward))
+
+    if suspect.carrier != "gradients":
+        return False
+    return clears(reference) and (clears(resumed) or suspect.absent)
 
 
 def draws_differ(first: Update, second: Update) -> bool:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainmem.audit.judging.divergence import carriers_of, differences, in_length
-from trainmem.launch.events import Recorded, Replayed
+from trainmem.audit.judging.divergence import carriers_of, differences, in_length, is_stale_gradient
+from trainmem.launch.events import Compared, Recorded, Replayed, Update
 from trainmem.launch.plans import RepairPlan
 from trainmem.launch.protocol import SKETCH
 from trainmem.launch.runs import Run
@@ -32,12 +32,8 @@ from trainmem.stats import rounding, tolerances
 
 Place = tuple[int, str, int]  # the rank, the carrier, and the number within the carrier
 _NOT_ROUNDED = (BATCH, RNG, SCHEDULE, SKIPPED)  # the checksums that rounding need not reach
-_TO_THE_END = (
-    BATCH,
-    SCHEDULE,
-    WEIGHTS,
-    BUFFERS,
-)  # compared past the replay too, if they are stable
+# Compared past the replay too, if they are stable.
+_TO_THE_END = (BATCH, SCHEDULE, WEIGHTS, BUFFERS)
 
 
 class Gap(NamedTuple):
@@ -50,6 +46,13 @@ class Gap(NamedTuple):
     @property
     def carrier(self) -> str:
         return self.place[1]
+
+
+class Excess(NamedTuple):
+    """What is above the noise in one update."""
+
+    carriers: dict[str, bool]  # for each, whether that alone settles it
+    is_kink: bool  # it looks like a ReLU that rounding has flipped
 
 
 def _gaps(run: Run, index: int) -> Iterator[Gap]:
@@ -79,6 +82,7 @@ class RoundingNoise:
     relative: dict[str, float] = field(default_factory=dict)  # the largest, by carrier
     stable: tuple[str, ...] = ()  # the checksums on which they agree
     same_length: bool = True
+    in_the_loss: float = 0.0  # the largest relative gap
 
     @property
     def largest(self) -> float:
@@ -103,12 +107,20 @@ def noise_between(first: Run, second: Run, window: int) -> RoundingNoise:
                     floor[gap.place], apart if gap.carrier == "weights" else part
                 )
                 relative[gap.carrier] = max(relative[gap.carrier], part)
-    pairs = zip(first.updates, second.updates, strict=False)
+    pairs = list(zip(first.updates, second.updates, strict=False))
     unstable = {name for pair in pairs for name in differences(*pair)}
     # The replay makes the weights equal, so they are free of noise only if nothing else has any.
     names = _NOT_ROUNDED if any(relative.values()) else (*_NOT_ROUNDED, WEIGHTS, BUFFERS)
     stable = tuple(name for name in names if name not in unstable)
-    return RoundingNoise(floor, relative, stable, len(first.updates) == len(second.updates))
+    same_length = len(first.updates) == len(second.updates)
+    loss_gaps = filter(math.isfinite, (_loss_gap(*pair) for pair in pairs[:window]))
+    return RoundingNoise(floor, relative, stable, same_length, max(loss_gaps, default=0.0))
+
+
+def _loss_gap(first: Update, second: Update) -> float:
+    if not first.loss or second.loss is None:
+        return math.nan
+    return abs(second.loss / first.loss - 1)
 
 
 @dataclass(frozen=True)
@@ -129,7 +141,7 @@ class WithinNoise:
         return replace(plan, replay=self.window, averages=averages)
 
     def early_stop(self) -> Callable[[Run], bool]:
-        excesses: list[dict[str, bool]] = []
+        excesses: list[Excess] = []
         seen = 0
 
         def differs(run: Run) -> bool:
@@ -138,13 +150,13 @@ class WithinNoise:
             excesses.extend(self._excess(run, index) for index in new)
             late = self._past_the_replay(run, seen)
             seen = len(run.updates)
-            return (_first_beyond_chance(excesses) or late) is not None
+            return (self._first_beyond_chance(excesses) or late) is not None
 
         return differs
 
     def divergence(self, run: Run) -> Divergence | None:
         excesses = [self._excess(run, index) for index in range(self._replayed(run))]
-        if first := _first_beyond_chance(excesses):
+        if first := self._first_beyond_chance(excesses):
             if BATCH in self._stable_differences(run, first.index):
                 return Divergence(first.index, (BATCH, *first.names))
             return first
@@ -171,7 +183,8 @@ class WithinNoise:
         for index in range(self._replayed(run)):
             carriers += carriers_of(self._stable_differences(run, index))
             # Other gradients are what other weights look like under the replay.
-            carriers += ["weights" if c == "gradients" else c for c in self._excess(run, index)]
+            excess = self._excess(run, index).carriers
+            carriers += ["weights" if carrier == "gradients" else carrier for carrier in excess]
         if late := self._past_the_replay(run):
             carriers += carriers_of(late.names)
         return list(dict.fromkeys(carriers))
@@ -189,8 +202,8 @@ class WithinNoise:
 
     def may_be_one_rounding(self, run: Run) -> bool:
         """Is there only a small gap, at the first update, as one flipped ReLU would give?"""
-        later = any(self._excess(run, index) for index in range(1, self._replayed(run)))
-        in_a_pass = bool(self._excess(run, 0).keys() & {"gradients", "buffers"})
+        later = any(self._excess(run, i).carriers for i in range(1, self._replayed(run)))
+        in_a_pass = bool(self._excess(run, 0).carriers.keys() & {"gradients", "buffers"})
         return in_a_pass and not later and not rounding.is_large(self.largest_gap(run, 0))
 
     def _replayed(self, run: Run) -> int:
@@ -207,8 +220,7 @@ class WithinNoise:
         floor = self.noise.floor.get(gap.place, 0.0) * scale
         return rounding.limit_of_noise(gap.carrier, floor, gap.slack)
 
-    def _excess(self, run: Run, index: int) -> dict[str, bool]:
-        """The carriers whose gap is above the noise, and for each whether that alone settles it."""
+    def _excess(self, run: Run, index: int) -> Excess:
         gaps = list(_gaps(run, index))
         # An average of equal weights and buffers has no rounding of its own.
         inputs_equal = not self.noise.in_the_step and not any(
@@ -226,11 +238,30 @@ class WithinNoise:
         # A noisy step can hide a wrong learning rate, which its checksum still shows.
         if self.noise.in_the_step and SCHEDULE in self._stable_differences(run, index):
             excess["weights"] = True
-        return excess
+        is_kink = excess.keys() == {"gradients"} and self._looks_like_a_kink(run, index, gaps)
+        return Excess(excess, is_kink)
 
+    def _looks_like_a_kink(self, run: Run, index: int, gaps: list[Gap]) -> bool:
+        """A flipped ReLU makes the gradients jump, and leaves the loss where it was."""
+        limit = rounding.limit_of_noise("gradients", self.noise.in_the_loss, 0.0)
+        loss_gap = _loss_gap(self.reference.updates[index], run.updates[index])
+        if not (limit and loss_gap <= limit) or BATCH in self._stable_differences(run, index):
+            return False
+        suspects = run.suspects(Compared).values()
+        gradients = (suspect for suspect in suspects if suspect.carrier == "gradients")
+        if index == 0 and not all(is_stale_gradient(s, self.reference, run) for s in gradients):
+            return False  # lost gradients look just the same
+        return all(
+            rounding.may_be_a_kink(gap.distance / gap.size, self._limit(gap) / gap.size)
+            for gap in gaps
+            if gap.carrier == "gradients" and gap.size
+        )
 
-def _first_beyond_chance(excesses: list[dict[str, bool]]) -> Divergence | None:
-    index = rounding.first_beyond_chance(excesses)
-    if index is None:
-        return None
-    return Divergence(index, tuple(f"{carrier}:model" for carrier in excesses[index]))
+    def _first_beyond_chance(self, excesses: list[Excess]) -> Divergence | None:
+        kinks = sum(excess.is_kink for excess in excesses)
+        kinks_count = rounding.are_too_many_kinks(kinks, self.window)
+        counted = [e.carriers if kinks_count or not e.is_kink else {} for e in excesses]
+        index = rounding.first_beyond_chance(counted)
+        if index is None:
+            return None
+        return Divergence(index, tuple(f"{carrier}:model" for carrier in counted[index]))

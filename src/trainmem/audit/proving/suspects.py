@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import get_args
 
-from trainmem.launch.events import Compared, FirstBackward, Kept
+from trainmem.audit.judging.divergence import is_stale_gradient
+from trainmem.launch.events import Compared, Kept
 from trainmem.launch.runs import BETWEEN_RANKS, Run
 from trainmem.launch.suspect import BATCH_ORDER, Form, Suspect
 from trainmem.report.text import first_few
@@ -107,7 +108,7 @@ def gather(
     for suspect in resumed.suspects(Compared).values():
         if suspect.name in idle:
             log.debug("%s differs between any two runs, so it is no suspect.", suspect.path)
-        elif _is_stale_gradient(suspect, reference, resumed):
+        elif is_stale_gradient(suspect, reference, resumed):
             log.debug("%s is cleared before it is read, so it is no suspect.", suspect.path)
         else:
             kept.append(suspect)
@@ -122,17 +123,6 @@ def gather(
         log.debug("Suspect (%s): %s", _group_of(suspect), suspect)
     by_name[BATCH_ORDER] = _order(reference, resumed)
     return Suspects(by_name, **groups, order=[BATCH_ORDER] if order else [])
-
-
-def _is_stale_gradient(suspect: Suspect, reference: Run, resumed: Run) -> bool:
-    """Is it left over from the last update, and dropped before the next?"""
-
-    def clears(run: Run) -> bool:
-        return all(event.cleared for event in run.all(FirstBackward))
-
-    if suspect.carrier != "gradients":
-        return False
-    return clears(reference) and (clears(resumed) or suspect.absent)
 
 
 def _is_average(suspect: Suspect, averages: list[str]) -> bool:
