@@ -1,13 +1,12 @@
 """Intervals, tests and verdicts on plain arrays. The caller decides what a unit is."""
 
 import math
-import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import stats
+from scipy.special import stdtr, stdtrit  # scipy.stats takes a second to import
 
 BOOTSTRAP_SAMPLES = 2000
 ERROR_SAMPLES = 100  # enough for a standard error, which needs no tails
@@ -29,7 +28,8 @@ def t_interval(units: ArrayLike, level: float = 0.95) -> Estimate:
         return Estimate(float(values[0]) if len(values) else math.nan)
     if values.min() == values.max():
         return _certain(float(values[0]))
-    return _tested(float(values.mean()), level, stats.ttest_1samp, values, 0.0)
+    error = values.std(ddof=1) / math.sqrt(len(values))
+    return _student(values.mean(), error, len(values) - 1, level)
 
 
 def welch_interval(first: ArrayLike, second: ArrayLike, level: float = 0.95) -> Estimate:
@@ -41,7 +41,11 @@ def welch_interval(first: ArrayLike, second: ArrayLike, level: float = 0.95) -> 
         return Estimate(gap)
     if all(units.min() == units.max() for units in samples):
         return _certain(gap)
-    return _tested(gap, level, stats.ttest_ind, *samples, equal_var=False)
+    counts = np.array([len(units) for units in samples])
+    variances = np.array([units.var(ddof=1) for units in samples]) / counts
+    shares = variances / variances.sum()
+    freedom = 1 / (shares**2 / (counts - 1)).sum()  # Welch and Satterthwaite
+    return _student(gap, math.sqrt(variances.sum()), freedom, level)
 
 
 def bootstrap_t(
@@ -58,11 +62,7 @@ def bootstrap_t(
     weights = np.random.default_rng(0).multinomial(n, np.full(n, 1 / n), ERROR_SAMPLES) / n
     resampled = np.array([statistic(mean) for mean in weights @ values])
     error = math.sqrt(resampled.var(ddof=1) * n / (n - 1))
-    if error == 0:
-        return _certain(whole)
-    half, one_sided = stats.t.ppf([(1 + level) / 2, level], n - 1) * error
-    p = 2 * stats.t.sf(abs(whole) / error, n - 1)
-    return Estimate(*map(float, (whole, whole - half, whole + half, p, abs(whole) + one_sided)))
+    return _student(whole, error, n - 1, level)
 
 
 def pooled_bootstrap(repeats: ArrayLike) -> Estimate:
@@ -91,17 +91,13 @@ def verdict(estimate: Estimate, margin: float | None, noise_floor: float = 0.0) 
     return "inconclusive"
 
 
-def _tested(
-    mean: float, level: float, test: Callable[..., Any], *given: Any, **options: Any
-) -> Estimate:
-    """The estimate from one of SciPy's t-tests."""
-    with warnings.catch_warnings():
-        # Units that differ only in their last bits are usual here, and their interval is as narrow.
-        warnings.filterwarnings("ignore", "Precision loss", RuntimeWarning)
-        result = test(*given, **options)
-    low, high = result.confidence_interval(level)
-    inner_low, inner_high = result.confidence_interval(2 * level - 1)  # two one-sided tests
-    return Estimate(*map(float, (mean, low, high, result.pvalue, max(-inner_low, inner_high))))
+def _student(mean: float, error: float, freedom: float, level: float) -> Estimate:
+    """From a standard error with so many degrees of freedom."""
+    if error == 0:
+        return _certain(float(mean))
+    half, one_sided = stdtrit(freedom, [(1 + level) / 2, level]) * error
+    p = 2 * stdtr(freedom, -abs(mean) / error)
+    return Estimate(*map(float, (mean, mean - half, mean + half, p, abs(mean) + one_sided)))
 
 
 def _certain(value: float) -> Estimate:
