@@ -47,10 +47,10 @@ def __getattr__(name: str) -> Any:
     # Some libraries draw a random number when imported, which would shift the caller's stream.
     drawn = random.getstate()
     try:
-        found = import_module(f"trainmem.{module}")
+        imported = import_module(f"trainmem.{module}")
     finally:
         random.setstate(drawn)
-    return getattr(found, attribute) if attribute else found
+    return getattr(imported, attribute) if attribute else imported
 
 
 def __dir__() -> list[str]:

@@ -115,17 +115,17 @@ class MeasureCallback(TrainerCallback):
         if args.world_size > 1 or args.n_gpu > 1:
             raise InputError("MeasureCallback works on one device; measure a checkpoint instead.")
         scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
-        found = {
+        arguments = {
             "scheduler": None if hasattr(scheduler, "patience") else scheduler,
             "scaler": trainer.accelerator.scaler,
         }
         if "step" not in self._options:  # mixed precision is already inside the model's forward
-            found["loss"], found["clip"] = self._loss, args.max_grad_norm or None
-            found["accumulate"] = args.gradient_accumulation_steps
+            arguments["loss"], arguments["clip"] = self._loss, args.max_grad_norm or None
+            arguments["accumulate"] = args.gradient_accumulation_steps
         optimizer = trainer.optimizer
         while isinstance(optimizer, AcceleratedOptimizer):  # a wrapper of the user's must stay
             optimizer = optimizer.optimizer
-        return Learner(trainer.model, optimizer, **{**found, **self._options})
+        return Learner(trainer.model, optimizer, **{**arguments, **self._options})
 
 
 class RecorderCallback(TrainerCallback):

@@ -123,16 +123,16 @@ class MeasureCallback(Callback):
         each_step = [
             c for c in trainer.lr_scheduler_configs if (c.interval, c.frequency) == ("step", 1)
         ]
-        found = {
+        arguments = {
             "scheduler": [config.scheduler for config in each_step if not config.reduce_on_plateau],
             "scaler": getattr(trainer.precision_plugin, "scaler", None),
             "predict": _predict,
         }
         if "step" not in self._options:
-            found["loss"], found["clip"] = _training_loss, trainer.gradient_clip_val or None
-            found["accumulate"] = trainer.accumulate_grad_batches
-            found["autocast"] = _AUTOCAST.get(trainer.precision)
-        return Learner(module, trainer.optimizers, **{**found, **self._options})
+            arguments["loss"], arguments["clip"] = _training_loss, trainer.gradient_clip_val or None
+            arguments["accumulate"] = trainer.accumulate_grad_batches
+            arguments["autocast"] = _AUTOCAST.get(trainer.precision)
+        return Learner(module, trainer.optimizers, **{**arguments, **self._options})
 
 
 def _overridden(module: Any, hooks: tuple[str, ...]) -> str:

@@ -30,7 +30,7 @@ def diff(
         result = compare(a, b, allow_pickle=allow_pickle, tolerance=tolerance)
         write_out(result, out, "diff")
     show(str(result), result.to_dict(), as_json)
-    kinds = {each.kind for each in result.differences}
+    kinds = {difference.kind for difference in result.differences}
     # What a damaged file holds shows as absent, which proves no difference.
     undecided = "unread" in kinds and kinds <= {"unread", "absent"}
     raise typer.Exit(0 if result.equal else 2 if undecided else 1)

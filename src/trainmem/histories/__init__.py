@@ -259,12 +259,12 @@ class _Histories:
         return replace(self, shape=replace(self.shape, k=self.shape.k * batches, b_steps=b_steps))
 
     def cautions(self, probe: Sequence[Any]) -> list[str]:
-        found = max(data.count_in(probe) for data in {id(d): d for d in self.data}.values())
+        shared = max(data.count_in(probe) for data in {id(d): d for d in self.data}.values())
         overlap = (
-            f"At least {found} of the probe's rows also occur in the histories' data, so the "
+            f"At least {shared} of the probe's rows also occur in the histories' data, so the "
             "branches may train on what they are compared on; use held-out rows."
         )
-        return [overlap] if found else []
+        return [overlap] if shared else []
 
     def __call__(self, rng: np.random.Generator) -> tuple[list[Any], list[Any], list[Any]]:
         # Transforms get keyed draws from the global generators, which the caller may be using.
@@ -314,7 +314,7 @@ class _Histories:
     def _load(self, pieces: Sequence[tuple[Rows, np.ndarray]]) -> list[Any]:
         if self._whole_batches:
             return self.data[0].together(np.concatenate([rows for _, rows in pieces]))
-        return [row for data, rows in pieces for row in data.each(rows)]
+        return [row for data, rows in pieces for row in data.row_by_row(rows)]
 
     def _phase(
         self, loaded: list[Any], steps: int, augment: Augment, key: tuple[int, str]

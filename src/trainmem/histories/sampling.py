@@ -43,11 +43,11 @@ class Rows:
     def __len__(self) -> int:
         return len(self._index)
 
-    def each(self, rows: np.ndarray) -> list[Any]:
+    def row_by_row(self, rows: np.ndarray) -> list[Any]:
         return [self.dataset[int(row)] for row in rows]
 
     def together(self, rows: np.ndarray) -> list[Tensor]:
-        """For data in memory: the batch that collating `each` would give."""
+        """For data in memory: the batch that collating `row_by_row` would give."""
         index = torch.from_numpy(self._index[rows])
         if type(self.base) is ByteImages:
             return [tensor.contiguous() for tensor in self.base[index]]
@@ -99,7 +99,11 @@ class Rows:
 
     def count_in(self, probe: Sequence[Any]) -> int:
         """How many distinct probe inputs were found among these rows."""
-        inputs = [found for batch in probe if (found := _input(batch)) is not None and found.ndim]
+        inputs = [
+            batch_input
+            for batch in probe
+            if (batch_input := _input(batch)) is not None and batch_input.ndim
+        ]
         wanted = {key for batch in inputs for key in _row_keys(batch)}
         if self.in_memory:
             blocks = np.array_split(np.arange(len(self)), 1 + len(self) // 4096)
@@ -122,8 +126,8 @@ def _label(row: Any) -> Any:
 
 def _input(row: Any) -> Tensor | None:
     first = row[0] if isinstance(row, tuple | list) else row
-    found = [torch.as_tensor(first)] if isinstance(first, np.ndarray) else tensors(first)
-    return max(found, key=Tensor.numel, default=None)
+    candidates = [torch.as_tensor(first)] if isinstance(first, np.ndarray) else tensors(first)
+    return max(candidates, key=Tensor.numel, default=None)
 
 
 def _row_keys(batch: Tensor) -> list[int]:

@@ -21,7 +21,7 @@ from trainmem.launch.events import Note, Refused, Synced
 from trainmem.launch.job import Job
 from trainmem.launch.plans import Launch, Options, Plan, ResumingPlan
 from trainmem.launch.process.copies import copy_folder
-from trainmem.launch.process.made import Made
+from trainmem.launch.process.made import MadePaths
 from trainmem.launch.protocol import (
     EVENTS,
     LIFELINE,
@@ -89,7 +89,7 @@ class Launcher:
         self.notes: list[str] = []  # that the runs have sent
         self._has_forecast = False
         self._warm = WarmStart(entry_point, warm, options, scratch, self.dir)
-        self._made = Made(scratch)
+        self._made = MadePaths(scratch)
         # Not in scratch, whose path may be too long for that of a socket.
         self._temporary = tempfile.TemporaryDirectory(prefix="trainmem-")
 

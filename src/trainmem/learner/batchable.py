@@ -30,7 +30,7 @@ def check_batchable(learner: Learner) -> None:
     for name, present in parts.items():
         if present:
             raise NotBatchable(f"the Learner has {name}")
-    own = {id(parameter) for parameter in learner.model.parameters()}
+    in_model = {id(parameter) for parameter in learner.model.parameters()}
     for optimizer in learner.optimizers:
         if type(optimizer) not in ELEMENTWISE:
             raise NotBatchable(
@@ -38,7 +38,7 @@ def check_batchable(learner: Learner) -> None:
             )
         if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
             raise NotBatchable("the optimizer has step hooks")
-        if not all(id(parameter) in own for parameter in held_parameters(optimizer)):
+        if not all(id(parameter) in in_model for parameter in held_parameters(optimizer)):
             raise NotBatchable("the optimizer trains tensors outside the model")
 
 

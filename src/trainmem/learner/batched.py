@@ -114,18 +114,18 @@ class BatchedEngine(Engine):
         batches = (stack(column, self.loop.device) for column in zip(*phases, strict=True))
         stepping = self._stepping(state, None, batches, groups)
         values: Mapping[Key, Any] = state
-        found = []
+        scores = []
         for done, reading in pairwise([0, *watch.readings]):
             try:
                 *_, values = values, *islice(stepping, reading - done)
-                found.append(self._scores(values, watch.scorers))
+                scores.append(self._scores(values, watch.scorers))
             except RuntimeError as error:
                 if all(values[key].isfinite().all() for key in self._weights):
                     raise
                 raise NotBatchable("the loss raises an error once a repeat diverges") from error
         if watch.end:
             *_, values = stepping
-        return np.stack(found, axis=1), State({**values, **schedule}) if watch.end else None
+        return np.stack(scores, axis=1), State({**values, **schedule}) if watch.end else None
 
     def _fused(self, groups: Groups) -> Groups:
         """Adam's fused kernel makes one pass over the stacked tensors, in place of eight."""
@@ -133,20 +133,22 @@ class BatchedEngine(Engine):
             self.loop.base[k].dtype in (torch.float32, torch.float64) for k in self._weights
         )
         return [
-            [{**group, "fused": True, "foreach": None} for group in own]
+            [{**group, "fused": True, "foreach": None} for group in groups]
             if plain and type(optimizer) in (optim.Adam, optim.AdamW)
-            else own
-            for optimizer, own in zip(self.learner.optimizers, groups, strict=True)
+            else groups
+            for optimizer, groups in zip(self.learner.optimizers, groups, strict=True)
         ]
 
     def _scores(self, values: Mapping[Key, Any], scorers: Sequence[Scorer]) -> np.ndarray:
-        own = {key: values[key] for key in self._weights}
-        own.update((key, _dense(values[key])) for key in self._buffers)
+        model_values = {key: values[key] for key in self._weights}
+        model_values.update((key, _dense(values[key])) for key in self._buffers)
         size = self._at_once(max(chunk.shape[0] for chunk in self.probe))
-        replicas = len(own[self._weights[0]])
+        replicas = len(model_values[self._weights[0]])
         size = size and -(-replicas // max(1, round(replicas / size)))  # no small last piece
         with evaluating([self.learner.model]):
-            return scores([self._each_replica(scorer, own, (), size) for scorer in scorers])
+            return scores(
+                [self._each_replica(scorer, model_values, (), size) for scorer in scorers]
+            )
 
     def _at_once(self, rows: int) -> int | None:
         """A few replicas at a time, so that their activations stay in the cache."""
@@ -190,12 +192,12 @@ class BatchedEngine(Engine):
         buffers = {key: _dense(values[key]) for key in self._buffers}
         template, stacked = batch
 
-        def loss(model: nn.Module, *own: Tensor) -> Tensor:
-            return self.learner.loss(model, filled(template, own))
+        def loss(model: nn.Module, *batch_tensors: Tensor) -> Tensor:
+            return self.learner.loss(model, filled(template, batch_tensors))
 
         total = self._each_replica(loss, {**weights, **buffers}, stacked).sum()
-        found = torch.autograd.grad(total, list(weights.values()), allow_unused=True)
-        gradients = {key: g for key, g in zip(weights, found, strict=True) if g is not None}
+        computed = torch.autograd.grad(total, list(weights.values()), allow_unused=True)
+        gradients = {key: g for key, g in zip(weights, computed, strict=True) if g is not None}
         return self._clipped(gradients), buffers
 
     def _clipped(self, gradients: Tensors) -> Tensors:
@@ -249,8 +251,8 @@ class BatchedEngine(Engine):
         ):
             held = ([self._names[id(p)] for p in group["params"]] for group in real.param_groups)
             stacked.param_groups = [
-                {**own, "params": [weights[name] for name in names if name in weights]}
-                for own, names in zip(fields, held, strict=True)
+                {**group_fields, "params": [weights[name] for name in names if name in weights]}
+                for group_fields, names in zip(fields, held, strict=True)
             ]
             stacked.step()
 
@@ -261,8 +263,10 @@ class BatchedEngine(Engine):
         inputs: Sequence[Tensor],
         at_once: int | None = None,
     ) -> Tensor:
-        def one(named: dict[str, Tensor], own: Sequence[Tensor]) -> Tensor:
-            return functional_call(self._caller, named, lambda model: function(model, *own))
+        def one(named: dict[str, Tensor], batch_tensors: Sequence[Tensor]) -> Tensor:
+            return functional_call(
+                self._caller, named, lambda model: function(model, *batch_tensors)
+            )
 
         # The fused attention kernels have no batching rule.
         with sdpa_kernel(SDPBackend.MATH), RowsLast(isinstance(function, Scorer)):

@@ -21,14 +21,14 @@ def listed(batches: Any, what: str) -> list[Any]:
         raise InputError(f"{what} is a single batch; pass a list of batches, as in [batch].")
     if not isinstance(batches, Iterable):
         raise InputError(f"{what} must be a list of batches, not {type(batches).__name__}.")
-    found = list(islice(batches, MAX_BATCHES + 1))
-    if len(found) > MAX_BATCHES:
+    taken = list(islice(batches, MAX_BATCHES + 1))
+    if len(taken) > MAX_BATCHES:
         raise InputError(f"{what} has over {MAX_BATCHES:,} batches; cut an endless loader short.")
-    if not found and isinstance(batches, Iterator):
+    if not taken and isinstance(batches, Iterator):
         raise InputError(f"{what} is empty: it is a one-shot iterator that ran dry; pass a list.")
-    if not found:
+    if not taken:
         raise InputError(f"{what} is empty; give it at least one batch.")
-    return found
+    return taken
 
 
 def _is_one_pair(batches: Any) -> bool:

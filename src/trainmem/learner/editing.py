@@ -58,10 +58,14 @@ def edited(loop: LoopEngine, function: Callable[[Learner], Any], seed: int) -> E
         for key in keys:
             if key.carrier == "weights" and key in base and after[key].shape != base[key].shape:
                 raise Unfit(f"it changes the shape of {key.path}; {_IN_PLACE}")
-        own = State(loop.place.copy({key: after[key] for key in keys if key in after}))
+        edited_state = State(loop.place.copy({key: after[key] for key in keys if key in after}))
     seeds = (g.initial_seed() for g in loop.generators if isinstance(g, torch.Generator))
     loop.frozen.check()
-    return Edit(base.take_keys(keys, source=own), saved, any(own != seed for own in seeds))
+    return Edit(
+        base.take_keys(keys, source=edited_state),
+        saved,
+        any(branch_seed != seed for branch_seed in seeds),
+    )
 
 
 def checkpoint_bytes(state: Any) -> int:

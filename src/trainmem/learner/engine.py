@@ -197,7 +197,7 @@ def _passes(pairs: Sequence[Pair], values: int) -> Iterator[list[Pair]]:
     room = max(2, HELD_VALUES // max(1, values))
     some: list[Pair] = []
     for pair in pairs:
-        if len({id(state) for each in (*some, pair) for state in each}) > room:
+        if len({id(state) for states in (*some, pair) for state in states}) > room:
             yield some
             some = []
         some.append(pair)

@@ -48,7 +48,7 @@ class LoopEngine(Engine):
         self.optimizers = [a for a in self.adapters if isinstance(a, OptimizerAdapter)]
         self._feed = endless(learner.data)
         self.generators = list(learner.generators.values())
-        self.swapping = [each for o in learner.optimizers for each in with_modes(o)]
+        self.swapping = [with_mode for o in learner.optimizers for with_mode in with_modes(o)]
         self._shares: bool | None = learner.loss is default_loss or None
         self.base = self.capture(skipped=0)
         self._resetter = Resetter(
@@ -79,7 +79,7 @@ class LoopEngine(Engine):
     def _has_labels(self, batch: Any) -> bool:
         """One tensor is enough for a loss only if the training batches are one tensor too."""
         count = len(tensors(batch))
-        return count > 1 or all(0 < len(tensors(own)) == count for own in self.sample)
+        return count > 1 or all(0 < len(tensors(batch)) == count for batch in self.sample)
 
     def capture(self, skipped: int) -> State:
         return State({**capture(self.adapters, self.place.copy), SKIPPED: skipped})

@@ -96,13 +96,13 @@ def _uses_logits(learner: Learner, batch: Any) -> bool | None:
     check_shape(outputs, batch, "logits")  # ambiguous shapes are refused, not guessed at
     if outputs.ndim and outputs.shape[-1] > 1 and is_normalised(outputs):
         return None  # the probe's own check refuses probabilities that were not declared
-    own, ran = set(map(id, learner.model.modules())), []
+    in_model, ran = set(map(id, learner.model.modules())), []
     with ExitStack() as stack:
         if "torch._dynamo" in sys.modules:  # or a compiled model would be compiled once more
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(
             nn.modules.module.register_module_forward_pre_hook(
-                lambda m, _: ran.append(id(m) in own)
+                lambda m, _: ran.append(id(m) in in_model)
             )
         )
         stack.enter_context(torch.set_grad_enabled(learner.step is not None))

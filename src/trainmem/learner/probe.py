@@ -40,7 +40,9 @@ def materialised(probe: Any, what: str = "The probe") -> list[Any]:
     with preserved(global_generators()):
         reseed(global_generators().values(), 0)
         batches = listed(probe, what)
-    filled = [each for each in batches if not any(t.ndim and not len(t) for t in tensors(each)[:1])]
+    filled = [
+        batch for batch in batches if not any(t.ndim and not len(t) for t in tensors(batch)[:1])
+    ]
     if not filled:
         raise InputError(f"{what} is empty: none of its batches has a row.")
     return filled

@@ -50,8 +50,11 @@ class CrossEntropy(Scorer):
             part = np.random.default_rng(0).permutation(len(distinct))[places] % self.parts
             weights[counted, 1 + part] = 1
         self._weights = torch.from_numpy(weights / weights.sum(0)).split(list(map(len, labels)))
-        self._labels = [own.clamp(min=0)[:, None] for own in labels]
-        self._ignored = [mask if (mask := own == IGNORED_LABEL).any() else None for own in labels]
+        self._labels = [batch_labels.clamp(min=0)[:, None] for batch_labels in labels]
+        self._ignored = [
+            mask if (mask := batch_labels == IGNORED_LABEL).any() else None
+            for batch_labels in labels
+        ]
         self._device = learner.device
 
     def __call__(self, model: nn.Module) -> Tensor:
@@ -86,8 +89,8 @@ class ByBatch(Scorer):
         self._weights = torch.tensor(sizes, dtype=torch.float64)[:, None] / sum(sizes)
 
     def __call__(self, model: nn.Module) -> Tensor:
-        found = [self._function(model, private_copy(b, self._device)) for b in self._batches]
-        values = torch.stack([_number(value) for value in found])
+        outputs = [self._function(model, private_copy(b, self._device)) for b in self._batches]
+        values = torch.stack([_number(value) for value in outputs])
         return values @ self._weights.to(values)
 
     def add_parts(self, model: nn.Module) -> None:
@@ -101,15 +104,15 @@ class ByBatch(Scorer):
         self._batches = pieces
         self._weights = torch.cat([sizes.sum(1, True) / sizes.sum(), sizes / sizes.sum(0)], dim=1)
         try:
-            found = self(model)
+            row = self(model)
         except (LookupError, RuntimeError, ValueError, ZeroDivisionError):
-            found = torch.tensor([math.nan])
-        if len(groups) < 2 or not found.isfinite().all():
+            row = torch.tensor([math.nan])
+        if len(groups) < 2 or not row.isfinite().all():
             self._batches, self._weights = batches, weights
             return
         self.parts = len(groups)
         # Unless it is a mean over rows, as a contrastive loss is not, the whole is read apart.
-        if not math.isclose(float(found[0]), whole, rel_tol=1e-6) or not whole:
+        if not math.isclose(float(row[0]), whole, rel_tol=1e-6) or not whole:
             self._batches = [*batches, *pieces]
             self._weights = torch.block_diag(weights, sizes / sizes.sum(0))
 
@@ -146,9 +149,9 @@ def evaluating(roots: Iterable[nn.Module]) -> Iterator[None]:
             vars(module)["training"] = mode
 
 
-def scores(found: Sequence[Tensor]) -> np.ndarray:
+def scores(readings: Sequence[Tensor]) -> np.ndarray:
     """As (replica, scorer, whole and parts), with NaN for absent parts and what is not finite."""
-    table = np.full((len(found[0]), len(found), 1 + PARTS), np.nan)
-    for index, values in enumerate(found):
+    table = np.full((len(readings[0]), len(readings), 1 + PARTS), np.nan)
+    for index, values in enumerate(readings):
         table[:, index, : values.shape[-1]] = values.cpu().numpy()
     return np.where(np.isfinite(table), table, np.nan)

@@ -53,6 +53,6 @@ def _columns(values: Sequence[Any]) -> Iterator[Sequence[Any]]:
         yield from _columns([value[place] for value in values])
 
 
-def filled(template: Any, own: Sequence[Tensor]) -> Any:
-    remaining = iter(own)
+def filled(template: Any, replacements: Sequence[Tensor]) -> Any:
+    remaining = iter(replacements)
     return map_leaves(lambda leaf: next(remaining).clone() if leaf is _Slot else leaf, template)

@@ -62,8 +62,12 @@ def by_function(function: Callable[[Learner], Any], run: Branches) -> Start:
 
 
 def _slots(loop: LoopEngine, names: Collection[str]) -> list[Key]:
-    own = loop.base.only("optimizer")
-    return [key for key, value in own.items() if key.slot in names and isinstance(value, Tensor)]
+    optimizer_state = loop.base.only("optimizer")
+    return [
+        key
+        for key, value in optimizer_state.items()
+        if key.slot in names and isinstance(value, Tensor)
+    ]
 
 
 def _bytes(loop: LoopEngine, keys: Collection[Key]) -> int:
@@ -119,11 +123,13 @@ def _rebuilt(run: Branches) -> Start:
 
 def _members(scheduler: Any) -> list[Any]:
     inner = getattr(scheduler, "_schedulers", ())
-    return [scheduler, *(each for own in inner for each in _members(own))]
+    return [scheduler, *(member for child in inner for member in _members(child))]
 
 
 def _can_restart(loop: LoopEngine) -> bool:
-    kinds = {type(each) for own in loop.learner.schedulers for each in _members(own)}
+    kinds = {
+        type(member) for scheduler in loop.learner.schedulers for member in _members(scheduler)
+    }
     known = all(kind.__module__ == lr_scheduler.__name__ for kind in kinds)
     return bool(kinds) and known and lr_scheduler.ReduceLROnPlateau not in kinds
 

@@ -34,10 +34,12 @@ class Diagnostics(Measurement):
         return ["a"]
 
     def rows(self, run: Branches) -> list[Row]:
-        loop, own = run.engine, range(self.k)
+        loop, first_part = run.engine, range(self.k)
         assert isinstance(loop, LoopEngine)
-        (a,), (a_prime,) = (run.train([run.start], n, key="a", part=own) for n in ("a", "a_prime"))
-        ab, a_prime_b = run.train([a, a_prime], "b", part=own)
+        (a,), (a_prime,) = (
+            run.train([run.start], n, key="a", part=first_part) for n in ("a", "a_prime")
+        )
+        ab, a_prime_b = run.train([a, a_prime], "b", part=first_part)
         places = principal_plane(
             np.concatenate([loop.respond(s, 2**20) for s in (a, ab, a_prime, a_prime_b)])
         )

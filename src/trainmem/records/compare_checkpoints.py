@@ -27,23 +27,25 @@ _MOST_NOTES = 5
 
 def compare_checkpoints(a: Path, b: Path, allow_pickle: bool, tolerance: float) -> Diff:
     first, second = (_opened(path, allow_pickle) for path in (a, b))
-    ours, helpers_a = _with_other_ranks(first)
-    theirs, helpers_b = _with_other_ranks(second)
+    contents_a, helpers_a = _with_other_ranks(first)
+    contents_b, helpers_b = _with_other_ranks(second)
     # Earlier releases saved no helpers, which says nothing about the run.
     unpaired = [] if helpers_a and helpers_b else helpers_a + helpers_b
     for path in unpaired:
-        ours.pop(path, None)
-        theirs.pop(path, None)
+        contents_a.pop(path, None)
+        contents_b.pop(path, None)
     if first.is_distributed or second.is_distributed:  # such a save turns every key into text
-        theirs = _renamed(theirs, match_names(ours, theirs, _with_keys_as_text))
-    ours, theirs = _unwrapped(ours, theirs)
-    carriers = {path: carrier for path, (carrier, _) in (theirs | ours).items()}
-    found = [_difference(c, path, ours, theirs, tolerance) for path, c in carriers.items()]
-    differences = sorted(filter(None, found), key=lambda each: ORDER.index(each.carrier))
+        contents_b = _renamed(contents_b, match_names(contents_a, contents_b, _with_keys_as_text))
+    contents_a, contents_b = _unwrapped(contents_a, contents_b)
+    carriers = {path: carrier for path, (carrier, _) in (contents_b | contents_a).items()}
+    compared = [
+        _difference(c, path, contents_a, contents_b, tolerance) for path, c in carriers.items()
+    ]
+    differences = sorted(filter(None, compared), key=lambda reported: ORDER.index(reported.carrier))
     held = [carrier for carrier in ORDER if carrier in carriers.values()]
     sizes = [_sizes(carrier, carriers, differences) for carrier in held]
     unread = list(_unread(first, second))
-    differences += [each for each, _ in unread if each]
+    differences += [reported for reported, _ in unread if reported]
     notes = [note for _, note in sorted(unread, key=lambda pair: pair[0] is None)]
     if more := notes[_MOST_NOTES:]:
         notes[_MOST_NOTES:] = [f"{len(more)} more files were not read as checkpoints."]
@@ -53,7 +55,7 @@ def compare_checkpoints(a: Path, b: Path, allow_pickle: bool, tolerance: float) 
         "checkpoints",
         str(a),
         str(b),
-        _finding(differences, held, _no_weight_in_common(ours, theirs), tolerance),
+        _finding(differences, held, _no_weight_in_common(contents_a, contents_b), tolerance),
         privacy.masked_data(differences),
         absent=[carrier for carrier in CARRIERS[:-1] if carrier not in held],
         carriers=sizes,
@@ -110,41 +112,41 @@ def _unread(
         else:
             pickled = any(name in side.need_pickle for side in sides)
             why = reason if pickled else "Its format is not one that diff reads."
-            found = ReportedDifference("other", name, "some bytes", "other bytes")
-            yield found, f"{name} has other bytes in B than in A. {why}"
+            reported = ReportedDifference("other", name, "some bytes", "other bytes")
+            yield reported, f"{name} has other bytes in B than in A. {why}"
 
 
 def _with_keys_as_text(path: str) -> str:
     return re.sub(r"\[(\d+)\]", r".\1", path)
 
 
-def _renamed(theirs: Contents, matched: dict[str, str]) -> Contents:
+def _renamed(contents: Contents, matched: dict[str, str]) -> Contents:
     new = {their_path: our_path for our_path, their_path in matched.items()}
-    return {new.get(path, path): entry for path, entry in theirs.items()}
+    return {new.get(path, path): entry for path, entry in contents.items()}
 
 
 def _model_paths(contents: Contents) -> list[str]:
     return [path for path, (carrier, _) in contents.items() if carrier in ("weights", "buffers")]
 
 
-def _no_weight_in_common(ours: Contents, theirs: Contents) -> bool:
-    first, second = _model_paths(ours), _model_paths(theirs)
+def _no_weight_in_common(contents_a: Contents, contents_b: Contents) -> bool:
+    first, second = _model_paths(contents_a), _model_paths(contents_b)
     return bool(first and second) and set(first).isdisjoint(second)
 
 
-def _unwrapped(ours: Contents, theirs: Contents) -> tuple[Contents, Contents]:
+def _unwrapped(contents_a: Contents, contents_b: Contents) -> tuple[Contents, Contents]:
     """Give B the names of A, where wrappers or an outer key make the only difference."""
-    matched = match_names(ours, theirs)
-    if _no_weight_in_common(ours, _renamed(theirs, matched)):
-        inner = [_without_outer_key(_model_paths(side)) for side in (ours, theirs)]
+    matched = match_names(contents_a, contents_b)
+    if _no_weight_in_common(contents_a, _renamed(contents_b, matched)):
+        inner = [_without_outer_key(_model_paths(side)) for side in (contents_a, contents_b)]
         if inner[0].keys() == inner[1].keys():
             matched |= {path: inner[1][name] for name, path in inner[0].items()}
     example = next((pair for pair in matched.items() if pair[0] != pair[1]), None)
     if example is None:
-        return ours, theirs
+        return contents_a, contents_b
     # It stays a difference, since loading one file as the other would miss these keys.
     a, b = ({_RENAMED: ("other", name)} for name in example)
-    return ours | a, _renamed(theirs, matched) | b
+    return contents_a | a, _renamed(contents_b, matched) | b
 
 
 def _without_outer_key(paths: list[str]) -> dict[str, str]:
@@ -153,26 +155,28 @@ def _without_outer_key(paths: list[str]) -> dict[str, str]:
 
 
 def _difference(
-    carrier: str, path: str, ours: Contents, theirs: Contents, tolerance: float
+    carrier: str, path: str, contents_a: Contents, contents_b: Contents, tolerance: float
 ) -> ReportedDifference | None:
-    first, second = (loaded(side[path][1]) if path in side else ABSENT for side in (ours, theirs))
+    first, second = (
+        loaded(side[path][1]) if path in side else ABSENT for side in (contents_a, contents_b)
+    )
     is_credential = privacy.is_credential(path.rpartition(".")[2])
 
     def is_public(text: str) -> bool:
         return not is_credential and privacy.looks_like_a_name(text)
 
-    if (found := difference(first, second, tolerance, is_public)) is None:
+    if (gap := difference(first, second, tolerance, is_public)) is None:
         return None
-    if carrier == "rng" and found.kind == "value":
+    if carrier == "rng" and gap.kind == "value":
         return ReportedDifference(carrier, path, "one state", "another")
     size = distance(first, second)
-    return ReportedDifference(carrier, path, found.a, found.b, found.element, size, found.kind)
+    return ReportedDifference(carrier, path, gap.a, gap.b, gap.element, size, gap.kind)
 
 
 def _sizes(
     carrier: str, carriers: dict[str, str], differences: list[ReportedDifference]
 ) -> dict[str, Any]:
-    distances = [each.distance for each in differences if each.carrier == carrier]
+    distances = [reported.distance for reported in differences if reported.carrier == carrier]
     # A sum over some of the values would understate it, and counters have no common unit.
     summable = carrier in ("weights", "buffers", "gradients", "optimizer", "average")
     known = [distance for distance in distances if distance is not None]
@@ -187,10 +191,10 @@ def _sizes(
 def _finding(
     differences: list[ReportedDifference], held: list[str], strangers: bool, tolerance: float
 ) -> Finding:
-    differing = list(dict.fromkeys(each.carrier for each in differences))
+    differing = list(dict.fromkeys(reported.carrier for reported in differences))
     names = ", ".join(differing)
     equal = f"equal within a relative distance of {tolerance:g}" if tolerance else "equal"
-    if damaged := [each.path for each in differences if each.kind == "unread"]:
+    if damaged := [reported.path for reported in differences if reported.kind == "unread"]:
         return Finding(
             _QUESTION,
             f"Cannot tell: {first_few(damaged, 3)} could not be read.",

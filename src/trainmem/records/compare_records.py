@@ -20,16 +20,18 @@ _MOST_NOTES = 9  # each rank may have its own
 
 
 def compare_records(a: Path, b: Path) -> Diff:
-    ours, theirs = ({rank: read_record(f) for rank, f in rank_folders(p).items()} for p in (a, b))
-    pairs = _by_rank(a, b, ours, theirs)
+    ranks_a, ranks_b = (
+        {rank: read_record(f) for rank, f in rank_folders(p).items()} for p in (a, b)
+    )
+    pairs = _by_rank(a, b, ranks_a, ranks_b)
     for pair in pairs.values():
         _keep_comparable(pair)
         convert_records([(record.starts, record.rows) for record in pair])
-    found = {rank: compare(*pair) for rank, pair in pairs.items()}
-    origin = _origin(found)
-    shown = origin[0] if origin else min(pairs, key=lambda rank: len(found[rank].steps))
-    first, count = found[shown], max(map(_rank_count, (*ours.values(), *theirs.values())))
-    notes = list(dict.fromkeys(note for r in pairs for note in _notes(*pairs[r], found[r])))
+    comparisons = {rank: compare(*pair) for rank, pair in pairs.items()}
+    origin = _origin(comparisons)
+    shown = origin[0] if origin else min(pairs, key=lambda rank: len(comparisons[rank].steps))
+    first, count = comparisons[shown], max(map(_rank_count, (*ranks_a.values(), *ranks_b.values())))
+    notes = list(dict.fromkeys(note for r in pairs for note in _notes(*pairs[r], comparisons[r])))
     if unpaired := sorted(set(range(count)) - pairs.keys()):
         notes.insert(0, f"Only some ranks have a record in both, and not {ranks_text(unpaired)}.")
     held = set(map(carrier_of, first.logged[0] | first.logged[1]))
@@ -81,31 +83,39 @@ def _rank_count(record: Record) -> int:
 
 
 def _by_rank(
-    a: Path, b: Path, ours: dict[int, Record], theirs: dict[int, Record]
+    a: Path, b: Path, ranks_a: dict[int, Record], ranks_b: dict[int, Record]
 ) -> dict[int, tuple[Record, Record]]:
-    if len(ours) == len(theirs) == 1:  # perhaps each rank was given a folder of its own
-        (first,), (second,) = ours.values(), theirs.values()
-        return {max(_last_start(each).get("rank", 0) for each in (first, second)): (first, second)}
-    counts = [_last_start(side[min(side)]).get("ranks") for side in (ours, theirs)]
+    if len(ranks_a) == len(ranks_b) == 1:  # perhaps each rank was given a folder of its own
+        (first,), (second,) = ranks_a.values(), ranks_b.values()
+        return {
+            max(_last_start(record).get("rank", 0) for record in (first, second)): (first, second)
+        }
+    counts = [_last_start(side[min(side)]).get("ranks") for side in (ranks_a, ranks_b)]
     if None not in counts and counts[0] != counts[1]:
         raise InputError(
             f"{a} was recorded on {counts[0]} rank(s) and {b} on {counts[1]}, so each rank had "
             "other batches and shards; compare their checkpoints instead."
         )
-    if not (common := sorted(ours.keys() & theirs.keys())):
+    if not (common := sorted(ranks_a.keys() & ranks_b.keys())):
         raise InputError(f"{a} and {b} have no rank in common, so there is nothing to compare.")
-    return {rank: (ours[rank], theirs[rank]) for rank in common}
+    return {rank: (ranks_a[rank], ranks_b[rank]) for rank in common}
 
 
-def _origin(found: dict[int, Comparison]) -> list[int]:
+def _origin(comparisons: dict[int, Comparison]) -> list[int]:
     """The ranks on which it begins. The all-reduce of the same step carries it to the others."""
 
-    def lateness(each: Comparison) -> tuple[int, int, int]:
-        if each.lost or carrier_of(each.names[0]) in INPUTS:
-            return each.step, 0, 0
-        return each.step, 1, -len(each.names)  # the others see the effect, but not the cause
+    def lateness(comparison: Comparison) -> tuple[int, int, int]:
+        if comparison.lost or carrier_of(comparison.names[0]) in INPUTS:
+            return comparison.step, 0, 0
+        return (
+            comparison.step,
+            1,
+            -len(comparison.names),
+        )  # the others see the effect, but not the cause
 
-    late = {rank: lateness(each) for rank, each in found.items() if each.names}
+    late = {
+        rank: lateness(comparison) for rank, comparison in comparisons.items() if comparison.names
+    }
     return [rank for rank, value in late.items() if value == min(late.values())]
 
 
@@ -119,57 +129,64 @@ def _difference(name: str, records: tuple[Record, Record], step: int) -> Reporte
     return ReportedDifference(carrier, owner, kind="value" if in_both else "absent")
 
 
-def _notes(a: Record, b: Record, found: Comparison) -> Iterator[str]:
+def _notes(a: Record, b: Record, comparison: Comparison) -> Iterator[str]:
     for record in (a, b):
         if record.torn:
             yield f"{record.folder} has {record.torn} line(s) cut short, left out."
-    if lonely := sorted(found.logged[0] ^ found.logged[1]):
+    if lonely := sorted(comparison.logged[0] ^ comparison.logged[1]):
         yield f"Only one record logs {', '.join(lonely)}, so that was not compared."
     if a.steps.keys() != b.steps.keys():
         yield (
             f"A has {_span(list(a.steps))} and B has {_span(list(b.steps))}; "
             "only those in both were compared."
         )
-    if found.settings:
+    if comparison.settings:
+        owners = ", ".join(comparison.settings)
         yield (
-            f"Floats, flags or text differ among the attributes of {', '.join(found.settings)}. "
+            f"Floats, flags or text differ among the attributes of {owners}. "
             "They may be timers or paths, so they do not count; to see them, diff two files of "
             "save_state."
         )
 
 
-def _diverged(found: Comparison, ranks: str, count: int) -> Finding:
-    listed = ", ".join("{} ({})".format(*name.split(":", 1)) for name in found.names)
+def _diverged(comparison: Comparison, ranks: str, count: int) -> Finding:
+    listed = ", ".join("{} ({})".format(*name.split(":", 1)) for name in comparison.names)
     which = " the first of them differs" if count > 1 else " they differ"
     sentences = [f"At that step{which} in {listed}."]
-    if found.lost:
+    if comparison.lost:
         sentences.append(
-            f"One run resumed there, and its load did not restore the {found.carrier}."
+            f"One run resumed there, and its load did not restore the {comparison.carrier}."
         )
-    elif found.carrier is None:
+    elif comparison.carrier is None:
         sentences.append("These first differ at the same step, so the cause is unknown.")
-    if found.weights_step is None:
+    if comparison.weights_step is None:
         sentences.append("The weights agree at every step.")
-    elif found.weights_step > found.step:
-        sentences.append(f"The weights first differ at step {found.weights_step}.")
-    index = found.steps.index(found.step)
-    if index and found.steps[index - 1] < found.step - 1:
+    elif comparison.weights_step > comparison.step:
+        sentences.append(f"The weights first differ at step {comparison.weights_step}.")
+    index = comparison.steps.index(comparison.step)
+    if index and comparison.steps[index - 1] < comparison.step - 1:
         sentences.append(
-            f"The last step at which both show them equal is {found.steps[index - 1]}."
+            f"The last step at which both show them equal is {comparison.steps[index - 1]}."
         )
     if not index:
         sentences.append("It is the first step that both hold, so they may have diverged earlier.")
-    where = f", first in {found.carrier}" if found.carrier else ""
-    answer = f"No: they diverge at step {found.step}{ranks}{where}."
+    where = f", first in {comparison.carrier}" if comparison.carrier else ""
+    answer = f"No: they diverge at step {comparison.step}{ranks}{where}."
     return Finding(_QUESTION, answer, " ".join(sentences))
 
 
 def _settings(records: tuple[Record, Record], step: int) -> list[dict[str, Any]]:
     """Those of the processes that logged this step."""
-    ours, theirs = (
+    settings_a, settings_b = (
         privacy.masked_settings(record.start_of(record.steps[step])["settings"])
         | {"lr": record.steps[step].get("lr")}
         for record in records
     )
-    names = (name for name in {**ours, **theirs} if repr(ours.get(name)) != repr(theirs.get(name)))
-    return [{"setting": name, "A": ours.get(name), "B": theirs.get(name)} for name in names]
+    names = (
+        name
+        for name in {**settings_a, **settings_b}
+        if repr(settings_a.get(name)) != repr(settings_b.get(name))
+    )
+    return [
+        {"setting": name, "A": settings_a.get(name), "B": settings_b.get(name)} for name in names
+    ]

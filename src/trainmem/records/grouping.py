@@ -50,8 +50,10 @@ class Grouping:
         self._taken: set[tuple[str, str]] = set()
         names, named = inventory.parameter_names, dict(numbered("optimizer", inventory.optimizers))
         self._wiring = {
-            f"{WIRING}:{owner}": [names.get(id(parameter)) for parameter in held_parameters(each)]
-            for owner, each in named.items()
+            f"{WIRING}:{owner}": [
+                names.get(id(parameter)) for parameter in held_parameters(optimizer)
+            ]
+            for owner, optimizer in named.items()
         }
         # These are logged even while they have no state.
         self._optimizers = [f"optimizer:{owner}" for owner in named if owner not in self._wrappers]
@@ -70,19 +72,19 @@ class Grouping:
 
 def _structure(inventory: Inventory) -> list[Any]:
     """It changes when an object is added or replaced, and is far cheaper than new adapters."""
-    found: list[Any] = list(global_generators())
+    parts: list[Any] = list(global_generators())
     modules: list[Any] = list(inventory.modules.values())
     seen = {id(None)}
     while modules:
         if id(module := modules.pop()) not in seen:
             seen.add(id(module))
             modules += module._modules.values()
-            found += (*module._modules, *module._parameters, *module._buffers)
-            found += map(id, (module, *vars(module).values(), *module._parameters.values()))
+            parts += (*module._modules, *module._parameters, *module._buffers)
+            parts += map(id, (module, *vars(module).values(), *module._parameters.values()))
     for optimizer in inventory.optimizers:
-        for each in (optimizer, *innermost(optimizer)):
-            found += map(id, (each, *held_parameters(each)))
-    return found + [id(helper) for _, _, helper in inventory.helpers]
+        for layer in (optimizer, *innermost(optimizer)):
+            parts += map(id, (layer, *held_parameters(layer)))
+    return parts + [id(helper) for _, _, helper in inventory.helpers]
 
 
 def _split(attributes: list[tuple[str, Any]]) -> tuple[list[Any], str]:

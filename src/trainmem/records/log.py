@@ -57,7 +57,7 @@ def rank_folder(folder: Path, rank: int) -> Path:
 
 def rank_folders(folder: Path) -> dict[int, Path]:
     below = (re.fullmatch(r"rank-(\d+)", path.name) for path in folder.glob("rank-*"))
-    ranks = sorted({0, *(int(found[1]) for found in below if found)})
+    ranks = sorted({0, *(int(match[1]) for match in below if match)})
     folders = {rank: rank_folder(folder, rank) for rank in ranks}
     return {rank: path for rank, path in folders.items() if (path / STARTS).is_file()}
 

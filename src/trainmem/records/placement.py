@@ -30,7 +30,7 @@ class Placement:
         is_slot = key.carrier == "optimizer" and key.name and key.owner not in self._helpers
         if is_slot or key.carrier == "rng" or self._weight_of(key) is not None:
             return tensor  # it goes straight from the file to its parameter's device
-        if len(devices := {each.device for each in tensors(self._live.get(key))}) == 1:
+        if len(devices := {tensor.device for tensor in tensors(self._live.get(key))}) == 1:
             return tensor.to(devices.pop())
         device = torch.device(saved_from)
         # A buffer moves with its module. Any other tensor may be on the CPU on purpose.
@@ -39,8 +39,8 @@ class Placement:
 
     def _weight_of(self, key: Key) -> Tensor | None:
         if key.carrier in ("weights", "gradients") or key.slot == "grad":
-            found = self._live.get(Key("weights", key.owner, key.name))
-            return self._live.get(key._replace(slot="")) if found is None else found
+            weight = self._live.get(Key("weights", key.owner, key.name))
+            return self._live.get(key._replace(slot="")) if weight is None else weight
         return None
 
     def beside_parameters(self, state: Mapping[Key, Any]) -> dict[Key, Any]:

@@ -90,8 +90,8 @@ class Recorder:
         self._before: dict[str, str] = {}
         self._hooks = [
             core.register_step_pre_hook(self._before_first_step)
-            for each in inventory.optimizers
-            for core in innermost(each)
+            for optimizer in inventory.optimizers
+            for core in innermost(optimizer)
             if isinstance(core, torch.optim.Optimizer)
         ]
 

@@ -136,7 +136,10 @@ def restore_state(path: str | Path, learner: "Learner", *, data: Any = None) -> 
             # This makes a StatefulDataLoader build its iterator now. Left to the loop, that would
             # draw a seed from the restored generator, which the uninterrupted run never drew.
             loader.state_dict()  # type: ignore[attr-defined]
-    restore([each for each in generator_adapters(inventory.generators) if each.key in state], state)
+    restore(
+        [adapter for adapter in generator_adapters(inventory.generators) if adapter.key in state],
+        state,
+    )
     if is_resized and saved.header.rank != (rank := rank_and_count()[0]):
         # A new rank would otherwise draw the very numbers of rank 0.
         reseed(global_generators().values(), seed_for(checksum(torch.get_rng_state()), rank))
@@ -145,7 +148,7 @@ def restore_state(path: str | Path, learner: "Learner", *, data: Any = None) -> 
 
 def _resized_parts(file: Path, header: Header, learner: "Learner", data: Any) -> dict[str, str]:
     """What must fit on another number of ranks, where the accumulation may make up for them."""
-    if any(isinstance(each, torch.utils.data.DataLoader) for each in (data, learner.data)):
+    if any(isinstance(source, torch.utils.data.DataLoader) for source in (data, learner.data)):
         raise InputError(
             f"{file} was saved on {counted(header.ranks or 1, 'rank')}, and a loader's position "
             "would repeat or skip rows on another number. Leave data= out of restore_state, and "
@@ -211,8 +214,8 @@ def _parts(learner: "Learner", data: Any) -> dict[str, str]:
 def _groups(inventory: Inventory) -> dict[str, list[list[str]]]:
     names = inventory.parameter_names
     return {
-        owner: [[names.get(id(p), "") for p in group["params"]] for group in each.param_groups]
-        for owner, each in numbered("optimizer", inventory.optimizers)
+        owner: [[names.get(id(p), "") for p in group["params"]] for group in optimizer.param_groups]
+        for owner, optimizer in numbered("optimizer", inventory.optimizers)
     }
 
 
@@ -228,9 +231,9 @@ def _check_parts(path: Path, saved: Mapping[str, str], live: Mapping[str, str]) 
 def _check_groups(path: Path, saved: Mapping[str, Any], live: Mapping[str, Any]) -> None:
     """A parameter in another group would go on with that group's learning rate."""
     for owner, groups in saved.items():
-        for index, (theirs, ours) in enumerate(zip(groups, live[owner], strict=True)):
-            elsewhere = {name for group in live[owner] for name in group} - {*ours, ""}
-            if moved := sorted(elsewhere.intersection(theirs)):
+        for index, (saved_names, live_names) in enumerate(zip(groups, live[owner], strict=True)):
+            elsewhere = {name for group in live[owner] for name in group} - {*live_names, ""}
+            if moved := sorted(elsewhere.intersection(saved_names)):
                 raise InputError(
                     f"{path} has {moved[0]} in group {index} of {owner}, but this run does not; "
                     "build the same groups as at the save."

@@ -26,7 +26,7 @@ _LIBRARIES = (
 
 
 def settings_of(inventory: Inventory) -> dict[str, Any]:
-    found: dict[str, Any] = {
+    settings: dict[str, Any] = {
         "python": platform.python_version(),
         "machine": platform.machine(),
         "device": str(held_parameters(inventory.optimizers[0])[0].device),
@@ -38,22 +38,24 @@ def settings_of(inventory: Inventory) -> dict[str, Any]:
         "model": type(inventory.model).__name__,
         "model.parameters": sum(p.numel() for p in parameters_of(inventory.model).values()),
     }
-    found |= {name: sys.modules[name].__version__ for name in _LIBRARIES if name in sys.modules}
-    for owner, each in numbered("optimizer", inventory.optimizers):
-        found[owner] = type(each).__name__
-        defaults = getattr(each, "defaults", {})
-        for index, group in enumerate(each.param_groups):
+    settings |= {name: sys.modules[name].__version__ for name in _LIBRARIES if name in sys.modules}
+    for owner, optimizer in numbered("optimizer", inventory.optimizers):
+        settings[owner] = type(optimizer).__name__
+        defaults = getattr(optimizer, "defaults", {})
+        for index, group in enumerate(optimizer.param_groups):
             fields = {name: group[name] for name in defaults if name in group}
             rate = group.get("initial_lr", defaults.get("lr"))
             fields["lr"] = None if rate is None else float(rate)
-            found |= _public(f"{owner}.param_groups[{index}]", fields, each)
-    found |= {name: type(part).__name__ for name, part in inventory.extras.items()}
+            settings |= _public(f"{owner}.param_groups[{index}]", fields, optimizer)
+    settings |= {name: type(part).__name__ for name, part in inventory.extras.items()}
     for _, owner, part in inventory.parts:
-        found[owner] = type(part).__name__
+        settings[owner] = type(part).__name__
         if isinstance(part, torch.optim.lr_scheduler.LRScheduler):
             fixed = (i for i in vars(part).items() if i[0][0] != "_" and i[0] != "last_epoch")
-            found |= _public(owner, {name: value for name, value in fixed if is_data(value)}, part)
-    return found
+            settings |= _public(
+                owner, {name: value for name, value in fixed if is_data(value)}, part
+            )
+    return settings
 
 
 def _public(prefix: str, fields: dict[str, Any], holder: Any) -> dict[str, Any]:
@@ -69,7 +71,7 @@ def _public(prefix: str, fields: dict[str, Any], holder: Any) -> dict[str, Any]:
 
 def rates_of(optimizers: Sequence[Any]) -> list[float | None]:
     """Rates that are tensors on an accelerator are read together."""
-    rates = [group.get("lr") for each in optimizers for group in each.param_groups]
+    rates = [group.get("lr") for optimizer in optimizers for group in optimizer.param_groups]
     far = [rate for rate in rates if isinstance(rate, torch.Tensor) and not rate.is_cpu]
     if far:
         read = torch.stack([rate.reshape(()).to(far[0].device) for rate in far]).cpu()

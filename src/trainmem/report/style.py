@@ -99,6 +99,6 @@ def data_url(figure: Figure) -> str:
         with matplotlib.rc_context(settings), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             figure.savefig(buffer, format="svg", metadata={"Date": None})
-        if not any("missing from" in str(each.message) for each in caught):
+        if not any("missing from" in str(warning.message) for warning in caught):
             break
     return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()

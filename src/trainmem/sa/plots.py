@@ -23,7 +23,7 @@ def path_figures(
     continuum: np.ndarray | None = None,
 ) -> Figures:
     """A limit is one row for a point, or many for a cycle. `continuum` is a sample of limits."""
-    width = max((each.shape[-1] for each in (*runs.values(), *odes)), default=1)
+    width = max((path.shape[-1] for path in (*runs.values(), *odes)), default=1)
     figures = [(_paths(runs, steps, odes, width), f"Up to {SHOWN_RUNS} runs, and each limit ODE.")]
     if width == 2:
         figures.append((_plane(runs, limits), "Where the runs end, in the plane."))

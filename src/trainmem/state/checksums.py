@@ -53,17 +53,17 @@ def tensor_checksum(tensor: Tensor) -> int:
     """Of a DTensor, that of this rank's shard. Without data, that of the dtype and shape."""
     tensor = local(tensor)
     dtype = tensor.dtype
-    found = _start(dtype, tensor.shape)
+    running = _start(dtype, tensor.shape)
     if not has_data(tensor):
-        return found
+        return running
     usual = dtype in _IN_NUMPY and tensor.is_cpu and tensor.layout is torch.strided
     if usual and tensor.nbytes < _FOLD_FROM and (data := _read_directly(tensor)):
-        return zlib.crc32(data, found)
+        return zlib.crc32(data, running)
     if not tensor.is_cpu:
         return tensor_checksums([tensor])[0]
     for piece in _folded(tensor):
-        found = zlib.crc32(_read_directly(piece) or memory_of(piece), found)
-    return found
+        running = zlib.crc32(_read_directly(piece) or memory_of(piece), running)
+    return running
 
 
 def _read_directly(tensor: Tensor) -> bytes:
@@ -75,19 +75,19 @@ def _read_directly(tensor: Tensor) -> bytes:
 
 def tensor_checksums(tensors: Sequence[Tensor]) -> list[int]:
     """`tensor_checksum` of each, with one blocking read for each accelerator."""
-    found = []
+    numbers = []
     waiting: dict[torch.device, list[tuple[int, Tensor]]] = defaultdict(list)
     with torch.no_grad():
         for index, tensor in enumerate(map(local, tensors)):
             if tensor.is_cpu or not has_data(tensor):
-                found.append(tensor_checksum(tensor))
+                numbers.append(tensor_checksum(tensor))
                 continue
-            found.append(_start(tensor.dtype, tensor.shape))
+            numbers.append(_start(tensor.dtype, tensor.shape))
             waiting[tensor.device] += [(index, piece) for piece in _pieces(tensor)]
         for pieces in waiting.values():
             for index, content in _contents(pieces):
-                found[index] = zlib.crc32(content, found[index])
-    return found
+                numbers[index] = zlib.crc32(content, numbers[index])
+    return numbers
 
 
 def _pieces(tensor: Tensor) -> list[Tensor]:
@@ -189,7 +189,7 @@ def checksums(values: Sequence[Any]) -> list[str]:
     for value, (first, second) in zip(values, parts, strict=True):
         _collect((value,), first, second, waiting, ())
     _read_together(waiting)
-    return [_joined(*each) for each in parts]
+    return [_joined(*pieces) for pieces in parts]
 
 
 def _joined(first: list[Any], second: list[Any]) -> str:
@@ -197,8 +197,8 @@ def _joined(first: list[Any], second: list[Any]) -> str:
 
 
 def _read_together(waiting: list[tuple[list[Any], int]]) -> None:
-    found = tensor_checksums([part[index] for part, index in waiting])
-    for (part, index), number in zip(waiting, found, strict=True):
+    numbers = tensor_checksums([part[index] for part, index in waiting])
+    for (part, index), number in zip(waiting, numbers, strict=True):
         part[index] = number
 
 
@@ -264,7 +264,7 @@ def _content(item: Any, nested: bool) -> dict[str, Any]:
         name: [leaf for leaf in leaves(value) if isinstance(leaf, Tensor | np.ndarray)]
         for name, value in fields.items()
     }
-    return {name: found for name, found in arrays.items() if found}
+    return {name: held for name, held in arrays.items() if held}
 
 
 def _stable(key: Any) -> Any:

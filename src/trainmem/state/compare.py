@@ -66,7 +66,9 @@ def _identical(first: Any, second: Any, open_pairs: dict[tuple[int, int], Any]) 
         return same_names and all(_identical(first[k], second[k], open_pairs) for k in first)
     if isinstance(first, SEQUENCES) and isinstance(second, SEQUENCES):
         pairs = zip(first, second, strict=False)
-        return len(first) == len(second) and all(_identical(*each, open_pairs) for each in pairs)
+        return len(first) == len(second) and all(
+            _identical(*item_pair, open_pairs) for item_pair in pairs
+        )
     return type(first) is type(second) and _identical_objects(first, second, open_pairs)
 
 
@@ -82,10 +84,10 @@ def _identical_objects(first: Any, second: Any, open_pairs: dict[tuple[int, int]
     if isinstance(first, set | frozenset | type) or (callable(first) and has_equality):
         return bool(first == second)
     try:
-        contents = [each.__reduce_ex__(4) for each in (first, second)]
+        contents = [side.__reduce_ex__(4) for side in (first, second)]
     except Exception:  # a function, a lock or an open file
         return bool(first == second)
-    parts = ([list(p) if isinstance(p, Iterator) else p for p in each] for each in contents)
+    parts = ([list(p) if isinstance(p, Iterator) else p for p in side] for side in contents)
     return _identical(next(parts), next(parts), open_pairs)
 
 
@@ -125,14 +127,14 @@ def difference(
         return None
     first, second = unresolved(first), unresolved(second)
     if (places := _places(first, second)) is not None:
-        for place, ours, theirs in places:
-            if found := difference(ours, theirs, tolerance, is_public):
+        for place, item_a, item_b in places:
+            if inside := difference(item_a, item_b, tolerance, is_public):
                 key = privacy.shown(place, is_public)
-                return replace(found, element=f"[{key}]{found.element}")
+                return replace(inside, element=f"[{key}]{inside.element}")
         return None
-    ours, theirs = _as_tensor(first), _as_tensor(second)
-    if isinstance(ours, Tensor) and isinstance(theirs, Tensor):
-        return _of_tensors(ours, theirs, tolerance)
+    item_a, item_b = _as_tensor(first), _as_tensor(second)
+    if isinstance(item_a, Tensor) and isinstance(item_b, Tensor):
+        return _of_tensors(item_a, item_b, tolerance)
     floats = isinstance(first, float) and isinstance(second, float)
     if floats and (relative_distance(first, second) or math.inf) <= tolerance:
         return None
@@ -144,8 +146,8 @@ def difference(
 def _places(first: Any, second: Any) -> list[tuple[Any, Any, Any]] | None:
     """The entries of two containers side by side."""
     if isinstance(first, Tensor) and isinstance(second, Tensor):
-        inner = [inner_tensors(local(each)) for each in (first, second)]
-        return _places(*(dict(enumerate(each)) for each in inner)) if any(inner) else None
+        inner = [inner_tensors(local(side)) for side in (first, second)]
+        return _places(*(dict(enumerate(side)) for side in inner)) if any(inner) else None
     if isinstance(first, Mapping) and isinstance(second, Mapping):
         return [(k, first.get(k, ABSENT), second.get(k, ABSENT)) for k in {**first, **second}]
     if isinstance(first, SEQUENCES) and isinstance(second, SEQUENCES) and len(first) == len(second):
@@ -163,14 +165,14 @@ def _of_tensors(first: Tensor, second: Tensor, tolerance: float) -> Difference |
     rounds = tolerance and first.is_floating_point()
     if rounds and (relative_distance(first, second) or 0.0) <= tolerance:
         return None
-    for number, (ours, theirs) in enumerate(_chunks(first, second)):
-        if not identical(ours, theirs):
-            gaps = (_widened(ours) - _widened(theirs)).abs().nan_to_num(torch.inf)
-            both_nan = _widened(ours).isnan() & _widened(theirs).isnan()
+    for number, (chunk_a, chunk_b) in enumerate(_chunks(first, second)):
+        if not identical(chunk_a, chunk_b):
+            gaps = (_widened(chunk_a) - _widened(chunk_b)).abs().nan_to_num(torch.inf)
+            both_nan = _widened(chunk_a).isnan() & _widened(chunk_b).isnan()
             at = int(gaps.masked_fill(both_nan, 0).argmax())
             index = [int(i) for i in np.unravel_index(number * _CHUNK + at, first.shape)]
             element = str(index) if first.numel() > 1 else ""
-            return Difference("value", summary(ours[at]), summary(theirs[at]), element)
+            return Difference("value", summary(chunk_a[at]), summary(chunk_b[at]), element)
     return Difference("value", "a tensor", "an array of the same values")
 
 
@@ -183,8 +185,8 @@ def _as_tensor(value: Any) -> Any:
 def _chunks(first: Tensor, second: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """On the CPU, since not every device has float64."""
     dense = (t.dequantize() if t.is_quantized else t.to_dense() for t in (first, second))
-    for ours, theirs in zip(*(t.reshape(-1).split(_CHUNK) for t in dense), strict=True):
-        yield ours.cpu(), theirs.cpu()
+    for chunk_a, chunk_b in zip(*(t.reshape(-1).split(_CHUNK) for t in dense), strict=True):
+        yield chunk_a.cpu(), chunk_b.cpu()
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -208,12 +210,12 @@ def _norms(first: Any, second: Any) -> tuple[float, float] | None:
 
 
 def _chunk_norms(x: Tensor, y: Tensor) -> list[float]:
-    norms = [float(each.norm()) for each in (x - y, x, y)]
+    norms = [float(vector.norm()) for vector in (x - y, x, y)]
     if math.isfinite(norms[0]):
         return norms
     # An infinity or NaN that both hold, as in an attention mask, is no distance.
     kept = ~((x == y) & x.isinf() | x.isnan() & y.isnan())
-    return [float(each[kept].norm()) for each in (x - y, x, y)]
+    return [float(vector[kept].norm()) for vector in (x - y, x, y)]
 
 
 def distance(first: Any, second: Any) -> float | None:

@@ -31,8 +31,8 @@ def take_steps(optimizer: Any, after_each: Callable[[], None] = lambda: None) ->
                 loss += 8 * float(gradient.detach().norm()) ** 2
         return torch.as_tensor(loss)
 
-    for each in with_modes(optimizer):
-        each.train()
+    for layer in with_modes(optimizer):
+        layer.train()
     with _without_step_hooks(optimizer):
         for step in range(STEPS):
             closure(step)
@@ -44,10 +44,12 @@ def take_steps(optimizer: Any, after_each: Callable[[], None] = lambda: None) ->
 def _without_step_hooks(optimizer: Any) -> Iterator[None]:
     """The user's hooks belong to the training loop, and a new instance does not have them."""
     with ExitStack() as stack:
-        for each in nested(optimizer):
-            for name in {"_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"} & {*vars(each)}:
-                stack.callback(setattr, each, name, getattr(each, name))
-                setattr(each, name, {})
+        for layer in nested(optimizer):
+            for name in {"_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"} & {
+                *vars(layer)
+            }:
+                stack.callback(setattr, layer, name, getattr(layer, name))
+                setattr(layer, name, {})
         yield
 
 
@@ -64,9 +66,9 @@ def assigned_by_steps(new: Any) -> set[Name]:
         assigned.add(("optimizer", name))
         object.__setattr__(self, name, value)
 
-    groups = {id(g): Group(g) for each in nested(new) for g in each.param_groups}
-    for each in nested(new):
-        each.param_groups[:] = [groups.get(id(group), group) for group in each.param_groups]
-        each.__class__ = type(type(each).__name__, (type(each),), {"__setattr__": assign})
+    groups = {id(g): Group(g) for layer in nested(new) for g in layer.param_groups}
+    for layer in nested(new):
+        layer.param_groups[:] = [groups.get(id(group), group) for group in layer.param_groups]
+        layer.__class__ = type(type(layer).__name__, (type(layer),), {"__setattr__": assign})
     take_steps(new)
     return assigned

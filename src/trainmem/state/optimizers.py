@@ -31,19 +31,19 @@ def wrapped(optimizer: Any) -> dict[str, Any]:
 
 def innermost(optimizer: Any) -> list[Any]:
     inner = wrapped(optimizer).values()
-    return [core for each in inner for core in innermost(each)] or [optimizer]
+    return [core for layer in inner for core in innermost(layer)] or [optimizer]
 
 
 def nested(optimizer: Any) -> list[Any]:
     """The optimizer and all that it wraps, outermost first."""
-    return [optimizer, *(each for inner in wrapped(optimizer).values() for each in nested(inner))]
+    return [optimizer, *(layer for inner in wrapped(optimizer).values() for layer in nested(inner))]
 
 
 def with_modes(optimizer: Any) -> list[Any]:
     """Schedule-free optimizers put other weights in the model for `eval()` than for `train()`."""
     if hasattr(optimizer, "eval") and hasattr(optimizer, "train"):
         return [optimizer]
-    return [each for inner in wrapped(optimizer).values() for each in with_modes(inner)]
+    return [layer for inner in wrapped(optimizer).values() for layer in with_modes(inner)]
 
 
 def is_stock(optimizer: Any) -> bool:

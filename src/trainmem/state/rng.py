@@ -36,15 +36,17 @@ _device_generator = cache(DeviceGenerator)  # callers tell generators apart by i
 
 def global_generators() -> dict[str, Any]:
     """The generators that code draws from when it names none. This starts no accelerator."""
-    found = {"torch": torch.default_generator, "numpy": np.random, "random": random}
+    generators = {"torch": torch.default_generator, "numpy": np.random, "random": random}
     for name, backend in _backends().items():
         if _started(backend):
-            own = getattr(backend, "default_generators", None) or [
+            of_backend = getattr(backend, "default_generators", None) or [
                 _device_generator(backend, torch.device(name, index))
                 for index in range(backend.device_count() * hasattr(backend, "get_rng_state"))
             ]
-            found.update((f"torch.{name}:{index}", each) for index, each in enumerate(own))
-    return found
+            generators.update(
+                (f"torch.{name}:{index}", generator) for index, generator in enumerate(of_backend)
+            )
+    return generators
 
 
 def current_device() -> str | None:

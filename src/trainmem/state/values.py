@@ -185,7 +185,7 @@ def inner_tensors(tensor: Any) -> list[Tensor]:
     if type(tensor) in _USUAL_LEAVES or not hasattr(tensor, "__tensor_flatten__"):
         return []
     inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-    return inner if all(each.device == tensor.device for each in inner) else []
+    return inner if all(part.device == tensor.device for part in inner) else []
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -194,7 +194,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
     if not has_data(tensor):
         return torch.empty(0, dtype=torch.uint8, device="cpu")
     if inner := inner_tensors(tensor):
-        return torch.cat([as_bytes(each) for each in inner])
+        return torch.cat([as_bytes(part) for part in inner])
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     dense = tensor.detach().to_dense().resolve_conj().contiguous()

@@ -79,7 +79,7 @@ class OptimizerWiring:
         for name, inner in wrapped(self.optimizer).items():
             # A load replaces the inner one's groups, and a scheduler goes on writing to the old.
             pairs = zip(self.optimizer.param_groups, inner.param_groups, strict=False)
-            if any(ours is theirs for ours, theirs in pairs):
+            if any(held is expected for held, expected in pairs):
                 values[self._shared] = name
         for name, parameter in self.loose.items():
             values[Key("weights", self.owner, name)] = parameter.detach()

@@ -39,7 +39,8 @@ def decay(curves: np.ndarray, level: float = 0.95) -> Decay:
         return Decay(crossing if stays else math.nan, shape="other")
     rate = bootstrap_t(curves, lambda curve: _rate(curve[: _span(curve)]), level)
     life, low, high = (
-        math.inf if each <= 0 else math.log(2) / each for each in (rate.mean, rate.high, rate.low)
+        math.inf if decay_rate <= 0 else math.log(2) / decay_rate
+        for decay_rate in (rate.mean, rate.high, rate.low)
     )
     life = life if life <= len(mean) - 1 else math.inf
     return Decay(life, low, high) if _fits(curves[:, : 4 * span]) else Decay(life, shape="bent")

@@ -124,10 +124,12 @@ def unaveraged_variance(
     """
     if any(len(table) < 2 for table in losses):
         return 0.0
-    ours, theirs = (np.mean([t.var(axis=0, ddof=1) for t in own], 0) for own in (losses, reference))
-    known = np.isfinite(ours) & (theirs > 0)
-    ratio = float(np.median(ours[known] / theirs[known])) if known.any() else 1.0
-    return theirs * (1 - ratio) if ratio < HARDLY else 0.0
+    variance, reference_variance = (
+        np.mean([t.var(axis=0, ddof=1) for t in tables], 0) for tables in (losses, reference)
+    )
+    known = np.isfinite(variance) & (reference_variance > 0)
+    ratio = float(np.median(variance[known] / reference_variance[known])) if known.any() else 1.0
+    return reference_variance * (1 - ratio) if ratio < HARDLY else 0.0
 
 
 def recovery(steps: np.ndarray, excess: np.ndarray, margin: float) -> float:

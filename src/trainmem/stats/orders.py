@@ -17,7 +17,7 @@ def markov_order(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     exits = np.split(by_source, np.cumsum(np.bincount(codes[:-1], minlength=codes.max() + 1))[:-1])
     last, rooted = np.zeros(len(exits), int), {codes[-1]}
     # A transition from a label to itself is never its last, and would only slow the walk.
-    leaving = [own[codes[own] != label] for label, own in enumerate(exits)]
+    leaving = [rows[codes[rows] != label] for label, rows in enumerate(exits)]
     for start in range(len(exits)):
         label = start
         while label not in rooted:
@@ -27,7 +27,8 @@ def markov_order(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
             rooted.add(start)
             start = codes[last[start]]
     queues = [
-        iter([*rng.permutation(own[own != row]), row]) for own, row in zip(exits, last, strict=True)
+        iter([*rng.permutation(rows[rows != row]), row])
+        for rows, row in zip(exits, last, strict=True)
     ]
     walk = [codes[0]]
     for _ in range(len(codes) - 1):

@@ -49,13 +49,15 @@ class Chain:
 
     @cached_property
     def classes(self) -> list[ClosedClass]:
-        found = []
+        closed_classes = []
         for members in communicating_sets(self.resolved, closed=True):
             if self.resolved[members].any():
                 block = self.resolved[np.ix_(members, members)]
                 period = period_of(block)
-                found.append(ClosedClass(members, stationary(block), period, _gap(block, period)))
-        return found
+                closed_classes.append(
+                    ClosedClass(members, stationary(block), period, _gap(block, period))
+                )
+        return closed_classes
 
     @cached_property
     def transient(self) -> np.ndarray:
@@ -72,14 +74,14 @@ class Chain:
     @cached_property
     def nearly_closed(self) -> list[tuple[np.ndarray, float]]:
         """Sets that the chain does leave, but slowly, each with the mean length of a visit."""
-        found = []
+        nearly_closed_parts = []
         for closed in self.classes:
             flow = (
                 closed.stationary[:, None] * self.resolved[np.ix_(closed.members, closed.members)]
             )
             parts = _slow_parts(flow, np.arange(len(flow)))
             if len(parts) > 1:
-                found += [(closed.members[part], _stay(flow, part)) for part in parts]
+                nearly_closed_parts += [(closed.members[part], _stay(flow, part)) for part in parts]
         for members in communicating_sets(self.resolved, closed=False):
             block = self.resolved[np.ix_(members, members)]
             leaks = np.delete(self.resolved[members], members, axis=1).sum(axis=1)
@@ -89,8 +91,8 @@ class Chain:
             )  # the quasi-stationary distribution
             stay = float(lingering.sum() / (lingering @ leaks))
             if stay >= NEARLY_CLOSED:
-                found.append((members, stay))
-        return sorted(found, key=lambda item: item[0][0])
+                nearly_closed_parts.append((members, stay))
+        return sorted(nearly_closed_parts, key=lambda item: item[0][0])
 
     def names(self, members: np.ndarray) -> list[str]:
         return [self.labels[index] for index in members]

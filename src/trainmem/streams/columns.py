@@ -167,13 +167,13 @@ def is_empty_nan(column: pd.Series) -> bool:
 
 def not_finite_in(column: pd.Series, numbers: np.ndarray) -> np.ndarray:
     """Which cells hold a NaN or an infinity, unlike those that are empty or marked as missing."""
-    found, blank = np.isinf(numbers), np.flatnonzero(np.isnan(numbers))
+    is_not_finite, blank = np.isinf(numbers), np.flatnonzero(np.isnan(numbers))
     cells = column.iloc[blank]
     if is_empty_nan(column):
-        found[blank] = cells.isna()
+        is_not_finite[blank] = cells.isna()
     elif len(blank):
-        found[blank] = cells.astype("string").str.lower().isin(["nan", "-nan"])
-    return found
+        is_not_finite[blank] = cells.astype("string").str.lower().isin(["nan", "-nan"])
+    return is_not_finite
 
 
 def _as_text(column: pd.Series) -> pa.ChunkedArray:

@@ -98,7 +98,7 @@ def _with_one_more(counts: _Counts, members: np.ndarray, rng: np.random.Generato
             if (moved == trial).all():
                 break
         tries.append((trial.max(), scores.max(axis=1).sum(), trial))
-    return max(tries, key=lambda found: found[:2])[2]
+    return max(tries, key=lambda entry: entry[:2])[2]
 
 
 def _evidence(counts: _Counts, members: np.ndarray) -> tuple[float, bool]:
@@ -139,7 +139,7 @@ def _fits(group: _Counts) -> list[tuple[float, float]]:
 
 def components_of(log: Sequences, members: np.ndarray, pooled: Chain) -> list[Component]:
     """Split each group further by the closed class that its runs reached."""
-    log, found = log.without_actions(), []
+    log, components = log.without_actions(), []
     last_states = log.states[np.cumsum(log.run_lengths) - 1]
     for index in np.unique(members):
         runs = members == index
@@ -151,15 +151,15 @@ def components_of(log: Sequences, members: np.ndarray, pooled: Chain) -> list[Co
             reached[closed.members] = 0 if len(classes) == 1 else number
         ends = np.zeros_like(members) if len(classes) == 1 else reached[last_states]
         for end in np.unique(ends[runs]):
-            own, distribution = runs & (ends == end), np.zeros(len(pooled.labels))
+            its_runs, distribution = runs & (ends == end), np.zeros(len(pooled.labels))
             if end >= 0:
                 distribution[classes[end].members] = classes[end].stationary
             else:  # not absorbed yet, or episodes that end: the share of time in each state
-                states = log.states[np.repeat(own, log.run_lengths)]
+                states = log.states[np.repeat(its_runs, log.run_lengths)]
                 distribution = np.bincount(states, minlength=len(distribution)) / len(states)
-            found.append((np.flatnonzero(own), distribution, bool(end >= 0)))
-    found.sort(key=lambda item: item[0][0])
+            components.append((np.flatnonzero(its_runs), distribution, bool(end >= 0)))
+    components.sort(key=lambda item: item[0][0])
     return [
         Component([log.run_names[run] for run in runs], distribution, ok)
-        for runs, distribution, ok in found
+        for runs, distribution, ok in components
     ]

@@ -58,19 +58,19 @@ def _check_not_a_value(layout: TextLayout, names: Sequence[str]) -> None:
 
 
 def _doubts(layout: TextLayout, headers: int) -> list[str]:
-    found = []
+    doubts = []
     full = [row for row in layout.above if sum(map(bool, row)) >= len(layout.names) > 1]
     if full:
-        found.append(
+        doubts.append(
             f"Line {layout.lines_before_data} was taken for the header, and the lines above it "
             f"were left out, such as {layout.separator.join(full[-1])[:60]!r}."
         )
     if headers:
-        found.append(
+        doubts.append(
             "The header comes again further down, as where logs were joined or a run was resumed. "
             "It was skipped; if a new run starts there, pass --group."
         )
-    return found
+    return doubts
 
 
 def _check_header(
@@ -101,7 +101,7 @@ def _check_header(
 def _check_quotes(file: TextFile, layout: TextLayout) -> list[str]:
     """Arrow lets a stray quote swallow the rows after it. Python's strict reader does not."""
     start, marks = 1, len(layout.names) - 1
-    found: list[str] = []
+    cautions: list[str] = []
     with file.text() as text, long_cells():
         rows = csv.reader(text, delimiter=layout.separator, skipinitialspace=True, strict=True)
         while True:
@@ -116,10 +116,10 @@ def _check_quotes(file: TextFile, layout: TextLayout) -> list[str]:
                     ) from None
                 row = []  # an odd quote within one line loses no row
             if row is None:
-                return found
+                return cautions
             inside = [line for cell in row for line in cell.split("\n")[1:-1]]
-            if inside and not found and all(x.count(layout.separator) == marks for x in inside):
-                found.append(
+            if inside and not cautions and all(x.count(layout.separator) == marks for x in inside):
+                cautions.append(
                     f"Lines {start:,} to {rows.line_num:,} lie within one pair of quotes and were "
                     "read as one row, though they look like several. Check those quotes."
                 )
@@ -197,19 +197,19 @@ def _tidy(
 def _repeated_headers(cells: list[pa.Array], header: list[str], used: pa.Array) -> pa.Array | None:
     """Which rows hold the names of the columns, or None if no row does."""
     spellings = pa.array([form for name in header for form in (name, f'"{name}"')])
-    found = used
+    is_header = used
     for column in reversed(cells):  # the first cell of a joined file may carry a byte order mark
         column = pc.utf8_ltrim(column, "\ufeff") if column is cells[0] else column
-        if not (found := pc.and_(found, pc.is_in(column, spellings))).true_count:
+        if not (is_header := pc.and_(is_header, pc.is_in(column, spellings))).true_count:
             return None
-    rows = zip(*(column.filter(found).to_pylist() for column in cells), strict=True)
+    rows = zip(*(column.filter(is_header).to_pylist() for column in cells), strict=True)
     plain = [[cell.strip('"\ufeff') for cell in row] for row in rows]
     if moved := next((r for r in plain if r != header and sorted(r) == sorted(header)), None):
         raise InputError(
             f"The header comes again with its columns in another order ({first_few(moved, 30)}); "
             "give all parts of the log one order."
         )
-    return pc.replace_with_mask(found, found, pa.array([row == header for row in plain]))
+    return pc.replace_with_mask(is_header, is_header, pa.array([row == header for row in plain]))
 
 
 def _quoted(column: pa.Array) -> bool:

@@ -30,18 +30,18 @@ def drift_test(
 
     `order` is the memory within a run, which must not pass for drift.
     """
-    found = _test(log, order, _blocks_by_step(log), rng)
-    if found.p is not None and runs_differ and np.ptp(log.run_lengths):
+    along = _test(log, order, _blocks_by_step(log), rng)
+    if along.p is not None and runs_differ and np.ptp(log.run_lengths):
         # Late steps come from the long runs alone, which may differ from the short ones.
         by_share = _test(log, order, _blocks_by_share(log), rng)
-        found = Drift(max(found.p, by_share.p or 0), found.shares)
+        along = Drift(max(along.p, by_share.p or 0), along.shares)
     if not _runs_are_episodes(log):
-        return found
+        return along
     across = _test(log, order, _even_blocks(log.run_lengths)[log.run_of_rows()], rng)
-    tested = [each for each in (found, across) if each.p is not None]
+    tested = [test for test in (along, across) if test.p is not None]
     if not tested:
-        return found
-    best = min(tested, key=lambda each: each.p or 0)
+        return along
+    best = min(tested, key=lambda test: test.p or 0)
     return Drift(min(1.0, len(tested) * (best.p or 0)), best.shares, best is across)
 
 

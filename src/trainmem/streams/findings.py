@@ -35,8 +35,14 @@ def extent(log: Sequences) -> str:
 
 
 def findings(result: Statistics) -> list[Finding]:
-    found = [_memory(result), _policy(result), _runs(result), _drift(result), _classes(result)]
-    return [finding for finding in (*found, _error_bars(result)) if finding]
+    main_findings = [
+        _memory(result),
+        _policy(result),
+        _runs(result),
+        _drift(result),
+        _classes(result),
+    ]
+    return [finding for finding in (*main_findings, _error_bars(result)) if finding]
 
 
 def _memory(result: Statistics) -> Finding:
@@ -83,8 +89,8 @@ def _long_memory(result: Statistics, evidence: str) -> tuple[str, str]:
     if order > 2:
         p = result.order_tests[order - 1].p_calibrated
         evidence += f" Order {order - 1} against {order}: p = {p:.2g}."
-    own = result.order_within_runs
-    if result.sharing and result.sharing.differ and own is not None and own < 2:
+    within = result.order_within_runs
+    if result.sharing and result.sharing.differ and within is not None and within < 2:
         if np.median(result.log.run_lengths) < SHORT_RUN:
             cause = "Runs this short cannot tell longer memory from differences between runs."
             return "No.", f"Older states help to predict the next. {cause} {evidence}"
@@ -261,36 +267,36 @@ def _error_bars(result: Statistics) -> Finding:
 
 
 def cautions(result: Statistics) -> list[str]:
-    found, mimic = list(result.log.cautions), result.mimic
+    notes, mimic = list(result.log.cautions), result.mimic
     chain = mimic.chain
     if result.log.missing:
-        found.append(f"{counted(result.log.missing, 'missing value')} broke the sequence.")
+        notes.append(f"{counted(result.log.missing, 'missing value')} broke the sequence.")
         if result.log.missing > len(result.log.states) / 10 and "time" not in result.settings:
-            found[-1] += " If one step is spread over several rows, pass its column as --time."
+            notes[-1] += " If one step is spread over several rows, pass its column as --time."
     if result.log.unseen:
-        found.append(f"Never seen, and so not in the fitted chain: {as_set(result.log.unseen)}.")
+        notes.append(f"Never seen, and so not in the fitted chain: {as_set(result.log.unseen)}.")
     if len(chain.unresolved):
-        found.append(
+        notes.append(
             f"{as_set(chain.names(chain.unresolved))} led only to the end of a run or to a missing "
             "value, so what follows is unknown, and the classes leave it out. Pass --done if runs "
             "truly end there."
         )
     thin = [c.members for c in chain.classes if 0 < mimic.counts[c.members].sum() < THIN_CLASS]
     if thin and result.log.transitions >= LEAST_STEPS:
-        found.append(
+        notes.append(
             f"Fewer than {THIN_CLASS} steps show that {as_set(chain.names(thin[0]))} is closed. "
             "More data may show a way out."
         )
     if result.drift.p is not None and result.drift.p <= 0.05:
-        found.append(
+        notes.append(
             "Drift can pass for memory in the order test. Long-run shares and error bars assume "
             "that nothing drifts, so read them as averages over this log."
         )
     if (result.order or 0) > mimic.order and not (result.sharing and result.sharing.differ):
-        found.append(
+        notes.append(
             f"The fitted chain, of order {mimic.order}, has the right long-run shares, but not the "
             "right error bars, mixing time, or mean of anything that reads more than "
             f"{mimic.order + 1} consecutive states. Pass --order {result.order} for one that "
             "remembers more."
         )
-    return found
+    return notes

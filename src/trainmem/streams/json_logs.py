@@ -38,8 +38,8 @@ def parse_json(file: TextFile) -> Any:
     lists = {key: value for key, value in fields.items() if isinstance(value, list) and value}
     logs = [key for key, value in lists.items() if isinstance(value[0], dict)]
     if len(logs) > 1 or not lists:
-        found = f"several lists of objects ({', '.join(logs)})" if logs else "no list"
-        raise InputError(f"{file.path} holds {found}; it needs one, with an item for each step.")
+        what = f"several lists of objects ({', '.join(logs)})" if logs else "no list"
+        raise InputError(f"{file.path} holds {what}; it needs one, with an item for each step.")
     return lists[logs[0]] if logs else lists
 
 

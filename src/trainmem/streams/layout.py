@@ -42,7 +42,9 @@ def find_layout(file: TextFile, expected: Sequence[str]) -> TextLayout:
         raise UnicodeError
     wanted = {name.strip().casefold() for name in expected}
     with long_cells():
-        candidates = [found for mark in SEPARATORS if (found := _candidate(lines, mark, wanted))]
+        candidates = [
+            fitting for mark in SEPARATORS if (fitting := _candidate(lines, mark, wanted))
+        ]
         spaced = _candidate([line.strip() for line in lines], " ", wanted)
     if not candidates:
         raise InputError(f"{file.path} is empty; it needs a header row and a row for each step.")
@@ -89,7 +91,7 @@ def _candidate(
 
 def _looks_like_data(rows: list[list[str]], index: int) -> bool:
     """Whether a row holds a number, or a cell that comes again in its column."""
-    own = rows[index]
-    others = [row for row in rows[:index] + rows[index + 1 :] if row != own or len(own) == 1]
-    again = any(a == b != "" for row in others for a, b in zip(own, row, strict=False))
-    return again or any(label_numbers([cell]) is not None for cell in own)
+    cells = rows[index]
+    others = [row for row in rows[:index] + rows[index + 1 :] if row != cells or len(cells) == 1]
+    again = any(a == b != "" for row in others for a, b in zip(cells, row, strict=False))
+    return again or any(label_numbers([cell]) is not None for cell in cells)

@@ -54,8 +54,8 @@ class StreamMimic:
 def transition_counts(log: Sequences) -> np.ndarray:
     """First-order counts: a row for each state, or for each state and action."""
     counts = np.zeros((log.unit_count, len(log.labels)), dtype=np.int64)
-    words, found = log.word_counts(1)
-    counts.flat[words] = found
+    words, occurrences = log.word_counts(1)
+    counts.flat[words] = occurrences
     return counts
 
 
@@ -64,16 +64,16 @@ def fit_mimic(log: Sequences, order: int = 1, blocks: np.ndarray | None = None) 
     log = log.without_actions()
     size, labels = len(log.labels), list(log.labels)
     histories = _histories(log, order)
-    words, found = log.word_counts(order)
+    words, occurrences = log.word_counts(order)
     cells = np.searchsorted(histories, words // size), words % size
     counts = np.zeros((len(histories), size), dtype=np.int64)
-    counts[cells] = found
+    counts[cells] = occurrences
     inflation = np.ones(counts.shape)
     if blocks is not None and len(words):
         inflation[cells] = _inflation(log, order, words, blocks)
 
     links = np.zeros((len(histories),) * 2)
-    links[cells[0], np.searchsorted(histories, words % size**order)] = found
+    links[cells[0], np.searchsorted(histories, words % size**order)] = occurrences
     names = [" → ".join(labels[h // size**k % size] for k in range(order)[::-1]) for h in histories]
     terminal = np.zeros(len(histories), dtype=bool)
     if order == 1 and log.endings is not None:
@@ -118,8 +118,8 @@ def block_counts(
     """How often each of the sorted `words` (columns) occurs in each block of rows."""
     shape = int(blocks.max()) + 1, len(words)
     total = sparse.csr_array(shape)
-    for rows, found, whole in log.words(history):
-        cells = blocks[rows][whole], np.searchsorted(words, found[whole])
+    for rows, block_words, whole in log.words(history):
+        cells = blocks[rows][whole], np.searchsorted(words, block_words[whole])
         total += sparse.csr_array((np.ones(len(cells[0])), cells), shape=shape)
     return total
 

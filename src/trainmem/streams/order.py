@@ -191,10 +191,12 @@ def _p_by_tables(tables: _Tables, chosen: np.ndarray, rng: np.random.Generator) 
     entries = np.flatnonzero(np.isin(tables.table, chosen))
     excess = np.zeros(TABLE_DRAWS)
     for index in chosen:
-        own = entries[tables.table[entries] == index]
+        of_table = entries[tables.table[entries] == index]
         observed = np.zeros((heights[index], widths[index]), dtype=np.int64)
-        cells = tuple(_lumped(side[own], tables.count[own]) for side in (tables.row, tables.column))
-        np.add.at(observed, cells, tables.count[own])
+        cells = tuple(
+            _lumped(side[of_table], tables.count[of_table]) for side in (tables.row, tables.column)
+        )
+        np.add.at(observed, cells, tables.count[of_table])
         rows, columns = observed.sum(axis=1), observed.sum(axis=0)
         drawn = random_table.rvs(rows, columns, size=TABLE_DRAWS, random_state=rng)
         excess += (drawn**2 - observed**2).reshape(TABLE_DRAWS, -1) @ (

@@ -47,9 +47,14 @@ def transition_graph(chain: Chain, visits: np.ndarray) -> Figure:
             )
         for name, colour, members in groups:
             named = len(groups) <= 8 or not name.startswith("class")
-            own = places[np.isin(nodes, members)]
+            member_places = places[np.isin(nodes, members)]
             axes.scatter(
-                own[:, 0], own[:, 1], s=130, color=colour, zorder=3, label=name if named else None
+                member_places[:, 0],
+                member_places[:, 1],
+                s=130,
+                color=colour,
+                zorder=3,
+                label=name if named else None,
             )
         for node, (x, y) in zip(nodes, places, strict=True):
             side = "center" if abs(x) < 0.1 else "left" if x > 0 else "right"

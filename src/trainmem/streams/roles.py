@@ -86,11 +86,11 @@ def resolve(roles: Roles, header: Sequence[str]) -> tuple[Roles, list[str]]:
 
 
 def _match(name: str, header: Sequence[str]) -> str:
-    found = [column for column in header if column == name] or [
+    matches = [column for column in header if column == name] or [
         column for column in header if column.strip().casefold() == name.strip().casefold()
     ]
-    if len(found) > 1:
-        raise InputError(f"There are {len(found)} columns named {name!r}; rename all but one.")
-    if not found:
+    if len(matches) > 1:
+        raise InputError(f"There are {len(matches)} columns named {name!r}; rename all but one.")
+    if not matches:
         check_choice("column", name, header)
-    return found[0]
+    return matches[0]

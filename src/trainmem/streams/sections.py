@@ -16,14 +16,14 @@ MOST_ROWS = 60
 
 
 def sections(result: Statistics) -> list[Section]:
-    found = [
+    candidates = [
         *_class_sections(result),
         _order_section(result),
         _runs_section(result),
         _error_section(result),
         _mimic_section(result),
     ]
-    return [section for section in found if section]
+    return [section for section in candidates if section]
 
 
 def _class_sections(result: Statistics) -> list[Section]:

@@ -123,11 +123,13 @@ class Sequences:
     def word_counts(self, history: int) -> tuple[np.ndarray, np.ndarray]:
         """The words that occur, sorted, and how often."""
         cells = self.unit_count**history * len(self.labels)
-        found = (words[whole] for _, words, whole in self.words(history))
+        whole_words = (words[whole] for _, words, whole in self.words(history))
         if cells > min(DENSE_CELLS, 8 * len(self.states)):
-            return np.unique(np.concatenate([np.empty(0, np.int64), *found]), return_counts=True)
+            return np.unique(
+                np.concatenate([np.empty(0, np.int64), *whole_words]), return_counts=True
+            )
         counts = np.zeros(cells, dtype=np.int64)
-        for words in found:
+        for words in whole_words:
             counts += np.bincount(words, minlength=cells)
         return np.flatnonzero(counts), counts[counts > 0]
 

@@ -95,13 +95,13 @@ def _runs_wander(steps: _Steps, rng: np.random.Generator) -> bool:
     lengths = np.diff(steps.bounds)
     # One kernel for each run: give every run its own copy of each context.
     run = np.repeat(np.arange(len(lengths)), lengths)
-    words, own = np.unique(run * len(steps.context_of) + steps.cells, return_inverse=True)
+    words, run_cells = np.unique(run * len(steps.context_of) + steps.cells, return_inverse=True)
     owner, cell = np.divmod(words, len(steps.context_of))
     keys = owner * (steps.context_of[-1] + 1) + steps.context_of[cell]
     own_context = np.unique(keys, return_inverse=True)[1]
     observed, *chance = (
         agreement(cells, steps.quarters, own_context)[0]
-        for cells in (own, *(_shuffled(own, own_context, rng) for _ in range(19)))
+        for cells in (run_cells, *(_shuffled(run_cells, own_context, rng) for _ in range(19)))
     )
     return bool(observed > np.mean(chance) + 2.5 * np.std(chance) + 1e-9)
 

@@ -47,11 +47,7 @@ def _read_events(path: Path, roles: Roles) -> LogTable:
     if len(roles.state) != 1 and len(tags) != 1:
         raise InputError(f"Name one scalar with --column: {first_few(tags, 30) or 'it has none'}.")
     wanted = (roles.state or tags)[0]
-    tag = (
-        wanted
-        if wanted in tags
-        else {each.casefold(): each for each in tags}.get(wanted.casefold())
-    )
+    tag = wanted if wanted in tags else {tag.casefold(): tag for tag in tags}.get(wanted.casefold())
     check_choice("column", tag or wanted, tags)
     # A resume logs some steps again, and the later value stands.
     values = {event.step: event.value for event in events.Scalars(tag)}

@@ -135,13 +135,13 @@ def _images(folder: Path) -> tuple[np.ndarray, np.ndarray]:
         return not hidden and file.lower().endswith(sets.folder.IMG_EXTENSIONS)
 
     try:
-        found = sets.ImageFolder(folder, _pixels, is_valid_file=visible, allow_empty=True)
-        x, y = _arrays(found)
+        images = sets.ImageFolder(folder, _pixels, is_valid_file=visible, allow_empty=True)
+        x, y = _arrays(images)
     except OSError as error:
         raise InputError(
             f"Cannot read the images in {folder}, a folder for each class: {error}"
         ) from error
-    return x, np.array(found.classes)[y]
+    return x, np.array(images.classes)[y]
 
 
 def _pixels(image: Any) -> np.ndarray:

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from trainmem.launch.events import Gone, Logged, Note, Refused
 from trainmem.launch.plans import Launch
-from trainmem.launch.process.made import Made
+from trainmem.launch.process.made import MadePaths
 from trainmem.launch.protocol import EVENTS, LIFELINE, Message
 
 HOST = os.uname().nodename
@@ -69,7 +69,7 @@ def _die_with_the_audit(launch: Launch, channel: Channel) -> None:
     if launch.host == HOST:
         with suppress(OSError):  # the lock comes free however the audit ends, `kill -9` included
             fcntl.flock(os.open(lifeline, os.O_RDONLY), fcntl.LOCK_SH)
-            Made(Path(launch.scratch)).remove_placeholders()
+            MadePaths(Path(launch.scratch)).remove_placeholders()
             os.killpg(0, signal.SIGKILL)
     # Not every shared file system has locks that hold between machines.
     while lifeline.exists():

@@ -15,7 +15,7 @@ from typing import Any
 from trainmem.launch.plans import Launch, RecordingPlan, is_diverted
 from trainmem.launch.process import confinement, landlock
 from trainmem.launch.process.channel import Channel
-from trainmem.launch.process.made import Made
+from trainmem.launch.process.made import MadePaths
 from trainmem.launch.process.overlay import Overlay, lifted
 from trainmem.launch.protocol import DIVERTING, OVERLAY
 from trainmem.observe.patches import Patches
@@ -31,7 +31,7 @@ class Guard:
         self.launch = launch
         self.channel = channel
         self.overlay = Overlay(launch.file(OVERLAY))
-        self.made = Made(Path(launch.scratch))
+        self.made = MadePaths(Path(launch.scratch))
         self._dir = Path(launch.dir)
         self._open_to_all = [Path(launch.scratch), *_SYSTEM]
         self._may_divert = is_diverted(launch.plan)

@@ -37,7 +37,7 @@ class PathSet:
         return self._folder / hashlib.sha256(os.fsencode(path)).hexdigest()
 
 
-class Made:
+class MadePaths:
     def __init__(self, scratch: Path) -> None:
         # A folder in here may also hold what other jobs have put there.
         self.entries = PathSet(scratch / "made" / "entries")

@@ -24,11 +24,13 @@ class AttributionResult(Result):
         whole = frame["share"].notna().groupby([frame[key] for key in keys]).transform("all")
         repeats = frame.assign(d2=frame["d2"].where(whole)).drop_duplicates(keys)[[*keys, "d2"]]
         rows = {}
-        for (carrier, part, metric), own in frame.groupby(
+        for (carrier, part, metric), of_part in frame.groupby(
             ["carrier", "part", "metric"], sort=False
         ):
             # A player that is listed only where it differs has a share of zero elsewhere.
-            full = repeats[repeats["metric"] == metric].merge(own.drop(columns="d2"), how="left")
+            full = repeats[repeats["metric"] == metric].merge(
+                of_part.drop(columns="d2"), how="left"
+            )
             figures = full[["share", "alone", "sampling_error"]].fillna(0).where(full["d2"].notna())
             rows[carrier, part, metric] = full.assign(**figures)
         return rows
@@ -68,12 +70,12 @@ class AttributionResult(Result):
         return table.drop(columns=unused).rename(columns={"mean": "share"})
 
     def compared(self) -> ComparedRows:
-        own = [
+        shares = [
             rows.assign(carrier=_name(carrier, part))
             for (carrier, part, metric), rows in self._rows.items()
             if metric == self.metric
         ]
-        return ComparedRows(pd.concat(own), ["carrier"], "share", f"share in {self.metric}")
+        return ComparedRows(pd.concat(shares), ["carrier"], "share", f"share in {self.metric}")
 
     def findings(self) -> list[Finding]:
         limits = (
@@ -130,8 +132,10 @@ class AttributionResult(Result):
         return doubts
 
     def sections(self) -> list[Section]:
-        own = {key: rows for key, rows in self._rows.items() if key[2] == self.metric}
-        largest = sorted(own, key=lambda key: -abs(own[key]["share"].mean()))[:MOST_PLOTTED]
+        in_metric = {key: rows for key, rows in self._rows.items() if key[2] == self.metric}
+        largest = sorted(in_metric, key=lambda key: -abs(in_metric[key]["share"].mean()))[
+            :MOST_PLOTTED
+        ]
         figures = []
         for column, title, caption in (
             ("share", "Shapley shares", "They sum to the distance after B."),
@@ -139,7 +143,7 @@ class AttributionResult(Result):
         ):
             lines = {
                 _name(*key[:2]): (self.units(rows, column), self.estimate(rows, column))
-                for key, rows in own.items()
+                for key, rows in in_metric.items()
                 if key in largest
             }
             figure = dot_plot(lines, title, self.metric, self.noise_floor[self.metric])

@@ -137,13 +137,13 @@ class Attribution(Measurement):
         rows: list[Row] = []
         for metric, (share, error, alone, total) in shares.items():
             for player in order:
-                own = list(players).index(player) if player in players else None
+                index = list(players).index(player) if player in players else None
                 figures = {"share": share, "alone": alone, "sampling_error": error}
                 rows.append(
                     {
                         **{"carrier": player[0], "part": player[1], "metric": metric},
-                        **{n: 0 * total if own is None else v[own] for n, v in figures.items()},
-                        **{"d2": total, "differs": own is not None},
+                        **{n: 0 * total if index is None else v[index] for n, v in figures.items()},
+                        **{"d2": total, "differs": index is not None},
                         "unreliable": game.blew_up,
                         "stalled": game.stalled,
                     }

@@ -114,7 +114,7 @@ class _Inside(Session):
         stored = self._signatures(self._plan.changed_run)
         entries = json.loads(stored.read_text()) if stored.exists() else []
         captured = Recording(self).captured(
-            [[SignatureEntry(*each) for each in tape] for tape in entries]
+            [[SignatureEntry(*entry) for entry in tape] for tape in entries]
         )
         self.recorder = None  # with its copy of the state
         if captured.verdict.faithful != "no":

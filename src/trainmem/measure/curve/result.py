@@ -137,24 +137,27 @@ class CurveResult(Result):
     def _duration(self) -> tuple[str, str]:
         if reason := self.unsound(self._whole):
             return "No verdict.", f"That is because {reason}."
-        own = self._in_metric(self.influence)
-        if not own["mean"].max() / 2 > self.resolution(self.metric):
+        influence = self._in_metric(self.influence)
+        if not influence["mean"].max() / 2 > self.resolution(self.metric):
             return (
                 "It has no influence to measure.",
                 "In no step of B does its effect stand clear of rounding and the noise floor.",
             )
         first = (
             "In the first step of B it moves the predictions by "
-            f"{self.phrase(own.iloc[0], signed=False)}."
+            f"{self.phrase(influence.iloc[0], signed=False)}."
         )
         if self.half_life is None:
-            peak, late = own.loc[own["mean"].idxmax()], own[own["mean"] > own["mean"].max() / 2]
+            peak, late = (
+                influence.loc[influence["mean"].idxmax()],
+                influence[influence["mean"] > influence["mean"].max() / 2],
+            )
             return (
                 "It has no half-life, since it does not fade steadily.",
                 f"{first} Its influence is largest at lag {peak['lag']}, and above half of that "
-                f"as late as lag {late['lag'].max()}, of {len(own) - 1} measured.",
+                f"as late as lag {late['lag'].max()}, of {len(influence) - 1} measured.",
             )
-        last = len(own) - 1
+        last = len(influence) - 1
         if self.tail is None:
             return self._fading(self._decays[self.metric][0], last, first)
         left = f"At lag {last}, {self.tail.share_left:.0%} of it is left."
@@ -171,17 +174,17 @@ class CurveResult(Result):
         )
 
     @staticmethod
-    def _fading(found: Decay, last: int, first: str) -> tuple[str, str]:
-        interval = f" (95% interval {found.low:.3g} to {found.high:.3g})"
-        if math.isinf(found.high):
-            interval = f" (95% interval from {found.low:.3g} up)"
-        if math.isnan(found.low) or math.isinf(found.low):
+    def _fading(decay: Decay, last: int, first: str) -> tuple[str, str]:
+        interval = f" (95% interval {decay.low:.3g} to {decay.high:.3g})"
+        if math.isinf(decay.high):
+            interval = f" (95% interval from {decay.low:.3g} up)"
+        if math.isnan(decay.low) or math.isinf(decay.low):
             interval = ""
-        if found.shape != "exponential":
+        if decay.shape != "exponential":
             first += " It does not decay exponentially, so the figure is rough and has no interval."
-        if math.isfinite(found.half_life):
-            return f"Its half-life is {found.half_life:.3g} steps{interval}.", first
-        verb = "may be" if found.low < last else "is"
+        if math.isfinite(decay.half_life):
+            return f"Its half-life is {decay.half_life:.3g} steps{interval}.", first
+        verb = "may be" if decay.low < last else "is"
         return (
             f"Its half-life {verb} > {last} steps, the last lag measured{interval}.",
             f"{first} Lengthen B.",

@@ -50,8 +50,8 @@ class ImpactResult(ExcessResult):
         return int(self.frame["checkpoint_bytes"].max())
 
     def to_dict(self) -> dict[str, Any]:
-        own = {"recommendation": self.recommendation, "checkpoint_bytes": self._bytes}
-        return {**super().to_dict(), **own}
+        added = {"recommendation": self.recommendation, "checkpoint_bytes": self._bytes}
+        return {**super().to_dict(), **added}
 
     def _decision(self) -> list[Finding]:
         harmless = self._with("harmless")
@@ -68,8 +68,8 @@ class ImpactResult(ExcessResult):
         if best is not None:
             saved = verdicts.loc[best, "bytes_saved"]
             larger = verdicts[verdicts["bytes_saved"] > saved + _SLIGHT * self._bytes]
-            own = best in self.manifest["settings"]["own"]
-            advice = f"Use {best!r}" if own or best not in _ADVICE else _ADVICE[best]
+            is_the_users = best in self.manifest["settings"]["own"]
+            advice = f"Use {best!r}" if is_the_users or best not in _ADVICE else _ADVICE[best]
             needed = len(larger) and set(larger["effect"]) == {"harmful"}
             keep = "Keep the second moment. " if needed and best == "first moment dropped" else ""
             return (

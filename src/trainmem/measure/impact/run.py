@@ -121,8 +121,13 @@ class Impact(Paired):
 
     def settings(self) -> dict[str, Any]:
         asked = self.asked or {}
-        own = [name for name, given in asked.items() if name != given]
-        return {"changes": list(asked), "own": own, "warmup": self.warmup, **super().settings()}
+        users_changes = [name for name, given in asked.items() if name != given]
+        return {
+            "changes": list(asked),
+            "own": users_changes,
+            "warmup": self.warmup,
+            **super().settings(),
+        }
 
     def phases(self, given: Any) -> Drawn:
         return self.with_placebo({DATA: as_phase(given, "What data(rng) returned")})
@@ -159,13 +164,17 @@ class Impact(Paired):
                 state, saved, warm, redraws, note = change.start(run)
             except Unfit as reason:
                 raise InputError(f"The change {name!r} cannot be measured: {reason}.") from None
-            own = (
+            changed_phase = (
                 [warmed_up(phase, self.warmup, self.accumulate) for phase in phases]
                 if warm
                 else phases
             )
             same = state is run.start and not (warm or redraws)
-            losses = kept if same else self.losses(run, state, own, "redrawn" if redraws else "b")
+            losses = (
+                kept
+                if same
+                else self.losses(run, state, changed_phase, "redrawn" if redraws else "b")
+            )
             note = note or (LATER if _moves_the_schedule(run.start, state) else "")
             about = {"bytes_saved": saved, "note": note, **common}
             rows.append({"change": name, **self.row(losses, kept), **about})
@@ -175,11 +184,11 @@ class Impact(Paired):
 
 def _moves_the_schedule(kept: State, changed: State) -> bool:
     """A scheduler's own state decides rates far beyond any branch."""
-    own = [
+    states = [
         State({key: v for key, v in state.only("schedule").items() if not key.slot})
         for state in (kept, changed)
     ]
-    return bool(own[0].differences(own[1]))
+    return bool(states[0].differences(states[1]))
 
 
 def _named(changes: Any) -> dict[str, Any]:

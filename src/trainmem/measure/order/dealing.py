@@ -29,9 +29,9 @@ class Collated(Phase):
     def of(cls, phase: Phase, collate: Collate) -> "Collated":
         """A list is one of rows. Any other batch is whole already, and is taken apart."""
         made = cls(
-            [collate(each) if type(each) is list else each for each in phase], **phase.overrides
+            [collate(batch) if type(batch) is list else batch for batch in phase], **phase.overrides
         )
-        made.rows = [each if type(each) is list else _rows_in(each) for each in phase]
+        made.rows = [batch if type(batch) is list else _rows_in(batch) for batch in phase]
         made.collate = collate
         return made
 

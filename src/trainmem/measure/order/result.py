@@ -24,7 +24,7 @@ class OrderResult(ExcessResult):
 
     def _shared_chance(self, rows: pd.DataFrame) -> np.ndarray | float:
         places = rows.get("places", pd.Series(dtype=str)).dropna().astype(str).str.split()
-        places = [own for own in places if own]
+        places = [names for names in places if names]
         if len(places) > 1 and np.array(places, float).var(0, ddof=1).mean() > _MIXED * 1e6 / 12:
             return 0.0
         return unaveraged_variance(self._by_model(rows, "loss"), self._by_model(rows, "reference"))
@@ -52,16 +52,19 @@ class OrderResult(ExcessResult):
         return {**super().to_dict(), "recommendation": self.recommendation}
 
     def _decision(self) -> list[Finding]:
-        own = self.verdicts[~self.verdicts["mimic"]].to_dict("records")
+        verdicts = self.verdicts[~self.verdicts["mimic"]].to_dict("records")
         times = "; ".join(
             f"{row['correlated']:.2g} batches with {row['order']}"
-            for row in own
+            for row in verdicts
             if row["correlated"] > 0
         )
         detail = ""
         if times:
             detail = f"Gradients stay correlated for about {times} (1 means independent batches)."
-        return [Finding("Is the order good enough?", self._answer(own), detail), *self._mimics()]
+        return [
+            Finding("Is the order good enough?", self._answer(verdicts), detail),
+            *self._mimics(),
+        ]
 
     def _answer(self, rows: list[dict[str, Any]]) -> str:
         effects, best = [row["effect"] for row in rows], self.recommendation

@@ -93,7 +93,7 @@ def order_cost(
         True
     """
     named = dict(stream) if isinstance(stream, Mapping) else {"stream": stream}
-    if not named or any(isinstance(each, Tensor) for each in named.values()):
+    if not named or any(isinstance(value, Tensor) for value in named.values()):
         raise InputError("stream must be a loader, a list of batches, or a dict of those by name.")
     if all(isinstance(name, Real) for name in named):
         named = dict(sorted(named.items()))
@@ -102,7 +102,9 @@ def order_cost(
 
     def streams(rng: np.random.Generator) -> dict[str, Any]:
         given = {str(n): s(copy.deepcopy(rng)) if callable(s) else s for n, s in named.items()}
-        return {name: islice(own, steps) if steps else own for name, own in given.items()}
+        return {
+            name: islice(batches, steps) if steps else batches for name, batches in given.items()
+        }
 
     return measure(
         OrderResult,
@@ -137,7 +139,8 @@ class OrderCost(Paired):
 
     def phases(self, given: Any) -> Drawn:
         drawn = {
-            _PREFIX + name: as_phase(own, f"The stream {name!r}") for name, own in given.items()
+            _PREFIX + name: as_phase(batches, f"The stream {name!r}")
+            for name, batches in given.items()
         }
         if self.collate:
             drawn = {name: Collated.of(phase, self.collate) for name, phase in drawn.items()}
@@ -155,19 +158,23 @@ class OrderCost(Paired):
             rows = [dealer_for(name, phase) for phase in phases]
             rngs = [np.random.default_rng(seed_for(run.seed, r, "order")) for r in run.repeats]
             # Candidates with the same rows get the same reshuffle, which is then trained once.
-            orders, contents = zip(*(own.canonical() for own in rows), strict=True)
+            orders, contents = zip(*(of_stream.canonical() for of_stream in rows), strict=True)
             shuffles = list(map(np.random.Generator.permutation, rngs, orders))
             if contents not in references:
-                shuffled = [each.dealt(order) for each, order in zip(rows, shuffles, strict=True)]
+                shuffled = [
+                    of_stream.dealt(order) for of_stream, order in zip(rows, shuffles, strict=True)
+                ]
                 references[contents] = self.reference(run, shuffled, key)
             reference, stalled = references[contents]
             branches = {name: phases}
             places = np.array([_places(order) for order in orders])
-            if self.mimic and all(own.labels is not None for own in rows):
+            if self.mimic and all(of_stream.labels is not None for of_stream in rows):
                 branches[name + MIMIC] = list(map(_mimicked, rows, rngs))
-            for branch, own in branches.items():
-                row = self.row(self.losses(run, run.start, own), reference)
-                times = [_correlated(run, r, p) for r, p in zip(run.repeats, own, strict=True)]
+            for branch, branch_phase in branches.items():
+                row = self.row(self.losses(run, run.start, branch_phase), reference)
+                times = [
+                    _correlated(run, r, p) for r, p in zip(run.repeats, branch_phase, strict=True)
+                ]
                 about: dict[str, Any] = {
                     "correlated": np.array(times),
                     "stalled": stalled,

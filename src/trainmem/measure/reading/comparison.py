@@ -102,16 +102,16 @@ class ResultComparison(BaseResult):
     @cached_property
     def _units(self) -> dict[tuple[Any, ...], dict[str, pd.Series]]:
         """For each figure and result, the mean of each unit, by the unit's number."""
-        found: dict[tuple[Any, ...], dict[str, pd.Series]] = {}
+        units: dict[tuple[Any, ...], dict[str, pd.Series]] = {}
         for name, (rows, *_) in self._tables.items():
             rows = rows[rows[self._along] == self._step] if self._along else rows
-            for key, own in rows.groupby(self._keys, sort=False):
-                means = own[self._column].groupby(self.results[name].unit_of(own)).mean()
-                found.setdefault(key, {})[name] = means.dropna()
+            for key, of_key in rows.groupby(self._keys, sort=False):
+                means = of_key[self._column].groupby(self.results[name].unit_of(of_key)).mean()
+                units.setdefault(key, {})[name] = means.dropna()
         lives = {name: _half_lives(result) for name, result in self._curve_results.items()}
-        if len(known := {name: each for name, each in lives.items() if len(each)}) > 1:
-            found = {(HALF_LIFE,): known, **found}
-        return found
+        if len(known := {name: life for name, life in lives.items() if len(life)}) > 1:
+            units = {(HALF_LIFE,): known, **units}
+        return units
 
     @cached_property
     def contrasts(self) -> pd.DataFrame:
@@ -123,29 +123,40 @@ class ResultComparison(BaseResult):
             if name != self._first and self._first in named
         ]
         rows = []
-        for key, name, ours, theirs in pairs:
-            level, gaps = 1 - 0.05 / len(pairs), (ours - theirs).dropna()
+        for key, name, tested, baseline in pairs:
+            level, gaps = 1 - 0.05 / len(pairs), (tested - baseline).dropna()
             same_unit = self.results[name].unit == self.results[self._first].unit
-            paired = same_unit and len(gaps) > 1 and 2 * len(gaps) >= min(len(ours), len(theirs))
-            found = t_interval(gaps, level) if paired else welch_interval(ours, theirs, level)
+            paired = (
+                same_unit and len(gaps) > 1 and 2 * len(gaps) >= min(len(tested), len(baseline))
+            )
+            interval = (
+                t_interval(gaps, level) if paired else welch_interval(tested, baseline, level)
+            )
             row = {
                 "result": name,
                 "against": self._first,
                 **dict(zip(self._keys, key, strict=True)),
             }
-            row |= {"mean": found.mean, "low": found.low, "high": found.high, "paired": paired}
-            rows.append({**row, "n": len(gaps if paired else ours)})
+            row |= {
+                "mean": interval.mean,
+                "low": interval.low,
+                "high": interval.high,
+                "paired": paired,
+            }
+            rows.append({**row, "n": len(gaps if paired else tested)})
         columns = ["result", "against", *self._keys, "mean", "low", "high", "paired", "n"]
         return pd.DataFrame(rows, columns=columns)
 
     def findings(self) -> list[Finding]:
-        own = [(name, result.findings()[0]) for name, result in self.results.items()]
-        leads = [Finding(f"{name}: {lead.question}", lead.answer) for name, lead in own]
+        firsts = [(name, result.findings()[0]) for name, result in self.results.items()]
+        leads = [Finding(f"{name}: {lead.question}", lead.answer) for name, lead in firsts]
         return [*self._half_lives(), self._differences(), *leads, self._limits()]
 
     def cautions(self) -> list[str]:
-        own = [f"In {n}: {c}" for n, result in self.results.items() for c in result.cautions()]
-        return self._mismatches() + own
+        of_results = [
+            f"In {n}: {c}" for n, result in self.results.items() for c in result.cautions()
+        ]
+        return self._mismatches() + of_results
 
     def _findings_and_cautions(self) -> tuple[list[Finding], list[str]]:
         return self.findings(), self.cautions()
@@ -268,14 +279,14 @@ class ResultComparison(BaseResult):
         return [
             (
                 curve_plot(
-                    own,
+                    of_key,
                     self._along,
                     "result",
                     (f"{self._name(self._keys)}: {self._name(key)}", self._along, self._label),
                 ),
                 "Bands are each result's own 95% intervals, for these probe rows.",
             )
-            for key, own in list(curves.groupby(self._keys, sort=False))[:MOST_PLOTS]
+            for key, of_key in list(curves.groupby(self._keys, sort=False))[:MOST_PLOTS]
         ]
 
     def sections(self) -> list[Section]:

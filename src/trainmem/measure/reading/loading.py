@@ -41,13 +41,13 @@ def load(path: str | Path, *, interval: str | None = None) -> Report:
     if manifest["measurement"] == SpikeResult.measurement:
         return SpikeResult(tables[MEASUREMENTS], manifest)
     study = manifest["measurement"] == "study"
-    for own in [cell["manifest"] for cell in manifest["cells"]] if study else [manifest]:
-        if own["measurement"] not in RESULTS:
+    for part in [cell["manifest"] for cell in manifest["cells"]] if study else [manifest]:
+        if part["measurement"] not in RESULTS:
             raise InputError(
-                f"{path} holds a {own['measurement']!r} run; upgrade trainmem to read it."
+                f"{path} holds a {part['measurement']!r} run; upgrade trainmem to read it."
             )
         if interval:
-            _use_interval(own, interval)
+            _use_interval(part, interval)
     if study:
         manifest["settings"]["interval"] = interval or manifest["settings"]["interval"]
         return StudyResult(tables[MEASUREMENTS], manifest, tables.get(DIAGNOSTICS))

@@ -24,10 +24,10 @@ def sections(
     diagnostics: pd.DataFrame | None,
 ) -> list[Section]:
     table = seed_means(described, cells)
-    found = [_against_reset(table), _dose_response(table), _agreement(cells)]
+    parts = [_against_reset(table), _dose_response(table), _agreement(cells)]
     if diagnostics is not None:
-        found.append(_diagnostics(diagnostics, table))
-    return [section for section in found if section]
+        parts.append(_diagnostics(diagnostics, table))
+    return [section for section in parts if section]
 
 
 def seed_means(
@@ -36,9 +36,9 @@ def seed_means(
     """A row for each cell and seed, with Δ by condition. Cells without a verdict are left out."""
     tables = []
     for about, (name, cell) in zip(described, cells.items(), strict=True):
-        own, regime = cell.frame[cell.frame["metric"] == cell.metric], about["regime"]
-        means = own.groupby(["seed", "condition"])["delta"].mean().unstack().reset_index()
-        if not cell.unsound(own):
+        in_metric, regime = cell.frame[cell.frame["metric"] == cell.metric], about["regime"]
+        means = in_metric.groupby(["seed", "condition"])["delta"].mean().unstack().reset_index()
+        if not cell.unsound(in_metric):
             shown = {key: regime[key] for key in ("k", "momentum", "overlap", "b")}
             tables.append(means.assign(name=name, **about["key"], **shown))
     return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
@@ -85,13 +85,13 @@ def dose_response(table: pd.DataFrame) -> tuple[pd.DataFrame, float] | None:
     """Δ on the momentum's reach (1 − μᵏ)/(1 − μ) and the overlap, fitted model by model."""
     if "carry" not in table:
         return None
-    own = table[
+    weak = table[
         (table["b"] == "weak")
         & table["momentum"].notna()
         & ~table["regime"].isin(["placebo", "no-momentum"])
     ]
-    momentum = own["momentum"].astype(float)
-    own = own.assign(one=1.0, reach=(1 - momentum ** own["k"]) / (1 - momentum)).dropna(
+    momentum = weak["momentum"].astype(float)
+    weak = weak.assign(one=1.0, reach=(1 - momentum ** weak["k"]) / (1 - momentum)).dropna(
         subset="carry"
     )
 
@@ -101,14 +101,14 @@ def dose_response(table: pd.DataFrame) -> tuple[pd.DataFrame, float] | None:
         )
         return solution, int(rank)
 
-    fits = [fit(rows) for _, rows in own.groupby([*SETUP, "seed"])]
+    fits = [fit(rows) for _, rows in weak.groupby([*SETUP, "seed"])]
     if not (slopes := [solution[1:] for solution, rank in fits if rank == 3]):
         return None
-    residuals = own["carry"] - own[["one", "reach", "overlap"]].to_numpy(float) @ fit(own)[0]
+    residuals = weak["carry"] - weak[["one", "reach", "overlap"]].to_numpy(float) @ fit(weak)[0]
     terms = dict(
         zip(("slope on (1 − μᵏ)/(1 − μ)", "slope on overlap"), np.array(slopes).T, strict=True)
     )
-    wide = own.pivot(index=[*SETUP, "seed"], columns="regime", values="carry")
+    wide = weak.pivot(index=[*SETUP, "seed"], columns="regime", values="carry")
     if {"resonant-strong", "resonant-mid"} <= set(wide):
         terms["resonant-strong − resonant-mid"] = (
             wide["resonant-strong"] - wide["resonant-mid"]
@@ -117,18 +117,20 @@ def dose_response(table: pd.DataFrame) -> tuple[pd.DataFrame, float] | None:
         {"term": name, **t_interval(v)._asdict(), "unit": "model", "n": len(v)}
         for name, v in terms.items()
     ]
-    return pd.DataFrame(rows).drop(columns="reach"), float(1 - residuals.var() / own["carry"].var())
+    return pd.DataFrame(rows).drop(columns="reach"), float(
+        1 - residuals.var() / weak["carry"].var()
+    )
 
 
 def _dose_response(table: pd.DataFrame) -> Section | None:
-    if (found := dose_response(table)) is None:
+    if (fit := dose_response(table)) is None:
         return None
     text = (
-        f"Δ under carry, in the regimes whose B is weak; R² over all models is {found[1]:.3f}. "
+        f"Δ under carry, in the regimes whose B is weak; R² over all models is {fit[1]:.3f}. "
         "Few regimes fix the three coefficients, and they differ in other ways too, so "
         "the slopes describe these regimes and do not isolate a cause."
     )
-    return Section("Dose–response", text, table=found[0])
+    return Section("Dose–response", text, table=fit[0])
 
 
 def _agreement(cells: Mapping[str, BackflowResult]) -> Section | None:
@@ -154,8 +156,8 @@ def _diagnostics(diagnostics: pd.DataFrame, table: pd.DataFrame) -> Section:
         .mean()
         .reset_index()
     )
-    own = dict(iter(models.groupby("diagnostic")))
-    commutators = own["noncommutativity"].assign(k=lambda rows: rows["point"].astype(int))
+    by_diagnostic = dict(iter(models.groupby("diagnostic")))
+    commutators = by_diagnostic["noncommutativity"].assign(k=lambda rows: rows["point"].astype(int))
     curves = pd.DataFrame(
         {"regime": regime, "k": k, **t_interval(rows["value"].dropna())._asdict()}
         for (regime, k), rows in commutators.groupby(["regime", "k"], sort=False)
@@ -183,7 +185,7 @@ def _diagnostics(diagnostics: pd.DataFrame, table: pd.DataFrame) -> Section:
     ):
         values = {
             r: rows["value"].to_numpy()
-            for r, rows in own[name].dropna().groupby("regime", sort=False)
+            for r, rows in by_diagnostic[name].dropna().groupby("regime", sort=False)
         }
         if values:
             lines = {regime: (v, t_interval(v)) for regime, v in values.items()}
@@ -199,7 +201,7 @@ def _diagnostics(diagnostics: pd.DataFrame, table: pd.DataFrame) -> Section:
         "The correlations are over cells, which share their base models, so they come with no test."
     )
     return Section(
-        "Diagnostics", text, figures, _correlations(own["alignment"], commutators, table)
+        "Diagnostics", text, figures, _correlations(by_diagnostic["alignment"], commutators, table)
     )
 
 

@@ -105,15 +105,18 @@ class StudyResult(Report):
             limits = self._limits(next(iter(self.cells.values())).findings()[-1])
             corrected = "Verdicts are corrected for the number of cells (Benjamini–Hochberg)."
             return [self._backflow(), self._hidden(), _followed_by(limits, corrected)]
-        found = {name: cell.findings() for name, cell in self.cells.items()}
-        first = next(iter(found))
-        limits = self._limits(found[first][-1])
-        if len({found[n][-1].detail.replace(c.scope(), "") for n, c in self.cells.items()}) > 1:
+        by_cell = {name: cell.findings() for name, cell in self.cells.items()}
+        first = next(iter(by_cell))
+        limits = self._limits(by_cell[first][-1])
+        if len({by_cell[n][-1].detail.replace(c.scope(), "") for n, c in self.cells.items()}) > 1:
             whose = f"The figures here are those of {first}; each cell has its own."
             limits = _followed_by(limits, whose)
-        shown = slice(-1 if len(found) <= FEW_CELLS else 1)  # the last is the limits
-        own = [(n, f) for n, findings in found.items() for f in findings[shown]]
-        return [*(Finding(f"{n}: {f.question}", f.answer, f.detail) for n, f in own), limits]
+        shown = slice(-1 if len(by_cell) <= FEW_CELLS else 1)  # the last is the limits
+        shown_findings = [(n, f) for n, findings in by_cell.items() for f in findings[shown]]
+        return [
+            *(Finding(f"{n}: {f.question}", f.answer, f.detail) for n, f in shown_findings),
+            limits,
+        ]
 
     def _limits(self, first: Finding) -> Finding:
         """The first cell's limits, without its counts if the other cells' differ."""
@@ -168,7 +171,9 @@ class StudyResult(Report):
             (answer, rows[answers == answer]) for answer in ("yes", "no", "cannot tell", NO_VERDICT)
         ]
         detail = " ".join(
-            f"{a.capitalize()}: {self._named(own, False)}." for a, own in groups if len(own)
+            f"{a.capitalize()}: {self._named(members, False)}."
+            for a, members in groups
+            if len(members)
         )
         meaning = (
             "From equal weights, this is how far hidden state alone moves the predictions apart."
@@ -200,10 +205,10 @@ class StudyResult(Report):
             }
             lines = {name: (means, Estimate(means.mean())) for name, means in groups.items()}
             return dot_plot(lines, title, axis, floor), f"{caption} Each dot is one cell's mean."
-        own = {name: cell.rows(condition) for name, cell in self._backflows.items()}
+        by_cell = {name: cell.rows(condition) for name, cell in self._backflows.items()}
         lines = {
             n: (self.cells[n].units(r, "delta"), self.cells[n].estimate(r, "delta"))
-            for n, r in own.items()
+            for n, r in by_cell.items()
         }
         return dot_plot(
             lines, title, axis, floor
@@ -256,7 +261,7 @@ class StudyResult(Report):
         }
         settings = {
             **self.manifest["settings"],
-            **{f"{kind} fingerprints": found for kind, found in hashes.items()},
+            **{f"{kind} fingerprints": digests for kind, digests in hashes.items()},
             "ran on": cells[0]["manifest"]["device"],
             "versions": self.manifest["versions"],
         }

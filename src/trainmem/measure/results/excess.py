@@ -51,7 +51,7 @@ class ExcessResult(Result):
         """For each model, the column as (repeat, step)."""
         count = rows["step"].nunique()
         models = rows[column].groupby(rows["seed"].map(self._models).to_numpy())
-        return [own.to_numpy().reshape(-1, count) for _, own in models]
+        return [of_model.to_numpy().reshape(-1, count) for _, of_model in models]
 
     @cached_property
     def _margin(self) -> float:
@@ -83,7 +83,7 @@ class ExcessResult(Result):
         lost = np.logical_or.accumulate(np.isnan(table[..., 0]), axis=1)
         # Steps before the first divergence keep all of their repeats.
         table, unit = np.where(lost.sum(0)[:, None], 0, table), self.unit_of(rows)[:: len(steps)]
-        units = np.array([table[unit == each].mean(axis=0) for each in np.unique(unit)])
+        units = np.array([table[unit == label].mean(axis=0) for label in np.unique(unit)])
         parts = units[..., 1:].mean(axis=0).T
         parts = parts[np.isfinite(parts).all(1)]
         excess = Excess(units[..., 0], parts, self._shared_chance(rows), level=self.level)
@@ -147,9 +147,9 @@ class ExcessResult(Result):
     def verdicts(self) -> pd.DataFrame:
         """One row for each branch: its effect, peak and final excess, and the steps to recover."""
         rows = []
-        for name, own in self.summary.groupby(self.key, sort=False):
-            curve, mean = self._curves[name], own["mean"].to_numpy()
-            top, last = int(np.nan_to_num(mean, nan=-math.inf).argmax()), own.iloc[-1]
+        for name, of_branch in self.summary.groupby(self.key, sort=False):
+            curve, mean = self._curves[name], of_branch["mean"].to_numpy()
+            top, last = int(np.nan_to_num(mean, nan=-math.inf).argmax()), of_branch.iloc[-1]
             row = {self.key: name, "effect": self._effect(curve)}
             row |= {"peak": mean[top], "peak_step": curve.steps[top], "final": last["mean"]}
             row |= {"low": last["low"], "high": last["high"]}
@@ -199,12 +199,12 @@ class ExcessResult(Result):
 
     def findings(self) -> list[Finding]:
         if self._no_verdict:
-            found = [
+            statements = [
                 Finding("What does it cost?", "No verdict.", f"That is because {self._no_verdict}.")
             ]
         else:
-            found = [*self._decision(), *self._harm(), *self._open()]
-        return [*found, Finding("What this does not show.", "", self._limits())]
+            statements = [*self._decision(), *self._harm(), *self._open()]
+        return [*statements, Finding("What this does not show.", "", self._limits())]
 
     def _harm(self) -> list[Finding]:
         rows = sorted(self._with("harmful"), key=lambda row: -row["peak"])
@@ -246,7 +246,7 @@ class ExcessResult(Result):
             cures.setdefault(self._cure(self._curves[row[self.key]]), []).append(row)
         if not rows:
             return []
-        detail = " ".join(f"{self._listed(own)}: {cure}." for cure, own in cures.items())
+        detail = " ".join(f"{self._listed(names)}: {cure}." for cure, names in cures.items())
         detail = sentences(self._at_most(rows), detail)
         return [Finding("Which have no verdict yet?", f"{self._listed(rows)}.", detail)]
 
@@ -317,7 +317,9 @@ class ExcessResult(Result):
 
     def sections(self) -> list[Section]:
         panels = [
-            own[at : at + CURVES] for own in self._plotted() for at in range(0, len(own), CURVES)
+            names[at : at + CURVES]
+            for names in self._plotted()
+            for at in range(0, len(names), CURVES)
         ]
         labels = (f"Excess over {self.reference}", "step", f"excess held-out {self.metric}")
         caption = (

@@ -53,10 +53,10 @@ def run_controls(run: Branches, path: Sequence[str]) -> tuple[dict[str, Any], St
     if any(placebo_floor.values()):
         more, _ = placebo(run, path, NOISY_BRANCHES)
         placebo_floor = {m: max(placebo_floor.get(m, 0.0), value) for m, value in more.items()}
-        found = diagnose(run, path)
-        rounding = max(rounding, found.size)
-        if found.cause != "rounding":
-            faults.append(_placebo_fault(loop, probe_noise > 0, found.cause))
+        noise = diagnose(run, path)
+        rounding = max(rounding, noise.size)
+        if noise.cause != "rounding":
+            faults.append(_placebo_fault(loop, probe_noise > 0, noise.cause))
     controls: dict[str, Any] = {"probe": probe_floor, "placebo": placebo_floor, "faults": faults}
     controls["rounding"] = rounding
     seconds = {"step_seconds": step_seconds, "probe_seconds": probe_seconds}

@@ -66,13 +66,15 @@ class Counts:
         return self.remaining(journal, cell)
 
     def _gaps(self, seed: int, repeats: int, parts: Sequence[FinishedBlock]) -> list[Work]:
-        own = [part for part in parts if part.seed == seed]
+        of_seed = [part for part in parts if part.seed == seed]
         gaps, done = [], 0
-        deltas = headline(own) if self.early_stop else np.empty(0)
-        last = own[-1].stop if own and self.settled(deltas) else repeats
-        for start, stop in [*((part.start, part.stop) for part in own), (last, last)]:
+        deltas = headline(of_seed) if self.early_stop else np.empty(0)
+        last = of_seed[-1].stop if of_seed and self.settled(deltas) else repeats
+        for start, stop in [*((part.start, part.stop) for part in of_seed), (last, last)]:
             if start > done:
-                gaps.append(Work(seed, range(done, start), own[0].facts if own else None, deltas))
+                gaps.append(
+                    Work(seed, range(done, start), of_seed[0].facts if of_seed else None, deltas)
+                )
             done = stop
         return gaps
 
@@ -85,17 +87,17 @@ class Counts:
         if min(map(len, pilot)) < 2:
             raise InputError("Too few of the pilot's repeats were finite to plan from; lower lr.")
         if len(pilot) == 1:
-            found = precision.design_for_one_model(pilot[0], self.precision, len(self.seeds))
+            design = precision.design_for_one_model(pilot[0], self.precision, len(self.seeds))
         else:
-            found = precision.design(pilot, self.precision, *_costs(parts))
-        if found.half_width > self.precision:
+            design = precision.design(pilot, self.precision, *_costs(parts))
+        if design.half_width > self.precision:
             raise InputError(
-                f"A half-width of {self.precision:g} is out of reach: {found.seeds} seeds × "
-                f"{found.repeats} repeats, the most allowed, would give {found.half_width:.2g}."
+                f"A half-width of {self.precision:g} is out of reach: {design.seeds} seeds × "
+                f"{design.repeats} repeats, the most allowed, would give {design.half_width:.2g}."
             )
         first = max(self.seeds) + 1
-        more = range(first, first + max(0, found.seeds - len(self.seeds)))
-        return {**found._asdict(), "seeds": [*self.seeds, *more], "target": self.precision}
+        more = range(first, first + max(0, design.seeds - len(self.seeds)))
+        return {**design._asdict(), "seeds": [*self.seeds, *more], "target": self.precision}
 
 
 def as_seeds(given: int | Iterable[int]) -> tuple[int, ...]:
@@ -124,8 +126,8 @@ def _costs(parts: Sequence[FinishedBlock]) -> tuple[float, float]:
     """Seconds for one more seed and for one more repeat. Medians, as first calls are slow."""
     overhead = max(part.facts.get("block_seconds") or 0.0 for part in parts)
     # Timings are noisy, and repeats are never free.
-    each = [
+    per_repeat = [
         max(p.seconds - overhead, p.seconds / 4) / (p.stop - p.start) for p in parts if p.seconds
     ]
     setup = np.median([part.facts["setup_seconds"] for part in parts])
-    return float(setup + overhead), float(np.median(each or [0]))
+    return float(setup + overhead), float(np.median(per_repeat or [0]))

@@ -153,8 +153,8 @@ class _Run:
 def expected_seconds(facts: Facts, repeats: int) -> float:
     """For one seed on the loop engine, from the timings of its controls."""
     cost, timed = facts["cost"], facts["controls"]
-    each = cost["steps"] * timed["step_seconds"] + cost["probes"] * timed["probe_seconds"]
-    return float(facts["setup_seconds"] + repeats * each)
+    per_repeat = cost["steps"] * timed["step_seconds"] + cost["probes"] * timed["probe_seconds"]
+    return float(facts["setup_seconds"] + repeats * per_repeat)
 
 
 def snapshot_bytes(facts: Facts) -> int:

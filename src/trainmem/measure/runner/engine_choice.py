@@ -133,12 +133,12 @@ def _width(trial: EngineTrial, least: int) -> int:
     if loop.device.type == "cuda":
         budget, widest = torch.cuda.mem_get_info(loop.device)[0] // 3, GPU_WIDTH
     outputs = 4 * sum(chunk.values for chunk in next(groups(loop.probe)))
-    each = cost.states * (byte_count(trial.trained) + outputs) + cost.responses * 4 * outputs
-    if least == 1 or each * least <= budget:
-        each += _activation_bytes(loop, trial.phase)
-    if least > 1 and each * least > budget:
+    per_repeat = cost.states * (byte_count(trial.trained) + outputs) + cost.responses * 4 * outputs
+    if least == 1 or per_repeat * least <= budget:
+        per_repeat += _activation_bytes(loop, trial.phase)
+    if least > 1 and per_repeat * least > budget:
         raise NotBatchable(f"{least} copies of this model do not fit the memory budget")
-    return 2 ** int(np.log2(np.clip(budget // each, 1, widest)))
+    return 2 ** int(np.log2(np.clip(budget // per_repeat, 1, widest)))
 
 
 def _activation_bytes(loop: LoopEngine, phase: Phase) -> int:

@@ -111,7 +111,10 @@ def _stall_cause(before: State, after: State, phase: Phase) -> str:
         if key.name.startswith("param_groups"):
             groups.setdefault((key.owner, key.name), {})[key.slot] = value
     fields = zip(groups.values(), changes(list(groups.values()), steps(phase)[0]), strict=True)
-    rate = max((float({**own, **changed}.get("lr") or 0) for own, changed in fields), default=0)
+    rate = max(
+        (float({**group_fields, **changed}.get("lr") or 0) for group_fields, changed in fields),
+        default=0,
+    )
     if rate < 1e-12:
         return f"the learning rate is {rate:.2g}, as after a spent schedule"
     dtypes = " or ".join(sorted({str(w.dtype) for w in before.only("weights").values()}))

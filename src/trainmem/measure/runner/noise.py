@@ -74,24 +74,28 @@ def rounding_limit(loop: LoopEngine) -> float:
 @contextmanager
 def _recorded(loop: LoopEngine, replay: Gradients) -> Iterator[Gradients]:
     """Copy each gradient to the CPU as it arrives, and then replace it by the one in `replay`."""
-    found: Gradients = {}
+    gradients: Gradients = {}
 
     def record(parameter: Tensor) -> None:
         assert parameter.grad is not None
-        own = found.setdefault(id(parameter), [])
-        own.append(local(parameter.grad).detach().to("cpu", copy=True))
-        if len(own) <= len(earlier := replay.get(id(parameter), [])):
-            local(parameter.grad).detach().copy_(earlier[len(own) - 1])
+        of_parameter = gradients.setdefault(id(parameter), [])
+        of_parameter.append(local(parameter.grad).detach().to("cpu", copy=True))
+        if len(of_parameter) <= len(earlier := replay.get(id(parameter), [])):
+            local(parameter.grad).detach().copy_(earlier[len(of_parameter) - 1])
 
     with ExitStack() as hooks:
         for parameter in loop.stepper.trained:
             if parameter.requires_grad:
                 hooks.enter_context(parameter.register_post_accumulate_grad_hook(record))
-        yield found
+        yield gradients
 
 
 def _flat(gradients: Gradients) -> Tensor:
-    parts = [g.to_dense().flatten() for _, own in sorted(gradients.items()) for g in own]
+    parts = [
+        g.to_dense().flatten()
+        for _, of_parameter in sorted(gradients.items())
+        for g in of_parameter
+    ]
     return torch.cat([torch.zeros(1), *parts])
 
 

@@ -97,7 +97,7 @@ class SeedRun:
     def _examine(self) -> Facts:
         measurement, loop, drawn = self.job.measurement, self.loop, self._held[self.repeats[0]]
         run = Branches(loop, self.seed, self.repeats[:1], [drawn])
-        found, self._trained = controls.run_controls(run, measurement.placebo_path(drawn))
+        checked, self._trained = controls.run_controls(run, measurement.placebo_path(drawn))
         return {
             "model": model_fingerprint(loop),
             "learner": describe(loop),
@@ -113,7 +113,7 @@ class SeedRun:
             "cost": measurement.cost(drawn, self._trained)._asdict(),
             "cautions": self._cautions,
             "remarks": loop.remarks,  # cautions that are printed, but not raised as warnings
-            "controls": found,
+            "controls": checked,
         }
 
     def table(self, engine: Engine, repeats: Sequence[int]) -> pd.DataFrame:

@@ -75,14 +75,16 @@ class SensitivityResult(Result):
         return f"No: the probe adds more error than the {self.unit}s do.", detail + needed
 
     def sections(self) -> list[Section]:
-        own = self.frame[(self.frame["metric"] == self.metric) & (self.frame["subset"] == 0)]
+        on_whole_probe = self.frame[
+            (self.frame["metric"] == self.metric) & (self.frame["subset"] == 0)
+        ]
         means = self._in_metric(self._subsets)
         lines = {
             f"{size} examples": (
                 np.array(means.loc[means["size"] == size, "mean"]),
                 self.estimate(rows, "delta"),
             )
-            for size, rows in own.groupby("size")
+            for size, rows in on_whole_probe.groupby("size")
         }
         figure = dot_plot(
             lines, "Δ by probe size", f"Δ in {self.metric}", self.noise_floor[self.metric]

@@ -86,9 +86,9 @@ class Sensitivity(Measurement):
         """Whole examples go into a subset, never single tokens."""
         numbered, count = [], 0
         for chunk in run.engine.probe:
-            _, own = np.unique(chunk.examples, return_inverse=True)
-            numbered.append(own + count)
-            count += int(own.max()) + 1
+            _, codes = np.unique(chunk.examples, return_inverse=True)
+            numbered.append(codes + count)
+            count += int(codes.max()) + 1
         if max(self.sizes, default=0) > count:
             raise InputError(f"The probe has {count} examples, so no size can exceed that.")
         place = np.random.default_rng(0).permutation(count)[np.concatenate(numbered)]

@@ -126,12 +126,12 @@ class Window:
             overridden(learner.optimizers, learner.schedulers, step),
         ):
             for number, batch in enumerate(self.updates[index]):
-                own = private_copy(batch, self.loop.device)
+                copied = private_copy(batch, self.loop.device)
                 if self._replay:
-                    self._replay.step(None, own, own_rng=True)
+                    self._replay.step(None, copied, own_rng=True)
                 else:
                     reseed(self.loop.generators, seed_for("spike", index, number))
-                    self.loop.stepper.step(own)
+                    self.loop.stepper.step(copied)
         loss = float(np.mean(gathered(sum(seen["loss"]))))
         return loss, max(seen["gradient"], default=math.inf), max(seen["rate"], default=math.nan)
 
@@ -161,7 +161,9 @@ class Window:
         with ExitStack() as stack:
             stack.callback(patches.undo)
             patches.before(torch.autograd, "backward", before_backward)
-            for core in (core for each in self._learner.optimizers for core in innermost(each)):
+            for core in (
+                core for optimizer in self._learner.optimizers for core in innermost(optimizer)
+            ):
                 stack.enter_context(core.register_step_pre_hook(before_step))
             yield seen
 
@@ -171,11 +173,11 @@ def _clipped(optimizer: Any, most: float | None) -> float:
     held = [
         p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None
     ]
-    norm = math.hypot(*(float(local(each).detach().to_dense().norm()) for each in held))
-    if is_in_lockstep() and any(local(each) is not each for each in held):
+    norm = math.hypot(*(float(local(gradient).detach().to_dense().norm()) for gradient in held))
+    if is_in_lockstep() and any(local(gradient) is not gradient for gradient in held):
         norm = math.hypot(*gathered(norm))
     norm = gathered(norm)[0]
     if most is not None and norm > most:
-        for each in held:
-            local(each).detach().mul_(most / norm)
+        for gradient in held:
+            local(gradient).detach().mul_(most / norm)
     return norm

@@ -31,9 +31,11 @@ def held_out(course: BranchCourse) -> np.ndarray:
 
 def _times_as_large(damaged: State, clean: State, keys: list[Key]) -> float:
     """The geometric mean over its values, since a few huge ones would make a plain mean."""
-    ours, theirs = (tensors([state[k] for k in keys if k in clean]) for state in (damaged, clean))
+    damaged_tensors, clean_tensors = (
+        tensors([state[k] for k in keys if k in clean]) for state in (damaged, clean)
+    )
     total, count = 0.0, 0
-    for one, other in zip(ours, theirs, strict=True):
+    for one, other in zip(damaged_tensors, clean_tensors, strict=True):
         logs = local(one).float().abs().log() - local(other).float().abs().log()
         total += float(logs.nan_to_num(0, 0, 0).sum())
         count += int(logs.isfinite().sum())
@@ -83,7 +85,7 @@ class Inquiry:
         """With how unusual each is, the likeliest first. Later updates are only its victims."""
         first = max(self._start, spike.onset - 1 - _LOOK_BACK)
         calm = self.spike.onset - 1 if self.spike else 0
-        unusual = np.fmax(*(outlying(each, calm) for each in (course.gradient, course.loss)))
+        unusual = np.fmax(*(outlying(curve, calm) for curve in (course.gradient, course.loss)))
         moves = outlying(course.gradient, calm)
         played = ~np.isnan(course.rate) | np.isinf(course.gradient)  # a scaler may have skipped it
         recent = [at for at in range(first, min(spike.crossing + 1, len(played))) if played[at]]

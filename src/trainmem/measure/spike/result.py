@@ -193,7 +193,7 @@ class SpikeResult(Report):
                 "widen that."
             )
             return Finding(question, "No batch is shown to be at fault.", f"{detail} {rate}")
-        numbers = [str(each["update"]) for each in self.culprits]
+        numbers = [str(culprit["update"]) for culprit in self.culprits]
         several = len(numbers) > 1
         answer = f"The {'batches of updates' if several else 'batch of update'} {listed(numbers)}."
         lines = [
@@ -214,8 +214,8 @@ class SpikeResult(Report):
             return text
         first = culprit["data"][0]
         values = ", ".join(
-            "nan" if each is None else f"{each:.4g}" if isinstance(each, float) else str(each)
-            for each in first["begins"]
+            "nan" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+            for value in first["begins"]
         )
         shape = "×".join(map(str, first["shape"]))
         rank = (
@@ -232,7 +232,7 @@ class SpikeResult(Report):
         )
 
     def _others(self) -> list[Finding]:
-        blamed = [each["update"] for each in self.culprits]
+        blamed = [culprit["update"] for culprit in self.culprits]
         table = self.influence[~self.influence["update"].isin(blamed)]
         shares = [
             f"{row.update} "
@@ -268,7 +268,7 @@ class SpikeResult(Report):
 
     def _advice(self) -> Finding:
         about = self._about
-        blamed = [each["update"] for each in self.culprits]
+        blamed = [culprit["update"] for culprit in self.culprits]
         first = blamed[0] if blamed else about["onset"]
         back = (
             "Go back to a checkpoint before update "
@@ -353,9 +353,9 @@ class SpikeResult(Report):
             "lines are culprits."
         )
         data = [
-            {"update": each["update"], **tensor}
-            for each in self.culprits
-            for tensor in each["data"]
+            {"update": culprit["update"], **tensor}
+            for culprit in self.culprits
+            for tensor in culprit["data"]
         ]
         tables = {
             "Remedies": self.summary,

@@ -94,7 +94,7 @@ def _explained(learner: Learner, updates: list[list[Any]], probe: list[Any]) -> 
         inquiry = Inquiry(Window(loop, updates))
         inquiry.run()
         described = describe(loop)
-    found = inquiry.spike
+    spike = inquiry.spike
     about: dict[str, Any] = {
         "first": first,
         "cause": inquiry.cause,
@@ -103,9 +103,9 @@ def _explained(learner: Learner, updates: list[list[Any]], probe: list[Any]) -> 
         "jump": None if inquiry.jump is None else first + inquiry.jump,
     }
     courses = dict(inquiry.courses)
-    if found:
-        about |= {"onset": first + found.onset - 1, "peak": first + found.peak - 1}
-        about |= {"level": found.level, "threshold": found.threshold, "clip": inquiry.clip}
+    if spike:
+        about |= {"onset": first + spike.onset - 1, "peak": first + spike.peak - 1}
+        about |= {"level": spike.level, "threshold": spike.threshold, "clip": inquiry.clip}
         about |= {"excess": inquiry.excess, "decay": _decays(learner)}
         about["noticed"] = first + inquiry.noticed - 1
         alone = {min(key): course for key, course in inquiry.without.items() if len(key) == 1}
@@ -134,13 +134,17 @@ def _decays(learner: Learner) -> dict[str, float]:
 def _updates_before(learner: Learner, batch: Any) -> int | None:
     """The optimizer's count, since a recording of a resume counts from that resume."""
     cores = [core for optimizer in learner.optimizers for core in innermost(optimizer)]
-    slots = [each for core in cores for each in getattr(core, "state", {}).values()]
-    counts = [int(each["step"]) for each in slots if isinstance(each, dict) and "step" in each]
+    slots = [of_parameter for core in cores for of_parameter in getattr(core, "state", {}).values()]
+    counts = [
+        int(of_parameter["step"])
+        for of_parameter in slots
+        if isinstance(of_parameter, dict) and "step" in of_parameter
+    ]
     if learner.capture:
         at = learner.capture["at"]
         return max([at, *counts]) + int(batch["update"]) - at - 1
     counts = counts or [
-        each.last_epoch for each in learner.schedulers if hasattr(each, "last_epoch")
+        scheduler.last_epoch for scheduler in learner.schedulers if hasattr(scheduler, "last_epoch")
     ]
     return max(counts, default=None)
 
@@ -162,17 +166,17 @@ def _data(updates: Sequence[Sequence[Any]], index: int) -> list[dict[str, Any]]:
     """Its tensors beside those of the other updates, the most unusual first, from any rank."""
 
     def tensors_of(batches: Sequence[Any]) -> list[Tensor]:
-        held = [each["data"] if hasattr(each, "tape") else each for each in batches]
+        held = [batch["data"] if hasattr(batch, "tape") else batch for batch in batches]
         return [tensor for tensor in tensors(held) if tensor.numel()]
 
     others = [tensors_of(batches) for at, batches in enumerate(updates) if at != index]
     described = [
-        _described(place, tensor, [each[place] for each in others if place < len(each)])
+        _described(place, tensor, [other[place] for other in others if place < len(other)])
         for place, tensor in enumerate(tensors_of(updates[index]))
     ]
     of_ranks = gathered(described)
-    every = [{**each, "rank": rank} for rank, some in enumerate(of_ranks) for each in some]
-    return sorted(every, key=lambda each: -each["unusual"])[:_MOST_TENSORS]
+    every = [{**entry, "rank": rank} for rank, some in enumerate(of_ranks) for entry in some]
+    return sorted(every, key=lambda entry: -entry["unusual"])[:_MOST_TENSORS]
 
 
 def _figure(tensor: Tensor) -> float:
@@ -184,7 +188,7 @@ def _figure(tensor: Tensor) -> float:
 
 def _described(place: int, tensor: Tensor, others: list[Tensor]) -> dict[str, Any]:
     figure = _figure(tensor)
-    usual = float(np.median([_figure(each) for each in others])) if others else figure
+    usual = float(np.median([_figure(other) for other in others])) if others else figure
     ratio = np.log(max(figure, 1e-30) / max(usual, 1e-30))
     rows = tensor.detach().cpu().reshape(len(tensor) if tensor.ndim > 1 else 1, -1)
     sizes = [

@@ -74,13 +74,13 @@ def _pilot(recipe: Recipe) -> _Pilot:
     (x, y), few = recipe.datasets[1][: 8 * FEW_ROWS], Phase([train[:FEW_ROWS]])
     with borrowed(recipe.learner(0, None)[0], [(x, y)]) as loop:
         once, twice = (_saved(loop, Phase([train[:n]]), draw) for n in (FEW_ROWS, 2 * FEW_ROWS))
-        each = max(1, twice - once) / FEW_ROWS  # the difference leaves out the weights
-        count = int(max(FEW_ROWS, min(recipe.study.batch_size, PILOT_BYTES // each)))
+        per_row = max(1, twice - once) / FEW_ROWS  # the difference leaves out the weights
+        count = int(max(FEW_ROWS, min(recipe.study.batch_size, PILOT_BYTES // per_row)))
         (trained,) = loop.advance([loop.base], [few], draw)
         phase = Phase([train[:count]] * 2)
         training = min(_timed(lambda: loop.advance([trained], [phase], draw))[0] for _ in range(2))
         probing, _ = _timed(lambda: loop.read(trained, loop.probe, False))
-    return _Pilot(training / (2 * count), probing / len(x), each, trained)
+    return _Pilot(training / (2 * count), probing / len(x), per_row, trained)
 
 
 def _saved(loop: LoopEngine, phase: Phase, draw: Draw) -> int:

@@ -74,23 +74,23 @@ class StudyPlan:
         """What has changed of the `ingredients` that were stored."""
         now = self.ingredients(cell)
         code = {name: now["code"].get(name) for name in stored["code"]}
-        found = differences(stored["data"], now["data"], "data")
-        found += differences(stored["code"], code, "code")
+        changed = differences(stored["data"], now["data"], "data")
+        changed += differences(stored["code"], code, "code")
         traced = stored["files"] or {}
         files = tracing.hashes(self.folder / name for name in traced)
-        found = found or [
+        changed = changed or [
             f"{name}, which your code reads, has changed"
             for name, before in traced.items()
             if files.get(self.folder / name, before) != before
         ]
         before, after = stored["trial"], now["trial"]
-        if not found and before and after and not np.allclose(before, after, rtol=1e-3):
-            found = [f"your code gives other numbers in a trial step of {cell.name}"]
-        return found
+        if not changed and before and after and not np.allclose(before, after, rtol=1e-3):
+            changed = [f"your code gives other numbers in a trial step of {cell.name}"]
+        return changed
 
     def _sources(self, references: list[str]) -> dict[str, str]:
-        own = own_files(references)
-        return {name: fingerprint(text) for file in own for name, text in self.code[file].files}
+        files = own_files(references)
+        return {name: fingerprint(text) for file in files for name, text in self.code[file].files}
 
     def base_name(self, cell: Cell, seed: int) -> str:
         study = self.study
@@ -124,9 +124,9 @@ def read_plan(name: str, changes: dict[str, Any]) -> StudyPlan:
     study = study.model_copy(update={"data": [_data_name(n, file.parent) for n in study.data]})
     building.check_options(study)
     checked_analysis(study.interval, study.margin)
-    found = cells(study)
-    building.counts(study, found[0])
-    used = [reference for cell in found for reference in building.references(study, cell)]
+    all_cells = cells(study)
+    building.counts(study, all_cells[0])
+    used = [reference for cell in all_cells for reference in building.references(study, cell)]
     with tracing.files_read(bool(own_files(used))) as read:
         code = gather(used, file.parent)
     code = gather(study.data, file.parent) | code
@@ -134,11 +134,11 @@ def read_plan(name: str, changes: dict[str, Any]) -> StudyPlan:
         name: _data(name, file.parent, code).cut(study.train_rows, study.probe)
         for name in study.data
     }
-    hashes = {name: fingerprint(each) for name, each in data.items()}
-    plan = StudyPlan(file.stem, study, found, code, data, hashes, file.parent.resolve())
+    hashes = {name: fingerprint(data_set) for name, data_set in data.items()}
+    plan = StudyPlan(file.stem, study, all_cells, code, data, hashes, file.parent.resolve())
     _trace(plan, read)
     plan.code = gather([*study.data, *used], file.parent)  # with what functions imported
-    for recipe in plan.recipes(found):
+    for recipe in plan.recipes(all_cells):
         building.check_parts(recipe)
         if (source := recipe.cell.data) not in plan.cautions:
             train, held_out = recipe.datasets
@@ -150,12 +150,12 @@ def read_plan(name: str, changes: dict[str, Any]) -> StudyPlan:
 
 def _trace(plan: StudyPlan, read: set[Path]) -> None:
     """Run the user's parts once, since they may import modules and read files only when called."""
-    if own := [cell for cell in plan.cells if plan.has_own_code(cell)]:
+    if with_users_code := [cell for cell in plan.cells if plan.has_own_code(cell)]:
         with tracing.files_read() as called:
-            plan.trials = tracing.trials(plan.recipes(own))
+            plan.trials = tracing.trials(plan.recipes(with_users_code))
         sent = {Path(s.folder, name) for s in plan.code.values() for name, _ in s.files}
-        found = tracing.hashes(sorted((read | called) - sent))
-        plan.files = {os.path.relpath(path, plan.folder): value for path, value in found.items()}
+        hashes = tracing.hashes(sorted((read | called) - sent))
+        plan.files = {os.path.relpath(path, plan.folder): value for path, value in hashes.items()}
 
 
 def _data_name(typed: str, folder: Path) -> str:

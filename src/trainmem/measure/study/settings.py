@@ -84,8 +84,12 @@ class Optimizer(BaseModel):
         if not isinstance(given, dict):
             return {"name": given} if isinstance(given, str) else given
         # The user's own constructor may have keywords with capitals, which must reach it so.
-        own = any(key.lower() == "name" and is_own(str(value)) for key, value in given.items())
-        kept = {k: v for k, v in given.items() if own and k.lower() not in cls.model_fields}
+        is_the_users = any(
+            key.lower() == "name" and is_own(str(value)) for key, value in given.items()
+        )
+        kept = {
+            k: v for k, v in given.items() if is_the_users and k.lower() not in cls.model_fields
+        }
         return _folded_keys({k: v for k, v in given.items() if k not in kept}) | kept
 
 
@@ -108,8 +112,8 @@ class StudyRegime(_Table):
         """With a built-in regime's values wherever the file gives none."""
         if self.like or self.model_fields_set == {"name"}:
             check_choice("regime", self.like or self.name, REGIMES)
-        own = self.model_dump(exclude_unset=True)
-        return StudyRegime(**{**REGIMES.get(self.like or self.name, {}), **own})
+        given = self.model_dump(exclude_unset=True)
+        return StudyRegime(**{**REGIMES.get(self.like or self.name, {}), **given})
 
 
 class Base(_Table):
@@ -188,22 +192,24 @@ def cells(study: Study) -> list[Cell]:
     axes = (study.data, study.models, study.optimizers, study.regimes, study.stages)
     if (count := math.prod(len(axis) for axis in axes)) > MAX_CELLS:
         raise InputError(f"The study has {count:,} cells, and the limit is {MAX_CELLS:,}.")
-    found = [Cell(d, m, o, _for_optimizer(r, o), s) for d, m, o, r, s in product(*axes)]
-    names = [cell.name for cell in found]
+    grid = [Cell(d, m, o, _for_optimizer(r, o), s) for d, m, o, r, s in product(*axes)]
+    names = [cell.name for cell in grid]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise InputError(
             f"Two cells are both called {twice}; give an optimizer a label, or a regime another "
             "name."
         )
-    return found + [cell._replace(diagnostics=True) for cell in found if study.diagnostics]
+    return grid + [cell._replace(diagnostics=True) for cell in grid if study.diagnostics]
 
 
 def _for_optimizer(regime: StudyRegime, optimizer: Optimizer) -> StudyRegime:
     """The published rates suit SGD with momentum. Other optimizers keep their own, unless told."""
     full = regime.resolved()
-    own = {"lr", "momentum"} if optimizer.name != "protocol" else set(optimizer.model_extra or ())
+    set_by_optimizer = (
+        {"lr", "momentum"} if optimizer.name != "protocol" else set(optimizer.model_extra or ())
+    )
     told = regime.model_fields_set | ({"momentum"} if regime.name == "no-momentum" else set())
-    return full.model_copy(update=dict.fromkeys(own & {"lr", "momentum"} - told))
+    return full.model_copy(update=dict.fromkeys(set_by_optimizer & {"lr", "momentum"} - told))
 
 
 def locate(name: str) -> Path:

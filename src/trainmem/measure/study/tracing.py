@@ -28,13 +28,13 @@ _recording: list[set[str]] = []
 @contextmanager
 def files_read(wanted: bool = True) -> Iterator[set[Path]]:
     """After the block, the set holds the files that Python read in it, installed ones aside."""
-    found: set[Path] = set()
+    paths: set[Path] = set()
     if wanted:
         _listen()
     names: set[str] = set()
     _recording.append(names)
     try:
-        yield found
+        yield paths
     finally:
         _recording.pop()
     packages = (Path(torch.__file__).parent, Path(__file__).parents[1])
@@ -46,7 +46,7 @@ def files_read(wanted: bool = True) -> Iterator[set[Path]]:
         with suppress(ValueError):  # unless it is a module's cached bytecode
             name = importlib.util.source_from_cache(name)
         if not any(map((path := Path(name).resolve()).is_relative_to, ignored)):
-            found.add(path)
+            paths.add(path)
 
 
 @cache
@@ -73,7 +73,7 @@ def hashes(paths: Iterable[Path]) -> dict[Path, str]:
 
 def trials(recipes: Iterable[Recipe]) -> dict[str, list[float]]:
     """For each cell a few numbers from its model, optimizers, augmentations and histories."""
-    found: dict[str, list[float]] = {}
+    by_cell: dict[str, list[float]] = {}
     setups: dict[tuple[str, ...], list[float]] = {}
     for recipe in recipes:
         cell = recipe.cell
@@ -83,8 +83,8 @@ def trials(recipes: Iterable[Recipe]) -> dict[str, list[float]]:
                 setups[setup] = _losses(recipe)
             batches = [phase.batches for phase in recipe.measurement().draw(0, 0).values()]
             size = sum(float(tensor.double().abs().mean()) for tensor in tensors(batches))
-            found[cell.id] = torch.tensor([*setups[setup], size]).nan_to_num().tolist()
-    return found
+            by_cell[cell.id] = torch.tensor([*setups[setup], size]).nan_to_num().tolist()
+    return by_cell
 
 
 def _losses(recipe: Recipe) -> list[float]:

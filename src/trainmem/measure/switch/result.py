@@ -59,23 +59,30 @@ class SwitchResult(Result):
             return given
         rows = next(iter(self._final.values())).dropna(subset="loss")
         models = rows["loss"].groupby(rows["seed"].map(self._models).to_numpy())
-        return default_margin([own.to_numpy()[:, None] for _, own in models]) if len(rows) else nan
+        return (
+            default_margin([of_model.to_numpy()[:, None] for _, of_model in models])
+            if len(rows)
+            else nan
+        )
 
     @cached_property
     def _excesses(self) -> dict[tuple[str, str, str], Excess]:
         """By task, choice and the choice that it is set against."""
-        found = {}
+        excesses = {}
         for x, y in permutations(self._final, 2):
             if x[0] == y[0]:
                 rows = self._final[x].merge(self._final[y], on=["seed", "repeat"])
                 units = self.units(rows.assign(gap=rows["loss_x"] - rows["loss_y"]), "gap")
-                ours, other = (
+                losses, other = (
                     rows.reindex(columns=[f"{p}_{s}" for p in PROBE_PARTS]) for s in "xy"
                 )
-                parts = (ours - other.to_numpy()).mean().dropna().to_numpy()
-                found[x[0], x[1], y[1]] = Excess(units[:, None], parts[:, None])
+                parts = (losses - other.to_numpy()).mean().dropna().to_numpy()
+                excesses[x[0], x[1], y[1]] = Excess(units[:, None], parts[:, None])
         # Bonferroni, over the unordered pairs.
-        return {key: replace(own, level=1 - 0.05 / (len(found) / 2)) for key, own in found.items()}
+        return {
+            key: replace(excess, level=1 - 0.05 / (len(excesses) / 2))
+            for key, excess in excesses.items()
+        }
 
     @cached_property
     def contrasts(self) -> pd.DataFrame:
@@ -115,8 +122,8 @@ class SwitchResult(Result):
             self.contrasts["choice"].isin(sound) & self.contrasts["against"].isin(sound)
         ]
         effects = {key: set(rows["effect"]) for key, rows in table.groupby(["choice", "against"])}
-        beats = {(y, x) for (x, y), found in effects.items() if "harmful" in found}
-        no_worse = {key for key, found in effects.items() if found == {"harmless"}}
+        beats = {(y, x) for (x, y), kinds in effects.items() if "harmful" in kinds}
+        no_worse = {key for key, kinds in effects.items() if kinds == {"harmless"}}
         running = [y for y in sound if not any((x, y) in beats & no_worse for x in sound)]
         out = [choice for choice in choices if choice not in running]
         best = [x for x in running if all((x, y) in no_worse for y in sound if y != x)]

@@ -143,9 +143,11 @@ class Switch(Paired):
     def _at_rate(self, phase: Phase, warm: bool) -> Phase:
         updates = (batch // self.accumulate for batch in range(len(phase)))
         factors = [self.schedule(step) if self.schedule else 1 for step in updates]
-        own = Phase(phase.batches, **{**phase.overrides, "lr": self.lr})
+        at_rate = Phase(phase.batches, **{**phase.overrides, "lr": self.lr})
         return scaled(
-            warmed_up(own, self.warmup, self.accumulate) if warm else own, factors, scheduled=False
+            warmed_up(at_rate, self.warmup, self.accumulate) if warm else at_rate,
+            factors,
+            scheduled=False,
         )
 
     def placebo_path(self, drawn: Drawn) -> list[str]:

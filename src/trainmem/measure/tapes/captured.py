@@ -84,8 +84,8 @@ class Recording:
         replay.obstacle = verdict.reason
         steady = make_steady(self.tapes)
         self.rewind()
-        own = own_schedulers(holdings, self.table, optimizers)
-        replay.schedulers = own or ([self.schedule] if any(self.table) else [])
+        of_script = own_schedulers(holdings, self.table, optimizers)
+        replay.schedulers = of_script or ([self.schedule] if any(self.table) else [])
         self.rewind()
         updates = [RecordedUpdate.of(tape, tape.calls) for tape in self.tapes]
         if not replay.obstacle:
@@ -132,8 +132,8 @@ class Recording:
         """None if the two runs cannot be compared."""
         ignored: set[str] = set()
         while True:
-            found = feedback.first_difference(self.signatures, changed_run, ignored)
-            differences = [each for each in gathered(found) if each]
+            on_this_rank = feedback.first_difference(self.signatures, changed_run, ignored)
+            differences = [difference for difference in gathered(on_this_rank) if difference]
             if not differences:
                 break
             index, entry = min(differences)
@@ -151,8 +151,8 @@ class Recording:
                 )
         if min(len(self.signatures), len(changed_run)) <= feedback.UNCHANGED + 2:
             return None
-        own = feedback.users_own(self.recorder.escapes)
-        if suspects := [line for line in self.session.suspects if line in own]:
+        users_lines = feedback.users_own(self.recorder.escapes)
+        if suspects := [line for line in self.session.suspects if line in users_lines]:
             self.remarks.append(
                 f"A value leaves the model at {first_few(suspects, 3)}. It changed no update in "
                 "either run, but if the script acts on it in a rare case, no branch does."
@@ -198,12 +198,17 @@ class Recording:
         count = self.session.updates
         for update in updates:
             update.passes = passes_of(update.tape, self.recorder.slots.groups, site)
-        later = [(update.tape, each) for update in updates[count:] for each in update.passes]
-        probe = [
-            RecordedUpdate.of(tape, each.calls) for tape, each in later[: self.session.probe_passes]
+        later = [
+            (update.tape, recorded_pass)
+            for update in updates[count:]
+            for recorded_pass in update.passes
         ]
-        for batch, (_, each) in zip(probe, later, strict=False):
-            batch.passes = [each]
+        probe = [
+            RecordedUpdate.of(tape, recorded_pass.calls)
+            for tape, recorded_pass in later[: self.session.probe_passes]
+        ]
+        for batch, (_, recorded_pass) in zip(probe, later, strict=False):
+            batch.passes = [recorded_pass]
         with evaluating(learner.modules.values()), predictor.reading():
             predictor.source = find_source(
                 [batch.passes[0] for batch in probe], self.holdings.trained

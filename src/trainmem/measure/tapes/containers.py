@@ -16,15 +16,15 @@ def held_tensors(value: Any, depth: int = _DEEPEST) -> list[Tensor]:
     """In an order that depends on the value's structure alone."""
     if isinstance(value, Tensor):
         return [value]
-    found = []
+    held = []
     for leaf in leaves(value):
         if isinstance(leaf, Tensor):
-            found.append(leaf)
+            held.append(leaf)
         elif type(leaf) is slice:
-            found += held_tensors((leaf.start, leaf.stop, leaf.step), 0)
+            held += held_tensors((leaf.start, leaf.stop, leaf.step), 0)
         elif depth and not (isinstance(leaf, (*SCALARS, Optimizer, ModuleType)) or _acts(leaf)):
-            found += held_tensors(fields_of(leaf), depth - 1)
-    return found
+            held += held_tensors(fields_of(leaf), depth - 1)
+    return held
 
 
 def _acts(value: Any) -> bool:

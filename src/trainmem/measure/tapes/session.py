@@ -99,7 +99,9 @@ class Session(Listener):
     def recorded(self) -> list[int]:
         """The numbers of the updates."""
         segments = self.recorder.segments if self.recorder else []
-        return sorted({each.update for each in segments if each.update and each.update > self.at})
+        return sorted(
+            {segment.update for segment in segments if segment.update and segment.update > self.at}
+        )
 
     def _at_boundary(self, kind: Kind) -> None:
         recorder = self._hook()
@@ -169,5 +171,9 @@ class Session(Listener):
         return not earlier or set.intersection(*earlier) <= last
 
     def _later_passes(self, recorder: TapeRecorder) -> int:
-        later = [each for each in recorder.segments if (each.update or 0) > self.at + self.updates]
+        later = [
+            segment
+            for segment in recorder.segments
+            if (segment.update or 0) > self.at + self.updates
+        ]
         return sum(call.kind == "backward" for segment in later for call in segment.calls)

@@ -153,9 +153,9 @@ class Tomography(Measurement):
                 stalled = run.stalled([run.start] * len(ends), list(ends.values()), names[0])
                 moved |= stalled == ""
         rows = self._terms(design, np.stack(responses, axis=1))
-        for (x, y), found in sorted(orders.items()):
+        for (x, y), readings in sorted(orders.items()):
             for metric in run.engine.metrics:
-                value = np.mean([figures[metric] for figures in found], axis=0)
+                value = np.mean([figures[metric] for figures in readings], axis=0)
                 rows.append(_row("order", value, metric, pair=f"{names[x]} / {names[y]}"))
         return [{**row, "stalled": np.where(moved, "", stalled)} for row in rows]
 

@@ -183,10 +183,10 @@ def is_checkpointed() -> bool:
     top = getattr(_native._autograd, "_top_saved_tensors_default_hooks", None)
     if top is None:  # in older versions only the stack shows it, by the non-reentrant generator
         calls = (frame for frame, _ in traceback.walk_stack(None))
-        own = (
+        of_checkpoint = (
             frame for frame in calls if frame.f_globals.get("__name__") == "torch.utils.checkpoint"
         )
-        return any("gen" in frame.f_locals for frame in own)
+        return any("gen" in frame.f_locals for frame in of_checkpoint)
     hooks = top(True)
     return getattr(hooks and hooks[0], "__module__", "") == "torch.utils.checkpoint"
 

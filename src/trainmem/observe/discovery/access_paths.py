@@ -166,8 +166,8 @@ def _attribute(value: Any, name: str) -> Any:
         return stored[name]
     on_class = (vars(kind) for kind in type(value).__mro__)
     tables = (stored.get("_modules", {}), *on_class)
-    found = next((table[name] for table in tables if name in table), MISSING)
-    return MISSING if hasattr(type(found), "__get__") else found
+    in_table = next((table[name] for table in tables if name in table), MISSING)
+    return MISSING if hasattr(type(in_table), "__get__") else in_table
 
 
 def variables(scope: Any) -> Any:

@@ -56,8 +56,8 @@ def data_in(inputs: Any) -> list[Tensor]:
 def row_checksums(inputs: tuple[Any, Any]) -> list[int]:
     """Of its first tensor, without the padding, which depends on a row's neighbours."""
     args, named = inputs
-    named = next((each for each in args if isinstance(each, Mapping)), named)
-    data = data_in(named.get("input_ids")) or [each for each in data_in(inputs) if each.ndim]
+    named = next((argument for argument in args if isinstance(argument, Mapping)), named)
+    data = data_in(named.get("input_ids")) or [tensor for tensor in data_in(inputs) if tensor.ndim]
     if not data:
         return []
     rows = list(local(data[0]).cpu())

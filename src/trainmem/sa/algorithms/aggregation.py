@@ -365,7 +365,7 @@ def policy_gradient(
             optimize.minimize(lambda t: penalty * t @ t / 2 - reward(t), start, tol=1e-9)
             for start in (settled, -settled, 0 * settled)
         ),
-        key=lambda found: found.fun,
+        key=lambda solution: solution.fun,
     ).x
     detail = (
         f"The predicted policy earns {reward(settled):.4g} a step. One that follows the true "

@@ -148,8 +148,8 @@ def gradient_gap(
     exact = by_class = None
     if model := noise.model:
         starts = [model.initial, *(distribution for distribution, _ in reachable_classes(model, x))]
-        found = np.array([_exact(loss, model, x, start, units, tiny) for start in starts])
-        exact, by_class = found[0], found[1:]
+        gradients = np.array([_exact(loss, model, x, start, units, tiny) for start in starts])
+        exact, by_class = gradients[0], gradients[1:]
         differ = not np.allclose(by_class, by_class[0], rtol=1e-4, atol=0)
     else:
         differ = any(_persists(*pair, len(units)) for pair in thirds)

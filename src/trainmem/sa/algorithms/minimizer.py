@@ -40,16 +40,16 @@ class _Objective:
         return y[0] if self.scalar else y
 
     def values(self, points: np.ndarray) -> np.ndarray:
-        draws, found = self.rng.bit_generator.state, []
+        draws, results = self.rng.bit_generator.state, []
         for x in map(self.point, self.inside(points)):
             if self.walker is None:
-                found.append(self.fun(x, *self.args))
+                results.append(self.fun(x, *self.args))
             else:
                 self.rng.bit_generator.state = draws  # the same draws on every branch
                 branch = self.walker.branch()
-                found.append(self.fun(x, branch.advance(x, self.settle, self.rng), *self.args))
-        self.calls += len(found)
-        values = np.array(found, dtype=float).ravel()
+                results.append(self.fun(x, branch.advance(x, self.settle, self.rng), *self.args))
+        self.calls += len(results)
+        values = np.array(results, dtype=float).ravel()
         if values.shape != (len(points),) or not np.isfinite(values).all():
             raise InputError(
                 f"fun must return one finite number, but near x = {points[0]} it did not; mend it, "
@@ -216,7 +216,7 @@ def _scope(walker: Walker, x: Any) -> str | None:
     classes = [] if noise.model is None else reachable_classes(noise.model, x)
     if len(classes) < 2:
         return None
-    own = next(
+    reached = next(
         (
             f"class {number}, which has probability {chance:.3g}"
             for number, (distribution, chance) in enumerate(classes, start=1)
@@ -226,7 +226,7 @@ def _scope(walker: Walker, x: Any) -> str | None:
     )
     return (
         f"The noise can end in {len(classes)} closed classes, and this minimum holds only for "
-        f"{own}. Another seed may give another class; start the noise in each to find them all."
+        f"{reached}. Another seed may give another class; start the noise in each to find them all."
     )
 
 

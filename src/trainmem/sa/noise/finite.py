@@ -296,8 +296,8 @@ def _aliases(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Walker's alias tables: a draw is one uniform number and two look-ups, with no search."""
     width = kernel.shape[1]
-    own, alias = kernel * width, np.tile(np.arange(width), (len(kernel), 1))
-    for share, other in zip(own, alias, strict=True):
+    shares, alias = kernel * width, np.tile(np.arange(width), (len(kernel), 1))
+    for share, other in zip(shares, alias, strict=True):
         poor, rich = list(np.flatnonzero(share < 1)), list(np.flatnonzero(share >= 1))
         while poor and rich:
             taker, giver = poor.pop(), rich[-1]
@@ -306,7 +306,7 @@ def _aliases(
             if share[giver] < 1:
                 poor.append(rich.pop())
     targets = np.stack([successor, np.take_along_axis(successor, alias[rows], axis=1)], axis=-1)
-    return own[rows] + np.arange(width), targets.astype(np.int64)
+    return shares[rows] + np.arange(width), targets.astype(np.int64)
 
 
 def _start(x: Point, run: int, memory: Any, table: Any, user: Any, rng: Any) -> int:

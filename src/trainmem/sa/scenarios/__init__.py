@@ -53,8 +53,8 @@ def _idea(name: str) -> str:
 
 def _defaults(name: str) -> dict[str, Any]:
     function, runs, steps = _SCENARIOS[name]
-    own = inspect.signature(function).parameters.values()
-    defaults = {p.name: p.default for p in own if p.default is not p.empty}
+    parameters = inspect.signature(function).parameters.values()
+    defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
     return defaults | {"runs": runs, "steps": steps, "seed": 0}
 
 

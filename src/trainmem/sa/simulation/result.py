@@ -44,9 +44,9 @@ class Simulation(ApproximationResult):
             return f"At {point_text(ends[0])}.{rest}"
         most, tail = ("Nine in ten", 0.05) if len(ends) >= 20 else ("All", 0)
         low, high = (point_text(np.quantile(ends, q, axis=0)) for q in (tail, 1 - tail))
-        each = " in each coordinate" if ends.shape[1] > 1 else ""
+        where = " in each coordinate" if ends.shape[1] > 1 else ""
         mean = point_text(ends.mean(axis=0))
-        return f"{most} between {low} and {high}{each}; the mean is {mean}.{rest}"
+        return f"{most} between {low} and {high}{where}; the mean is {mean}.{rest}"
 
     def _statements(self) -> list[tuple[str, str, str]]:
         start = point_text(self.points[0, 0])

@@ -46,6 +46,6 @@ def of_paths(drifts: np.ndarray) -> Covariances | None:
         for lag in range(lags + 1)
     )
     ahead = np.sum(later, axis=0)
-    lagged = 2 * sum(lag * np.trace(each) for lag, each in enumerate(later, start=1))
+    lagged = 2 * sum(lag * np.trace(covariance) for lag, covariance in enumerate(later, start=1))
     error = np.sqrt(2 * (2 * lags + 1) / (runs * steps))
     return Covariances(at_once, semidefinite(at_once + ahead + ahead.T), abs(lagged), error)

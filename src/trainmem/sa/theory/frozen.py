@@ -75,12 +75,12 @@ def _structure(links: bytes, size: int) -> tuple[list[np.ndarray], np.ndarray]:
 
 def closed_classes(model: FiniteModel, x: Point) -> list[tuple[np.ndarray, float]]:
     """The stationary distribution of each class, and the probability of ending in it."""
-    chain, found = Chain(model.matrix(x), ()), []
+    chain, classes = Chain(model.matrix(x), ()), []
     for closed, chance in zip(chain.classes, model.initial @ chain.absorption, strict=True):
         distribution = np.zeros(len(model.initial))
         distribution[closed.members] = closed.stationary
-        found.append((distribution, float(chance)))
-    return found
+        classes.append((distribution, float(chance)))
+    return classes
 
 
 def reachable_classes(model: FiniteModel, x: Point) -> list[tuple[np.ndarray, float]]:

@@ -42,17 +42,17 @@ def stationary_moments(
     push, carry = np.kron(push, np.eye(width)), np.kron(carry, np.eye(width))
     size = len(carry)
     maps, offsets = carry + push @ system.slopes @ np.eye(width, size), system.drifts @ push.T
-    own = offsets[:, :, None] * offsets[:, None] + push @ system.noise @ push.T
+    second_moments = offsets[:, :, None] * offsets[:, None] + push @ system.noise @ push.T
     try:
         first = _balance(system.matrix, maps, (system.shares[:, None] * offsets)[None])[0]
         cross = np.einsum("iab,ib,ic->iac", maps, first, offsets)
-        added = cross + cross.transpose(0, 2, 1) + system.shares[:, None, None] * own
+        added = cross + cross.transpose(0, 2, 1) + system.shares[:, None, None] * second_moments
         # The iteration is stable in mean square if a positive input gives a positive solution.
         inputs = np.array([added, np.broadcast_to(np.eye(size), added.shape)])
         if count == 1:
             second, probe = (linalg.solve_discrete_lyapunov(maps[0], x[0])[None] for x in inputs)
         else:
-            squares = np.array([np.kron(each, each) for each in maps])
+            squares = np.array([np.kron(linear_map, linear_map) for linear_map in maps])
             solved = _balance(system.matrix, squares, inputs.reshape(2, count, -1))
             second, probe = solved.reshape(inputs.shape)
         if not np.linalg.eigvalsh(probe).min() > 0:

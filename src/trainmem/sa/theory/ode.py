@@ -124,20 +124,20 @@ def _solve(slope: Any, y: np.ndarray, span: float, **options: Any) -> Any:
 
 def path(field: Field, y: np.ndarray, times: np.ndarray) -> np.ndarray:
     """The solution at rising times from 0. It is NaN from where it could not be followed."""
-    found = np.full((len(times), len(y)), np.nan)
-    found[times == 0] = y
+    points = np.full((len(times), len(y)), np.nan)
+    points[times == 0] = y
     solver = integrate.LSODA(_Rationed(field, y), 0, y, times[-1], rtol=1e-6, atol=1e-9)
     try:
         while solver.status == "running" and times[-1] > 0 and np.abs(solver.y).max() < 1e15:
             solver.step()
             if (inside := (times > solver.t_old) & (times <= solver.t)).any():
-                found[inside] = solver.dense_output()(times[inside]).T
+                points[inside] = solver.dense_output()(times[inside]).T
     except _Stuck:
         if len(y) == 1:  # the field points at the jump from both sides, so the path stays
-            found[times > solver.t] = solver.y
+            points[times > solver.t] = solver.y
     except GaveUp:
         pass
-    return found
+    return points
 
 
 def follow(field: Field, y: np.ndarray) -> LimitSet:
@@ -214,11 +214,11 @@ def stability(field: Field, y: np.ndarray) -> str:
 
 def zero_near(field: Field, y: np.ndarray) -> np.ndarray | None:
     try:
-        found = optimize.root(field, y, options={"maxfev": 50 * (len(y) + 1)})
-        slope = np.abs(_jacobian(field, found.x)).max()
+        solution = optimize.root(field, y, options={"maxfev": 50 * (len(y) + 1)})
+        slope = np.abs(_jacobian(field, solution.x)).max()
     except GaveUp:
         return None
-    return found.x if np.abs(found.fun).max() <= 1e-8 * slope * _scale(found.x) else None
+    return solution.x if np.abs(solution.fun).max() <= 1e-8 * slope * _scale(solution.x) else None
 
 
 def equilibria(field: Field, anchors: np.ndarray, rng: np.random.Generator) -> list[LimitSet]:
@@ -227,12 +227,12 @@ def equilibria(field: Field, anchors: np.ndarray, rng: np.random.Generator) -> l
     scattered = anchors[rng.integers(len(anchors), size=30)] + reach * rng.normal(
         size=(30, anchors.shape[1])
     )
-    found: list[LimitSet] = []
+    limits: list[LimitSet] = []
     for start in (*anchors, *scattered):
         zero = zero_near(field, field.projected(start))
         if zero is not None and np.abs(zero).max() < 1e3 * _scale(anchors):
             point = LimitSet("point", zero[None], stability(field, zero))
-            line = point.stability == "neutral" and any(o.stability == "neutral" for o in found)
-            if not line and not any(point.same_as(other) for other in found):
-                found.append(point)
-    return sorted(found, key=lambda point: point.points[0].tolist())
+            line = point.stability == "neutral" and any(o.stability == "neutral" for o in limits)
+            if not line and not any(point.same_as(other) for other in limits):
+                limits.append(point)
+    return sorted(limits, key=lambda point: point.points[0].tolist())

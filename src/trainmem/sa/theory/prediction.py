@@ -128,13 +128,13 @@ def compare(
     stand_in, cautions = _mimic_noise(noise, regimes, task, true)
     mimic = None if stand_in is None else run(replace(task, seed=task.seed + 2), stand_in)
     windows = _windows(task.times)
-    own, imitated = (_tracking_error(fields, runs, windows) for runs in (true, mimic))
+    true_error, imitated = (_tracking_error(fields, runs, windows) for runs in (true, mimic))
     missed = _missed(prediction.limits, true)
     cautions = list(dict.fromkeys([*missed, *prediction.cautions, *true.cautions, *cautions]))
     for caution in cautions:
         warn(caution)
     return TheoryComparison(
-        prediction, true, mimic, task.kept[windows[1:]], own, imitated, cautions
+        prediction, true, mimic, task.kept[windows[1:]], true_error, imitated, cautions
     )
 
 
@@ -172,7 +172,7 @@ def _scope(noise: Noise, task: Problem) -> str:
 def _predict(task: Problem, noise: Noise) -> tuple[Prediction, Regimes, list[Field]]:
     simulated = cache(lambda: run(replace(task, seed=task.seed + OWN_DRAWS), noise))
     regimes, start = regimes_of(noise, task), np.atleast_1d(task.x0)
-    fields = [Field(task, regimes.values, regime.distribution) for regime in regimes.each]
+    fields = [Field(task, regimes.values, regime.distribution) for regime in regimes.members]
     paths = [ode.path(field, start, task.times) for field in fields]
     ends = [ode.follow(field, start) for field in fields]
     if (
@@ -194,9 +194,9 @@ def _predict(task: Problem, noise: Noise) -> tuple[Prediction, Regimes, list[Fie
     if noise.model and noise.reads_x:
         visited = simulated().points[:8, :: max(1, len(task.kept) // 25)].reshape(-1, len(start))
         reason = validity.changing_classes(noise.model, task, np.vstack([*paths, visited]))
-    if reason is None and any(len(found) > 1 for found in attractors):
+    if reason is None and any(len(of_regime) > 1 for of_regime in attractors):
         reason = "A limit ODE has several attractors, and early noise chooses among them."
-    each = list(regimes.each)
+    listed_regimes = list(regimes.members)
     if noise.model and noise.reads_x and reason:
         finals = simulated().points[~simulated().diverged, -1]
         finals = finals[np.argsort(finals[:, 0])][:: max(1, len(finals) // 12)]
@@ -204,8 +204,12 @@ def _predict(task: Problem, noise: Noise) -> tuple[Prediction, Regimes, list[Fie
             field = Field(task, regimes.values, regime.distribution)
             end = ode.follow(field, y)
             if end.kind != "unresolved" and not any(end.same_as(a) for s in attractors for a in s):
-                each, fields, attractors = [*each, regime], [*fields, field], [*attractors, [end]]
-    limits = _merged(each, attractors)
+                listed_regimes, fields, attractors = (
+                    [*listed_regimes, regime],
+                    [*fields, field],
+                    [*attractors, [end]],
+                )
+    limits = _merged(listed_regimes, attractors)
     basis = "sampled noise" if regimes.estimated else "absorption"
     if reason and noise.extent:  # another simulation would replay the same log
         basis, limits = "", [replace(limit, probability=np.nan) for limit in limits]
@@ -219,9 +223,9 @@ def _predict(task: Problem, noise: Noise) -> tuple[Prediction, Regimes, list[Fie
             f"{reason} Theory gives no probabilities here, so they are estimated from a separate "
             f"simulation of {task.runs:,} runs."
         )
-    classes = list(zip(each, fields, strict=True))
+    classes = list(zip(listed_regimes, fields, strict=True))
     limits = [_with_spread(limit, classes, noise) for limit in limits if limit.probability != 0]
-    cautions += _doubts(noise, task, regimes.each, paths, ends, limits)
+    cautions += _doubts(noise, task, regimes.members, paths, ends, limits)
     prediction = Prediction(limits, zeros, basis, None, task.kept, paths, cautions, scope)
     return prediction, regimes, fields
 
@@ -229,8 +233,8 @@ def _predict(task: Problem, noise: Noise) -> tuple[Prediction, Regimes, list[Fie
 def _with_spread(limit: Limit, classes: list[tuple[NoiseRegime, Field]], noise: Noise) -> Limit:
     if limit.place.stability != "stable":
         return limit
-    own = [classes[number - 1] for number in limit.classes]
-    return replace(limit, spread=spread_at(limit.place.points[0], own, noise))
+    of_limit = [classes[number - 1] for number in limit.classes]
+    return replace(limit, spread=spread_at(limit.place.points[0], of_limit, noise))
 
 
 def _reads_x_later(task: Problem, noise: Noise, ends: list[LimitSet], runs: Simulation) -> bool:
@@ -249,13 +253,13 @@ def _equilibria(field: Field, start: np.ndarray, end: LimitSet, rng: Any) -> lis
 
 def _attractors(field: Field, end: LimitSet, zeros: list[LimitSet], rng: Any) -> list[LimitSet]:
     """Where the path from x0 ends, the stable zeros, and where paths from unstable zeros end."""
-    found = [zero for zero in zeros if zero.stability == "stable"] + [end]
+    attractors = [zero for zero in zeros if zero.stability == "stable"] + [end]
     for zero in [z for z in (end, *zeros) if z.stability in ("unstable", "saddle")][:4]:
         push = 0.02 * rng.normal(size=zero.points.shape[1])
         beyond = [ode.follow(field, field.projected(zero.points[0] + s * push)) for s in (1, -1)]
-        found += [limit for limit in beyond if limit.kind != "unresolved"]
+        attractors += [limit for limit in beyond if limit.kind != "unresolved"]
     distinct: list[LimitSet] = []
-    for limit in found:
+    for limit in attractors:
         if limit.stability not in ("unstable", "saddle") and not any(map(limit.same_as, distinct)):
             distinct.append(limit)
     return distinct or [end]
@@ -264,8 +268,8 @@ def _attractors(field: Field, end: LimitSet, zeros: list[LimitSet], rng: Any) ->
 def _merged(regimes: list[NoiseRegime], attractors: list[list[LimitSet]]) -> list[Limit]:
     """Classes that lead to the same place are one limit."""
     limits: list[Limit] = []
-    for number, (regime, found) in enumerate(zip(regimes, attractors, strict=True), start=1):
-        for place in found:
+    for number, (regime, of_regime) in enumerate(zip(regimes, attractors, strict=True), start=1):
+        for place in of_regime:
             twin = next((limit for limit in limits if limit.place.same_as(place)), None)
             limits = [limit for limit in limits if limit is not twin]
             classes, before = (twin.classes, twin.probability) if twin else ([], 0.0)
@@ -277,14 +281,14 @@ def _continuum(
     pooled: Field, distributions: np.ndarray, end: LimitSet, cautions: list[str]
 ) -> np.ndarray:
     """The limit under each of a sample of distributions. NaN where it is not a point."""
-    start, found = np.atleast_1d(pooled.task.x0), []
+    start, on_the_line = np.atleast_1d(pooled.task.x0), []
     for distribution in distributions:
         field = replace(pooled, distribution=NoiseRegime.constant(1.0, distribution).distribution)
         zero = ode.zero_near(field, end.points[0])
         if zero is None or ode.stability(field, zero) != "stable":
             limit = ode.follow(field, start)
             zero = limit.points[0] if limit.kind == "point" else start * np.nan
-        found.append(zero)
+        on_the_line.append(zero)
     cautions.append(
         "The noise settles into one of a continuum of distributions. Its pooled mimic, and the "
         "one ODE drawn, describe the average run and no single one."
@@ -292,7 +296,7 @@ def _continuum(
     zeros = _equilibria(pooled, start, end, np.random.default_rng(0))
     if sum(zero.stability == "stable" for zero in zeros) > 1:
         cautions.append("The ODE also has several attractors, and only the nearest was followed.")
-    return np.array(found)
+    return np.array(on_the_line)
 
 
 def _doubts(
@@ -303,20 +307,20 @@ def _doubts(
     ends: list[LimitSet],
     limits: list[Limit],
 ) -> list[str]:
-    found = []
+    doubts = []
     if any(end.kind == "unresolved" for end in ends):
-        found.append(
+        doubts.append(
             "A limit ODE settled on neither a point nor a cycle. It may be chaotic, jump, or leave "
             "the region where h and the kernel are defined."
         )
     if any(end.stability == "neutral" for end in ends):
-        found.append(
+        doubts.append(
             "An equilibrium does not attract in every direction, so runs may end beside it."
         )
     for end, path in zip(ends, paths, strict=True):
         left, whole = end.distance(path[[-1, 0]])
         if np.isfinite(whole) and left > 0.1 * whole > 1e-6:
-            found.append(
+            doubts.append(
                 f"The step sizes sum to only {task.times[-1]:.3g}, and by then the ODE is still "
                 f"{left:.2g} from its limit. Runs need more steps, or larger ones, to get there."
             )
@@ -327,12 +331,12 @@ def _doubts(
             for regime, path in zip(regimes, paths, strict=True)
         )
         if not all(limit.spread.exact for limit in limits):  # which needs no averaging
-            found += next(filter(None, slow), [])
-        found += validity.slow_absorption(model, task)
-        found += validity.misleading_mimic(model, task, regimes, ends)
+            doubts += next(filter(None, slow), [])
+        doubts += validity.slow_absorption(model, task)
+        doubts += validity.misleading_mimic(model, task, regimes, ends)
     # With falling steps the spread vanishes, so a doubt about it is left to its own finding.
     doubted = [limit for limit in limits if limit.spread.doubt and task.constant_step]
-    return found + [f"About the spread around {x}: {x.spread.doubt}" for x in doubted[:2]]
+    return doubts + [f"About the spread around {x}: {x.spread.doubt}" for x in doubted[:2]]
 
 
 def _mimic_noise(

@@ -40,11 +40,11 @@ class NoiseRegime:
 
 @dataclass(frozen=True)
 class Regimes:
-    """With a continuum, `each` holds only the pooled distribution, and `continuum` a sample."""
+    """With a continuum, `members` holds only the pooled distribution, and `continuum` a sample."""
 
     source: FiniteModel | LimitLaws | Sampled | None
     values: np.ndarray
-    each: list[NoiseRegime]
+    members: list[NoiseRegime]
     continuum: np.ndarray | None = None
     estimated: bool = False
     cautions: list[str] = field(default_factory=list)
@@ -64,8 +64,8 @@ def regimes_of(noise: Noise, task: Problem) -> Regimes:
         notes = [noise.note] if noise.note else []
         return Regimes(known, known.values, pooled, continuum, cautions=notes)
     paths = sampled(noise, task.x0, task.seed + 1, task.compile)
-    found = _estimated(paths, burn_in=noise.extent is None)
-    return replace(found, cautions=[*found.cautions, SAME_LOG]) if noise.extent else found
+    regimes = _estimated(paths, burn_in=noise.extent is None)
+    return replace(regimes, cautions=[*regimes.cautions, SAME_LOG]) if noise.extent else regimes
 
 
 def later_regimes(
@@ -73,13 +73,13 @@ def later_regimes(
 ) -> list[tuple[NoiseRegime, np.ndarray]]:
     """Classes that exist where runs ended but not at x0, each with a point where it does."""
     known = {tuple(closed.members) for closed in Chain(model.matrix(task.x0), ()).classes}
-    found = []
+    reached_later = []
     for end in ends:
-        later = _exact(model, True, task.point(end)).each
+        later = _exact(model, True, task.point(end)).members
         members = [tuple(np.flatnonzero(np.asarray(regime.hidden_shares))) for regime in later]
         if len(later) > 1 and not known.issuperset(members):
-            found += [(replace(regime, probability=0.0), end) for regime in later]
-    return found
+            reached_later += [(replace(regime, probability=0.0), end) for regime in later]
+    return reached_later
 
 
 def _shown(model: FiniteModel, hidden: np.ndarray) -> np.ndarray:
@@ -92,13 +92,13 @@ def _shown_at(model: FiniteModel, hidden: np.ndarray, x: Point) -> np.ndarray:
 
 
 def _exact(model: FiniteModel, moves: bool, x0: Point) -> Regimes:
-    each = []
+    regimes = []
     for hidden, chance in closed_classes(model, x0):
         if moves:  # a class out of reach at x0 may come within reach
-            each.append(NoiseRegime(chance, partial(_shown_at, model, hidden), hidden))
+            regimes.append(NoiseRegime(chance, partial(_shown_at, model, hidden), hidden))
         elif chance > 0:
-            each.append(NoiseRegime.constant(chance, _shown(model, hidden), hidden))
-    return Regimes(model, model.values, each)
+            regimes.append(NoiseRegime.constant(chance, _shown(model, hidden), hidden))
+    return Regimes(model, model.values, regimes)
 
 
 def _estimated(paths: Sampled, burn_in: bool) -> Regimes:
@@ -114,19 +114,19 @@ def _estimated(paths: Sampled, burn_in: bool) -> Regimes:
     groups = [list(range(runs))]
     if runs > 1:
         coarse = late * 4 // len(paths.values) if paths.rounded else late
-        found = stream(coarse[:, -max(250, 25_000 // runs) :])
-        assert isinstance(found, StreamResult)
-        groups = [[int(name) for name in part.groups] for part in found.components]
-        if found.spread and groups:
+        analysis = stream(coarse[:, -max(250, 25_000 // runs) :])
+        assert isinstance(analysis, StreamResult)
+        groups = [[int(name) for name in part.groups] for part in analysis.components]
+        if analysis.spread and groups:
             cautions.append("Runs differ within a component too, so each limit is a range.")
     if not groups:
         pooled = [NoiseRegime.constant(1.0, normalised(counts.sum(axis=0)))]
         return Regimes(paths, paths.values, pooled, normalised(counts), True, cautions)
-    each = [
+    regimes = [
         replace(
             NoiseRegime.constant(len(group) / runs, normalised(counts[group].sum(axis=0))),
             draws=paths.draws[group, -late.shape[1] :],
         )
         for group in groups
     ]
-    return Regimes(paths, paths.values, each, None, True, cautions)
+    return Regimes(paths, paths.values, regimes, None, True, cautions)

@@ -111,11 +111,11 @@ def reached_limit(limits: Sequence[Limit], runs: Simulation) -> np.ndarray:
     late = points[:, np.searchsorted(runs.steps, runs.steps[-1] // 10, side="right") - 1 :]
     movement = np.linalg.norm(np.ptp(late, axis=1), axis=1)
     for index, limit in enumerate(limits):
-        own = nearest == index
-        if limit.x is not None and own.any():
+        is_nearest = nearest == index
+        if limit.x is not None and is_nearest.any():
             travel = np.linalg.norm(limit.x - points[0, 0])
-            room = 3 * np.maximum(movement, np.median(movement[own])) + 1e-3 * travel + 1e-6
-            nearest[own & (limit.place.distance(points[:, -1]) > room)] = -1
+            room = 3 * np.maximum(movement, np.median(movement[is_nearest])) + 1e-3 * travel + 1e-6
+            nearest[is_nearest & (limit.place.distance(points[:, -1]) > room)] = -1
     return nearest
 
 
@@ -222,18 +222,18 @@ class TheoryComparison(ApproximationResult):
         tracking = (
             f"Tracking error over the last window: {error:.2g}." if np.isfinite(error) else ""
         )
-        found = [
+        statements = [
             *self.prediction._places(),
             ("Where do they end?", self.true.summary(), tracking),
         ]
         limits = self.prediction.limits
-        found += [
+        statements += [
             _spread_statement(limits[i], self._observed_text(i))
             for i in self.prediction._described()
         ]
         if self.mimic:
-            found.append(("And under the pooled Markov mimic?", self.mimic.summary(), ""))
-        return found
+            statements.append(("And under the pooled Markov mimic?", self.mimic.summary(), ""))
+        return statements
 
     def _offsets(self, index: int) -> np.ndarray | None:
         """The ends of the runs nearest to a point, relative to it. None if they are too few."""

@@ -41,7 +41,7 @@ class Spread:
 
 def spread_at(y: np.ndarray, classes: Sequence[tuple[NoiseRegime, Field]], noise: Noise) -> Spread:
     """Over all the classes of the noise whose runs end at y."""
-    classes = [each for each in classes if each[0].probability] or classes
+    classes = [noise_class for noise_class in classes if noise_class[0].probability] or classes
     try:
         with np.errstate(all="ignore"):
             parts = [_in_class(y, regime, field, noise) for regime, field in classes]
@@ -76,12 +76,14 @@ def _in_class(y: np.ndarray, regime: NoiseRegime, field: Field, noise: Noise) ->
         return Spread(note="The mean of h jumps at the limit, so it has no slope to predict from.")
     extra = _martingale_covariance(task, y)
     if noise.model and regime.hidden_shares is not None:
-        found = _for_chain(y, field, slope, extra, noise.model, regime.hidden_shares, noise.reads_x)
+        spread = _for_chain(
+            y, field, slope, extra, noise.model, regime.hidden_shares, noise.reads_x
+        )
     elif regime.draws is not None and (sums := _sampled(task, y, regime.draws)):
-        found = _from_long_run(task, slope, sums.plus(extra))
+        spread = _from_long_run(task, slope, sums.plus(extra))
     else:
         return Spread(note="The noise's correlations fade too slowly to be summed.")
-    return _checked(found, field, y, slope)
+    return _checked(spread, field, y, slope)
 
 
 def _nudges(y: np.ndarray) -> np.ndarray:
@@ -161,9 +163,9 @@ def _by_state(
         return _drifts(task, at, values)
 
     step, system = float(task.gains[0, 0]), Linear(matrix, shares, h(y), _slope(h, y), extra)
-    if (found := stationary_moments(system, step, task.momentum)) is None:
+    if (moments := stationary_moments(system, step, task.momentum)) is None:
         return Spread(note=UNSTABLE, doubt=UNSTABLE)
-    shift, covariance = found
+    shift, covariance = moments
     afresh = replace(system, matrix=np.broadcast_to(shares, matrix.shape))
     independent = (stationary_moments(afresh, step, task.momentum) or (None, None))[1]
 
@@ -175,7 +177,7 @@ def _by_state(
     linear = np.abs(bends(3)).max() <= 1e-6 * size + 1e-12
     if not linear:  # curvature shifts the mean too; these points have the covariance of x
         curved = replace(system, drifts=system.drifts + bends(np.sqrt(len(y))).mean(axis=0))
-        shift = (stationary_moments(curved, step, task.momentum) or found)[0]
+        shift = (stationary_moments(curved, step, task.momentum) or moments)[0]
     note = "" if linear else "h is not linear, so this holds to first order in the step size."
     return Spread(covariance, independent, shift, linear and not callable(task.martingale), note)
 
@@ -187,10 +189,12 @@ def _from_long_run(task: Problem, slope: np.ndarray, sums: Covariances) -> Sprea
     note, noises = "This is from the noise's long-run covariance.", (sums.long_run, sums.at_once)
     if task.constant_step:
         step = float(task.gains[0, 0])
-        found = [stationary_moments(Linear.averaged(slope, x), step, task.momentum) for x in noises]
-        if found[0] is None or found[1] is None:
+        moments = [
+            stationary_moments(Linear.averaged(slope, x), step, task.momentum) for x in noises
+        ]
+        if moments[0] is None or moments[1] is None:
             return Spread(note=UNSTABLE, doubt=UNSTABLE)
-        covariance, independent = found[0][1], found[1][1]
+        covariance, independent = moments[0][1], moments[1][1]
         pace = np.abs(rates).max()
         too_fast = lag * min(steps[0] * pace, np.sqrt(step * pace)) > TOLERANCE
         note += " That does not give the shift of the mean, which is of the order of the step."
@@ -238,12 +242,12 @@ def _stretches(task: Problem) -> tuple[np.ndarray, np.ndarray]:
     return sums, squares / np.maximum(sums, 1e-300)
 
 
-def _checked(found: Spread, field: Field, y: np.ndarray, slope: np.ndarray) -> Spread:
+def _checked(spread: Spread, field: Field, y: np.ndarray, slope: np.ndarray) -> Spread:
     """Test the linear model over the region that it says the runs fill."""
-    if found.covariance is None:
-        return found
-    centre = y if found.shift is None else y + found.shift
-    points = _around(centre, 2 * _axes(found.covariance))
+    if spread.covariance is None:
+        return spread
+    centre = y if spread.shift is None else y + spread.shift
+    points = _around(centre, 2 * _axes(spread.covariance))
     if any(not np.allclose(field.projected(point), point, 0, 1e-12) for point in points):
         return Spread(note="The runs reach the boundary of the region that x is kept in.")
     linear = (points - y) @ slope.T
@@ -253,12 +257,12 @@ def _checked(found: Spread, field: Field, y: np.ndarray, slope: np.ndarray) -> S
         return Spread(note=NOT_SMOOTH)
     task = field.task
     if task.bounds is not None or task.project is not None:
-        found = replace(found, exact=False)
-    if miss > TOLERANCE and not found.doubt:
-        return replace(found, doubt=f"{NOT_SMOOTH} Use the simulated spread.")
+        spread = replace(spread, exact=False)
+    if miss > TOLERANCE and not spread.doubt:
+        return replace(spread, doubt=f"{NOT_SMOOTH} Use the simulated spread.")
     rate = -np.linalg.eigvals(slope).real.max()
-    if task.constant_step and rate * task.times[-1] < 1.5 and not found.doubt:
+    if task.constant_step and rate * task.times[-1] < 1.5 and not spread.doubt:
         return replace(
-            found, doubt="It is the long-run value, and these runs are too short for it."
+            spread, doubt="It is the long-run value, and these runs are too short for it."
         )
-    return found
+    return spread

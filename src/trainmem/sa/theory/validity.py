@@ -101,10 +101,12 @@ def misleading_mimic(
             continue
         x = task.point(end.points[0])
         drifts = np.array([np.atleast_1d(task.h(x, value)) for value in model.values], dtype=float)
-        own = FiniteModel(model.matrix, regime.hidden_shares, model.symbols, model.values)
-        imitation = mimic_of(own, x).noise.model
+        true_model = FiniteModel(model.matrix, regime.hidden_shares, model.symbols, model.values)
+        imitation = mimic_of(true_model, x).noise.model
         assert imitation is not None
-        true, claimed = (drift_variance(each, x, drifts) for each in (own, imitation))
+        true, claimed = (
+            drift_variance(candidate, x, drifts) for candidate in (true_model, imitation)
+        )
         if abs(true - claimed) > 0.2 * max(true, claimed) > 1e-12:
             return [
                 f"At x = {point_text(x)} the long-run variance of h is {true:.3g}, where the mimic "

@@ -65,7 +65,9 @@ def load_torch(source: Path | IO[bytes], path: Path, allow_pickle: bool, mmap: b
     # On leaving, `safe_globals` removes all that it was given, also what the user had allowed.
     allowed = torch.serialization.get_safe_globals()
     try:
-        with torch.serialization.safe_globals([each for each in _NUMPY if each not in allowed]):
+        with torch.serialization.safe_globals(
+            [numpy_type for numpy_type in _NUMPY if numpy_type not in allowed]
+        ):
             return torch.load(source, map_location="cpu", mmap=mmap, weights_only=not allow_pickle)
     except pickle.UnpicklingError as error:
         if allow_pickle:

@@ -28,10 +28,10 @@ def _named_groups(model: nn.Module, saved: Saved) -> list[list[nn.Parameter]] | 
     named = dict(model.named_parameters())
     groups = [group.get("param_names", group["params"]) for group in saved["param_groups"]]
     names = [name for group in groups for name in group]
-    own = match_names((name for name in names if isinstance(name, str)), named)
-    if not all(name in own for name in names):
+    matched = match_names((name for name in names if isinstance(name, str)), named)
+    if not all(name in matched for name in names):
         return None
-    return [[named[own[name]] for name in group] for group in groups]
+    return [[named[matched[name]] for name in group] for group in groups]
 
 
 def in_order_of(optimizer: Any, model: nn.Module, saved: Saved) -> Saved:
@@ -73,8 +73,8 @@ def rebuilt_groups(model: nn.Module, saved: Saved) -> list[list[nn.Parameter]]:
             f"The shapes in the saved optimizer {problem} the model's parameters; {_ASK}."
         )
     return [
-        [p for p, g in zip(parameters, ways[0], strict=True) if g == own]
-        for own in range(len(groups))
+        [p for p, g in zip(parameters, ways[0], strict=True) if g == number]
+        for number in range(len(groups))
     ]
 
 
@@ -86,8 +86,10 @@ def _deals(parameters: Sequence[Tensor], slots: Sequence[Sequence[Saved]]) -> li
         for filled, deals in earlier.items():
             for group, at in enumerate(filled):
                 if at < len(slots[group]) and fits(parameter, slots[group][at]):
-                    found = ways.setdefault((*filled[:group], at + 1, *filled[group + 1 :]), [])
-                    found += [(*deal, group) for deal in deals][: 2 - len(found)]
+                    known_deals = ways.setdefault(
+                        (*filled[:group], at + 1, *filled[group + 1 :]), []
+                    )
+                    known_deals += [(*deal, group) for deal in deals][: 2 - len(known_deals)]
         if len(ways) > MAX_GUESSES:
             return [(), ()]
     return next(iter(ways.values()), [])

@@ -34,7 +34,7 @@ def load_training(
         content = as_state_dicts(path, content, model, as_list(optimizer))
     # An unread file may be the one that seems to be missing.
     unread = "".join(f" {checkpoint.unread[name]}" for name in sorted(checkpoint.need_pickle))
-    if not (saved := _found(content, is_optimizer_state)):
+    if not (saved := _matching(content, is_optimizer_state)):
         raise InputError(
             f"{path} holds no optimizer state, so training cannot go on from it as it would have; "
             "name the folder if another file has it, or, to measure from a fresh optimizer, load "
@@ -47,8 +47,8 @@ def load_training(
     schedulers = [s(optimizers[0]) if callable(s) else s for s in as_list(options.get("scheduler"))]
     scalers = as_list(options.get("scaler"))
     others = [
-        *_paired("scheduler", schedulers, _found(content, is_scheduler_state), unread),
-        *_paired("scaler", scalers, _found(content, lambda v: "_growth_tracker" in v), unread),
+        *_paired("scheduler", schedulers, _matching(content, is_scheduler_state), unread),
+        *_paired("scaler", scalers, _matching(content, lambda v: "_growth_tracker" in v), unread),
     ]
     if (path / "trainer_state.json").exists() and "clip" not in options:
         warn("A Trainer clips gradients at max_grad_norm, 1 by default; pass clip=, or clip=None.")
@@ -59,7 +59,7 @@ def load_training(
     for live, state in others:
         live.load_state_dict(copied(state))
     if options.get("step") is None:
-        _check_schedule(schedulers, len(_found(content, is_scheduler_state)))
+        _check_schedule(schedulers, len(_matching(content, is_scheduler_state)))
     return optimizers, {**options, "scheduler": schedulers}
 
 
@@ -122,20 +122,22 @@ def _one_save(checkpoint: Checkpoint) -> Any:
 
 
 def _has_optimizer(part: Any) -> bool:
-    return isinstance(part, SavedState) or bool(_found(part, is_optimizer_state, load=False))
+    return isinstance(part, SavedState) or bool(_matching(part, is_optimizer_state, load=False))
 
 
 def _has_weights(part: Any) -> bool:
     return any(state_dicts_in(part))
 
 
-def _found(value: Any, test: Callable[[Mapping[Any, Any]], bool], load: bool = True) -> list[Any]:
+def _matching(
+    value: Any, test: Callable[[Mapping[Any, Any]], bool], load: bool = True
+) -> list[Any]:
     if isinstance(value := unresolved(value), Mapping):
         if test(value):
             return [_in_memory(value) if load else value]
         value = list(unloaded(value).values())
     inside = value if isinstance(value, list | tuple) else ()
-    return [found for item in inside for found in _found(item, test, load)]
+    return [part for item in inside for part in _matching(item, test, load)]
 
 
 def _in_memory(value: Any) -> Any:

@@ -20,13 +20,13 @@ def plain_name(name: str) -> str:
 
 
 def match_names(
-    ours: Iterable[str], theirs: Iterable[str], plain: Callable[[str], str] = plain_name
+    wanted: Iterable[str], offered: Iterable[str], plain: Callable[[str], str] = plain_name
 ) -> dict[str, str]:
     """Their name for each of ours: the same one, or else the only one with the same plain form."""
-    ours, theirs = dict.fromkeys(ours), dict.fromkeys(theirs)
-    matched = {name: name for name in ours if name in theirs}
+    wanted, offered = dict.fromkeys(wanted), dict.fromkeys(offered)
+    matched = {name: name for name in wanted if name in offered}
     forms: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
-    for side, names in enumerate((ours, theirs)):
+    for side, names in enumerate((wanted, offered)):
         for name in names:
             if name not in matched:
                 forms[plain(name)][side].append(name)

@@ -91,15 +91,15 @@ def other_ranks(checkpoint: Checkpoint) -> dict[int, Path]:
 
 
 def file_to_restore(path: Path, rank: int, ranks: int) -> Path:
-    own = file_of(path, rank)
-    header = read_header(found := own if own.exists() else path)
+    of_rank = file_of(path, rank)
+    header = read_header(chosen := of_rank if of_rank.exists() else path)
     if rank and path.exists() and rank >= ((first := read_header(path)).ranks or 1):
-        found, header = path, first  # this rank's own file is left from a run on more ranks
+        chosen, header = path, first  # this rank's own file is left from a run on more ranks
     if header.ranks not in (None, ranks):
         _check_other_count(path, header, ranks)
     elif header.ranks is not None and header.rank != rank:
-        _check_can_stand_in(header, own, rank)
-    return _of_a_whole_save(path, found, header)
+        _check_can_stand_in(header, of_rank, rank)
+    return _of_a_whole_save(path, chosen, header)
 
 
 def _check_other_count(path: Path, header: Header, ranks: int) -> None:
@@ -116,8 +116,8 @@ def _check_other_count(path: Path, header: Header, ranks: int) -> None:
     )
 
 
-def _check_can_stand_in(header: Header, own: Path, rank: int) -> None:
-    missing = f"{own} with the state of rank {rank} is missing"
+def _check_can_stand_in(header: Header, of_rank: Path, rank: int) -> None:
+    missing = f"{of_rank} with the state of rank {rank} is missing"
     if header.sharded or header.rank:
         raise InputError(f"{missing}; call save_state on every rank, and keep all of the files.")
     warn(
@@ -126,11 +126,11 @@ def _check_can_stand_in(header: Header, own: Path, rank: int) -> None:
     )
 
 
-def _of_a_whole_save(path: Path, found: Path, header: Header) -> Path:
-    """`found`, or its previous version if a kill came before every rank had saved."""
+def _of_a_whole_save(path: Path, chosen: Path, header: Header) -> Path:
+    """`chosen`, or its previous version if a kill came before every rank had saved."""
     files = (file_of(path, rank) for rank in range(header.ranks or 1))
     alike = [f for f in files if f.exists() and read_header(f).ranks == header.ranks is not None]
-    serials = [set(_versions(file)) for file in {found, *alike}]
+    serials = [set(_versions(file)) for file in {chosen, *alike}]
     if not (whole := set.intersection(*serials)):
         raise InputError(
             f"The files beside {path} are from different saves, so one save did not finish on "
@@ -142,4 +142,4 @@ def _of_a_whole_save(path: Path, found: Path, header: Header) -> Path:
         warn(
             f"The last save to {path} did not finish on every rank, so the one before is restored."
         )
-    return _versions(found)[max(whole)]
+    return _versions(chosen)[max(whole)]

@@ -75,9 +75,9 @@ def read_checkpoint(path: str | Path, allow_pickle: bool = False) -> Checkpoint:
     if not path.exists():
         raise InputError(f"There is no file at {path}; check the path.")
     checkpoint, content = Checkpoint(path), {}
-    root, found = (path, list(_walk(path))) if path.is_dir() else (path.parent, [path])
-    described = {file.parent for file in found if file.name.endswith(_METADATA)}
-    for file in found:
+    root, contained = (path, list(_walk(path))) if path.is_dir() else (path.parent, [path])
+    described = {file.parent for file in contained if file.name.endswith(_METADATA)}
+    for file in contained:
         name = file.relative_to(root).as_posix()
         if file.suffix == _SHARD and file.parent in described:
             continue

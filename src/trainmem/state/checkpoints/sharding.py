@@ -36,13 +36,13 @@ class Meshes:
     def __init__(self, live: Iterable[Any]) -> None:
         sharded = [tensor for tensor in live if is_dtensor(tensor)]
         self._meshes = {tensor.device_mesh for tensor in sharded}
-        self._placements = {each for tensor in sharded for each in tensor.placements}
+        self._placements = {placement for tensor in sharded for placement in tensor.placements}
 
     def rebuilt(self, shard: Tensor, sharding: dict[str, Any]) -> Tensor:
         from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
         usual = (Replicate(), Partial(), *map(Shard, range(shard.ndim)))
-        known = {repr(each): each for each in (*usual, *self._placements)}
+        known = {repr(placement): placement for placement in (*usual, *self._placements)}
         mesh = next((m for m in self._meshes if m.mesh.tolist() == sharding["mesh"]), None)
         if mesh is None or not known.keys() >= set(sharding["placements"]):
             raise InputError(

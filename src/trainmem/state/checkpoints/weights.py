@@ -27,29 +27,37 @@ def state_dicts_in(value: Any, key: str = "") -> Iterator[tuple[str, Mapping[Any
 
 def weights_for(model: nn.Module, content: Any) -> dict[str, Any]:
     """The saved values by the model's own names, once it is certain that they fit."""
-    own = model.state_dict(keep_vars=True)
+    live = model.state_dict(keep_vars=True)
     trained = [name for name, p in model.named_parameters() if p.requires_grad]
     if not trained:
         raise InputError("The model has no trainable parameter; unfreeze what training trained.")
-    spellings = [{name: name for name in own}]
+    spellings = [{name: name for name in live}]
     if exported := exported_names(model):
         spellings.append(spellings[0] | exported)
-    saved = _chosen(dict(state_dicts_in(content)), {each[trained[0]] for each in spellings})
-    names = max((_matched(each, saved, each[trained[0]]) for each in spellings), key=len)
-    weights = {name: saved[theirs] for name, theirs in names.items()}
-    _check_fit(own, weights)
+    saved = _chosen(dict(state_dicts_in(content)), {spelling[trained[0]] for spelling in spellings})
+    names = max(
+        (_matched(spelling, saved, spelling[trained[0]]) for spelling in spellings), key=len
+    )
+    weights = {name: saved[saved_name] for name, saved_name in names.items()}
+    _check_fit(live, weights)
     return weights
 
 
 def _prefixes(saved: Mapping[Any, Any], name: str) -> set[str]:
     """What stands before `name`: a LightningModule adds the attribute that holds the network."""
     ending = f".{plain_name(name)}"
-    dotted = (f".{plain_name(str(each))}" for each in saved)
-    return {f"{each.removesuffix(ending)}.".lstrip(".") for each in dotted if each.endswith(ending)}
+    dotted = (f".{plain_name(str(saved_name))}" for saved_name in saved)
+    return {
+        f"{dotted_name.removesuffix(ending)}.".lstrip(".")
+        for dotted_name in dotted
+        if dotted_name.endswith(ending)
+    }
 
 
 def _chosen(candidates: Mapping[str, Mapping[Any, Any]], first: set[str]) -> Mapping[Any, Any]:
-    holding = [k for k, found in candidates.items() if any(_prefixes(found, n) for n in first)]
+    holding = [
+        k for k, candidate in candidates.items() if any(_prefixes(candidate, n) for n in first)
+    ]
     if usual := [key for key in _USUAL_KEYS if key in candidates]:
         return candidates[next((key for key in usual if key in holding), usual[0])]
     if len(holding) > 1:  # as for "app.model" beside "app.ema"
@@ -65,19 +73,23 @@ def _chosen(candidates: Mapping[str, Mapping[Any, Any]], first: set[str]) -> Map
 def _matched(spelling: Mapping[str, str], saved: Mapping[Any, Any], first: str) -> dict[str, str]:
     prefixes = _prefixes(saved, first)
     prefix = prefixes.pop() if len(prefixes) == 1 else ""
-    found = match_names((prefix + name for name in spelling.values()), map(str, saved))
-    return {own: found[prefix + name] for own, name in spelling.items() if prefix + name in found}
+    matched = match_names((prefix + name for name in spelling.values()), map(str, saved))
+    return {
+        live_name: matched[prefix + name]
+        for live_name, name in spelling.items()
+        if prefix + name in matched
+    }
 
 
-def _check_fit(own: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
+def _check_fit(live: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
     for name, value in weights.items():
-        if isinstance(value, Tensor) and value.shape != own[name].shape:
+        if isinstance(value, Tensor) and value.shape != live[name].shape:
             raise InputError(
                 f"{name} has shape {tuple(value.shape)} in the checkpoint, and "
-                f"{tuple(own[name].shape)} in the model."
+                f"{tuple(live[name].shape)} in the model."
             )
-    loaded = {id(own[name]) for name in weights}  # a tied weight is saved under one name
-    missing = {name: value for name, value in own.items() if id(value) not in loaded}
+    loaded = {id(live[name]) for name in weights}  # a tied weight is saved under one name
+    missing = {name: value for name, value in live.items() if id(value) not in loaded}
     # An adapter's checkpoint leaves out the whole frozen model.
     adapter = any(isinstance(v, nn.Parameter) and not v.requires_grad for v in missing.values())
     for name, value in missing.items():

@@ -33,13 +33,13 @@ class Cycle:
 
 
 def events_in(run: int, values: np.ndarray, times: np.ndarray) -> list[Event]:
-    found = []
+    events = []
     for start, end, level in _excursions(values):
         back = float(times[end]) if end < len(values) else None
         kind: Literal["rise", "spike"] = "rise" if back is None and end - start > 2 else "spike"
         peak = float(values[start:end].max())
-        found.append(Event(kind, run, float(times[start]), back, level, peak))
-    return found
+        events.append(Event(kind, run, float(times[start]), back, level, peak))
+    return events
 
 
 def divergence(
@@ -91,7 +91,7 @@ def _excursions(values: np.ndarray) -> list[tuple[int, int, float]]:
     scatter = _local_median(spreads, _NEAR)
     scatter = np.maximum(scatter, 1e-3 * np.abs(levels))
     high = np.flatnonzero((blocks > (levels + _HIGH * scatter)[:, None]).ravel()[: len(values)])
-    found, end = [], size
+    excursions, end = [], size
     for index in high[scatter[high // size] > 0]:
         if index >= end:
             level = float(levels[index // size])
@@ -100,8 +100,8 @@ def _excursions(values: np.ndarray) -> list[tuple[int, int, float]]:
             while start > end and values[start - 1] > limit:
                 start -= 1
             end = _back(values, int(index), limit)
-            found.append((start, end, level))
-    return found
+            excursions.append((start, end, level))
+    return excursions
 
 
 def _local_median(values: np.ndarray, width: int) -> np.ndarray:

@@ -45,8 +45,8 @@ def correlation_plot(runs: list[np.ndarray], time: float) -> Figure:
     sums = np.zeros(lags + 1)
     for run in runs:
         centred = run[-1_000_000:] - run.mean()
-        own = signal.correlate(centred, centred)[len(centred) - 1 :][: lags + 1]
-        sums[: len(own)] += own
+        products = signal.correlate(centred, centred)[len(centred) - 1 :][: lags + 1]
+        sums[: len(products)] += products
     with panel() as (figure, axes):
         axes.axhline(0, color=FAINT, linewidth=0.8)
         axes.plot(sums / sums[0], marker="o" if lags <= 40 else None, markersize=3)

@@ -72,10 +72,10 @@ def series_from(
         )
     moments, events = [], []
     for number, piece in enumerate(pieces[:MOST_RUNS]):
-        own = np.arange(len(piece)) if clock is None else clock[piece]
-        moments.append(own[known[piece]])
-        found = events_in(number, values[piece][known[piece]], moments[-1])
-        events += divergence(number, values[piece], own, found, columns.is_empty_nan(column))
+        run_times = np.arange(len(piece)) if clock is None else clock[piece]
+        moments.append(run_times[known[piece]])
+        of_run = events_in(number, values[piece][known[piece]], moments[-1])
+        events += divergence(number, values[piece], run_times, of_run, columns.is_empty_nan(column))
     left_out = table.left_out | {NO_VALUE: int((~known).sum())}
     return Series(
         name,

@@ -53,14 +53,14 @@ class SeriesResult(Summary, BaseResult):
 
     @property
     def cautions(self) -> list[str]:
-        found = list(self.series.cautions)
+        notes = list(self.series.cautions)
         if self.series.not_finite and not any(e.kind == "divergence" for e in self.events):
-            found.append(
+            notes.append(
                 f"The value is NaN or infinite in {counted(self.series.not_finite, 'row')}. Those "
                 "were skipped, and the figures do not show them."
             )
         if len(self.series.runs) > MOST_RUNS:
-            found.append(f"Only the first {MOST_RUNS} runs were searched for spikes.")
+            notes.append(f"Only the first {MOST_RUNS} runs were searched for spikes.")
         late = np.concatenate(tails(self.series.runs, self.steady_share))
         squares = (late - self.mean) ** 2
         if (
@@ -68,11 +68,11 @@ class SeriesResult(Summary, BaseResult):
             and len(late) >= LEAST_VALUES
             and squares.max() > squares.sum() / 4
         ):
-            found.append(
+            notes.append(
                 f"One value, {late[squares.argmax()]:.4g}, makes over a quarter of the variance. "
                 "With such spikes the interval can be too narrow; analyse the logarithm too."
             )
-        return found
+        return notes
 
     def _trend(self) -> Finding:
         question, trend = "Is there a trend?", self.trend

@@ -34,11 +34,11 @@ def _moment(series: Series, event: Event) -> str:
 
 
 def sights(series: Series, cycle: Cycle | None) -> list[Finding]:
-    found = []
+    statements = []
     for kind, word in (("divergence", _diverged), ("rise", _rose), ("spike", _spiked)):
         if events := [event for event in series.events if event.kind == kind]:
-            found.append(word(series, events))
-    return [*found, *([_cycled(series, cycle)] if cycle else [])]
+            statements.append(word(series, events))
+    return [*statements, *([_cycled(series, cycle)] if cycle else [])]
 
 
 def _moments(series: Series, events: list[Event]) -> str:

@@ -66,12 +66,12 @@ def signature(tape: Tape, rates: dict[Field, Any]) -> Signature:
 
 
 def first_difference(
-    ours: Sequence[Signature], changed: Sequence[Signature], ignored: Iterable[str] = ()
+    plain: Sequence[Signature], changed: Sequence[Signature], ignored: Iterable[str] = ()
 ) -> tuple[int, SignatureEntry] | None:
     """Which tape it is in, and our side of it. `ignored` are the names of settings."""
     left_out = {("setting", name) for name in ignored}
     # The last tape's tail is cut short, and the two runs may end at different ones.
-    for index, pair in enumerate(zip(ours[:-1], changed[:-1], strict=False)):
+    for index, pair in enumerate(zip(plain[:-1], changed[:-1], strict=False)):
         first, second = ([e for e in entries if e[:2] not in left_out] for entries in pair)
         if first[0] != second[0] and index >= UNCHANGED:
             return None  # a scaler skipped in one run only, which may shift the schedule
@@ -96,11 +96,13 @@ def came_back(entry: SignatureEntry, update: int, suspects: Sequence[str]) -> Re
 
 def of_the_script(escapes: Iterable[Escape]) -> list[Escape]:
     """The frameworks and the loggers take values only to show them, or to skip what is NaN."""
-    return [each for each in escapes if not (is_library(each.module) or only_logs(each.module))]
+    return [
+        escape for escape in escapes if not (is_library(escape.module) or only_logs(escape.module))
+    ]
 
 
 def users_own(escapes: Iterable[Escape]) -> set[str]:
-    return {shown_line(each.file, each.number) for each in escapes if is_local(each.module)}
+    return {shown_line(escape.file, escape.number) for escape in escapes if is_local(escape.module)}
 
 
 def may_come_back(escapes: Sequence[Escape], outermost: FrameType | None) -> list[str]:

@@ -65,12 +65,12 @@ class RerunCourse:
 
 
 def samples(values: dict[Key, Any]) -> Samples:
-    found = {}
+    by_key = {}
     for key in (key for key in values if key.carrier in _SAMPLED):
         floats = [t for t in tensors(values[key]) if t.is_floating_point() and has_data(t)]
         if floats:
-            found[key] = torch.cat([sample_of(tensor) for tensor in floats])
-    return found
+            by_key[key] = torch.cat([sample_of(tensor) for tensor in floats])
+    return by_key
 
 
 @dataclass
@@ -125,7 +125,7 @@ class Rerun:
     def _following(self, call: RecordedCall | None) -> RecordedCall:
         calls = self._calls()
         later = calls[calls.index(call) + 1 :] if call else calls
-        return next((each for each in later if each.location), calls[0])
+        return next((later_call for later_call in later if later_call.location), calls[0])
 
     def _is_exact(self, course: RerunCourse) -> bool:
         same_end = all(course.end.get(key) == value for key, value in self.script.end.items())

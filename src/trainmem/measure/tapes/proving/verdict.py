@@ -18,4 +18,6 @@ YES = ReplayVerdict("yes")
 
 def agreed(verdict: ReplayVerdict) -> ReplayVerdict:
     """The worst of all ranks', so that they go on alike."""
-    return min(gathered(verdict), key=lambda each: ("no", "unknown", "yes").index(each.faithful))
+    return min(
+        gathered(verdict), key=lambda verdict: ("no", "unknown", "yes").index(verdict.faithful)
+    )

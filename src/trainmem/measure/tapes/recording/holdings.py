@@ -28,9 +28,9 @@ class Holdings:
         with as_sharded():
             live = surveyed()
         self.live = live
-        found = {id(o): o for o in (*live.of_kind("optimizer").values(), *stepped)}
-        inner = {id(each) for optimizer in found.values() for each in nested(optimizer)[1:]}
-        self.optimizers = [optimizer for key, optimizer in found.items() if key not in inner]
+        by_id = {id(o): o for o in (*live.of_kind("optimizer").values(), *stepped)}
+        inner = {id(layer) for optimizer in by_id.values() for layer in nested(optimizer)[1:]}
+        self.optimizers = [optimizer for key, optimizer in by_id.items() if key not in inner]
         self.schedulers = live.of_kind("scheduler")
         self.scalers = live.of_kind("scaler")
         self.averages = {
@@ -56,7 +56,7 @@ class Holdings:
     def _take_snapshot(self, modules: dict[str, nn.Module]) -> None:
         with as_sharded():
             for name, root in sorted(
-                modules.items(), key=lambda each: len(list(each[1].modules()))
+                modules.items(), key=lambda pair: len(list(pair[1].modules()))
             ):
                 parts = (*root.modules(), *root.parameters(), *root.buffers())
                 self._untouched.update((id(part), (name, root)) for part in parts)
@@ -71,7 +71,7 @@ class Holdings:
             self._keep(OptimizerAdapter(optimizer, f"optimizer[{index}]", {}))
         named = {"schedule": self.schedulers, "scaler": self.scalers, "average": self.averages}
         for carrier, objects in named.items():
-            self._keep(*(adapter_for(each, carrier, name) for name, each in objects.items()))
+            self._keep(*(adapter_for(held, carrier, name) for name, held in objects.items()))
         self.note_optimizer_state()
 
     def _keep(self, *adapters: Adapter) -> None:

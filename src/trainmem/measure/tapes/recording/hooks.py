@@ -40,7 +40,9 @@ def hook_torch(recorder: TapeRecorder, patches: Patches) -> None:
 
 
 def _subclasses(kind: Any) -> set[type]:
-    return {each for direct in kind.__subclasses__() for each in (direct, *_subclasses(direct))}
+    return {
+        subclass for direct in kind.__subclasses__() for subclass in (direct, *_subclasses(direct))
+    }
 
 
 def _hook_function(recorder: TapeRecorder, patches: Patches, kind: Any) -> None:
@@ -63,7 +65,9 @@ def _hook_function(recorder: TapeRecorder, patches: Patches, kind: Any) -> None:
             with torch.no_grad():
                 result = original(*waiting.pop(), *inputs, **named)
                 # Autograd would put a view in the place of a returned input, which no slot has.
-                is_input = torch.is_tensor(result) and any(result is each for each in inputs)
+                is_input = torch.is_tensor(result) and any(
+                    result is argument for argument in inputs
+                )
                 return result.view_as(result) if is_input else result
 
         with torch.enable_grad():

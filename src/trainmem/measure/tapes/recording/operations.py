@@ -35,8 +35,8 @@ def name_of(function: Any) -> str:
     name = getattr(function, "__name__", type(function).__name__)
     if name in ("__get__", "__set__", "__delete__"):
         owner = function.__self__
-        own = getattr(owner, "__name__", None) or getattr(owner.fget, "__name__", "")
-        return own if name == "__get__" else f"{own}="
+        attribute = getattr(owner, "__name__", None) or getattr(owner.fget, "__name__", "")
+        return attribute if name == "__get__" else f"{attribute}="
     return str(name)
 
 

@@ -217,9 +217,9 @@ class TapeRecorder(TorchFunctionMode):
 
     def _note_effects(self, call: RecordedCall, loads: list[RecordedCall]) -> None:
         if call.kind == "backward":  # data may get a gradient too, as for an adversarial example
-            for each in self.segments[-1].calls:
-                if each.constant and each.constant.requires_grad:
-                    call.writes.add(each.results[0] or STATE)
+            for earlier in self.segments[-1].calls:
+                if earlier.constant and earlier.constant.requires_grad:
+                    call.writes.add(earlier.results[0] or STATE)
             self.attributes.look()  # what changed in there was not the script's doing
         if call.kind != "module":
             return
@@ -294,11 +294,15 @@ def _callers_frame() -> FrameType:
 
 
 def _closure_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
-    return next((each for each in (*args, kwargs.get("closure")) if callable(each)), None)
+    return next(
+        (argument for argument in (*args, kwargs.get("closure")) if callable(argument)), None
+    )
 
 
 def _swapped(args: Any, kwargs: Any, old: Any, new: Any) -> tuple[Any, Any]:
     if old is None:
         return tuple(args), kwargs
-    positional = tuple(new if each is old else each for each in args)
-    return positional, {name: new if each is old else each for name, each in kwargs.items()}
+    positional = tuple(new if argument is old else argument for argument in args)
+    return positional, {
+        name: new if argument is old else argument for name, argument in kwargs.items()
+    }

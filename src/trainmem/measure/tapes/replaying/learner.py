@@ -72,7 +72,9 @@ class Parts:
         container._modules.update(self.models)
         in_modules = set(map(id, container.parameters()))
         loose = (parameter for key, parameter in self._trained.items() if key not in in_modules)
-        container._parameters.update((f"parameter {n}", each) for n, each in enumerate(loose))
+        container._parameters.update(
+            (f"parameter {n}", parameter) for n, parameter in enumerate(loose)
+        )
         return container
 
     def learner(self, replay: TapeReplay, predictor: Predictor) -> ReplayLearner:
@@ -80,8 +82,10 @@ class Parts:
         average = others.pop(self.averages[0]) if self.averages else None
         calls = [call for tape in replay.tapes for call in (*tape.calls, *tape.tail)]
         drawn = {adapter.key.owner: adapter.generator for call in calls for adapter, _ in call.rng}
-        others |= {name: each for name, each in drawn.items() if name not in global_generators()}
-        scalers = [each for each in self._holdings.scalers.values() if each.is_enabled()]
+        others |= {
+            name: generator for name, generator in drawn.items() if name not in global_generators()
+        }
+        scalers = [scaler for scaler in self._holdings.scalers.values() if scaler.is_enabled()]
         frozen = {
             Key("weights", name, path)
             for name in self.models

@@ -124,13 +124,13 @@ def _sum(*losses: Tensor) -> Tensor:
 def _backward_calls(tape: Tape) -> list[tuple[RecordedCall, Site]]:
     """One helper may call `backward` for several losses, so the line of the loss counts too."""
     lines: dict[int | None, Location | None] = {}
-    found = []
+    backward_calls = []
     for call in tape.calls:
         origin = lines.get(call.reads[0]) if call.reads else None
         lines.update(dict.fromkeys(call.results, origin if call.name == "scale" else call.location))
         if call.kind == "backward":
-            found.append((call, (origin, call.location)))
-    return found
+            backward_calls.append((call, (origin, call.location)))
+    return backward_calls
 
 
 def loss_site(tapes: Sequence[Tape]) -> Site:
@@ -174,14 +174,19 @@ def _chosen(result: Any, used: Collection[int] = ()) -> Tensor | None:
         return named
     others = tensors(result) if isinstance(result, Mapping) else every  # and not a key-value cache
     ranked = [*(every[index] for index in used if index < len(every)), *others]
-    return next((each for each in ranked if each.ndim > 1 and each.is_floating_point()), None)
+    return next(
+        (tensor for tensor in ranked if tensor.ndim > 1 and tensor.is_floating_point()), None
+    )
 
 
 def find_source(passes: Sequence[RecordedPass], trained: Collection[int]) -> PredictionSource:
     source = _find_source(passes[0], trained)
     # Every rank makes as many passes, whatever shapes it has.
-    if any(gathered(len({each.shapes for each in passes}) > 1)):
-        widths = {each.outputs(Player(evaluating=True), source).shape[-1] for each in passes}
+    if any(gathered(len({recorded_pass.shapes for recorded_pass in passes}) > 1)):
+        widths = {
+            recorded_pass.outputs(Player(evaluating=True), source).shape[-1]
+            for recorded_pass in passes
+        }
         return replace(source, is_ragged=len(set().union(*gathered(widths))) > 1)
     return source
 
@@ -243,7 +248,7 @@ def _source(
     shape: torch.Size,
     of_classes: list[torch.Size],
 ) -> PredictionSource:
-    data = [each.constant.value for each in first.data if each.constant]
+    data = [datum.constant.value for datum in first.data if datum.constant]
     whole = {index: value.shape for index, value in enumerate(data) if value.dtype is torch.int64}
     by_pixel = (shape[0], *shape[2:])
     channels_first = len(shape) > 2 and shape in of_classes and by_pixel in whole.values()

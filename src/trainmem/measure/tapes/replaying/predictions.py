@@ -41,20 +41,25 @@ class Predictor:
     def _players(self, batch: RecordedUpdate) -> Iterator[tuple[RecordedPass, Player]]:
         self.replay.check(batch)
         # At position 0, or a loss's weight would differ from step to step.
-        return ((each, Player(0, batch.by_slot(), evaluating=True)) for each in batch.passes)
+        return (
+            (recorded_pass, Player(0, batch.by_slot(), evaluating=True))
+            for recorded_pass in batch.passes
+        )
 
     def loss(self, model: Any, batch: RecordedUpdate) -> Tensor:
         with self.reading():
-            loss = torch.stack([each.loss(player) for each, player in self._players(batch)]).mean()
+            loss = torch.stack(
+                [recorded_pass.loss(player) for recorded_pass, player in self._players(batch)]
+            ).mean()
         of_ranks = self.of_ranks(loss)
         return loss if of_ranks[0] is loss else torch.stack(of_ranks).mean()
 
     def predict(self, model: Any, batch: RecordedUpdate) -> Tensor | tuple[Tensor, Tensor]:
         outputs, masks = [], []
         with self.reading():
-            for each, player in self._players(batch):
-                outputs.append(rows := each.outputs(player, self.source))
-                mask = each.mask(self.source, player.data)
+            for recorded_pass, player in self._players(batch):
+                outputs.append(rows := recorded_pass.outputs(player, self.source))
+                mask = recorded_pass.mask(self.source, player.data)
                 fits = mask is not None and mask.shape == rows.shape[:-1]
                 everything = torch.ones(rows.shape[:-1], dtype=torch.bool, device=rows.device)
                 masks.append(mask.to(everything) if mask is not None and fits else everything)
@@ -63,11 +68,11 @@ class Predictor:
 
     def labels(self, passes: Sequence[RecordedPass], *, of_all_ranks: bool) -> Tensor | None:
         """The measurement checks that they give the loss, before it uses them."""
-        found = [each.labels(self.source) for each in passes]
+        of_passes = [recorded_pass.labels(self.source) for recorded_pass in passes]
         if of_all_ranks:
-            found = [labels for some in gathered(found)[: self.ranks] for labels in some]
-        known = [labels for labels in found if labels is not None]
-        alike = len({labels.ndim for labels in known}) == 1 and len(known) == len(found)
+            of_passes = [labels for some in gathered(of_passes)[: self.ranks] for labels in some]
+        known = [labels for labels in of_passes if labels is not None]
+        alike = len({labels.ndim for labels in known}) == 1 and len(known) == len(of_passes)
         return _joined(known, IGNORED_LABEL) if alike and known[0].ndim else None
 
     def of_ranks(self, tensor: Tensor) -> list[Tensor]:

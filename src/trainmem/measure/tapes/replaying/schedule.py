@@ -72,13 +72,13 @@ def own_schedulers(
     They go on beyond the recording, and `impact` can restart them.
     """
     layers = {id(layer) for optimizer in stepped for layer in nested(optimizer)}
-    found = [
+    schedulers = [
         scheduler
         for scheduler in holdings.schedulers.values()
         if not layers.isdisjoint(map(id, nested(scheduler.optimizer)))
     ]
-    inner = {id(each) for outer in found for each in getattr(outer, "_schedulers", ())}
-    outermost = [scheduler for scheduler in found if id(scheduler) not in inner]
+    inner = {id(member) for outer in schedulers for member in getattr(outer, "_schedulers", ())}
+    outermost = [scheduler for scheduler in schedulers if id(scheduler) not in inner]
     recorded = RecordedSchedule(holdings.optimizers, table)
     if not any(table):  # they may be stepped once an epoch
         return []
