@@ -43,8 +43,8 @@ def test_no_compared_update_is_no_evidence():
 def test_other_bits_are_a_loss_only_if_training_repeats_or_the_load_shows_it():
     assert answers(checks.without_proof(True, "an obstacle")) == ["no"]
     assert decide(checks.without_proof(False, "an obstacle")).reason == "an obstacle"
-    assert answers(checks.from_two_runs([culprit("rng"), culprit("optimizer")])) == ["no"]
-    assert answers(checks.from_two_runs([culprit("rng"), culprit("gradients")])) == ["unknown"]
+    assert answers(checks.from_two_runs([culprit("rng"), culprit("optimizer")], "")) == ["no"]
+    assert answers(checks.from_two_runs([culprit("rng"), culprit("gradients")], "")) == ["unknown"]
 
 
 def test_agreement_is_in_doubt_if_nothing_moves_or_other_files_are_written():

@@ -14,7 +14,7 @@ from trainmem.audit.wrong_save import ReadsAnOlderSave, WrongSave, passed_over, 
 from trainmem.errors import InputError
 from trainmem.launch import failures, plans
 from trainmem.launch.commands import Command
-from trainmem.launch.events import Joined, Saved, SaveFound, Synced
+from trainmem.launch.events import Discarded, Joined, ReadLate, Saved, SaveFound, Synced
 from trainmem.launch.launcher import Launcher, Order, to_the_end
 from trainmem.launch.process.copies import kind_of
 from trainmem.launch.runs import Run
@@ -23,6 +23,7 @@ from trainmem.state.checkpoints.formats import is_checkpoint
 
 log = logging.getLogger(__name__)
 _ATTEMPTS = 3  # at finding the save that the resume reads; a script seldom has more kinds
+_MOST_WARM_UP_UPDATES = 16  # before a load, as for the capture of a CUDA graph
 
 
 class OtherLayout(Exception):
@@ -53,6 +54,7 @@ class Aligned:
     read: list[str] = field(default_factory=list)  # the files that the resume reads
     wrong_save: WrongSave | None = None  # what a resume picks once there are later saves
     resume_sites: list[Site] = field(default_factory=list)  # from which only a resume trains
+    warm_up: int = 0  # a resume's module calls before it trains
     second_choice: bool = False  # whether {checkpoint} stands for the less likely path
     details: str = ""  # the folder of the run that kept what repairs need
     merge_lines: plans.MergeLines = field(default_factory=list)  # in a resume
@@ -81,7 +83,9 @@ class Aligned:
     @property
     def baseline(self) -> plans.Baseline:
         reference = self.reference
-        return plans.Baseline(reference.folder, len(reference.updates), reference.ended)
+        return plans.Baseline(
+            reference.folder, len(reference.updates), reference.ended, self.warm_up
+        )
 
     def resuming_fields(self) -> tuple[plans.Baseline, list[str], list[Site], list[str]]:
         syncs = self.reference.all(Synced)
@@ -208,9 +212,19 @@ def _has_other_passes(aligned: Aligned, run: Run) -> bool:
     return is_steady and before != after and not aligned.launcher.options.resize
 
 
+def _warm_up_after_the_load(reference: Run, resumed: Run) -> int:
+    """Its module calls. An update itself may drop gradients too, as SAM's does."""
+    in_an_update = len(reference.by_rank(Discarded).get(0, []))
+    discarded = resumed.by_rank(Discarded).get(0, [])
+    extra = len(discarded) - in_an_update
+    return discarded[extra - 1].module_calls if extra > 0 else 0
+
+
 def _resume(aligned: Aligned) -> tuple[Aligned, Run]:
     def has_read_nothing(run: Run) -> bool:
-        return (_has_loaded(run) and not run.files) or _has_other_ranks(aligned, run)
+        if _has_loaded(run) and not run.files:
+            return bool(run.first(ReadLate)) or len(run.updates) > _MOST_WARM_UP_UPDATES
+        return _has_other_ranks(aligned, run)
 
     def attempt(choice: Aligned) -> Run:
         run = choice.launcher.run(choice.resume("resuming", choice.resume_plan(), has_read_nothing))
@@ -219,9 +233,17 @@ def _resume(aligned: Aligned) -> tuple[Aligned, Run]:
         return run
 
     resumed = attempt(aligned)
+    if not resumed.files and (late := resumed.first(ReadLate)):
+        log.debug("The resume warms up before its load.")
+        aligned = replace(aligned, warm_up=late.module_calls)
+        resumed = attempt(aligned)
     if sites := [site for sync in resumed.all(Synced) if sync.new_site for site in sync.sites]:
         log.debug("The resume trains from other lines, or in another mode: %s", sites)
         aligned = replace(aligned, resume_sites=sites)
+        resumed = attempt(aligned)
+    if warm_up := _warm_up_after_the_load(aligned.reference, resumed):
+        log.debug("The resume warms up after its load.")
+        aligned = replace(aligned, warm_up=warm_up)
         resumed = attempt(aligned)
     if aligned.task.resume.takes_checkpoint and not resumed.updates:
         other = replace(aligned, second_choice=True)

@@ -10,15 +10,17 @@ from pathlib import Path
 
 from trainmem import privacy
 from trainmem.audit import ENTRY_POINT
-from trainmem.audit.outcome import Crash
+from trainmem.audit.outcome import AuditEvidence, Crash
 from trainmem.audit.result import AuditResult
 from trainmem.errors import InputError, check_choice, check_count
+from trainmem.launch.budget import LEAST, OutOfRuns, ran_out
 from trainmem.launch.commands import DIR, Command
 from trainmem.launch.debug import keep_result, log, logging_to
 from trainmem.launch.plans import Options
 from trainmem.launch.starting_folder import copy_start
 from trainmem.report.text import first_few
-from trainmem.state.allowing import parse_allowed
+from trainmem.state.allowing import likely_typos, parse_allowed
+from trainmem.state.decision import Evidence
 
 if os.name == "posix":  # the rest needs what only POSIX has, and `_check` says so
     from trainmem.audit import thorough as further
@@ -52,6 +54,7 @@ def audit_resume(
     debug: str | Path | None = None,
     resize: bool = False,
     crash: bool = False,
+    budget: int | None = None,
 ) -> AuditResult:
     """Does a script's resume restore all of its state, and if not, what is lost? Runs its code.
 
@@ -68,7 +71,7 @@ def audit_resume(
         deterministic: Turn on PyTorch's deterministic kernels.
         thorough: Also test whether saving changes the run, and a second resume.
         timeout: Seconds without an update, after which a command counts as hung.
-        announce: Called with a line of text as each run starts.
+        announce: Called with a line of text as each run starts, and with each finding.
         allow: Carriers, paths and "noise", whose loss still lets the result count as `passed`.
         signal: Send this signal, such as "TERM", after update `after`, and audit the save that
             the script then makes.
@@ -79,6 +82,8 @@ def audit_resume(
         debug: A new folder, for each run's output and events and a log of every decision.
         resize: The resume has other ranks, micro-batches or workers on purpose.
         crash: Also resume from the folder as a kill would leave it, at each moment of a save.
+        budget: Start at most this many runs, and then report what is known. By default 40, and
+            more with `impact`, `thorough` or `crash`.
 
     Returns:
         The result, which prints as a report. `restored` is "yes", "no" or "unknown", `culprits`
@@ -102,6 +107,7 @@ def audit_resume(
         resize=resize,
         crash=crash,
         debug=str(debug_folder) if debug_folder else None,
+        budget=budget,
     )
     _check(after, steps, options, scratch)
     allowed = parse_allowed(allow)
@@ -119,6 +125,7 @@ def audit_resume(
         "thorough": thorough,
         "signal": signal,
         "repair": repair,
+        "budget": budget,
     }
     with (
         logging_to(debug_folder),
@@ -133,6 +140,8 @@ def audit_resume(
         warm = resuming if fork else None
         with closing(Launcher(ENTRY_POINT, folder, options, announce, warm)) as launcher:
             result = replace(_audit(launcher, task), settings=settings, allow=allowed)
+    for hint in likely_typos(allowed, [culprit.path for culprit in result.culprits]):
+        result = result.with_note(hint)
     result = privacy.masked_data(result)
     if debug_folder:
         keep_result(str(result), result.to_dict(), debug_folder)
@@ -140,7 +149,11 @@ def audit_resume(
 
 
 def _audit(launcher: "Launcher", task: "Task") -> AuditResult:
-    result, aligned, offset = audit_save(launcher, task)
+    try:
+        result, aligned, offset = audit_save(launcher, task)
+    except OutOfRuns:
+        doubt: AuditEvidence = Evidence("unknown", ran_out(launcher.budget, "a resume was judged"))
+        result, aligned, offset = AuditResult(None, 0, [], 0, evidence=[doubt]), None, 0
     if launcher.options.crash:
         crash = Crash("unknown", [], "It takes two saves in a row that a run trains on from.")
         result = replace(result, crash=try_kills(aligned) if aligned else crash)
@@ -149,14 +162,19 @@ def _audit(launcher: "Launcher", task: "Task") -> AuditResult:
     if result.resize and (launcher.options.thorough or launcher.options.impact):
         result = result.with_note("--thorough and --impact need one layout, so they were left out.")
     elif launcher.options.thorough and aligned and result.restored != "no":
-        if result.restored == "yes":
-            result = further.saving(aligned, result, offset)
-        if result.when != "save":
-            result = further.second_resume(aligned, result)
+        try:
+            if result.restored == "yes":
+                result = further.saving(aligned, result, offset)
+            if result.when != "save":
+                result = further.second_resume(aligned, result)
+        except OutOfRuns:
+            reason = ran_out(launcher.budget, "--thorough was done")
+            result = result.with_evidence([Evidence("unknown", reason)])
     notes = [*launcher.notes, *result.notes]
     if litter := launcher.litter():
         notes.append(f"The runs left {first_few(litter, 3)} outside scratch.")
-    return replace(result, runs=launcher.started, notes=list(dict.fromkeys(notes)))
+    notes = list(dict.fromkeys(notes))
+    return replace(result, runs=launcher.started, budget_ended=launcher.budget_ended, notes=notes)
 
 
 def assert_resumes_exactly(
@@ -181,6 +199,7 @@ def assert_resumes_exactly(
     debug: str | Path | None = None,
     resize: bool = False,
     crash: bool = False,
+    budget: int | None = None,
 ) -> AuditResult:
     """For a test suite: `audit_resume`, failing with its report unless the result has `passed`.
 
@@ -192,7 +211,7 @@ def assert_resumes_exactly(
         allow: Carriers, paths and "noise", whose loss does not fail the test.
         after, steps, start_from, signal: Which save to audit, as in `audit_resume`.
         seed, deterministic, thorough, repair, impact, resize, crash: What to test, as there.
-        cwd, timeout, announce, scratch, fork, debug: How to run the commands, as there.
+        cwd, timeout, announce, scratch, fork, debug, budget: How to run the commands, as there.
 
     Returns:
         The audit's result.
@@ -231,6 +250,8 @@ def _check(after: int, steps: int | None, options: Options, scratch: str | Path 
     check_count("after", after)
     if steps is not None:
         check_count("steps", steps)
+    if options.budget is not None:
+        check_count("budget", options.budget, LEAST)
     if options.seed is not None and not 0 <= options.seed < 2**32:
         raise InputError(f"seed must be between 0 and 2**32 - 1, not {options.seed}.")
     if not options.timeout > 0:

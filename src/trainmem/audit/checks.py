@@ -28,12 +28,11 @@ def without_proof(training_repeats: bool, obstacle: str) -> list[AuditEvidence]:
     return [Evidence("no") if training_repeats else Evidence("unknown", obstacle)]
 
 
-def from_two_runs(suspects: list[Culprit]) -> list[AuditEvidence]:
+def from_two_runs(suspects: list[Culprit], doubt: str) -> list[AuditEvidence]:
     """For a resume that differs, with no second training run. The load itself is free of noise."""
     if any(starts_the_step(suspect.carrier) for suspect in suspects):
         return [Evidence("no", culprits=suspects)]
-    reason = "Two runs cannot tell lost state from rounding noise; audit without --no-repair."
-    return [Evidence("unknown", reason, suspects)]
+    return [Evidence("unknown", doubt, suspects)]
 
 
 def starts_the_step(carrier: str | None) -> bool:

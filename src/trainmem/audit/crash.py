@@ -12,12 +12,14 @@ from pathlib import Path
 from trainmem.audit.alignment import Aligned
 from trainmem.audit.outcome import Crash, CrashOutcome, CrashPoint
 from trainmem.launch import failures, plans
+from trainmem.launch.budget import OutOfRuns, ran_out
 from trainmem.launch.commands import Command
 from trainmem.launch.events import Changing, Endangered, Finished, Loaded
 from trainmem.launch.launcher import Order
 from trainmem.launch.process.copies import copy_folder, kind_of
 from trainmem.launch.protocol import STATES
 from trainmem.launch.runs import Run
+from trainmem.report.text import counted
 from trainmem.state.carriers import TABLE, Key
 from trainmem.state.decision import Evidence, decide
 from trainmem.state.fingerprint import Fingerprint, compare
@@ -67,6 +69,13 @@ def caution_on_only_copy(aligned: Aligned) -> list[str]:
 
 
 def try_kills(aligned: Aligned) -> Crash:
+    try:
+        return _try_kills(aligned)
+    except OutOfRuns:
+        return Crash("unknown", [], ran_out(aligned.launcher.budget, "the kills were tried"))
+
+
+def _try_kills(aligned: Aligned) -> Crash:
     launcher, task = aligned.launcher, aligned.task
     if task.signal or launcher.options.resize:
         return Crash("unknown", [], "Kills are tried on one layout, and without --signal.")
@@ -137,8 +146,12 @@ def _judged(aligned: Aligned, moments: list[_Moment], last: _Moment, unseen: str
         moment for moment in moments if moment.key() != final or moment is moments[0]
     )
     tried = between
-    if len(between) > MOST_RESUMES:
-        tried = [between[index * len(between) // MOST_RESUMES] for index in range(MOST_RESUMES)]
+    launcher = aligned.launcher
+    most = min(MOST_RESUMES, launcher.runs_left - 2)
+    if len(between) > most:
+        tried = [between[index * len(between) // most] for index in range(most)]
+        launcher.budget_ended |= most < MOST_RESUMES
+    launcher.tell(f"the save leaves {counted(len(between), 'state')} between the old and the new")
     old, new = (_resumed(aligned, moment) for moment in (first, last))
     if old is None or new is None or not _differing(old, new):
         reason = (
@@ -147,7 +160,9 @@ def _judged(aligned: Aligned, moments: list[_Moment], last: _Moment, unseen: str
         )
         return Crash("unknown", [], reason)
     outcomes: list[CrashOutcome] = ["old"]
-    outcomes += [outcome_of(_resumed(aligned, moment), old, new) for moment in tried]
+    for moment in tried:
+        outcomes.append(outcome_of(_resumed(aligned, moment), old, new))
+        launcher.tell(f"a kill {moment.during}: {outcomes[-1]}")
     outcomes.append("new")
     pairs = zip([first, *tried, last], outcomes, strict=True)
     points = [CrashPoint(moment.at, outcome, moment.during) for moment, outcome in pairs]

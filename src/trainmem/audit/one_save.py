@@ -12,6 +12,7 @@ from trainmem.audit.unusable import SavesLast
 from trainmem.audit.verdict import judge
 from trainmem.audit.wrong_save import ReadsAnOlderSave, check_wrong_save, uncompared
 from trainmem.errors import InputError
+from trainmem.launch.budget import OutOfRuns
 from trainmem.launch.events import FirstUpdate, Saved, Untested
 from trainmem.launch.launcher import Launcher
 from trainmem.launch.process.copies import kind_of
@@ -67,7 +68,10 @@ def _with_later_save(
     log.debug("%s.", unmoved)
     if later is not None:
         task = replace(aligned.task, after=later)
-        second, *_ = audit_save(aligned.launcher, task, offset, may_move_on=False)
+        try:
+            second, *_ = audit_save(aligned.launcher, task, offset, may_move_on=False)
+        except OutOfRuns:
+            return result.with_evidence(checks.untested(unmoved))
         return second.with_note(f"{unmoved}, so a later save was audited.")
     if aligned.reference.ended:
         return result.with_note(f"{unmoved}. No save holds it, so a later one would lose it.")

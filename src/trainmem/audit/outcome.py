@@ -6,6 +6,7 @@ from typing import Any, Literal, TypedDict
 from trainmem.launch.suspect import Stage
 from trainmem.state.allowing import NOISE, allows_loss, allows_path
 from trainmem.state.decision import Evidence, Restored, decide
+from trainmem.state.repeats import RowChange
 from trainmem.stats.effect import Effect
 
 Verdict = Literal["exact", "diverged", "nondeterministic"]
@@ -42,6 +43,7 @@ class Culprit:
     saved_in: str | None = None  # the library's own line, where `saved_at` only calls it
     loaded_in: str | None = None
     seen: bool = False  # on another layout: the comparison itself shows it, with no repair
+    shuffles: bool = False  # it is a generator that the sampler of the training data holds
 
     @property
     def is_certain(self) -> bool:
@@ -128,6 +130,8 @@ class AuditData:
     allow: tuple[str, ...] = ()
     resize: Resize | None = None
     crash: Crash | None = None
+    rows: RowChange | None = None  # what the resume's batches are, beside the uninterrupted run's
+    budget_ended: bool = False  # before all that was asked for was known
 
     @property
     def restored(self) -> Restored:
@@ -169,7 +173,14 @@ class AuditData:
             return False
         if check.restored == "unknown":
             return all(allows_path(self.allow, culprit.path) for culprit in check.culprits)
-        return all(allows_loss(self.allow, [c.carrier], c.path) for c in check.culprits)
+        return all(allows_loss(self.allow, self.carriers_of(c), c.path) for c in check.culprits)
+
+    def carriers_of(self, culprit: Culprit) -> list[str]:
+        """A generator that chose the rows, or may have, is lost data too."""
+        has_other_rows = self.rows is not None and self.rows.rows in ("other", "unclear")
+        if culprit.carrier == "rng" and (has_other_rows or culprit.shuffles):
+            return ["rng", "data"]
+        return [culprit.carrier]
 
     @property
     def exit_status(self) -> int:

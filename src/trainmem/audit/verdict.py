@@ -10,6 +10,7 @@ from trainmem.audit.alignment import Aligned, merge_lines
 from trainmem.audit.judging import curves
 from trainmem.audit.judging.divergence import BitForBit, Unrepeated, in_length, update_of
 from trainmem.audit.judging.noise import WithinNoise, window_of
+from trainmem.audit.judging.rows import change_of_rows
 from trainmem.audit.proving.case import Case, open_case
 from trainmem.audit.proving.investigation import (
     Investigation,
@@ -19,9 +20,10 @@ from trainmem.audit.proving.investigation import (
 from trainmem.audit.proving.latent import Schedules, check_latent, settled
 from trainmem.audit.proving.search import names_of
 from trainmem.audit.result import AuditResult
-from trainmem.audit.wording import notes
+from trainmem.audit.wording import notes, progress
 from trainmem.audit.wording.advice import culprit_of
 from trainmem.audit.wording.findings import in_words
+from trainmem.launch.budget import OutOfRuns, ran_out
 from trainmem.launch.events import Compared, Recorded
 from trainmem.launch.plans import MergeLines, RepeatPlan
 from trainmem.launch.runs import Run
@@ -29,6 +31,8 @@ from trainmem.state.divergence import Divergence
 
 log = logging.getLogger(__name__)
 _NO_SECOND_SAVE = "The second training run made no update after a save; save at a fixed update."
+_ONE_RUN = "With --no-repair there was no second training run, so the script may not repeat at all."
+_WITHOUT_REPAIR = "Two runs cannot tell lost state from rounding noise; audit without --no-repair."
 
 
 def judge(aligned: Aligned, resumed: Run, offset: int) -> AuditResult:
@@ -36,11 +40,17 @@ def judge(aligned: Aligned, resumed: Run, offset: int) -> AuditResult:
     result = _bit_for_bit(aligned, resumed, offset)
     for run in (aligned.reference, resumed):
         run.drop_pool()  # it has only the weights for the damage, which is now measured
+    launcher = aligned.launcher
+    launcher.tell(progress.on_the_resume(result, resumed.suspects(Compared).values()))
     repeat = None
-    if aligned.launcher.options.repair:
-        result, repeat = _with_repeat(result, aligned, resumed, offset)
+    if not launcher.options.repair:
+        result = _from_two_runs(result, aligned, resumed, _WITHOUT_REPAIR).with_note(_ONE_RUN)
     else:
-        result = _from_two_runs(result, aligned, resumed)
+        try:
+            result, repeat = _with_repeat(result, aligned, resumed, offset)
+        except OutOfRuns:
+            reason = ran_out(launcher.budget, "the script was seen to repeat")
+            result = _from_two_runs(result, aligned, resumed, reason)
     result = result.with_evidence(checks.doubts(aligned.reference, resumed, repeat))
     return result if result.restored == "no" else replace(result, lost_at=None)
 
@@ -65,6 +75,7 @@ def _bit_for_bit(aligned: Aligned, resumed: Run, offset: int) -> AuditResult:
         world_size=reference.world_size,
         loss=curves.losses(reference, resumed, offset),
         evidence=checks.bit_for_bit(compared, first),
+        rows=change_of_rows(reference, resumed),
     )
     if first is None:
         return result
@@ -82,17 +93,15 @@ def _bit_for_bit(aligned: Aligned, resumed: Run, offset: int) -> AuditResult:
     )
 
 
-def _from_two_runs(result: AuditResult, aligned: Aligned, resumed: Run) -> AuditResult:
+def _from_two_runs(result: AuditResult, aligned: Aligned, resumed: Run, doubt: str) -> AuditResult:
+    """`doubt` is the reason for an `unknown`."""
     reference = aligned.reference
     case = open_case(aligned, BitForBit(reference), resumed, (), reference.averages)
-    result = result.with_note(
-        "With --no-repair there was no second training run, so the script may not repeat at all."
-    )
     if result.verdict == "exact":
         return _with_latent(result, case, Schedules(reference, resumed))
     if reference.sync.point.within_update:
         return result.with_evidence(checks.without_proof(False, checks.SAVES_WITHIN_AN_UPDATE))
-    return result.with_evidence(checks.from_two_runs(case.unconfirmed()))
+    return result.with_evidence(checks.from_two_runs(case.unconfirmed(), doubt))
 
 
 def _with_repeat(
@@ -115,6 +124,7 @@ def _with_repeat(
             differs=in_words(unrepeated.names),
             damage=None,
         )
+    aligned.launcher.tell(progress.on_the_repeat(result))
     schedules = Schedules(reference, resumed)
     if is_exact:
         idle = {} if unrepeated else repeat.suspects(Compared)
@@ -127,12 +137,18 @@ def _with_repeat(
         return result.with_evidence(checks.without_proof(not unrepeated, obstacle)), repeat
     aligned.launcher.allow_side_by_side(resumed, aligned.checkpoint)
     # Only a run's own resume shares its past, and only the repeat has kept the details.
-    aligned = replace(aligned.with_reference(repeat), details=repeat.folder, merge_lines=in_resume)
+    on_repeat = replace(
+        aligned.with_reference(repeat), details=repeat.folder, merge_lines=in_resume
+    )
     if unrepeated or repeat.sync.point != reference.sync.point:
         in_brief = _is_plainly_lost(resumed, repeat)
-        investigation = diagnose_nondeterministic(aligned, reference.averages, in_brief)
+        try:
+            investigation = diagnose_nondeterministic(on_repeat, reference.averages, in_brief)
+        except OutOfRuns:
+            reason = ran_out(aligned.launcher.budget, "the rounding noise was measured")
+            return _from_two_runs(result, aligned, resumed, reason), repeat
     else:
-        investigation = diagnose_deterministic(aligned, resumed, reference)
+        investigation = diagnose_deterministic(on_repeat, resumed, reference)
     return _with_investigation(result, investigation, schedules, offset), repeat
 
 
@@ -150,10 +166,15 @@ def _with_investigation(
     if case.aligned.launcher.options.impact and proof.repairs:
         from trainmem.audit.proving.impact import priced  # SciPy is slow to import
 
-        evidence = replace(evidence, culprits=priced(case, proof))
+        try:
+            evidence = replace(evidence, culprits=priced(case, proof))
+        except OutOfRuns:
+            result = result.with_note(ran_out(case.aligned.launcher.budget, "--impact was done"))
     if isinstance(judge := case.judge, WithinNoise):
         compared = _count(judge.reference, judge.window)
         result = replace(result, noise=_noise_figures(judge), compared=compared)
+        if not case.always:  # only a run's own resume shares its past
+            result = replace(result, rows=change_of_rows(judge.reference, case.resumed))
     lost_at = None if investigation.lost_at is None else offset + investigation.lost_at
     result = replace(result, lost_at=lost_at, trials=proof.trials).with_evidence([evidence])
     if evidence.restored == "yes":

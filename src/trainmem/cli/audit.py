@@ -80,6 +80,10 @@ def audit(
     crash: Annotated[
         bool, Option("--crash", help="Also test a kill at each moment of a save.")
     ] = False,
+    budget: Annotated[
+        int | None,
+        Option(metavar="RUNS", help="Stop after so many runs, and report what is known."),
+    ] = None,
     out: Out = None,
     as_json: Json = False,
 ) -> None:
@@ -114,6 +118,7 @@ def audit(
             debug=debug,
             resize=resize,
             crash=crash,
+            budget=budget,
         )
         write_out(result, out, "audit")
     show("" if as_json else str(result), result.to_dict(), as_json)

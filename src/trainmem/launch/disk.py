@@ -26,11 +26,7 @@ def forecast(folder: Path, files: list[str], options: Options) -> str:
             f"The checkpoint has {_bytes(size)}, so the audit may need {_bytes(needed)} more of "
             f"scratch, and {_bytes(free)} are free; name a larger disk with --scratch{cheaper}."
         )
-    runs = (
-        "3 to 5 runs if all is well, and about 3 more for a fault" if options.repair else "2 runs"
-    )
-    scratch = _bytes(needed + size)
-    return f"  the checkpoint has {_bytes(size)}: expect up to {scratch} of scratch, and {runs}"
+    return f"the checkpoint has {_bytes(size)}: expect up to {_bytes(needed + size)} of scratch"
 
 
 def _bytes(count: int) -> str:

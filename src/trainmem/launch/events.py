@@ -120,6 +120,13 @@ class FirstBackward(Message):
 
 
 @dataclass(frozen=True)
+class Discarded(Message):
+    """The gradients of a backward pass were dropped before the first step after the sync point."""
+
+    module_calls: int  # up to that pass
+
+
+@dataclass(frozen=True)
 class Update(Message):
     """Checksums after one update."""
 
@@ -127,9 +134,10 @@ class Update(Message):
     synced: bool  # does it follow the sync point?
     checksums: Checksums
     loss: float | None
-    labels: str = ""  # for --impact: of a loader's batch, or of its whole numbers if it has any
+    labels: str = ""  # of a loader's batch, or of its whole numbers if it has any
     moving: list[str] = field(default_factory=list)  # the names of the averages that move
     passes: int = 0  # backward
+    has_labels: bool = False  # whether `labels` is of whole numbers
 
     @property
     def batches(self) -> str:
@@ -251,6 +259,13 @@ class Read(Message):
     """A checkpoint file that a resume has opened. It may end before it trains."""
 
     file: str
+
+
+@dataclass(frozen=True)
+class ReadLate(Message):
+    """A resume has opened its first checkpoint only after what was taken for its sync point."""
+
+    module_calls: int  # up to then
 
 
 @dataclass(frozen=True)

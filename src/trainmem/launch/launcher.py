@@ -14,6 +14,7 @@ from pathlib import Path
 from trainmem import privacy
 from trainmem.errors import InputError
 from trainmem.launch import disk, processes, side_by_side
+from trainmem.launch.budget import OutOfRuns, default_budget, forecast_of_runs
 from trainmem.launch.commands import DIR, Command
 from trainmem.launch.debug import keep_run
 from trainmem.launch.environment import invocation, seed_for
@@ -86,6 +87,8 @@ class Launcher:
         self.dir = scratch / "dir"
         self.width = 1  # how many resumes may run side by side
         self.started = 0
+        self.budget = options.budget or default_budget(options)
+        self.budget_ended = False  # it has kept a run from starting
         self.notes: list[str] = []  # that the runs have sent
         self._has_forecast = False
         self._warm = WarmStart(entry_point, warm, options, scratch, self.dir)
@@ -96,6 +99,14 @@ class Launcher:
     def close(self) -> None:
         self._warm.close()
         self._temporary.cleanup()
+
+    @property
+    def runs_left(self) -> int:
+        return self.budget - self.started
+
+    def tell(self, finding: str) -> None:
+        """Say what the last run has shown, since the result may be long in coming."""
+        self.announce(f"  {privacy.masked_data(finding)}")
 
     def litter(self) -> list[str]:
         """What the runs made outside scratch, caches and temporary files apart."""
@@ -128,6 +139,9 @@ class Launcher:
         return runs
 
     def _together(self, orders: Sequence[Order]) -> list[Run]:
+        if len(orders) > self.runs_left:
+            self.budget_ended = True
+            raise OutOfRuns
         kept = orders[0].contents if orders[0].contents != self.dir else None
         times = disk.modification_times(kept)
         with ExitStack() as stack:
@@ -191,7 +205,8 @@ class Launcher:
     def _forecast(self, run: Run) -> None:
         if not self._has_forecast:
             self._has_forecast = True
-            self.announce(disk.forecast(self.dir, run.files, self.options))
+            scratch = disk.forecast(self.dir, run.files, self.options)
+            self.tell(f"{scratch}, and {forecast_of_runs(self.options, self.budget)}")
 
     def _launch(self, order: Order, folder: Path, stack: ExitStack) -> Launch:
         """Make the run's folder, with its plan and its lifeline."""

@@ -23,6 +23,7 @@ class Options(Message):
     resize: bool = False
     crash: bool = False
     debug: str | None = None
+    budget: int | None = None  # runs
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Baseline(Message):
     folder: str  # has its snapshot at the sync point
     updates: int  # to compare after that
     ends: bool  # whether the reference ended there by itself
+    warm_up: int = 0  # the module calls that a resume makes before it gets to that point
 
 
 @dataclass(frozen=True)

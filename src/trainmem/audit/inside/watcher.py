@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from trainmem.audit.inside.roles import role_for
+from trainmem.audit.inside.sync.discards import Discards
 from trainmem.launch import events
 from trainmem.launch.plans import Launch, ResumingPlan
 from trainmem.launch.process.channel import Channel
@@ -41,11 +42,13 @@ class Watcher(Listener):
         self._updates = self.observer.updates
         self._channel = channel
         self._imports = imports
+        self._discards = Discards(self._updates, channel)
         self._compared = 0  # update records since the sync point
         self._clearings_at_sync: int | None = None  # until the first backward pass after it
         self._accelerated = False
         self._clocks = _clocks()
         self._last_labels = ""
+        self._has_labels = False
         self._labels: list[str] = []  # of each backward pass in this update
 
     def _on_line(self, frame: FrameType, line: Line) -> None:
@@ -57,10 +60,13 @@ class Watcher(Listener):
     def fetch(self, original: Any, iterator: Any) -> Any:
         """Around a loader's `__next__`."""
         batch = self.role.batches.fetch(original, iterator)
-        if self.process.launch.options.impact and self.observer.thread.is_current():
-            # Labels tell other rows from the same rows under another augmentation.
-            labels = [tensor for tensor in tensors(batch) if not tensor.is_floating_point()]
-            self._last_labels = checksum(labels or batch)
+        if self.observer.thread.is_current():
+            with self.process.unobserved():
+                # Labels tell other rows from the same rows under another augmentation.
+                data = tensors(batch)
+                labels = [tensor for tensor in data if not tensor.is_floating_point()]
+                self._has_labels = bool(labels)
+                self._last_labels = checksum(labels or data) if data else ""
         return batch
 
     def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
@@ -109,14 +115,21 @@ class Watcher(Listener):
             cleared = self._updates.clearings > self._clearings_at_sync
             self._channel.send(events.FirstBackward(cleared))
             self._clearings_at_sync = None
+        if self._sync_point.passed:
+            self._discards.before_backward()
         if self.role.draws:
             self.role.draws.before_backward()
         if self._last_labels:
             self._labels.append(self._last_labels)
 
     def on_step(self, optimizer: Any, begins_update: bool) -> None:
-        if isinstance(self.process.launch.plan, ResumingPlan) and not self._sync_point.passed:
-            self._sync(None, ())  # no forward pass was seen to train
+        plan = self.process.launch.plan
+        if isinstance(plan, ResumingPlan) and not self._sync_point.passed:
+            warm_up = plan.baseline.warm_up
+            if not warm_up or self._updates.module_calls > warm_up:
+                self._sync(None, ())  # no forward pass was seen to train
+        if self._sync_point.passed:
+            self._discards.stop()
         if not begins_update:
             return
         number = self._updates.count
@@ -156,7 +169,9 @@ class Watcher(Listener):
         moving = sorted(averages.moving)
         passes = len(record.losses)
         self._channel.send(
-            events.Update(number, synced, checksums, record.loss, labels, moving, passes)
+            events.Update(
+                number, synced, checksums, record.loss, labels, moving, passes, self._has_labels
+            )
         )
 
     def on_write(self, path: Path) -> None:

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from trainmem.audit.judging.rows import change_of_rows
 from trainmem.audit.outcome import Culprit
 from trainmem.audit.proving.case import Case
 from trainmem.audit.proving.proof import Proof
 from trainmem.audit.proving.search import names_of
-from trainmem.launch.events import Update
-from trainmem.launch.runs import BETWEEN_RANKS, Run
+from trainmem.launch.runs import Run
 from trainmem.state.carriers import TABLE
 from trainmem.stats.effect import EFFECTS, LEAST_MARGIN, Effect
 from trainmem.stats.excess import Excess
@@ -65,22 +65,9 @@ def _chance_runs(case: Case, everything: list[str]) -> list[Run]:
     return redrawn(range(_REDRAWS), same_batches=True)  # the generators choose the batches too
 
 
-def _rows(updates: list[Update], labelled: bool) -> list[str]:
-    """One checksum for each update and rank."""
-    checksums = (update.labels if labelled else update.batches for update in updates)
-    return [part for checksum in checksums for part in checksum.split(BETWEEN_RANKS)]
-
-
-def _is_labelled(run: Run) -> bool:
-    return all(update.labels.strip(BETWEEN_RANKS) for update in run.updates)
-
-
 def _same_rows(reference: Run, run: Run) -> bool:
-    def agree(labelled: bool) -> bool:
-        pairs = zip(_rows(reference.updates, labelled), _rows(run.updates, labelled), strict=False)
-        return all(right == drawn for right, drawn in pairs)
-
-    return agree(labelled=False) or (_is_labelled(reference) and agree(labelled=True))
+    change = change_of_rows(reference, run)
+    return change is None or change.rows in ("same", "prepared differently")
 
 
 def _losses(run: Run) -> np.ndarray:
@@ -89,25 +76,15 @@ def _losses(run: Run) -> np.ndarray:
 
 def _with_effect(culprit: Culprit, reference: Run, run: Run, chance: list[Run]) -> Culprit:
     if culprit.carrier in ("data", "rng") and not _same_rows(reference, run):
-        return replace(culprit, effect="repeats data", impact=_repeated_rows(reference, run))
+        change = change_of_rows(reference, run)
+        figures = {name: getattr(change, name) for name in ("batches", "repeated", "skipped")}
+        return replace(culprit, effect="repeats data", impact=figures)
     effect, impact = effect_on_loss(reference, run, chance)
     carrier = TABLE[culprit.carrier]
     if effect == "harmless" and carrier.in_model and not carrier.feeds_step:
         effect = "unclear"
         impact["reason"] = "But it is evaluation that reads this state, so check your own metric."
     return replace(culprit, effect=effect, impact=impact)
-
-
-def _repeated_rows(reference: Run, run: Run) -> dict[str, Any]:
-    labelled = _is_labelled(reference)
-    before = set(_rows(reference.early, labelled))
-    right = _rows(reference.updates, labelled)
-    drawn = _rows(run.updates, labelled)
-    return {
-        "batches": len(drawn),
-        "repeated": sum(b in before and a != b for a, b in zip(right, drawn, strict=False)),
-        "skipped": len(set(right[: len(drawn)]) - set(drawn)),
-    }
 
 
 def effect_on_loss(reference: Run, run: Run, chance: list[Run]) -> tuple[Effect, dict[str, Any]]:

@@ -17,6 +17,7 @@ from trainmem.audit.proving.calibration import case_under_noise
 from trainmem.audit.proving.case import Case, open_case
 from trainmem.audit.proving.proof import Proof, prove
 from trainmem.audit.proving.search import names_of
+from trainmem.launch.budget import OutOfRuns, ran_out
 from trainmem.launch.events import Compared, Kept
 from trainmem.launch.runs import Run
 from trainmem.launch.suspect import BATCH_ORDER
@@ -56,12 +57,17 @@ def diagnose_deterministic(aligned: Aligned, resumed: Run, reference: Run) -> In
     # If DDP sums in another order, not even a complete resume agrees, so no repair could.
     buckets_rebuilt = first.index == 0 and _sums_in_another_order(reference)
     proof = Proof() if buckets_rebuilt else prove(case)
-    if proof.culprits and _is_reproducible(case, proof, first):
-        return _lost(case, proof, lost_at)
-
-    # The bits may differ by rounding alone. Compare again, allowing for that.
-    log.debug("No lost state explains the other bits, so the runs are compared up to rounding.")
-    noisy_case, judge = case_under_noise(aligned, reference.averages)
+    try:
+        if proof.culprits and _is_reproducible(case, proof, first):
+            return _lost(case, proof, lost_at)
+        # The bits may differ by rounding alone. Compare again, allowing for that.
+        log.debug("No lost state explains the other bits, so the runs are compared up to rounding.")
+        noisy_case, judge = case_under_noise(aligned, reference.averages)
+    except OutOfRuns:
+        if proof.culprits or BATCH in first.names or (case.suspects.typed and not buckets_rebuilt):
+            return _lost(case, proof, lost_at)
+        reason = ran_out(aligned.launcher.budget, "rounding could be told from lost state")
+        return _in_doubt(case, proof, reason)
     has_noise = judge.noise.largest > 0
     # Search again, unless the first search found nothing and this one would see the same runs.
     search = has_noise or buckets_rebuilt or bool(proof.culprits)
@@ -114,6 +120,8 @@ def check_under_noise(case: Case, judge: WithinNoise, *, search: bool) -> Invest
     """`search` says whether to look for the cause of a divergence by repair."""
     first = judge.divergence(case.resumed)
     log.debug("Beyond the noise, the resume first differs at %s.", first)
+    how = "differs by more than" if first else "agrees up to"
+    case.aligned.launcher.tell(f"the resume {how} rounding")
     proof = prove(case) if first and search else Proof()
     if not proof.culprits and (doubt := _doubt(case, judge, first)):
         return _in_doubt(case, proof, doubt)

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Collection
 from dataclasses import replace
 
-from trainmem.audit.outcome import AuditEvidence
+from trainmem.audit.outcome import AuditEvidence, Culprit
 from trainmem.audit.wording.advice import Circumstances, culprit_of
 from trainmem.launch.events import Compared, Drew, Forecast, Settled
 from trainmem.launch.runs import Run
@@ -64,23 +64,24 @@ def check_latent(
     by_standing: dict[Standing, list[Suspect]], plain_resume: Run, around: Circumstances
 ) -> list[AuditEvidence]:
     searched = plain_resume.suspects(Compared)  # only that run has looked in the checkpoint
-    culprits = []
+    lost: list[Culprit] = []
+    in_doubt: list[Culprit] = []
     for suspect in _outermost(by_standing["lost"] + by_standing["open"]):
+        culprits = lost if suspect in by_standing["lost"] else in_doubt
         suspect = replace(suspect, lost=searched.get(suspect.name, suspect).lost)
         carrier = suspect.carrier
         if carrier is None and suspect.reach and suspect.reach.sink == "schedule":
             carrier = "schedule"
         culprits.append(culprit_of(suspect, around, carrier, latent=True))
-    if by_standing["lost"]:
-        return [Evidence("no", culprits=culprits)]
-    if not by_standing["open"]:
-        return []
-    paths = first_few((suspect.path for suspect in by_standing["open"]), 3)
+    evidence = [Evidence("no", culprits=lost)] if by_standing["lost"] else []
+    if not in_doubt:
+        return evidence
+    paths = first_few((culprit.path for culprit in in_doubt), 3)
     reason = (
         f"The compared updates agree, but the load does not restore {paths}, which training "
         "reads later. Save and restore it, or set it anew before it is read."
     )
-    return [Evidence("unknown", reason, culprits)]
+    return [*evidence, Evidence("unknown", reason, in_doubt)]
 
 
 def _follows_from(suspect: Suspect, repaired: Collection[str]) -> bool:

@@ -4,6 +4,7 @@ A suspect is confirmed as a culprit if the runs agree with the whole set put bac
 this one left out. To "put back" is to give a resumed run the reference's value.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
@@ -12,6 +13,7 @@ from trainmem.audit.proving.case import Case
 from trainmem.audit.proving.faults import Fault, merged
 from trainmem.audit.proving.search import Search, Unit, names_of
 from trainmem.audit.proving.trials import Trials
+from trainmem.launch.budget import OutOfRuns
 from trainmem.launch.events import AtMerge, Compared, Repaired
 from trainmem.launch.runs import Run
 from trainmem.launch.suspect import BATCH_ORDER, Suspect
@@ -56,7 +58,10 @@ def _set_on_the_way(case: Case, trials: Trials) -> list[Suspect]:
 
 def _prove(case: Case, trials: Trials, set_on_the_way: list[str]) -> Proof:
     by_name = case.suspects.by_name
-    search = Search(trials.attempt, lambda name: by_name[name].parent, case.aligned.launcher.width)
+    launcher = case.aligned.launcher
+    search = Search(
+        trials.attempt, lambda name: by_name[name].parent, launcher.width, launcher.runs_left
+    )
     first = case.judge.divergence(case.resumed)
     wrong_from_first_batch = first is not None and first.index == 0 and BATCH in first.names
     candidates = case.suspects.candidates(wrong_from_first_batch)
@@ -76,11 +81,15 @@ def _prove(case: Case, trials: Trials, set_on_the_way: list[str]) -> Proof:
         carrier = by_name[unit[0]].carrier or case.carrier_changed(without_it, repaired)
         suspect = _as_one_suspect(unit, case, trials, repaired)
         faults.append(Fault(unit, suspect, carrier, confirmed=search.is_needed(unit)))
-    for name in _generators_behind_fed_batches(case, trials, whole_set):
-        faults.append(Fault((name,), trials.as_repaired[name], "rng", confirmed=True))
+    with suppress(OutOfRuns):  # then the batches alone are blamed
+        for name in _generators_behind_fed_batches(case, trials, whole_set):
+            faults.append(Fault((name,), trials.as_repaired[name], "rng", confirmed=True))
     faults = merged(faults, list(by_name.values()), set_on_the_way)
     culprits = [case.culprit(f.suspect, f.carrier, confirmed=f.confirmed) for f in faults]
     repairs = {fault.suspect.path: fault.unit for fault in faults if fault.confirmed}
+    for culprit in culprits:
+        if culprit.confirmed:
+            launcher.tell(f"confirmed by repair: {culprit.carrier}, in {culprit.path}")
     return Proof(culprits, repairs, trials.table, repaired)
 
 

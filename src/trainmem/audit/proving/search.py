@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from trainmem.launch.budget import OutOfRuns
+
 MOST_TRIALS = 30
-_KEPT_FOR_PROOF = 8  # of those trials; a small set with nothing proved in it helps nobody
+_KEPT_FOR_PROOF = 0.27  # of the trials; a small set with nothing proved in it helps nobody
 _SMALL = 4  # more values of one object than this are first tried as a group
 
 Unit = tuple[str, ...]  # suspects that are put back together or not at all
@@ -19,15 +21,12 @@ class TrialResult:
     known: bool = True  # False if the run timed out, which shows neither
 
 
-class OutOfTrials(Exception):
-    pass
-
-
 @dataclass
 class Search:
     attempt: Callable[[list[Unit]], list[TrialResult]]  # makes one run for each set
     parent_of: Callable[[str], str] = lambda name: ""
     width: int = 1  # runs that cost no more time than one
+    runs_left: int = MOST_TRIALS  # in the budget, which `attempt` enforces
     tried: dict[frozenset[str], TrialResult] = field(default_factory=dict)
     trials: int = 0
     _best: list[Unit] = field(default_factory=list)  # the least set so far that agrees
@@ -36,9 +35,10 @@ class Search:
         flat = dict.fromkeys(map(names_of, sets))
         new = [names for names in flat if names and frozenset(names) not in self.tried]
         if new and self.trials >= MOST_TRIALS:
-            raise OutOfTrials
-        self.trials += len(new)
+            raise OutOfRuns
+        new = new[: max(1, self.runs_left - self.trials)]
         for names, outcome in zip(new, self.attempt(new), strict=True):
+            self.trials += 1
             self.tried[frozenset(names)] = self.tried[outcome.changed] = outcome  # the same run
 
     def _agrees(self, units: Sequence[Unit]) -> bool:
@@ -55,7 +55,7 @@ class Search:
     def least(self, candidates: Iterable[list[str]]) -> list[Unit] | None:
         """Shrink the first candidate set that agrees. In each, likelier suspects come first."""
         cleared: set[str] = set()
-        with suppress(OutOfTrials):
+        with suppress(OutOfRuns):
             for candidate in candidates:
                 if self._agrees([(name,) for name in candidate]):
                     self._best = sorted(self._grouped(), key=cleared.issuperset)
@@ -112,7 +112,8 @@ class Search:
                 size //= 2
 
     def _is_late(self) -> bool:
-        return self.trials >= MOST_TRIALS - _KEPT_FOR_PROOF
+        most = min(MOST_TRIALS, self.runs_left)
+        return self.trials >= most - int(_KEPT_FOR_PROOF * most)
 
     def _split_groups(self) -> None:
         """Halve each group while one half is enough. A large one that needs both stays a group."""

@@ -57,6 +57,9 @@ class Trials:
             )
         elif not run.was_denied_a_write:
             self.table.append(TrialRow(repaired=self._case.suspects.paths(names), agrees=agrees))
+            listed = self._case.suspects.listed(names)
+            outcome = "agree" if agrees else "still differ"
+            self._case.aligned.launcher.tell(f"with {listed} put back, the runs {outcome}")
         log.debug("With %s put back, the runs %s.", sorted(changed), _word(agrees, divergence))
         return TrialResult(agrees, changed, known=not (run.hung or run.was_denied_a_write))
 

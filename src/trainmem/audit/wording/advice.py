@@ -121,6 +121,7 @@ def culprit_of(
         loaded_in=loaded_at.inside if loaded_at else None,
         ranks=suspect.ranks,
         latent=latent,
+        shuffles=suspect.shuffles,
         outlook=_outlook(suspect.reach) if latent else "",
     )
 

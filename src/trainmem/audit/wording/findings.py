@@ -273,6 +273,8 @@ def _search(audit: AuditData) -> list[Finding]:
             "each unconfirmed suspect was tested alone; fix the others, and audit again."
         )
         return [Finding("Is the cause known?", "In part.", detail)]
+    if audit.budget_ended:
+        return [Finding("Is the cause known?", "Not yet.", "Raise --budget to prove it.")]
     if not audit.settings.get("repair", True):
         return [
             Finding("Is the cause known?", "Not yet.", "Audit without --no-repair to prove it.")
@@ -290,18 +292,29 @@ def _gate(audit: AuditData) -> list[Finding]:
     question = f"Does it pass with --allow {','.join(audit.allow)}?"
     if audit.passed:
         return [Finding(question, "Yes.")]
-    needed = [c.carrier for c in audit.culprits if c.is_certain]
+    needed = [name for c in audit.culprits if c.is_certain for name in audit.carriers_of(c)]
     if audit.is_noisy:
         needed.insert(0, NOISE)
     why = "A loss can be allowed only if it is certain, and its cause is known."
+    doubts = (check for check in audit.evidence if check.restored == "unknown")
+    if paths := [c.path for check in doubts for c in check.culprits if c.latent]:
+        why = f"A doubt is accepted only by its path, as in --allow {paths[0]}."
     lacking = [name for name in dict.fromkeys(needed) if name not in audit.allow]
     if audit.crash and audit.crash.safe != "yes":
         return [Finding(question, "No.", "A save that is not shown to be safe cannot be allowed.")]
     if lacking and audit.restored != "unknown":
         why = f"That would also take {listed(lacking)} in --allow."
+        if "data" in lacking and all(culprit.carrier != "data" for culprit in audit.culprits):
+            why += " A generator that may have chosen the rows is lost data too."
     if NOISE in lacking and audit.restored != "unknown":
         why += " Noise stands for runs that do not agree bit for bit."
     return [Finding(question, "No.", why)]
+
+
+def _rows(audit: AuditData) -> list[Finding]:
+    if audit.rows is None or audit.restored != "no" or audit.lost_at is None:
+        return []
+    return [Finding("Are rows repeated or skipped?", audit.rows.sentence())]
 
 
 def findings(audit: AuditData) -> list[Finding]:
@@ -309,7 +322,7 @@ def findings(audit: AuditData) -> list[Finding]:
     in_short = unproved if len(unproved) > _MOST_IN_FULL else []
     causes = [_culprit(c, audit.world_size) for c in audit.culprits if c not in in_short]
     causes += _in_short(in_short)
-    lead = [_restored(audit), *causes, *_search(audit), _verdict(audit)]
+    lead = [_restored(audit), *causes, *_search(audit), *_rows(audit), _verdict(audit)]
     if audit.when == "save":
         lead = [_restored(audit), _verdict(audit), *causes]
     damage = [_damage(audit.damage)] if audit.damage and audit.damage.curve else []

@@ -8,6 +8,7 @@ from trainmem.audit.inside.actions.describe import described
 from trainmem.audit.inside.actions.differences import Differences
 from trainmem.launch.process.channel import Channel
 from trainmem.launch.suspect import Suspect
+from trainmem.observe.discovery.access_paths import attributes
 from trainmem.observe.flow.prospects import Prospect, prospects, unsaved_later
 from trainmem.privacy import error_text, traceback_text
 from trainmem.state.carriers import Key
@@ -42,7 +43,17 @@ class Outlook:
         )
         for failure in {prospect.failure for prospect in by_key.values() if prospect.failure}:
             self._tell(failure)
-        return [_with_prospects(suspect, keys[suspect.name], by_key) for suspect in suspects]
+        suspects = [_with_prospects(suspect, keys[suspect.name], by_key) for suspect in suspects]
+        return [replace(suspect, shuffles=self._shuffles(suspect)) for suspect in suspects]
+
+    def _shuffles(self, suspect: Suspect) -> bool:
+        generator = self._differences.live.objects.get(suspect.owner)
+        if suspect.carrier != "rng" or generator is None or self._loader is None:
+            return False
+        batches = self._loader.batch_sampler
+        samplers = (self._loader.sampler, batches, getattr(batches, "sampler", None))
+        held = (value for sampler in samplers for value in attributes(sampler).values())
+        return any(value is generator for value in held)
 
     def untested(self) -> list[Suspect]:
         """State that had not moved by this save, moves later, acts, and is passed to no save."""

@@ -43,6 +43,7 @@ class _Resuming(Role):
         super().__init__(process, self._after_load, plan.baseline)
         self._generators: dict[str, Adapter] = {}  # that differ
         self._states_at_sync: dict[str, str] = {}
+        self._has_updated = False  # since the sync point
 
     def _compare(self, differences: Differences, *, unrepaired: bool) -> None:
         """Tell the audit what differs at the sync point, and where it would act."""
@@ -71,7 +72,8 @@ class _Resuming(Role):
         return {owner: checksum(adapter.read()) for owner, adapter in self._generators.items()}
 
     def on_update_begun(self, number: int) -> None:
-        if number == 1:
+        if self.sync_point.passed and not self._has_updated:
+            self._has_updated = True
             states = self._generator_states().items()
             self.send(
                 Drew([owner for owner, state in states if state != self._states_at_sync[owner]])

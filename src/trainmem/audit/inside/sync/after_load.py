@@ -1,4 +1,4 @@
-"""In a resume the sync point is the first training forward pass."""
+"""In a resume the sync point is the first training forward pass after any warm-up."""
 
 import copy
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from trainmem.audit.inside.sync.base import SyncPoint
-from trainmem.launch.events import Read, Synced
+from trainmem.launch.events import Read, ReadLate, Synced
 from trainmem.launch.plans import ResumingPlan
 from trainmem.launch.process.identity import Process
 from trainmem.observe.places import Load, SavePoint
@@ -21,6 +21,8 @@ class AfterLoad(SyncPoint):
         super().__init__(process, tracer)
         self.plan = plan
         self._reported: Load | None = None
+        self._has_read = False
+        self._warm_up_updates = 0
         self.unpickled: dict[str, Any] = {}  # by file: what the script's own load returned
         self.observer.saves.locating = False
         self.observer.updates.sites = list(plan.sites)
@@ -32,6 +34,9 @@ class AfterLoad(SyncPoint):
     def on_read(self, path: Path) -> None:
         if not self.passed:
             self.process.channel.send(Read(*self.launch.names([path])))
+        elif not self._has_read:
+            self.process.channel.send(ReadLate(self.observer.updates.module_calls))
+        self._has_read = True
         if not self.passed and self.observer.thread.is_current():
             self.tracer.start(self.plan.functions)
 
@@ -58,17 +63,21 @@ class AfterLoad(SyncPoint):
                     )
         return content
 
+    def on_update_begun(self, number: int) -> None:
+        if not self.passed:
+            self._warm_up_updates = number
+
     def is_here(self) -> bool:
-        return not self.passed
+        return not self.passed and self.observer.updates.module_calls >= self.plan.baseline.warm_up
 
     def event(self) -> Synced:
         files = self.launch.names(self.load.files)
         # There are some only if a pass has trained unnoticed, for instance in eval mode.
-        sites = [
-            begun.site_in_step for begun in self.observer.updates.record.passes if begun.reached
-        ]
+        updates = self.observer.updates
+        sites = [begun.site_in_step for begun in updates.record.passes if begun.reached]
         lines = self.tracer.stop()
-        return Synced(SavePoint(0, 0), files, self.load.location, lines, sites, bool(sites))
+        point = SavePoint(self._warm_up_updates, 0)
+        return Synced(point, files, self.load.location, lines, sites, bool(sites))
 
     def after_sync(self) -> None:
         self._reported = None
