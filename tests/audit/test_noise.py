@@ -1,5 +1,7 @@
 """Scripts that do not repeat: what was restored, where state was lost, and whether it matters."""
 
+import re
+
 import pytest
 from audit.launchers import SCRIPTS, causes
 from devices.test_placement import needs_simulation
@@ -80,8 +82,10 @@ def test_a_lost_position_repeats_data(audit):
 
 @needs_simulation
 def test_an_audit_holds_no_copy_of_the_model_on_the_device(audit, tmp_path):
-    culprits = audit("on_device.py", "noisy+lost").culprits  # the peak, which it logs, is one too
+    result = audit("on_device.py", "noisy+lost", debug=tmp_path / "debug")
+    culprits = result.culprits  # the peak, which it logs, is one too
     assert [culprit.path for culprit in culprits if culprit.confirmed] == ["optimizer.state"]
     model = 8 * 257 * 256 * 4  # bytes; training holds weights, gradients and momentum
-    peaks = [int(file.read_text()) / model for file in tmp_path.glob("peak-*")]
-    assert len(peaks) > 3 and 3 <= max(peaks) < 3.25
+    output = "".join(file.read_text() for file in tmp_path.glob("debug/run-*/output.txt"))
+    peaks = [int(peak) / model for peak in re.findall(r"peak (\d+)", output)]
+    assert len(peaks) > 20 and 3 <= max(peaks) < 3.25

@@ -55,3 +55,8 @@ def test_a_warm_up_pass_is_no_training(audit, words, lost):
         assert result.restored == "no"
     else:
         assert (result.passed, causes(result)) == (not lost, lost), result
+
+
+@pytest.mark.parametrize(("words", "restored"), [("wrapper", "yes"), ("wrapper+teaches", "no")])
+def test_a_left_over_model_counts_only_if_it_is_used(audit, words, restored):
+    assert audit("by_epochs.py", words, steps=2).restored == restored

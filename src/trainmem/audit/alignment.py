@@ -14,11 +14,11 @@ from trainmem.audit.wrong_save import ReadsAnOlderSave, WrongSave, passed_over, 
 from trainmem.errors import InputError
 from trainmem.launch import failures, plans
 from trainmem.launch.commands import Command
-from trainmem.launch.events import Discarded, Joined, ReadLate, Saved, SaveFound, Synced
+from trainmem.launch.events import Compared, Discarded, Joined, ReadLate, Saved, SaveFound, Synced
 from trainmem.launch.launcher import Launcher, Order, to_the_end
 from trainmem.launch.process.copies import kind_of
 from trainmem.launch.runs import Run
-from trainmem.observe.places import Line, Location, Site
+from trainmem.observe.places import Line, Location, Reach, Site
 from trainmem.state.checkpoints.formats import is_checkpoint
 
 log = logging.getLogger(__name__)
@@ -55,6 +55,7 @@ class Aligned:
     wrong_save: WrongSave | None = None  # what a resume picks once there are later saves
     resume_sites: list[Site] = field(default_factory=list)  # from which only a resume trains
     warm_up: int = 0  # a resume's module calls before it trains
+    is_followable: bool = True  # if not, no further resume spends its time on the source
     second_choice: bool = False  # whether {checkpoint} stands for the less likely path
     details: str = ""  # the folder of the run that kept what repairs need
     merge_lines: plans.MergeLines = field(default_factory=list)  # in a resume
@@ -83,9 +84,9 @@ class Aligned:
     @property
     def baseline(self) -> plans.Baseline:
         reference = self.reference
-        return plans.Baseline(
-            reference.folder, len(reference.updates), reference.ended, self.warm_up
-        )
+        updates = len(reference.updates)
+        baseline = plans.Baseline(reference.folder, updates, reference.ended, self.warm_up)
+        return baseline if self.is_followable else replace(baseline, flow_seconds=0)
 
     def resuming_fields(self) -> tuple[plans.Baseline, list[str], list[Site], list[str]]:
         syncs = self.reference.all(Synced)
@@ -167,7 +168,9 @@ def align(launcher: Launcher, task: Task) -> tuple[Aligned, Run]:
         log.debug("So the save after update %d is audited in its place.", better)
         after = better
     unusable.check_resume(launcher, task.resume, aligned.reference, aligned.files, resumed)
-    return replace(aligned, read=resumed.files), resumed
+    reaches = (suspect.reach for suspect in resumed.suspects(Compared).values())
+    is_followable = Reach("unknown", None) not in reaches
+    return replace(aligned, read=resumed.files, is_followable=is_followable), resumed
 
 
 def _check_choice(aligned: Aligned, resumed: Run) -> None:

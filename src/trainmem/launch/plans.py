@@ -44,6 +44,7 @@ class Baseline(Message):
     updates: int  # to compare after that
     ends: bool  # whether the reference ended there by itself
     warm_up: int = 0  # the module calls that a resume makes before it gets to that point
+    flow_seconds: float = 15  # of CPU time, for a resume to follow the script's source
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,7 @@ class Suspect(Message):
     in_callback: bool = False  # of `Trainer`
     reach: Reach | None = None  # where the rest of the script would act on it
     overwritten: bool = False  # a copy of the weights that the script fills anew
+    idle: bool = False  # the rest of the script neither trains on it, changes it nor saves it
     shuffles: bool = False  # a generator that the sampler of the training data holds
     parts: list[str] = field(default_factory=list)  # of an optimizer; see `optimizer_part`
     standing: Standing = "open"  # what the comparison says by itself

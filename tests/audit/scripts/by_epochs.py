@@ -1,5 +1,6 @@
 """Epochs over a shuffled loader, with warm-up passes in several places."""
 
+import copy
 import sys
 from pathlib import Path
 
@@ -13,6 +14,8 @@ torch.manual_seed(0)
 rows = TensorDataset(torch.randn(32, 4), torch.randint(3, (32,)))
 model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 3))
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+if "wrapper" in words:  # as it was built, beside the copy that trains
+    wrapped = copy.deepcopy(model).requires_grad_("--resume" not in sys.argv)
 shuffler = torch.Generator().manual_seed(1) if "own shuffler" in words else None
 loader = DataLoader(rows, 8, shuffle=True, generator=shuffler)
 
@@ -34,6 +37,8 @@ def train(first):
     for epoch in range(first, 3):
         for inputs, labels in loader:
             backward(inputs, labels)
+            if "teaches" in words and epoch == 2:
+                (model(inputs) - wrapped(inputs)).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
         if epoch == 0:
@@ -47,6 +52,8 @@ def load():
     model.load_state_dict(saved["model"])
     if "optimizer" not in words:
         optimizer.load_state_dict(saved["optimizer"])
+    if "wrapper" in words:
+        wrapped.load_state_dict(saved["model"])
     if shuffler:
         shuffler.set_state(saved["order"])
     if "warm after" in words:

@@ -1,6 +1,5 @@
 """Trains on the simulated device, and logs the most memory that it has held there."""
 
-import os
 import runpy
 import sys
 from pathlib import Path
@@ -32,4 +31,4 @@ for update in range(done + 1, 9):
         on_cpu = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, state)
         torch.save(on_cpu, file)
         del state
-    os.system(f"echo {status.peak} > peak-{os.getpid()}")  # a repaired run's own file is diverted
+    print("peak", status.peak)

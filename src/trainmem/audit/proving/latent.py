@@ -125,7 +125,11 @@ def _standing(suspect: Suspect, reference: Run, run: Run, schedules: Schedules) 
     elif carrier.in_model:
         moves = any(average_path(name) == suspect.owner for name in reference.averages)
         is_unread = suspect.overwritten or (suspect.is_variable and not moves)
-        is_harmless = suspect.reach is None and is_unread
+        # Such as the model in a wrapper, beside the copy that its trainer has made.
+        is_left_over = suspect.idle and suspect.standing == "open" and not moves
+        is_harmless = is_left_over or (suspect.reach is None and is_unread)
+    elif suspect.link == "requires_grad":
+        is_harmless = suspect.idle
     else:
         # A batch, a gradient or a mode acts in the very next update, or never.
         is_harmless = not (carrier.is_saved or suspect.carrier == WIRING)

@@ -37,6 +37,7 @@ class Prospect:
 
     reach: Reach | None  # None if every use of it is a harmless one
     is_overwritten: bool = False  # it is a copy of the weights that the script fills anew
+    is_idle: bool = False  # nothing that matters reads it, and nothing changes or saves it
     failure: Exception | None = None  # why the source could not be followed
 
 
@@ -136,7 +137,9 @@ def _moving(live: Live, saved: Fingerprint) -> list[AccessPath]:
 def _prospect(live: Live, key: Key, uses: Uses) -> Prospect:
     if key.owner in live.variables and uses.is_only_filled and _may_be_a_cache(live, key, uses):
         return Prospect(None)  # it is filled again as it was
-    return Prospect(uses.reach, uses.is_overwritten)
+    return Prospect(
+        uses.reach, uses.is_overwritten, not (uses.reach or uses.changes or uses.is_saved)
+    )
 
 
 def _may_be_a_cache(live: Live, key: Key, uses: Uses) -> bool:
@@ -201,7 +204,7 @@ def _mark_of_an_object(live: Live, key: Key, has_moved: bool) -> Mark | None:
             return Mark(_label(key), objects=[generator, torch.default_generator])
         return Mark(_label(key), objects=[generator])
     owner = live.objects.get(key.owner)
-    if key.carrier in _IN_MODULES and isinstance(owner, nn.Module):
+    if (key.carrier in _IN_MODULES or key.slot == "requires_grad") and isinstance(owner, nn.Module):
         prefixes = [prefix for path, prefix in live.layout.copied_modules if path == key.owner]
         if key.carrier != "average" or not prefixes:
             prefixes = [""]

@@ -25,7 +25,7 @@ class Outlook:
         self._loader = loader
         self._channel = channel
 
-    def of(self, suspects: list[Suspect]) -> list[Suspect]:
+    def of(self, suspects: list[Suspect], seconds: float) -> list[Suspect]:
         """The same suspects, each with what it reaches."""
         keys = self._differences.keys
         differing = [
@@ -39,6 +39,7 @@ class Outlook:
             self._saved,
             differing,
             loader=self._loader,
+            seconds=seconds,
             saved_values=self._differences.snapshot.values,
         )
         for failure in {prospect.failure for prospect in by_key.values() if prospect.failure}:
@@ -93,4 +94,5 @@ def _with_prospects(suspect: Suspect, keys: list[Key], by_key: Mapping[Key, Pros
     if not followed:
         return suspect
     prospect = by_key[followed[0]]
-    return replace(suspect, reach=prospect.reach, overwritten=prospect.is_overwritten)
+    is_idle = prospect.is_idle and len(followed) == len(keys)
+    return replace(suspect, reach=prospect.reach, overwritten=prospect.is_overwritten, idle=is_idle)

@@ -49,7 +49,9 @@ class _Resuming(Role):
         """Tell the audit what differs at the sync point, and where it would act."""
         live = differences.live
         outlook = self.outlook(differences)
-        suspects = outlook.of(all_described(differences))
+        suspects = outlook.of(
+            all_described(differences), self._after_load.plan.baseline.flow_seconds
+        )
         if unrepaired:
             # No repair may follow, so look for those in the checkpoint that could be reported.
             wanted = {
