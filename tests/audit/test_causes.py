@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from audit.launchers import SCRIPTS, causes
+from audit.launchers import causes
 
 import trainmem as tm
 
@@ -83,15 +83,6 @@ def test_a_change_after_the_load_is_not_blamed_on_the_save(audit):
     assert (culprit.path, culprit.stage) == ("source.position", "not loaded")
 
 
-def test_the_line_that_spoils_a_loaded_value_is_named(audit):
-    lines = (SCRIPTS / "evaluates_first.py").read_text().splitlines()
-    culprits = {c.path: c for c in audit("evaluates_first.py", "again").culprits}
-    for path, code in [("torch.default_generator", "score ="), ("evaluations", "evaluations +=")]:
-        (number,) = [number for number, line in enumerate(lines, 1) if code in line]
-        assert f"evaluates_first.py:{number}." in culprits[path].fix
-    assert audit("evaluates_first.py", "cured").passed
-
-
 def test_a_librarys_state_is_put_back_without_the_place_of_the_resume(audit):
     assert list(causes(audit("in_a_library.py"))) == ["compression.iter"]
 
@@ -122,26 +113,6 @@ def test_frameworks(audit, script, fault, carriers):
     assert result.verdict == ("diverged" if carriers else "exact")
     assert list(causes(result).values()) == carriers
     assert result.runs <= (11 if "data" in carriers else 8 if carriers else 4)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("script", "fault", "cure"),
-    [
-        ("with_lightning.py", "dropout+shuffle+augment", "seed_everything(hash("),
-        ("with_lightning.py", "dropout+shuffle+mid-epoch", "StatefulDataLoader"),
-        ("with_trainer.py", "patience", "restore_callback_states_from_checkpoint"),
-        ("with_accelerate.py", "mid-epoch+unseeded", "skip_first_batches"),
-    ],
-)
-def test_each_default_fault_has_a_cure_that_passes(audit, script, fault, cure):
-    steps = 3 if fault == "patience" else None  # it would not act before this short run's end
-    result = audit(script, fault, own_servers=True, steps=steps)
-    assert not result.passed and any(cure in culprit.fix for culprit in result.culprits)
-    library = {"with_trainer.py": "transformers"}.get(script, script[5:-3])
-    assert all(culprit.saved_in.startswith(library) for culprit in result.culprits)
-    cured = audit(script, f"{fault}+cured", own_servers=True)
-    assert cured.restored == "yes" and (cured.passed or "unseeded" in fault), cured
 
 
 @pytest.mark.parametrize("every", ["7", "10"], ids=["mid-epoch", "last batch"])

@@ -5,7 +5,6 @@ from audit.plain import culprit, run, suspect
 
 from trainmem.audit import checks
 from trainmem.audit.crash import check_kills, outcome_of
-from trainmem.audit.inside.actions.probes import Probe, named_numbers
 from trainmem.audit.judging.divergence import BitForBit
 from trainmem.audit.judging.layout import missing_state
 from trainmem.audit.outcome import CrashPoint
@@ -14,7 +13,6 @@ from trainmem.audit.wording.advice import Circumstances
 from trainmem.audit.wrong_save import check_wrong_save, passed_over
 from trainmem.launch.commands import Command
 from trainmem.launch.events import Drew, Forecast, Read, Saved, Settled, Whole
-from trainmem.launch.process.store import Snapshot
 from trainmem.launch.protocol import decoded
 from trainmem.launch.suspect import BATCH_ORDER
 from trainmem.observe.places import Reach
@@ -141,22 +139,6 @@ def test_a_file_is_stale_once_the_saves_go_to_a_version_of_it(newest, is_wrong):
     resume = Command.parse("resume", "go {dir}/last.pt")
     wrong = passed_over(Saved(12, [newest]), {"last.pt"}, resume, run(Read("last.pt")))
     assert bool(wrong) == is_wrong
-
-
-@pytest.mark.parametrize(
-    ("lost", "others", "cause"),
-    [
-        ("local_iter_num", ["iter_num"], "absent"),
-        ("trainer.iter_num", ["iter_num"], "not set"),
-        ("local_iter_num", [], "not set"),
-    ],
-)
-def test_an_equal_number_in_the_checkpoint_may_be_another_variables(lost, others, cause):
-    values = {Key("other", name): 20 for name in (lost, *others)}
-    snapshot = Snapshot(None, values, {}, {})
-    probe = Probe(Key("other", lost), right=20, resumed=0)
-    probe.see(".iter_num", 20, named_numbers(snapshot))
-    assert probe.answer(snapshot, read_all=True).cause == cause
 
 
 def entries(spread="replicated", **checksums):

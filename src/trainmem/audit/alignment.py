@@ -14,7 +14,16 @@ from trainmem.audit.wrong_save import ReadsAnOlderSave, WrongSave, passed_over, 
 from trainmem.errors import InputError
 from trainmem.launch import failures, plans
 from trainmem.launch.commands import Command
-from trainmem.launch.events import Compared, Discarded, Joined, ReadLate, Saved, SaveFound, Synced
+from trainmem.launch.events import (
+    Compared,
+    Discarded,
+    Joined,
+    Kept,
+    ReadLate,
+    Saved,
+    SaveFound,
+    Synced,
+)
 from trainmem.launch.launcher import Launcher, Order, to_the_end
 from trainmem.launch.process.copies import kind_of
 from trainmem.launch.runs import Run
@@ -107,7 +116,9 @@ class Aligned:
 
     def circumstances(self, resumed: Run) -> Circumstances:
         """What the advice on a culprit of this resume depends on."""
+        kept = self.reference.first(Kept)
         return Circumstances(
+            loader=kept.loader if kept else None,
             saved_at=self.saved_at,
             read_at=resumed.sync.location,
             in_background=bool(self.save.point and self.save.point.trigger),

@@ -194,6 +194,16 @@ class Written(Message):
 
 
 @dataclass(frozen=True)
+class Loader(Message):
+    """The DataLoader that gave the first batch after the save."""
+
+    in_mid_epoch: bool
+    has_workers: bool
+    keeps_workers: bool  # from one epoch to the next
+    draws: bool  # preparing a batch draws from a global generator of the training process
+
+
+@dataclass(frozen=True)
 class Kept(Message):
     """The reference has taken its snapshot."""
 
@@ -201,6 +211,7 @@ class Kept(Message):
     draws: bool  # has training drawn from the generators of `random` or NumPy?
     passed_over: list[PassedOver]
     rebuilds_buckets: bool  # is a module wrapped in a DDP that does?
+    loader: Loader | None = None
 
 
 @dataclass(frozen=True)

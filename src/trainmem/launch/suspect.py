@@ -10,6 +10,7 @@ from trainmem.state.fingerprint import Standing
 # Two suspects that are no one object.
 BATCH_IN_HAND = "data:batch"  # the variables that hold the first batch after the load
 BATCH_ORDER = "data:order"  # the order of the batches, hidden in some iterator
+PREPARED_DIFFERENTLY = "the same rows, prepared differently"  # what the second may turn out to be
 
 Stage = Literal["not saved", "saved wrong", "not loaded"]
 Cause = Literal[
@@ -24,10 +25,19 @@ Cause = Literal[
     "never loaded",
     "not set",
 ]
+Place = Literal["before the loop", "head of the loop", "in the loop"]
 Form = Literal["count", "array", "number", "collection", "text"]  # the likeliest to matter first
 BrokenLink = Literal[
     "another object", "groups", "tensors", "order", "shared state", "requires_grad", "tie"
 ]
+
+
+@dataclass(frozen=True)
+class Change(Message):
+    """A line that overwrites a value or draws from it, between the load and the next update."""
+
+    line: str
+    place: Place
 
 
 @dataclass(frozen=True)
@@ -37,7 +47,8 @@ class Lost(Message):
     cause: Cause
     saved: str = ""  # what the checkpoint holds in its place
     loaded_at: Location | None = None  # the line that loads this very object
-    changed_at: str = ""  # the line that overwrites it, or draws from it
+    change: Change | None = None
+    drawn_after_save: str = ""  # the last line at which only the uninterrupted run draws from it
 
     @property
     def stage(self) -> Stage:
@@ -76,6 +87,7 @@ class Suspect(Message):
     constant: bool = False  # in the reference, from its first update to its save
     reset: bool = False  # the resumed value is the one that training starts with
     absent: bool = False  # the resume has no such value
+    same_rows: str = ""  # for the batch in hand: its indices or labels, if those are equal
     lost: Lost | None = None
     error: str = ""  # why it could not be put back
     ranks: list[int] = field(default_factory=list)

@@ -94,6 +94,10 @@ def runs_a_loop(module: str) -> bool:
     return package(module) in _LOOPS
 
 
+def is_hook(function: str) -> bool:
+    return function.startswith("on_")
+
+
 def is_called_in_training(hook: str) -> bool:
     return not _BEFORE_TRAINING.fullmatch(hook)
 

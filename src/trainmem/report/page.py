@@ -24,7 +24,7 @@ class Finding:
 
     question: str
     answer: str
-    detail: str = ""  # each line is a paragraph
+    detail: str = ""  # each line is a paragraph, or code if it is indented
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,8 @@ def findings_text(findings: Sequence[Finding], cautions: Sequence[str] = ()) -> 
 
 
 def _wrapped(text: str, indent: str) -> str:
+    if text.startswith(" "):
+        return text
     return textwrap.fill(
         text,
         width=100,

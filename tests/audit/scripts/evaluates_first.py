@@ -16,7 +16,8 @@ if "--resume" in sys.argv:
     model.load_state_dict(weights)
     optimizer.load_state_dict(moments)
     evaluations, start = saved["evaluations"], step
-    torch.set_rng_state(state)
+    if "unsaved" not in faults:
+        torch.set_rng_state(state)
 seen = 0  # is never saved
 while step < 9:
     seen += 1
@@ -28,7 +29,11 @@ while step < 9:
         evaluations += 1
         if step != start:
             parts = [model.state_dict(), optimizer.state_dict(), step, torch.get_rng_state()]
+            if "unsaved" in faults:
+                parts[-1] = None
             torch.save([*parts, {"evaluations": evaluations}], file)
+            if "samples" in faults:
+                sample = torch.randn(4)
     (model(torch.randn(8, 4)) - evaluations).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()

@@ -1,13 +1,15 @@
 """A Lightning script that knows nothing of trainmem."""
 
 import argparse
+import functools
+import sys
 
 import lightning
 import loopback  # noqa: F401
 import torch
-from lightning.pytorch.callbacks import Callback, ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 parser = argparse.ArgumentParser()
@@ -42,27 +44,25 @@ class Classifier(lightning.LightningModule):
             checkpoint["optimizer_states"][0]["state"] = {}
 
 
-class SeedEachBatch(Callback):
-    def on_train_batch_start(self, trainer, module, batch, index):
-        seed = hash((trainer.current_epoch, index, trainer.global_rank)) % 2**32
-        lightning.seed_everything(seed, verbose=False)
-
-    def on_train_epoch_start(self, trainer, module):
-        self.on_train_batch_start(trainer, module, None, -1)
-
-
 class Jittered(TensorDataset):
     def __getitem__(self, index):
         x, y = super().__getitem__(index)
         return x + 0.1 * torch.randn_like(x), y
 
 
-cured = "cured" in faults
+callbacks = []
+if cured := "cured" in faults:
+    sys.path.append(".")
+    import cure  # the code that the audit has printed
+
+    callbacks.append(cure.Reseed())
 lightning.seed_everything(0)
 data = (Jittered if "augment" in faults else TensorDataset)(
     torch.randn(40, 6), torch.randint(3, (40,))
 )
 saving = {"every_n_train_steps": 7} if "mid-epoch" in faults else {}
+if "last-batch" in faults:
+    saving = {"every_n_train_steps": 5}
 trainer = lightning.Trainer(
     default_root_dir=options.out,
     max_epochs=2 if "early" in faults and not options.resume else 3,
@@ -70,18 +70,16 @@ trainer = lightning.Trainer(
     **({"devices": 2, "strategy": "ddp"} if "ddp" in faults else {}),
     logger=False,
     enable_progress_bar=False,
-    callbacks=[ModelCheckpoint(options.out, save_last=True, **saving), *[SeedEachBatch()] * cured],
+    callbacks=[ModelCheckpoint(options.out, save_last=True, **saving), *callbacks],
 )
-loader = DataLoader(data, 8, shuffle="shuffle" in faults)
+loader = validation_loader = DataLoader
 if cured and "mid-epoch" in faults:
-    loader = StatefulDataLoader(data, 8, shuffle="shuffle" in faults)
-elif cured and "shuffle" in faults:
-    loader = DataLoader(
-        data, 8, sampler=DistributedSampler(data, 1, 0), generator=torch.Generator()
-    )
+    loader = StatefulDataLoader
+elif cured:
+    loader = validation_loader = functools.partial(cure.seeded_loader, trainer)
 trainer.fit(
     Classifier(),
-    loader,
-    DataLoader(data, 20),
+    loader(data, 8, shuffle="shuffle" in faults, num_workers=int("workers" in faults)),
+    validation_loader(data, 20),
     ckpt_path=f"{options.out}/last.ckpt" if options.resume else None,
 )

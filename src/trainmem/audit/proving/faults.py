@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from trainmem.audit.proving.search import Unit
 from trainmem.launch.suspect import Suspect
+from trainmem.report.text import first_few
 from trainmem.state.carriers import WIRING
 
 
@@ -13,6 +14,7 @@ class Fault:
     suspect: Suspect  # the one that stands for them
     carrier: str
     confirmed: bool
+    followers: tuple[str, ...] = ()  # the paths of what differs only because of it
 
 
 def merged(faults: list[Fault], suspects: list[Suspect], set_on_the_way: list[str]) -> list[Fault]:
@@ -32,7 +34,7 @@ def merged(faults: list[Fault], suspects: list[Suspect], set_on_the_way: list[st
                 break
         else:
             leaders.append(fault)
-    return leaders
+    return list(map(_with_followers_named, leaders))
 
 
 def _follows_from(suspect: Suspect, leader: Suspect, set_on_the_way: list[str]) -> bool:
@@ -44,5 +46,12 @@ def _follows_from(suspect: Suspect, leader: Suspect, set_on_the_way: list[str]) 
 
 
 def _with_follower(leader: Fault, follower: Fault) -> Fault:
-    suspect = replace(leader.suspect, what=f"{leader.suspect.what}, and so {follower.suspect.path}")
-    return replace(leader, unit=leader.unit + follower.unit, suspect=suspect)
+    followers = (*leader.followers, follower.suspect.path)
+    return replace(leader, unit=leader.unit + follower.unit, followers=followers)
+
+
+def _with_followers_named(fault: Fault) -> Fault:
+    if not fault.followers:
+        return fault
+    what = f"{fault.suspect.what}, and so {first_few(fault.followers, 3)}"
+    return replace(fault, suspect=replace(fault.suspect, what=what))

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from typing import get_args
 
 from trainmem.audit.judging.divergence import is_stale_gradient
+from trainmem.audit.judging.rows import change_of_rows
 from trainmem.launch.events import Compared, Kept
 from trainmem.launch.runs import BETWEEN_RANKS, Run
-from trainmem.launch.suspect import BATCH_ORDER, Form, Suspect
+from trainmem.launch.suspect import BATCH_IN_HAND, BATCH_ORDER, PREPARED_DIFFERENTLY, Form, Suspect
 from trainmem.report.text import first_few
 from trainmem.state.carriers import TABLE
 from trainmem.state.divergence import average_path
@@ -149,14 +150,24 @@ def _order(reference: Run, resumed: Run) -> Suspect:
     pairs = zip(reference.updates, resumed.updates, strict=False)
     first = next(((a.batches, b.batches) for a, b in pairs if a.batches != b.batches), ("", ""))
     by_rank = zip(*(checksums.split(BETWEEN_RANKS) for checksums in first), strict=True)
+    ranks = [rank for rank, (right, drawn) in enumerate(by_rank) if right != drawn]
+    batch = resumed.suspects(Compared).get(BATCH_IN_HAND)
+    change = change_of_rows(reference, resumed)
+    rows = change.rows if change else "unclear"
+    if batch and batch.same_rows and rows != "other":
+        return replace(batch, name=BATCH_ORDER, what=PREPARED_DIFFERENTLY, lost=None, ranks=ranks)
     kept = reference.first(Kept)
+    source = (kept and kept.source) or "the model's inputs"
+    if rows == "prepared differently":
+        values = ("some inputs", "other inputs")
+        return Suspect(BATCH_ORDER, "data", source, PREPARED_DIFFERENTLY, "", *values, ranks=ranks)
     return Suspect(
         BATCH_ORDER,
         "data",
-        (kept and kept.source) or "the model's inputs",
+        source,
         "the position and order of the batches",
         "",
         "goes on where it was",
         "gets other batches",
-        ranks=[rank for rank, (right, drawn) in enumerate(by_rank) if right != drawn],
+        ranks=ranks,
     )

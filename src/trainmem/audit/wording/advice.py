@@ -3,9 +3,21 @@
 from dataclasses import dataclass
 
 from trainmem.audit.outcome import Culprit, When
-from trainmem.audit.wording.cures import cure_for
-from trainmem.launch.suspect import BrokenLink, Cause, Lost, Suspect
+from trainmem.audit.wording.cures import cure_for, fresh_workers
+from trainmem.launch.events import Loader
+from trainmem.launch.suspect import (
+    BATCH_IN_HAND,
+    BATCH_ORDER,
+    PREPARED_DIFFERENTLY,
+    BrokenLink,
+    Cause,
+    Change,
+    Lost,
+    Place,
+    Suspect,
+)
 from trainmem.observe.places import Location, Reach, Sink
+from trainmem.report.text import sentences
 
 
 @dataclass(frozen=True)
@@ -15,6 +27,7 @@ class Circumstances:
     read_at: Location | None = None  # and the one that reads it
     in_background: bool = False
     world_size: int = 1
+    loader: Loader | None = None  # that feeds training
 
 
 _EXPLANATIONS: dict[Cause, str] = {
@@ -29,8 +42,8 @@ _EXPLANATIONS: dict[Cause, str] = {
     "not put its elements back in their order.",
     "cast by the load": "It is in the checkpoint, saved{save}, but was cast to {saved} by the "
     "load{load} or after it.",
-    "changed after the load": "It is in the checkpoint, saved{save}. But the load{load} does not "
-    "set it, or something changes it again before training goes on.",
+    "changed after the load": "It is in the checkpoint, saved{save}. The load{load} reaches this "
+    "object, and yet training goes on with another value.",
     "overwritten": "It is saved{save}, and is right after the load{load}. Then {changed_at} "
     "changes it, before training goes on.",
     "never loaded": "It is in the checkpoint, saved{save} and read{read}, but no load reaches the "
@@ -57,10 +70,8 @@ _HOW_TO_SAVE = {
     "scheduler.step(). Build the scheduler before loading.",
     "scaler": "Save scaler.state_dict() after scaler.update(), and load it.",
     "average": "Save and load the average's weights together with its count of updates.",
-    "rng": "Save this generator's state, and restore it last, just before the loop. "
-    "trainmem.save_state and restore_state do that for a Learner.",
-    "data": "Save the position in the data and whatever fixes its order, with any batch that is "
-    "already drawn. torchdata's StatefulDataLoader keeps a loader's position.",
+    "rng": "Save this generator's state, and restore it just before the loop.",
+    "data": "Save the position in the data and whatever fixes its order, and set both on resume.",
     "other": "Save this value with the checkpoint, and set it on resume.",
 }
 _AFTER_A_LOAD = {
@@ -70,8 +81,21 @@ _AFTER_A_LOAD = {
     "keys that it is given, and a fresh optimizer has none. Then check what changes it afterwards.",
     "schedule": "Build the scheduler before the loads, since building one sets the learning rate, "
     "and do not step it between the load and the first update.",
-    "rng": "Restore it last, just before the loop. Now something draws from it or seeds it after "
-    "that line, such as iter(loader), building a module or an evaluation.",
+    "rng": "Restore it after all that the resume draws on its way back, as when it builds a "
+    "module, calls iter(loader) or evaluates.",
+}
+_AFTER_A_DRAW: dict[Place, str] = {
+    "before the loop": "The resume draws from it or seeds it at {line}. Restore it after that.",
+    "head of the loop": "The resume draws from it at {line}, as that loop starts anew. Make the "
+    "loop's iterator and do any skipping first, and restore the generator after that.",
+    "in the loop": "The resume draws from it at {line}, which it runs again. Skip that work while "
+    "the step is still the one that was loaded.",
+}
+_AFTER_AN_OVERWRITE: dict[Place, str] = {
+    "before the loop": "The resume changes it at {line}. Restore it after that line.",
+    "head of the loop": "The resume sets it anew at {line}. Start that loop from the loaded value.",
+    "in the loop": "The resume changes it at {line}, which it runs again. Skip that work while "
+    "the step is still the one that was loaded.",
 }
 _WIRING: dict[BrokenLink, str] = {
     "another object": "Load into the existing object, or build everything that holds it after it "
@@ -140,7 +164,7 @@ def _explanation(lost: Lost, around: Circumstances) -> str:
         read=_at(around.read_at),
         load=_at(lost.loaded_at or around.read_at),
         saved=lost.saved,
-        changed_at=lost.changed_at,
+        changed_at=lost.change.line if lost.change else "",
         value=f" ({lost.saved})" if lost.saved else "",
     )
 
@@ -156,23 +180,75 @@ def _fix(suspect: Suspect, carrier: str, around: Circumstances) -> str:
     if suspect.link:
         return _WIRING[suspect.link]
     library = around.saved_at.library if around.saved_at else None
-    if cure := cure_for(library, suspect, carrier):
+    if cure := cure_for(library, suspect, carrier, around.loader):
         return cure
+    is_batch = suspect.name in (BATCH_IN_HAND, BATCH_ORDER)
+    if is_batch and (fix := _for_batches(suspect, around.loader)):
+        return fix
     if suspect.constant and (suspect.lost is None or suspect.lost.cause == "absent"):
         return (
             "It never changes in training, but the resume builds it differently: from the updates "
             "that are left, say, or from a set, or without a seed. Build it alike, or save it."
         )
-    if suspect.lost is None:
+    if suspect.lost and suspect.lost.drawn_after_save:
         return (
-            "Whether the checkpoint holds it is not known. If it does, check that the resume sets "
-            f"it, and that nothing changes it after that. If not: {_HOW_TO_SAVE[carrier]}"
+            f"Training draws from it at {suspect.lost.drawn_after_save}, after the save, and the "
+            "resume does not. Move the save after that line. " + _how_to_save(suspect, carrier)
         )
-    if suspect.lost.cause == "absent":
-        return _HOW_TO_SAVE[carrier]
+    if suspect.lost is None or suspect.lost.cause == "absent":
+        return _how_to_save(suspect, carrier)
     if suspect.lost.stage == "saved wrong":
         return _saved_wrong(suspect.lost, carrier, around)
     return _not_loaded(suspect, suspect.lost, carrier, around)
+
+
+def _for_batches(suspect: Suspect, loader: Loader | None) -> str:
+    """Empty if the usual advice on a lost value fits."""
+    if suspect.name == BATCH_IN_HAND:
+        if suspect.lost and suspect.lost.cause != "absent":
+            return ""
+        return (
+            f"The script has drawn its next batch by the save. Save {suspect.path} too, and on "
+            "resume put that in place of the first batch, just before the loop."
+        )
+    if suspect.what == PREPARED_DIFFERENTLY:
+        labels = f"the same `{suspect.same_rows}`" if suspect.same_rows else "the same labels"
+        equal = f"The position is right, since both runs have {labels}."
+        if loader and loader.has_workers:
+            return (
+                f"{equal} The workers' generators are in no checkpoint. Have the data set seed its "
+                "draws from the row's index and the epoch."
+            )
+        return (
+            f"{equal} Prepare the rows alike in every process: without hash() of a string, "
+            "the order of a set or of os.listdir, or a generator that has no seed."
+        )
+    if loader is None:
+        return _HOW_TO_SAVE["data"]
+    if loader.in_mid_epoch:
+        return (
+            "A DataLoader starts its epoch again. Use torchdata's StatefulDataLoader in its place, "
+            "and save and load its state_dict."
+        )
+    by_epoch = (
+        "Let each epoch's order follow from its number: call the sampler's set_epoch(epoch), or "
+        "seed its generator with the epoch, and go on from the saved epoch."
+    )
+    return sentences(by_epoch, *fresh_workers(loader))
+
+
+def _how_to_save(suspect: Suspect, carrier: str) -> str:
+    if suspect.is_variable and carrier not in ("weights", "buffers", "average"):
+        return _HOW_TO_SAVE["other"]
+    change = suspect.lost.change if suspect.lost else None
+    if change and change.place != "before the loop":
+        return f"{_HOW_TO_SAVE[carrier]} {_after(change, carrier)}"
+    return _HOW_TO_SAVE[carrier]
+
+
+def _after(change: Change, carrier: str) -> str:
+    fixes = _AFTER_A_DRAW if carrier == "rng" else _AFTER_AN_OVERWRITE
+    return fixes[change.place].format(line=change.line)
 
 
 def _saved_wrong(lost: Lost, carrier: str, around: Circumstances) -> str:
@@ -199,13 +275,8 @@ def _saved_wrong(lost: Lost, carrier: str, around: Circumstances) -> str:
 
 
 def _not_loaded(suspect: Suspect, lost: Lost, carrier: str, around: Circumstances) -> str:
-    if lost.cause == "overwritten":
-        verb = "draws from it or seeds it" if carrier == "rng" else "sets it"
-        return (
-            f"The resume {verb} at {lost.changed_at}. "
-            "Skip that line on resume if it repeats work from before the save, as an evaluation "
-            "does. Otherwise restore the value after it."
-        )
+    if lost.change:
+        return _after(lost.change, carrier)
     if lost.cause == "rearranged":
         return "Undo the save's permutation on load for this too, just as for the weights."
     if lost.cause == "cast by the load":

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterable
 
+from trainmem.audit.judging.divergence import INITIAL_WEIGHTS
 from trainmem.audit.outcome import AuditData, Culprit, Damage
-from trainmem.audit.wording import further
+from trainmem.audit.wording import culprits, further
+from trainmem.launch.suspect import PREPARED_DIFFERENTLY
 from trainmem.report.page import Finding
-from trainmem.report.text import counted, listed, ranks_text, sentences
+from trainmem.report.text import counted, listed, sentences
 from trainmem.state.allowing import NOISE
 
 _ENDINGS = {
@@ -25,9 +27,6 @@ _IN_WORDS = {
     "wiring": "a link between objects",
     "other": "a value of the script's own",
 }
-_MOST_IDLE = 6  # cautions on state without effect
-_MOST_IN_FULL = 3  # unconfirmed suspects; more get one line each
-_MOST_IN_SHORT = 20
 
 
 def in_words(names: Iterable[str]) -> tuple[str, ...]:
@@ -65,8 +64,8 @@ def _not_restored(audit: AuditData) -> tuple[str, str]:
     answer = "No."
     if audit.when == "second resume":
         answer = "At the first resume, but not at the second."
-    if lost := dict.fromkeys(culprit.carrier for culprit in audit.culprits if culprit.is_certain):
-        answer += f" Not restored: {listed(_IN_WORDS.get(name, name) for name in lost)}."
+    if lost := dict.fromkeys(_what_is_lost(c) for c in audit.culprits if c.is_certain):
+        answer += f" Not restored: {listed(lost)}."
     if any(culprit.wrong_checkpoint for culprit in audit.culprits):
         return answer, "The resume does not pick the newest checkpoint."
     if audit.resize:
@@ -78,6 +77,12 @@ def _not_restored(audit: AuditData) -> tuple[str, str]:
     beyond = " by more than rounding" if audit.noise else ""
     differs = f"it differs from the uninterrupted run{beyond} from update {audit.lost_at}"
     return answer, f"{_source(audit)}, {differs}."
+
+
+def _what_is_lost(culprit: Culprit) -> str:
+    if culprit.what == PREPARED_DIFFERENTLY:
+        return "the way in which rows are prepared"
+    return _IN_WORDS.get(culprit.carrier, culprit.carrier)
 
 
 def _agreement(audit: AuditData) -> list[str]:
@@ -108,8 +113,11 @@ def _verdict(audit: AuditData) -> Finding:
         return Finding(
             "Does the script repeat bit for bit?",
             "No: it is nondeterministic.",
-            f"Two training runs with no resume already differ at update {audit.first_step}, in "
-            f"{what}. That is no fault of the checkpoint.",
+            sentences(
+                f"Two training runs with no resume already differ at update {audit.first_step}, in "
+                f"{what}. That is no fault of the checkpoint.",
+                _how_to_repeat(audit),
+            ),
         )
     if audit.when == "save":
         return Finding(
@@ -125,6 +133,14 @@ def _verdict(audit: AuditData) -> Finding:
     return Finding(question, answer, sentences(*_first_difference(audit, what), reason))
 
 
+def _how_to_repeat(audit: AuditData) -> str:
+    if NOISE in audit.allow:
+        return ""
+    if {*in_words([INITIAL_WEIGHTS]), "batches", "rng"}.isdisjoint(audit.differs):
+        return "Try --deterministic, or accept rounding with --allow noise."
+    return "To make it repeat, seed it before it builds anything, or audit with --seed 0."
+
+
 def _first_difference(audit: AuditData, what: str) -> list[str]:
     endings = [text for name, text in _ENDINGS.items() if name in audit.differs]
     if what:
@@ -132,89 +148,6 @@ def _first_difference(audit: AuditData, what: str) -> list[str]:
         return [first, *(f"The resumed run also {ending}" for ending in endings)]
     agree = f"The runs agree up to update {(audit.first_step or 1) - 1}."
     return [agree, *(f"But the resumed run {ending}" for ending in endings)]
-
-
-def _values(culprit: Culprit) -> str:
-    if culprit.wrong_checkpoint or culprit.seen:
-        return ""
-    sides = ("uninterrupted", "resumed")
-    if culprit.when == "save":
-        sides = ("before the save", "after it")
-    example = f" of {culprit.example}" if culprit.example not in ("", culprit.path) else ""
-    return f"Values{example}: {culprit.reference} ({sides[0]}), {culprit.resumed} ({sides[1]})."
-
-
-def _effect(culprit: Culprit) -> str:
-    if not (impact := culprit.impact):
-        return ""
-    if culprit.effect == "repeats data":
-        return (
-            f"Effect: repeats data. {impact['repeated']} of the {impact['batches']} batches after "
-            f"the resume repeat ones from before the save, and {impact['skipped']} are skipped. A "
-            "lower loss on repeated rows is no gain."
-        )
-    if "peak" not in impact:
-        return f"Effect: {culprit.effect}. {impact['reason']}"
-    return (
-        f"Effect: {culprit.effect}. With only this lost, the loss changes by {impact['peak']:+.3g} "
-        f"at its worst (update {impact['peak_at']}) and by {impact['final']:+.3g} at the end, in a "
-        f"moving average of {impact['window']} updates. The tolerance for chance is "
-        f"{impact['margin']:.2g}. {impact.get('reason', '')}"
-    ).strip()
-
-
-def _in_library(culprit: Culprit) -> str:
-    places = (("written", culprit.saved_in), ("read", culprit.loaded_in))
-    known = [f"{verb} at {line}" for verb, line in places if line]
-    return f"Inside the library it is {listed(known)}." if known else ""
-
-
-def _standing(culprit: Culprit) -> str:
-    if culprit.wrong_checkpoint:
-        return "Cause, seen in the files that it reads:"
-    if culprit.latent:
-        return "Not restored, and yet to act:"
-    if culprit.seen and not culprit.confirmed:
-        return "Cause, seen in the comparison:"
-    return "Cause, confirmed by repair:" if culprit.confirmed else "Suspect, unconfirmed:"
-
-
-def _culprit(culprit: Culprit, world_size: int) -> Finding:
-    ranks = (
-        f", on {ranks_text(culprit.ranks, world_size)}" if world_size > 1 and culprit.ranks else ""
-    )
-    stage = f": {culprit.stage}" if culprit.stage else ""
-    is_known = culprit.stage or culprit.seen or culprit.carrier == "wiring"
-    fix = f"{'Fix' if is_known else 'Usual fix'}: {culprit.fix}"
-    lines = ""
-    if not culprit.stage and culprit.confirmed and culprit.saved_at and culprit.loaded_at:
-        lines = f"The checkpoint is written at {culprit.saved_at} and read at {culprit.loaded_at}."
-    parts = (
-        culprit.outlook,
-        culprit.explanation,
-        lines,
-        _in_library(culprit),
-        _values(culprit),
-        _effect(culprit),
-        fix,
-    )
-    return Finding(
-        _standing(culprit),
-        f"{culprit.carrier}, in {culprit.path} ({culprit.what}){ranks}{stage}.",
-        "\n".join(filter(None, parts)),
-    )
-
-
-def _in_short(suspects: list[Culprit]) -> list[Finding]:
-    lines = [
-        f"{suspect.path} ({suspect.what}): {suspect.reference} uninterrupted, "
-        f"{suspect.resumed} resumed."
-        for suspect in suspects[:_MOST_IN_SHORT]
-    ]
-    if len(suspects) > _MOST_IN_SHORT:
-        lines.append("The JSON lists the rest.")
-    answer = f"{len(suspects)} values differ after the load."
-    return [Finding("Suspects, unconfirmed:", answer, "\n".join(lines))] if suspects else []
 
 
 def _loss(audit: AuditData) -> list[Finding]:
@@ -259,12 +192,8 @@ def _damage(damage: Damage) -> Finding:
     return Finding(question, answer, sentences(*sizes))
 
 
-def _unproved(audit: AuditData) -> list[Culprit]:
-    return [c for c in audit.culprits if not (c.is_certain or c.wrong_checkpoint)]
-
-
 def _search(audit: AuditData) -> list[Finding]:
-    unproved = _unproved(audit)
+    unproved = culprits.unproved(audit)
     if audit.restored != "no" or (audit.culprits and not unproved) or audit.when == "save":
         return []
     if any(trial["agrees"] for trial in audit.trials):
@@ -314,14 +243,13 @@ def _gate(audit: AuditData) -> list[Finding]:
 def _rows(audit: AuditData) -> list[Finding]:
     if audit.rows is None or audit.restored != "no" or audit.lost_at is None:
         return []
+    if audit.rows.rows == "unclear" and any(c.what == PREPARED_DIFFERENTLY for c in audit.culprits):
+        return []  # the checksums cannot tell, but the script's variables have
     return [Finding("Are rows repeated or skipped?", audit.rows.sentence())]
 
 
 def findings(audit: AuditData) -> list[Finding]:
-    unproved = _unproved(audit)
-    in_short = unproved if len(unproved) > _MOST_IN_FULL else []
-    causes = [_culprit(c, audit.world_size) for c in audit.culprits if c not in in_short]
-    causes += _in_short(in_short)
+    causes = culprits.findings(audit)
     lead = [_restored(audit), *causes, *_search(audit), *_rows(audit), _verdict(audit)]
     if audit.when == "save":
         lead = [_restored(audit), _verdict(audit), *causes]
@@ -331,20 +259,5 @@ def findings(audit: AuditData) -> list[Finding]:
     return [*lead, *_loss(audit), *damage, *_gate(audit)]
 
 
-def _without_effect(value: Culprit, compared: int) -> str:
-    if value.latent:
-        return (
-            f"{value.path} ({value.what}) is not restored, and the script reads it. That changed "
-            "nothing up to this run's end, but may in a longer run or after another save."
-        )
-    return (
-        f"{value.path} ({value.what}) is not restored. That changed nothing in "
-        f"{counted(compared, 'update')}, and training was not seen to read it later."
-    )
-
-
 def cautions(audit: AuditData) -> list[str]:
-    lines = [_without_effect(value, audit.compared) for value in audit.without_effect[:_MOST_IDLE]]
-    if more := audit.without_effect[_MOST_IDLE:]:
-        lines.append(f"The same holds for {len(more)} more, which the JSON lists.")
-    return [*lines, *audit.notes]
+    return [*culprits.without_effect(audit), *audit.notes]

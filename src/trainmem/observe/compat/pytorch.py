@@ -127,6 +127,14 @@ def progress_of(iterator: Any) -> tuple[int, Any]:
     return iterator._num_yielded, iterator._index_sampler
 
 
+def has_workers(iterator: Any) -> bool:
+    return bool(iterator._num_workers)
+
+
+def keeps_workers(iterator: Any) -> bool:
+    return bool(iterator._persistent_workers)
+
+
 def dataset_of(iterator: Any) -> Any:
     return iterator._dataset
 

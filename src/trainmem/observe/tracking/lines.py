@@ -7,7 +7,8 @@ from types import FrameType
 from typing import Any
 
 from trainmem.observe.compat.python import frame_variables
-from trainmem.observe.discovery.frames import function_of, stack
+from trainmem.observe.discovery.frames import function_of, is_local, module_of, stack
+from trainmem.observe.frameworks import is_hook
 from trainmem.observe.places import Line
 
 _KEPT = 2000  # of the last lines; two runs merge far fewer lines before their next pass
@@ -21,31 +22,47 @@ class Tracer:
         self._active = False
         self._frames: list[FrameType] = []
 
-    def start(self, functions: Collection[str] | None = None) -> None:
-        """Follow the named functions, or else those that are running now."""
+    def start(self, functions: Collection[str] | None = None, *, users_too: bool = False) -> None:
+        """Follow the named functions, or else those that are running now.
+
+        With `users_too`, `on_line` also hears of the user's other running functions, and of the
+        user's hooks. `stop` leaves those out.
+        """
         if self._active:
             return
         self._active = True
         self._before = sys.gettrace()
         self._lines: deque[tuple[FrameType, Line]] = deque(maxlen=_KEPT)
         self._visits: Counter[tuple[str, int]] = Counter()
+        self._functions = functions
         names = {name.rpartition(":")[2].rpartition(".")[2] for name in functions or ()}
 
         def on_call(frame: FrameType, event: str, argument: Any) -> Any:
-            wanted = frame.f_code.co_name in names and function_of(frame) in (functions or ())
-            return self._on_event if wanted else None
+            name = frame.f_code.co_name
+            if name in names and function_of(frame) in (functions or ()):
+                return self._on_event
+            is_users_hook = users_too and is_hook(name) and is_local(module_of(frame))
+            return self._on_event if is_users_hook else None
 
-        self._frames = [f for f in stack() if functions is None or function_of(f) in functions]
+        self._frames = [
+            frame
+            for frame in stack()
+            if self._is_named(function_of(frame)) or (users_too and is_local(module_of(frame)))
+        ]
         for frame in self._frames:
             frame.f_trace = self._on_event
         sys.settrace(on_call)
+
+    def _is_named(self, function: str) -> bool:
+        return self._functions is None or function in self._functions
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "line" and self._active:
             place = (function_of(frame), frame.f_lineno)
             self._visits[place] += 1
             line = Line(*place, self._visits[place])
-            self._lines.append((frame, line))
+            if self._is_named(line.function):
+                self._lines.append((frame, line))
             frame_variables(frame)  # tracing may have made Python take a copy of them
             self._on_line(frame, line)
         return self._on_event

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainmem.audit.inside.actions.loaders import LoaderFacts
+from trainmem.launch.events import Loader
 from trainmem.launch.process.identity import Process
 from trainmem.launch.process.store import SnapshotStore
 from trainmem.observe.compat.pytorch import dataset_of, has_yielded
@@ -28,6 +30,7 @@ class BatchFeeder:
         self.needed = keep or bool(feed_from)
         self.last_dataset: Any = None  # of the loader that yielded last
         self.on_fresh_loader: Callable[[], None] | None = None
+        self._loaders = LoaderFacts(process)
         self._passes = 0  # that trained, since the sync point
         self._fetches = 0  # since the last pass
         self._bytes_kept = 0
@@ -58,7 +61,7 @@ class BatchFeeder:
         if self._feed_from and has_yielded(iterator) and self._store.has(end):
             raise StopIteration
         try:
-            batch = original(iterator)
+            batch = self._loaders.fetch(original, iterator)
         except StopIteration:
             if self._keep and self._passes:
                 with self._process.unobserved():
@@ -66,6 +69,10 @@ class BatchFeeder:
             raise
         self.last_dataset = dataset_of(iterator)
         return batch
+
+    def loader(self) -> Loader | None:
+        """The one that gave the last batch."""
+        return self._loaders.of(self.last_dataset)
 
     def on_pass(self, inputs: Any) -> Any:
         if self._layout is None:

@@ -26,6 +26,8 @@ from trainmem.state.values import has_data, leaves
 
 _EXAMPLES = 64  # values of one suspect, among which the one to show is chosen
 _ELEMENTS = 2**16  # of each
+_MOST_PATHS = 3  # in the path of one suspect
+_LEAST_ODDS = 1000  # against other rows having the same labels
 _SLOT_NAMES = {"exp_avg": "moments", "momentum_buffer": "momentum"}
 _LINKS: dict[str, BrokenLink] = {
     SHARED_STATE: "shared state",
@@ -59,7 +61,7 @@ def described(name: str, keys: list[Key], differences: Differences) -> Suspect:
         what = "the order of its parameters"
     elif name == BATCH_IN_HAND:
         users = [key.owner for key in keys if live.variables[key.owner].users]
-        path = ", ".join(users or [keys[0].owner])
+        path = first_few(users or [keys[0].owner], _MOST_PATHS)
         what = "the batch in hand"
     else:
         path = _path_of_all(keys, live)
@@ -85,7 +87,23 @@ def described(name: str, keys: list[Key], differences: Differences) -> Suspect:
         in_scheduler=any(entry.path == key.owner for entry in live.layout.of_kind("scheduler")),
         is_variable=variable is not None,
         standing=differences.standing(name),
+        same_rows=_same_rows(keys, differences) if name == BATCH_IN_HAND else "",
     )
+
+
+def _same_rows(differing: list[Key], differences: Differences) -> str:
+    """A variable of the batch in hand with a whole number for each row, equal in both runs."""
+    live, snapshot = differences.live, differences.snapshot
+    for path in sorted(live.layout.batch - {key.owner for key in differing}):
+        key = live.variable_key(path)
+        labels = differences.values.get(key)
+        if not (isinstance(labels, Tensor) and labels.ndim == 1 and key in snapshot.fingerprint):
+            continue
+        is_whole = labels.dtype in (torch.int32, torch.int64)
+        is_telling = is_whole and len(set(labels.tolist())) ** len(labels) >= _LEAST_ODDS
+        if is_telling and snapshot.fingerprint[key].moved:
+            return path
+    return ""
 
 
 def _optimizer_parts(keys: list[Key]) -> list[str]:
@@ -129,7 +147,7 @@ def _example(key: Key, right: Any, resumed: Any, flushed: Any) -> Difference:
 def _stale_reference(name: str, key: Key, stale: list[str]) -> Suspect:
     what = f"another object than the other {key.owner}"
     right = f"one {linked_path(key.owner)}"
-    path = ", ".join(stale)
+    path = first_few(stale, _MOST_PATHS)
     return Suspect(
         name, WIRING, path, what, "", right, "two of them", link="another object", standing="lost"
     )
@@ -159,7 +177,7 @@ def _path(key: Key) -> str:
 def _path_of_all(keys: list[Key], live: Live) -> str:
     variables = dict.fromkeys(live.layout.loose.get(key.path) for key in keys)
     if None not in variables:
-        return first_few(variables, 3)
+        return first_few(variables, _MOST_PATHS)
     owner = keys[0].owner
     if len(keys) == 1:
         return _path(keys[0])
@@ -217,4 +235,4 @@ def source_of_batch(live: Live) -> str:
         if live.scope.is_users(module_of(frame)):
             with suppress(NoSource):
                 sources += origins_of(names, body_of(frame.f_code), frame.f_lineno)
-    return sources[-1] if sources else ", ".join(sorted(live.layout.batch)[:3])
+    return sources[-1] if sources else first_few(sorted(live.layout.batch), _MOST_PATHS)

@@ -13,6 +13,7 @@ from torch import Tensor
 from trainmem.launch.process.store import Snapshot
 from trainmem.launch.suspect import Lost
 from trainmem.observe.compat.pytorch import shard_of
+from trainmem.observe.discovery.live import global_adapters
 from trainmem.state.carriers import Key
 from trainmem.state.compare import ABSENT, dtype_name, identical, relative_distance, summary
 from trainmem.state.digests import Digest
@@ -33,6 +34,7 @@ class Probe:
     parameter: Any = None  # the DTensor whose shard it is, if any
     has_right: bool = False
     has_part: bool = False  # something that may or may not stand for it
+    namesakes: int = 0  # entries with its name and its value
     cast: str = ""  # the dtype in which the file has it
     stand_ins: list[str] = field(default_factory=list)  # the entries that equal the resumed value
 
@@ -42,12 +44,20 @@ class Probe:
 
     def see(self, path: str, entry: Any, numbers: NamedNumbers) -> None:
         related = self._is_related(path)
+        is_namesake = related and _last_name(path) == _last_name(self.key.path)
         entry = self._comparable(entry)
         if _equal(entry, self.right):
             number = _as_number(entry)
-            owners = numbers.get(number, []) if isinstance(number, int | float) else []
-            if is_distinctive(self.right) or (related and not self._is_anothers(path, owners)):
+            is_number = isinstance(number, int | float)
+            owners = numbers.get(number, []) if is_number else []
+            # However long a number is, it may be another's, as the last loss is the best one.
+            if not is_number and is_distinctive(self.right):
                 self.has_right = True
+            elif is_namesake:
+                # Adam's counts are all named `step`, so it takes one entry more than those.
+                self.namesakes += 1
+                self.has_right |= self.namesakes > self._others_with_my_name(owners)
+                self.has_part = True
             elif "param_groups" not in path:  # it may be this one under another name, or another
                 self.has_part |= _last_word(path) not in map(_last_word, owners)
         elif _is_cast(entry, self.right) and (related or is_distinctive(entry)):
@@ -59,7 +69,7 @@ class Probe:
         if isinstance(entry, Tensor) and isinstance(self.resumed, Tensor):
             fits = entry.shape == local(self.resumed).shape
             entry = entry.to(self.resumed.dtype) if fits else entry  # as a load does
-        if _equal(entry, self.resumed) and (related or is_distinctive(entry)):
+        if _equal(entry, self.resumed) and (is_namesake or is_distinctive(entry)):
             self.stand_ins.append(summary(entry) if isinstance(entry, int | float) else "")
 
     def answer(self, snapshot: Snapshot, read_all: bool) -> Lost | None:
@@ -85,10 +95,10 @@ class Probe:
         in_groups = self.key.name.startswith("param_groups") == ("param_groups" in path)
         return in_groups and _last_word(self.key.path) == _last_word(path)
 
-    def _is_anothers(self, path: str, owners: list[str]) -> bool:
-        """Is the entry named after another equal number, as `iter_num` beside `local_iter_num`?"""
-        name = _last_name(path)
-        return name != _last_name(self.key.path) and name in map(_last_name, owners)
+    def _others_with_my_name(self, paths: list[str]) -> int:
+        """Without the entries of dicts, since the dict that was saved may still be about."""
+        others = (path for path in paths if path != self.key.path and not path.endswith("]"))
+        return sum(_last_name(path) == _last_name(self.key.path) for path in others)
 
     def _comparable(self, entry: Any) -> Any:
         """A number that was saved as a tensor, an array as a tensor, or this rank's part of one."""
@@ -113,7 +123,8 @@ class Probe:
         return not is_cast_weight and any(_rounded_to(self.resumed, tensor) for tensor in fitting)
 
     def _is_nearly_right(self) -> bool:
-        if self.size == 1 or self.stand_ins:
+        # A few draws hardly change a generator's state, and each load of a global one is seen.
+        if self.size == 1 or self.stand_ins or self.key.owner in global_adapters():
             return False
         return (relative_distance(self.right, self.resumed) or 1) < NEARLY_RIGHT
 
@@ -191,7 +202,7 @@ def _rounded_to(resumed: Any, right: Any) -> str:
 
 
 def _last_name(path: str) -> str:
-    return "".join(re.findall(r"[A-Za-z_]\w*", path)[-1:])
+    return "".join(re.findall(r"[A-Za-z_]\w*", path)[-1:]).strip("_").lower()
 
 
 def _last_word(name: str) -> str:
@@ -199,4 +210,6 @@ def _last_word(name: str) -> str:
 
 
 def _as_number(value: Any) -> Any:
-    return local(value).item() if isinstance(value, Tensor) and value.numel() == 1 else value
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return local(value).item()
+    return value.item() if isinstance(value, np.number) else value

@@ -59,6 +59,9 @@ class StageFinder:
         if len({answer.stage for answer in answers}) != 1:
             return None
         lost = replace(answers[0], loaded_at=loaded_at)
+        is_generator = any(target is adapter.generator for adapter in global_adapters().values())
+        if lost.cause == "absent" and loaded_at and is_generator:
+            return replace(lost, cause="another value")
         if lost.cause == "not set" and loaded_at:
             return replace(lost, cause="changed after the load")
         if lost.cause == "not set" and hasattr(type(target), "load_state_dict"):

@@ -45,6 +45,14 @@ class _Resuming(Role):
         self._states_at_sync: dict[str, str] = {}
         self._has_updated = False  # since the sync point
 
+    @cached_property
+    def _overwrites(self) -> Overwrites:
+        return Overwrites(self.reference_store.get("glances-state.pt") or {})
+
+    def on_line(self, frame: FrameType, line: Line) -> None:
+        if self._after_load.plan.look_in:
+            self._overwrites.on_line(frame)
+
     def _compare(self, differences: Differences, *, unrepaired: bool) -> None:
         """Tell the audit what differs at the sync point, and where it would act."""
         live = differences.live
@@ -61,6 +69,7 @@ class _Resuming(Role):
             }
             lost = StageFinder(self._after_load, past_merge=False).find(wanted, differences)
             suspects = [replace(suspect, lost=lost.get(suspect.name)) for suspect in suspects]
+            suspects = [self._overwrites.explained(s) if s.name in wanted else s for s in suspects]
             self.send(Untested(outlook.untested()))
         self.send(Compared(suspects))
         self.optimizers = OptimizerWatch(
@@ -124,12 +133,17 @@ class Repair(_Resuming):
         if BATCH_ORDER in plan.repair:
             self.batches = BatchFeeder(process, feed_from=plan.details)
         self._counters: LoopCounters | None = None
-        self._overwrites: Overwrites | None = None
         self._agreed_at_merge: set[str] | None = None  # generators; None until the merge line
 
     @cached_property
     def _at_merge(self) -> Snapshot | None:
         return self.process.store(self._plan.details).get_snapshot("merge.pt")
+
+    @cached_property
+    def _overwrites(self) -> Overwrites:
+        if not (self._plan.repair and self._at_merge):
+            return Overwrites(self.reference_store.get("glances-state.pt") or {}, self._plan.repair)
+        return Overwrites(self._details("glances-merge.pt"), self._plan.repair)
 
     def _details(self, name: str) -> Any:
         return self.process.store(self._plan.details).get(name)
@@ -144,21 +158,20 @@ class Repair(_Resuming):
                     f"The audit failed to put back {suspect.path}, so it could not be tested: "
                     f"{suspect.error}"
                 )
-        return list(map(self._with_overwrite, repaired))
+        return [self._with_lines(suspect, past_merge) for suspect in repaired]
 
-    def _with_overwrite(self, suspect: Suspect) -> Suspect:
-        line = self._overwrites.lines.get(suspect.name) if self._overwrites else None
-        if not (line and suspect.lost and suspect.lost.stage == "not loaded"):
-            return suspect
-        return replace(suspect, lost=replace(suspect.lost, cause="overwritten", changed_at=line))
+    def _with_lines(self, suspect: Suspect, past_merge: bool) -> Suspect:
+        suspect = self._overwrites.explained(suspect, past_merge)
+        line = (self._details("draws.pt") or {}).get(suspect.name)
+        if line and suspect.lost and suspect.lost.stage != "not loaded":
+            return replace(suspect, lost=replace(suspect.lost, drawn_after_save=line))
+        return suspect
 
     def on_line(self, frame: FrameType, line: Line) -> None:
+        super().on_line(frame, line)
         if not self._plan.repair:
             return
         snapshot = self._at_merge
-        if snapshot and self._agreed_at_merge is None:
-            self._overwrites = self._overwrites or Overwrites(snapshot, self._plan.repair)
-            self._overwrites.on_line(frame)
         if snapshot and self.is_merge_line(line, self._plan.merge_lines):
             with as_sharded():
                 self.send(Repaired(self._repair(live := self.live(), snapshot)))

@@ -14,6 +14,8 @@ from trainmem.audit.inside.actions.damage import WeightSnapshots
 from trainmem.audit.inside.actions.describe import all_described, source_of_batch
 from trainmem.audit.inside.actions.differences import Differences, suspect_of
 from trainmem.audit.inside.actions.forecast import OptimizerWatch
+from trainmem.audit.inside.actions.glances import glances_at, of_global_generators
+from trainmem.audit.inside.actions.overwrites import Overwrites
 from trainmem.audit.inside.actions.redraw import DrawKeeper
 from trainmem.audit.inside.actions.repair import repair
 from trainmem.audit.inside.actions.replay import ReplayRecorder
@@ -50,6 +52,7 @@ class _Training(Role):
     ) -> None:
         super().__init__(process, AfterSave(process, tracer, plan), baseline)
         self._graft_from = plan.save.graft
+        self._suspects: list[str] = []  # of the plain resume, once there has been one
         self._at_start: Fingerprint = {}
         self._shapes_at_start: caches.Shapes = {}
 
@@ -75,6 +78,7 @@ class _Training(Role):
         snapshot = Snapshot.of(live, self._at_start)
         in_full = functools.partial(self.keeps_in_full, layout=live.layout)
         self.process.output.put_snapshot(name, snapshot, in_full)
+        self.process.output.put(f"glances-{name}", glances_at(snapshot, live.scope, self._suspects))
         return snapshot
 
     def keep(self, live: Live) -> None:
@@ -85,7 +89,7 @@ class _Training(Role):
         moved = (key for key, entry in snapshot.fingerprint.items() if entry.moved)
         draws = any(key.owner in ("random", "numpy.random") for key in moved)
         rebuilds = rebuilds_buckets(live.of_kind("module").values())
-        self.send(Kept(source, draws, live.layout.passed_over, rebuilds))
+        self.send(Kept(source, draws, live.layout.passed_over, rebuilds, self.batches.loader()))
         for entry in live.layout.entries:
             self.process.channel.log(f"Found {entry.path}: {entry.kind}, {entry.type_name}.")
 
@@ -142,12 +146,20 @@ class Repeat(_Training):
     def __init__(self, process: Process, tracer: Tracer, plan: plans.RepeatPlan) -> None:
         super().__init__(process, tracer, plan, plan.baseline)
         self._plan = plan
+        self._suspects = plan.suspects
         self.batches = BatchFeeder(process, keep=plan.keep_batches)
         if plan.keep_details:
             self.replay = ReplayRecorder(process)
 
+    @functools.cached_property
+    def _after_save(self) -> Overwrites:
+        return Overwrites(of_global_generators())
+
     def on_line(self, frame: FrameType, line: Line) -> None:
+        if self._plan.merge_lines:
+            self._after_save.on_line(frame)
         if self.is_merge_line(line, self._plan.merge_lines):
+            self.process.output.put("draws.pt", self._after_save.last_changes())
             with as_sharded():
                 self.graft()
                 self.put_snapshot("merge.pt", self.live())

@@ -38,7 +38,7 @@ class AfterLoad(SyncPoint):
             self.process.channel.send(ReadLate(self.observer.updates.module_calls))
         self._has_read = True
         if not self.passed and self.observer.thread.is_current():
-            self.tracer.start(self.plan.functions)
+            self.tracer.start(self.plan.functions, users_too=bool(self.plan.look_in))
 
     def on_load(self, load: Load) -> None:
         if not self.passed:
