@@ -151,3 +151,9 @@ def test_effect_is_calibrated_in_whole_audits(audit):
     results = [audit("rounding.py", f"long+unseeded+draws+{n}", impact=True) for n in range(20)]
     effects = [culprit.effect for result in results for culprit in result.culprits]
     assert len(effects) == 20 and effects.count("harmful") <= 1
+
+
+def test_a_pointer_that_is_right_only_until_its_ring_wraps(audit):
+    result = audit("ring.py")
+    assert (result.saved_after, list(causes(result))) == (14, ["pointer"])
+    assert "audit a late one too" in audit("ring.py", steps=2).notes[0]

@@ -15,10 +15,10 @@ from trainmem.errors import InputError
 from trainmem.launch import failures, plans
 from trainmem.launch.commands import Command
 from trainmem.launch.events import (
-    Compared,
     Discarded,
     Joined,
     Kept,
+    NotFollowed,
     ReadLate,
     Saved,
     SaveFound,
@@ -27,7 +27,7 @@ from trainmem.launch.events import (
 from trainmem.launch.launcher import Launcher, Order, to_the_end
 from trainmem.launch.process.copies import kind_of
 from trainmem.launch.runs import Run
-from trainmem.observe.places import Line, Location, Reach, Site
+from trainmem.observe.places import Line, Location, Site
 from trainmem.state.checkpoints.formats import is_checkpoint
 
 log = logging.getLogger(__name__)
@@ -179,8 +179,7 @@ def align(launcher: Launcher, task: Task) -> tuple[Aligned, Run]:
         log.debug("So the save after update %d is audited in its place.", better)
         after = better
     unusable.check_resume(launcher, task.resume, aligned.reference, aligned.files, resumed)
-    reaches = (suspect.reach for suspect in resumed.suspects(Compared).values())
-    is_followable = Reach("unknown", None) not in reaches
+    is_followable = resumed.first(NotFollowed) is None
     return replace(aligned, read=resumed.files, is_followable=is_followable), resumed
 
 

@@ -49,10 +49,13 @@ def audit_save(
     if offset is None:
         offset, notes = _updates_before(aligned)
     result = (judge_resize if launcher.options.resize else judge)(aligned, resumed, offset)
+    # Only once: with --steps, each later save would bring yet later ones into view.
+    later = _later_saves(aligned) if may_move_on and not task.signal else []
+    counters = sorted({path for event in resumed.all(Untested) for path in event.counters})
     if result.restored == "yes" and resumed.suspects(Untested):
-        # Only once: with --steps, each later save would bring yet later ones into view.
-        later = _last_save(aligned) if may_move_on and not task.signal else None
-        result = _with_later_save(result, aligned, resumed, offset, later)
+        result = _with_later_save(result, aligned, resumed, offset, max(later, default=None))
+    elif result.restored == "yes" and counters and may_move_on:
+        result = _with_other_saves(result, aligned, counters, offset, later)
     if aligned.wrong_save:  # it comes first among the culprits
         evidence = check_wrong_save(aligned.wrong_save, offset)
         result = replace(result, evidence=[*evidence, *result.evidence])
@@ -78,17 +81,37 @@ def _with_later_save(
     return result.with_evidence(checks.untested(unmoved))
 
 
-def _last_save(aligned: Aligned) -> int | None:
-    """Of those like the audited one that the reference made, and trained on from."""
+def _with_other_saves(
+    result: AuditResult, aligned: Aligned, counters: list[str], offset: int, later: list[int]
+) -> AuditResult:
+    """Two are tried, since a pointer that wraps is right again at some saves by chance."""
+    doubt = f"No load was seen to copy {first_few(counters, 3)} from the checkpoint"
+    advice = f"{doubt}. It is right at this save, but audit a late one too, with --after."
+    if not later:
+        return result.with_note(advice)
+    aligned.launcher.tell(f"{doubt}, so later saves are audited too")
+    for update in later[-2:]:
+        task = replace(aligned.task, after=update)
+        try:
+            other, *_ = audit_save(aligned.launcher, task, offset, may_move_on=False)
+        except OutOfRuns:
+            return result.with_note(advice)
+        if other.restored == "no":
+            return other.with_note(f"The save after update {result.saved_after} lost nothing.")
+    return result
+
+
+def _later_saves(aligned: Aligned) -> list[int]:
+    """The updates of those like the audited one that the reference made, and trained on from."""
     reference = aligned.reference
     kinds = set(map(kind_of, aligned.read))
-    updates = [
+    updates = {
         save.update
         for save in reference.all(Saved)
         if not kinds.isdisjoint(map(kind_of, save.files))
         if reference.sync.point.update < save.update < reference.updates[-1].update
-    ]
-    return max(updates, default=None)
+    }
+    return sorted(updates)
 
 
 def _updates_before(aligned: Aligned) -> tuple[int, list[str]]:

@@ -226,6 +226,12 @@ class Untested(Message):
     """What has not moved by the save, will later, and is passed to no save."""
 
     suspects: list[Suspect]
+    counters: list[str] = field(default_factory=list)  # that may be right only at this save
+
+
+@dataclass(frozen=True)
+class NotFollowed(Message):
+    """The script's source could not be followed, or not in time."""
 
 
 @dataclass(frozen=True)

@@ -120,6 +120,52 @@ def unsaved_later(
     return {place: prospect for place, prospect in result.items() if prospect.reach}
 
 
+def right_by_chance(
+    live: Live, saved: Fingerprint, differing: Iterable[Key], *, loader: Any = None
+) -> list[str]:
+    """The paths of counters that are right now, and that no load is seen to copy back.
+
+    A ring's pointer may be worked out from its size, or be at 0 just now. This may raise.
+    """
+    left_out = set(differing)
+    marks = {
+        key: Mark(_label(key), variable.access_paths, is_labelled=False)
+        for key, entry in saved.items()
+        if entry.whole_number is not None and key not in left_out
+        if (variable := live.variables.get(key.owner)) and variable.users
+    }
+    uses = follow(live, list(marks.values()), _moving(live, saved), loader=loader) if marks else {}
+    paths = []
+    for key, mark in marks.items():
+        in_the_loop, elsewhere = _assignments(mark.access_paths[0], uses[mark.label])
+        if uses[mark.label].stored_at:
+            is_never_set = not saved[key].moved and all(map(_is_literal, elsewhere))
+            is_at_a_wrap = is_never_set and any(map(_wraps, in_the_loop))
+            if is_at_a_wrap or any(map(_is_worked_out, elsewhere)):
+                paths.append(key.owner)
+    return paths
+
+
+def _wraps(node: ast.expr) -> bool:
+    return any(isinstance(part, ast.Mod) for part in ast.walk(node))
+
+
+def _is_worked_out(node: ast.expr) -> bool:
+    """In a way that may hold for only a part of the run, unlike `epoch * len(loader)`."""
+    is_capped = isinstance(node, ast.Call) and source.last_name(node.func) in ("len", "min", "max")
+    return is_capped or _wraps(node)
+
+
+def _assignments(access_path: AccessPath, uses: Uses) -> tuple[list[ast.expr], list[ast.expr]]:
+    """What is assigned to this name in the rest of the run, and what elsewhere."""
+    name = str(access_path[-1][1])
+    pairs = [pair for file in uses.files for pair in source.assignments_to(name, file)]
+    return (
+        [value for line, value in pairs if line in uses.stored_at],
+        [value for line, value in pairs if line not in uses.stored_at],
+    )
+
+
 def _label(key: Key) -> str:
     return f"{key.carrier}:{key.owner}"
 
@@ -252,15 +298,9 @@ def _starts_from_a_literal(access_path: AccessPath, uses: Uses) -> bool:
     """
     if not uses.stored_at:
         return False
-    kind, name = access_path[-1]
-    values = [
-        value
-        for file in uses.files
-        for line, value in source.assignments_to(str(name), file)
-        if line not in uses.stored_at
-    ]
+    _, values = _assignments(access_path, uses)
     if not values:
-        return kind != "name"  # a dataclass's field, or an entry of a dict
+        return access_path[-1][0] != "name"  # a dataclass's field, or an entry of a dict
     return all(map(_is_literal, values))
 
 

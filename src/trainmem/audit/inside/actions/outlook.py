@@ -6,10 +6,11 @@ from typing import Any
 
 from trainmem.audit.inside.actions.describe import described
 from trainmem.audit.inside.actions.differences import Differences
+from trainmem.launch.events import NotFollowed, Untested
 from trainmem.launch.process.channel import Channel
 from trainmem.launch.suspect import Suspect
 from trainmem.observe.discovery.access_paths import attributes
-from trainmem.observe.flow.prospects import Prospect, prospects, unsaved_later
+from trainmem.observe.flow.prospects import Prospect, prospects, right_by_chance, unsaved_later
 from trainmem.privacy import error_text, traceback_text
 from trainmem.state.carriers import Key
 from trainmem.state.compare import relative_distance
@@ -17,15 +18,18 @@ from trainmem.stats.tolerances import ROUNDING
 
 
 class Outlook:
-    """`loader` is the one that feeds training, if any."""
+    """`loader` is the one that feeds training, if any. `seconds` bounds the CPU time."""
 
-    def __init__(self, differences: Differences, loader: Any, channel: Channel) -> None:
+    def __init__(
+        self, differences: Differences, loader: Any, channel: Channel, seconds: float
+    ) -> None:
+        self._seconds = seconds
         self._differences = differences
         self._saved = differences.snapshot.fingerprint
         self._loader = loader
         self._channel = channel
 
-    def of(self, suspects: list[Suspect], seconds: float) -> list[Suspect]:
+    def of(self, suspects: list[Suspect]) -> list[Suspect]:
         """The same suspects, each with what it reaches."""
         keys = self._differences.keys
         differing = [
@@ -39,11 +43,13 @@ class Outlook:
             self._saved,
             differing,
             loader=self._loader,
-            seconds=seconds,
+            seconds=self._seconds,
             saved_values=self._differences.snapshot.values,
         )
         for failure in {prospect.failure for prospect in by_key.values() if prospect.failure}:
-            self._tell(failure)
+            self._channel.send(NotFollowed())
+            if self._seconds:
+                self._tell(failure)
         suspects = [_with_prospects(suspect, keys[suspect.name], by_key) for suspect in suspects]
         return [replace(suspect, shuffles=self._shuffles(suspect)) for suspect in suspects]
 
@@ -56,15 +62,15 @@ class Outlook:
         held = (value for sampler in samplers for value in attributes(sampler).values())
         return any(value is generator for value in held)
 
-    def untested(self) -> list[Suspect]:
-        """State that had not moved by this save, moves later, acts, and is passed to no save."""
+    def untested(self) -> Untested:
         live = self._differences.live
         differing = [key for keys in self._differences.keys.values() for key in keys]
         try:
             by_place = unsaved_later(live, self._saved, differing, loader=self._loader)
+            counters = right_by_chance(live, self._saved, differing, loader=self._loader)
         except Exception as error:  # the comparison of the runs does not depend on this
             self._tell(error)
-            return []
+            return Untested([])
         suspects = []
         for place, prospect in by_place.items():
             keys = [key for key in self._saved if key[:2] == place]
@@ -72,7 +78,7 @@ class Outlook:
             suspects.append(
                 replace(suspect, reach=prospect.reach, overwritten=prospect.is_overwritten)
             )
-        return suspects
+        return Untested(suspects, counters)
 
     def _is_rounding(self, key: Key) -> bool:
         right, resumed = self._differences.pair(key)

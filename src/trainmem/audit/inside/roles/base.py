@@ -65,7 +65,8 @@ class Role:
     def outlook(self, differences: Differences) -> Outlook:
         live = differences.live
         loader = live.objects.get(self.feeding_loader(live) or "")
-        return Outlook(differences, loader, self.process.channel)
+        assert self._baseline
+        return Outlook(differences, loader, self.process.channel, self._baseline.flow_seconds)
 
     def track_like_the_reference(self, live: Live) -> None:
         """So that the checksums of their updates cover the same tensors."""

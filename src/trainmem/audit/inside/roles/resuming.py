@@ -21,7 +21,7 @@ from trainmem.audit.inside.actions.replay import Replayer
 from trainmem.audit.inside.actions.stage import StageFinder
 from trainmem.audit.inside.roles.base import Role
 from trainmem.audit.inside.sync.after_load import AfterLoad
-from trainmem.launch.events import AtMerge, Compared, Drew, Repaired, Untested
+from trainmem.launch.events import AtMerge, Compared, Drew, Repaired
 from trainmem.launch.plans import RepairPlan, ResumePlan, ResumingPlan
 from trainmem.launch.process.identity import Process
 from trainmem.launch.process.store import Snapshot
@@ -57,9 +57,7 @@ class _Resuming(Role):
         """Tell the audit what differs at the sync point, and where it would act."""
         live = differences.live
         outlook = self.outlook(differences)
-        suspects = outlook.of(
-            all_described(differences), self._after_load.plan.baseline.flow_seconds
-        )
+        suspects = outlook.of(all_described(differences))
         if unrepaired:
             # No repair may follow, so look for those in the checkpoint that could be reported.
             wanted = {
@@ -70,7 +68,7 @@ class _Resuming(Role):
             lost = StageFinder(self._after_load, past_merge=False).find(wanted, differences)
             suspects = [replace(suspect, lost=lost.get(suspect.name)) for suspect in suspects]
             suspects = [self._overwrites.explained(s) if s.name in wanted else s for s in suspects]
-            self.send(Untested(outlook.untested()))
+            self.send(outlook.untested())
         self.send(Compared(suspects))
         self.optimizers = OptimizerWatch(
             self.process, live, settling=any(s.parts for s in suspects)
