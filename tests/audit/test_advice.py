@@ -12,6 +12,7 @@ from trainmem.audit.inside.actions.probes import Probe
 from trainmem.audit.proving.faults import Fault, merged
 from trainmem.audit.wording.advice import Circumstances, culprit_of
 from trainmem.launch.events import Loader
+from trainmem.launch.process.store import Snapshot
 from trainmem.launch.suspect import BATCH_ORDER, Lost
 from trainmem.observe.places import Location
 from trainmem.state.carriers import Key
@@ -91,6 +92,15 @@ def test_one_equal_number_is_no_proof_that_the_checkpoint_holds_it(
     for entry in entries:
         probe.see(entry, value, {value: [path, *others]})
     assert probe.has_right == is_held
+
+
+@pytest.mark.parametrize(("entry", "cause"), [("state", "another value"), ("weight", "absent")])
+def test_a_generator_that_is_set_on_resume_need_not_be_in_the_checkpoint(entry, cause):
+    right, resumed, state = (torch.Generator().manual_seed(n).get_state() for n in range(3))
+    key = Key("rng", "torch.default_generator")
+    probe = Probe(key, right, resumed)
+    probe.see(entry, {"state": state, "weight": torch.ones(3)}[entry], {})
+    assert probe.answer(Snapshot(None, {key: right}, {}, {}), True, is_loaded=True).cause == cause
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ class Probe:
     has_right: bool = False
     has_part: bool = False  # something that may or may not stand for it
     namesakes: int = 0  # entries with its name and its value
+    has_a_state: bool = False  # of such a generator
     cast: str = ""  # the dtype in which the file has it
     stand_ins: list[str] = field(default_factory=list)  # the entries that equal the resumed value
 
@@ -66,14 +68,19 @@ class Probe:
             self.has_part |= any(identical(entry, leaf) for leaf in leaves(self.right))
         elif related and isinstance(entry, int | float) and isinstance(self.right, int | float):
             self.has_part = True  # a counter may be saved before it is raised
+        self.has_a_state |= self.key.carrier == "rng" and _has_the_form_of(entry, self.right)
         if isinstance(entry, Tensor) and isinstance(self.resumed, Tensor):
             fits = entry.shape == local(self.resumed).shape
             entry = entry.to(self.resumed.dtype) if fits else entry  # as a load does
         if _equal(entry, self.resumed) and (is_namesake or is_distinctive(entry)):
             self.stand_ins.append(summary(entry) if isinstance(entry, int | float) else "")
 
-    def answer(self, snapshot: Snapshot, read_all: bool) -> Lost | None:
-        """Once it has seen every entry. `read_all` says that no part of the files was left out."""
+    def answer(self, snapshot: Snapshot, read_all: bool, is_loaded: bool) -> Lost | None:
+        """Once it has seen every entry.
+
+        `read_all` says that no part of the files was left out, and `is_loaded` that the resume was
+        seen to give this value's object a state.
+        """
         if self.has_right:
             dtype = _rounded_to(self.resumed, self.right)
             return Lost("cast by the load", dtype) if dtype else Lost("not set")
@@ -86,6 +93,8 @@ class Probe:
             return Lost("cast by the save", self.cast)
         if stood_in:
             return Lost("another value", self.stand_ins[0])
+        if self.has_a_state and is_loaded:
+            return Lost("another value")
         if read_all and not self.has_part and not self._is_nearly_right():
             return Lost("absent")
         return None
@@ -172,6 +181,13 @@ def is_distinctive(value: Any) -> bool:
 def _equal(entry: Any, value: Any) -> bool:
     lazy = isinstance(entry, Mapping) and not isinstance(value, Mapping)
     return value is not ABSENT and not lazy and identical(entry, value)
+
+
+def _has_the_form_of(entry: Any, state: Any) -> bool:
+    def shapes(value: Any) -> list[Any]:
+        return [getattr(leaf, "shape", None) for leaf in islice(leaves(value), _GLANCE)]
+
+    return isinstance(entry, (Tensor, *SEQUENCES)) and shapes(entry) == shapes(state)
 
 
 def _is_cast(value: Any, original: Any) -> bool:

@@ -46,7 +46,8 @@ class StageFinder:
         stages = {}
         for name in names:
             target = _object_of(suspects[name][0].owner, differences.live)
-            answers = [probe.answer(snapshot, read_all) for probe in probes[name]]
+            is_loaded = self._loaded_at(target) is not None
+            answers = [probe.answer(snapshot, read_all, is_loaded) for probe in probes[name]]
             self._log(f"In the checkpoint, {name} gives {answers}.")
             if lost := self._agreed([answer for answer in answers if answer], target):
                 stages[name] = lost
@@ -59,9 +60,6 @@ class StageFinder:
         if len({answer.stage for answer in answers}) != 1:
             return None
         lost = replace(answers[0], loaded_at=loaded_at)
-        is_generator = any(target is adapter.generator for adapter in global_adapters().values())
-        if lost.cause == "absent" and loaded_at and is_generator:
-            return replace(lost, cause="another value")
         if lost.cause == "not set" and loaded_at:
             return replace(lost, cause="changed after the load")
         if lost.cause == "not set" and hasattr(type(target), "load_state_dict"):
