@@ -100,10 +100,10 @@ def train(folder, *words, resume=0, until=12, wrap=lambda model: model):
 
 
 @contextmanager
-def watched(folder, strict=False):
+def watched(folder, strict=False, allowed=()):
     from trainmem.watching.job import Watch
 
-    watch = Watch(folder / "record", strict=strict)
+    watch = Watch(folder / "record", strict=strict, allowed=allowed)
     watch.attach()
     try:
         yield watch

@@ -16,8 +16,9 @@ pytestmark = pytest.mark.slow
 JOB = Path(__file__).with_name("jobs.py")
 
 
-def watch(folder, *words, strict=False, launcher=(sys.executable,), status=0):
+def watch(folder, *words, strict=False, allow="", launcher=(sys.executable,), status=0):
     options = ["--record", folder / "record", *(["--strict"] if strict else [])]
+    options += ["--allow", allow] if allow else []
     command = [sys.executable, "-m", "trainmem", "watch", *options, "--", *launcher, JOB, folder]
     settings = {**os.environ, **dict([OWN_STORE.split("=")]), "STATUS": str(status)}
     return subprocess.run(
@@ -32,6 +33,14 @@ def test_a_job_is_killed_at_its_save_and_a_strict_resume_ends_before_the_next(tm
     assert not (tmp_path / "8.pt").exists()
     passed = watch(tmp_path, "resume", strict=True, status=7)
     assert passed.returncode == 7 and "all state came back" in passed.stderr
+
+
+def test_a_strict_job_goes_on_with_a_loss_that_is_allowed(tmp_path):
+    watch(tmp_path)
+    passed = watch(tmp_path, "resume", "rng", strict=True, allow="rng,state['a,b']", status=7)
+    assert passed.returncode == 7 and "is allowed" in passed.stderr
+    ended = watch(tmp_path, "resume", "rng", "schedule", strict=True, allow="rng")
+    assert ended.returncode == 4 and "Not allowed: schedule" in ended.stderr
 
 
 def test_one_line_in_python_does_the_same(tmp_path):
@@ -49,6 +58,8 @@ def test_a_rank_that_saves_nothing_is_checked_too(tmp_path):
         tmp_path, "resume", "position", "elsewhere", launcher=torchrun(2)[1:], strict=True
     )
     assert wrong.returncode == 4 and wrong.stderr.count("Lost on rank 1: data") == 1
+    allowed = watch(tmp_path, "resume", "rng", launcher=torchrun(2)[1:], strict=True, allow="rng")
+    assert allowed.returncode == 0 and "Lost on" in allowed.stderr
     watch(tmp_path, "resume", "schedule")
     *_, resized = Life(tmp_path / "record").to_dict()["resumes"]
     assert [loss["carrier"] for loss in resized["lost"]] == ["schedule"]

@@ -2,11 +2,16 @@
 
 import copy
 import io
+import threading
+import warnings
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
 from watching.jobs import apart, watched
 
 from trainmem.watching.life import Life
@@ -320,3 +325,98 @@ def test_a_pass_that_only_warms_up_does_not_count(tmp_path, until):
     right, faulty = right_and_faulty(tmp_path, WarmsUp, until)
     assert right["restored"] == "yes"
     assert [loss["carrier"] for loss in faulty["lost"]] == ["optimizer"]
+
+
+class CastsItsCount(Job):
+    def load(self, state):
+        super().load(state)
+        for slots in self.optimizer.state.values() if self.is_faulty else ():
+            slots["step"] = slots["step"].bfloat16()
+
+
+def test_the_one_slot_that_differs_is_named(tmp_path):
+    right, faulty = right_and_faulty(tmp_path, CastsItsCount)
+    assert right["restored"] == "yes"
+    assert [loss["path"] for loss in faulty["lost"]] == ["job.optimizer.step"]
+
+
+class ReportsAStaleCopy(Job):
+    def build(self):
+        super().build()
+        self.live = self.reported = {"position": 0}
+
+    def update(self, x):
+        self.live["position"] += 1
+        super().update(x)
+
+    def state(self):
+        return super().state() | {"data": dict(self.reported)}
+
+    def load(self, state):
+        super().load(state)
+        self.live = dict(state["data"])
+        if not self.is_faulty:
+            self.reported = self.live
+
+
+def test_a_second_name_that_the_load_leaves_stale_is_no_yes(tmp_path):
+    right, faulty = right_and_faulty(tmp_path, ReportsAStaleCopy)
+    assert (right["restored"], faulty["restored"]) == ("yes", "unknown")
+    assert faulty["plain_values"] == ["job.reported['position']"]
+
+
+class Compresses(Job):
+    """Only torch reads the state of a hook of DDP's, so the script's source shows no use of it."""
+
+    def build(self):
+        super().build()
+        self.hook = PowerSGDState(None)
+
+    def update(self, x):
+        super().update(x)
+        self.hook.maybe_increase_iter(SimpleNamespace(is_last=lambda: True))
+        self.hook.total_numel_after_compression += 1
+
+    def load(self, state):
+        super().load(state)
+        self.hook.iter = 0 if self.is_faulty else 2
+
+
+def test_the_state_of_a_communication_hook_is_watched(tmp_path):
+    right, faulty = right_and_faulty(tmp_path, Compresses)
+    assert (right["restored"], faulty["plain_values"]) == ("yes", ["job.hook.iter"])
+
+
+def test_a_background_save_of_later_weights_is_known_by_its_writers_folder(tmp_path):
+    class Late(dcp.FileSystemWriter):
+        def stage(self, state_dict):
+            return state_dict
+
+        def write_data(self, plan, planner):
+            has_trained_on.wait()
+            return super().write_data(plan, planner)
+
+    @watched(tmp_path)
+    def first():
+        job = Job(is_faulty=False)
+        job.update(torch.ones(4, WIDTH))
+        saving = dcp.async_save(job.model.state_dict(), storage_writer=Late(tmp_path / "last"))
+        saving.add_done_callback(lambda _: is_written.set())
+        job.update(torch.ones(4, WIDTH))
+        has_trained_on.set()
+        is_written.wait()
+
+    def resume():
+        with watched(tmp_path):
+            job = Job(is_faulty=False)
+            dcp.load(weights := job.model.state_dict(), checkpoint_id=tmp_path / "last")
+            job.model.load_state_dict(weights)
+            job.update(torch.ones(4, WIDTH))
+
+    has_trained_on, is_written = threading.Event(), threading.Event()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        apart(first)
+        apart(resume)
+    (verdict,) = Life(tmp_path / "record").to_dict()["resumes"]
+    assert verdict["lost"][0]["carrier"] == "weights"

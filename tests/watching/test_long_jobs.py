@@ -66,6 +66,7 @@ def test_only_the_newest_saves_keep_their_fingerprints(tmp_path, monkeypatch):
 def test_over_its_budget_it_leaves_things_out_and_says_so(tmp_path, monkeypatch):
     for name in ("_SAMPLING_SHARE", "_SEARCHING_SHARE", "_WHOLE_SHARE", "_FREE_SECONDS"):
         monkeypatch.setattr(budget, name, 0)
+    monkeypatch.setattr("trainmem.watching.run.FIRST_UPDATES", 16)
     run(tmp_path, until=42)
     run(tmp_path, resume=40, until=42)
     run(tmp_path, "rng", resume=40, until=42)

@@ -11,7 +11,14 @@ from typer import Option
 from trainmem.cli.common import Words, reporting_errors
 from trainmem.errors import InputError
 from trainmem.launch.protocol import BOOT, START_VARIABLE
-from trainmem.watching import RECORD_VARIABLE, ROOT_VARIABLE, STRICT_VARIABLE, TRAINER_VARIABLE
+from trainmem.state.allowing import parse_allowed
+from trainmem.watching import (
+    ALLOW_VARIABLE,
+    RECORD_VARIABLE,
+    ROOT_VARIABLE,
+    STRICT_VARIABLE,
+    TRAINER_VARIABLE,
+)
 
 
 def watch(
@@ -24,6 +31,10 @@ def watch(
         bool,
         Option("--strict", help="End with status 4 if a resume has lost state, or went unseen."),
     ] = False,
+    allow: Annotated[
+        list[str] | None,
+        Option(metavar="WHAT", help="Accept known losses: carriers or paths, as rng,ema.updates."),
+    ] = None,
 ) -> None:
     """Run a real job as it is, and check each of its resumes, with no rerun.
 
@@ -39,6 +50,7 @@ def watch(
         RECORD_VARIABLE: str(record.absolute()),
     }
     with reporting_errors():
+        environment[ALLOW_VARIABLE] = os.fsencode(",".join(parse_allowed(allow or ()))).hex()
         try:
             if not strict:
                 _become(command, environment)

@@ -46,6 +46,17 @@ def is_gathered_on_demand(weight: Any) -> bool:
     return "ds_tensor" in getattr(weight, "__dict__", ())
 
 
+def changes_gradients(module: str) -> bool:
+    """As the state of DDP's hooks does, such as PowerSGD's, and as its model averagers do."""
+    return module.startswith("torch.distributed.algorithms.")
+
+
+def acts_in_a_hook(holder: Any, attribute: Any) -> bool:
+    """Does torch read this to compute an update? The rest of such an object is for its log."""
+    acting = ("iter", "step", "error_dict", "p_memory_dict", "q_memory_dict")
+    return changes_gradients(type(holder).__module__) and attribute in acting
+
+
 def wraps_optimizers(module: str) -> bool:
     return package(module) in _WRAPPING
 

@@ -7,11 +7,13 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from trainmem.records import log
 
+BATCH_CHECKSUMS = "batch_checksums"
 _NUMBERS = re.compile(rb'\{"step": (-?\d+), "start": (\d+),.*\}\n')
 
 
@@ -22,15 +24,18 @@ class Row:
     rates: list[float | None]
     state: dict[str, str]  # checksums, by "carrier:owner"
     columns: dict[str, Any] = field(default_factory=dict)  # such as the loss
+    batch: dict[str, str] = field(default_factory=dict)  # a watch's checksums, by their source
 
     def as_entry(self) -> dict[str, Any]:
         numbers = {"step": self.step, "start": self.start}
-        return {**numbers, **self.columns, "lr": self.rates, "state": self.state}
+        batch = {BATCH_CHECKSUMS: self.batch} if self.batch else {}
+        return {**numbers, **self.columns, **batch, "lr": self.rates, "state": self.state}
 
     @classmethod
     def of(cls, entry: dict[str, Any]) -> "Row":
         step, start, state = entry.pop("step"), entry.pop("start"), entry.pop("state")
-        return cls(step, start, entry.pop("lr", []), state, entry)
+        batch = entry.pop(BATCH_CHECKSUMS, {})
+        return cls(step, start, entry.pop("lr", []), state, entry, batch)
 
 
 class RowWriter:
@@ -52,13 +57,14 @@ class RowWriter:
             _thin(self.folder / log.STEPS, size)
 
 
-def read_rows(folder: Path, start: int, steps: range) -> list[Row]:
+def read_rows(folder: Path, start: int, steps: range, most: int | None = None) -> list[Row]:
     """Those of one start and these steps, without parsing the others."""
-    return [
-        Row.of(json.loads(line))
+    lines = (
+        line
         for line, step, its_start in _numbered_lines(folder / log.STEPS)
         if its_start == start and step in steps and line.endswith(b"}}\n")
-    ]
+    )
+    return [Row.of(json.loads(line)) for line in islice(lines, most)]
 
 
 def _numbered_lines(path: Path) -> Iterator[tuple[bytes, int, int]]:

@@ -70,6 +70,19 @@ def row_change(uninterrupted: Marks, resumed: Marks, saved_after: int) -> RowCha
     return change if has_moved_a_batch else RowChange("unclear", change.batches)
 
 
+def replayed(before: Marks, resumed: Marks, saved_after: int) -> RowChange | None:
+    """For a run that ended at its save: does the resume go back to batches from before it?
+
+    A fixed order does so rightly, at an epoch's end. So it is None if `before` repeats itself.
+    """
+    for part in ("content", "identity"):
+        sequences = _Sequences.of(before, resumed, part)
+        is_fresh = len(set(sequences.right.values())) == len(sequences.right) > 1
+        if is_fresh and sequences.drawn and (change := sequences.change(saved_after)).shift:
+            return change
+    return None
+
+
 @dataclass(frozen=True)
 class _Sequences:
     """One kind of checksum of both runs, by update."""

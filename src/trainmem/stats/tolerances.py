@@ -29,6 +29,11 @@ FLIPPED_IN_A_WEIGHT = 16  # elements of one tensor whose last bit may differ
 # The largest relative gaps that rounding opens between two losses that have been equal so far.
 LOSS_IN_FLOAT32 = ROUNDING
 LOSS_IN_LESS = 0.03  # half precision, or a GPU's TF32
+# In less, a confident model's few rows may round further. So a gap is only certain if it is also
+# this share of the usual change of the loss from one batch to the next.
+LOSS_IN_SCATTER = 0.5
+# After that, a gap counts if it is this many times the largest so far. See the benchmark of alarms.
+LOSS_JUMP = 30
 
 # A value within this part of the right one's norm came from the checkpoint in some lossy form.
 # Blocks of 8 bits lose about a hundredth, and a value that was never saved is off by all of it.

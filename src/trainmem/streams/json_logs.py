@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from trainmem.errors import InputError
 from trainmem.records import log
+from trainmem.records.rows import BATCH_CHECKSUMS
 from trainmem.report.text import first_few
 from trainmem.streams.columns import label_text
 from trainmem.streams.roles import LogTable, Roles, resolve
@@ -87,7 +88,8 @@ def read_record_folder(folder: Path, asked: Roles) -> LogTable:
     if not (folder / log.STARTS).is_file():
         raise InputError(f"{folder} is a folder, and not a Recorder's; name a file in it.")
     record = log.read_record(folder)
-    rows = [{k: v for k, v in row.items() if k != "state"} for row in record.steps.values()]
+    checksums = ("state", BATCH_CHECKSUMS)
+    rows = [{k: v for k, v in row.items() if k not in checksums} for row in record.steps.values()]
     table = read_objects(folder / log.STEPS, lambda: iter(rows), asked)
     jumps = np.diff(list(record.steps))
     cautions = list(table.cautions)

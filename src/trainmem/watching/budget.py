@@ -8,7 +8,7 @@ _SAMPLING_SHARE = 0.002
 _SEARCHING_SHARE = 0.002
 _WHOLE_SHARE = 0.02  # beyond this, a save gets one fingerprint and not two
 _FREE_SECONDS = 5  # so that a short trial run is checked in full
-FIRST_UPDATES = 16  # of each start, which are all sampled
+FIRST_UPDATES = 64  # of each start, which are all sampled
 _LONGEST_STRIDE = 1024
 
 

@@ -4,7 +4,7 @@ import atexit
 import gc
 import multiprocessing.util
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -39,12 +39,13 @@ _UNSEEN_GRAPH = "The steps are captured in a graph whose replays cannot be seen 
 class Watch(Listener):
     """Decides which moments matter. `RankRun` reads and records them."""
 
-    def __init__(self, record: Path, *, strict: bool) -> None:
+    def __init__(self, record: Path, *, strict: bool, allowed: Sequence[str] = ()) -> None:
         self.observer = Observer(self, None, passes=False)
         self._thread = self.observer.thread
         self._updates = self.observer.updates
         self._record = record
         self._strict = strict
+        self._allowed = allowed
         self._children = Children(self._leave)
         self._generators = Generators()
         self._loaders = Loaders(self._thread, self._generators, self._children.starting_workers)
@@ -138,14 +139,21 @@ class Watch(Listener):
                 run.see_pass(loss)
             with _reading():
                 run.read_resting_state(is_a_start=is_a_start)
-            if not self._loaders.has_batch:
-                self._batches.look()
+        wants_the_batch = is_a_start or run.awaits_an_update or run.samples_the_next_update
+        if wants_the_batch and not self._loaders.has_batch:
+            self._batches.look()
 
     def _begin(self) -> RankRun:
         rank, ranks = rank_and_count()
         self._pid = os.getpid()
         self._run = RankRun(
-            self._record, rank, ranks, self.observer, self._generators, strict=self._strict
+            self._record,
+            rank,
+            ranks,
+            self.observer,
+            self._generators,
+            strict=self._strict,
+            allowed=self._allowed,
         )
         self._claim(self._run)
         self._children.release()  # a launcher may try a pass, and then start the ranks
@@ -177,12 +185,13 @@ class Watch(Listener):
             self._children.leave_unwatched()
             mark(LOOKED)
         self._loaders.on_update()
+        batch = self._batches.take(self._loaders.take_batch(), self._loaders.take_indices())
         if run.has_read_resting_state or self._updates.count == 1:
-            batch = self._batches.take(self._loaders.take_batch())
             with _reading():
                 run.finish_awaited_update(optimizer, self._load, self._loaders, batch)
         else:
-            run.add_row(optimizer)
+            run.add_row(optimizer, batch)
+        self._loaders.keeps_batch = run.samples_the_next_update
         if self._load.has_read or self._updates.count == 1:
             self._load = LoadNotes()
 

@@ -146,16 +146,18 @@ class Life(BaseResult):
             return Finding(question, "Not checked.", "Only `trainmem watch` checks resumes.")
         if not answers:
             return Finding(question, "It has not resumed yet.")
+        passed = all(outcome.but_for_the_allowed == "yes" for outcome in self.resumes)
+        note = "All of that is allowed." if passed else ""
         if "no" in answers:
-            return Finding(question, f"No: {answers.count('no')} of {len(answers)} lost state.")
+            answer = f"No: {answers.count('no')} of {len(answers)} lost state."
+            return Finding(question, answer, note)
         if "unknown" in answers:
-            return Finding(
-                question, f"Cannot tell for {answers.count('unknown')} of {len(answers)}."
-            )
+            answer = f"Cannot tell for {answers.count('unknown')} of {len(answers)}."
+            return Finding(question, answer, note)
         return Finding(question, "Yes.")
 
     def page(self) -> Page:
-        answers = {outcome.restored for outcome in self.resumes}
+        answers = {outcome.but_for_the_allowed for outcome in self.resumes}
         passed = False if "no" in answers else True if answers == {"yes"} else None
         return replace(super().page(), passed=passed)
 

@@ -1,10 +1,12 @@
 """Follow the DataLoader that feeds training. It never asks the user's sampler or data set."""
 
 import weakref
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -21,6 +23,9 @@ from trainmem.watching.moments import LoaderPlace
 
 _FIXED_ORDERS = (DistributedSampler, SequentialSampler)  # the first goes by its epoch alone
 _NOTHING = object()
+_WHOLE_NUMBERS = frozenset({int, np.int64, np.int32})
+_MOST_INDICES = 64  # of one batch
+_MOST_AHEAD = 4096  # batches that workers have been asked for
 
 
 class _Epoch:
@@ -53,6 +58,9 @@ class Loaders:
         self._starting_workers = starting_workers
         self._epochs: weakref.WeakKeyDictionary[Any, _Epoch] = weakref.WeakKeyDictionary()
         self._lengths: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        # For each iterator, a checksum of the indices of each batch that it has yet to give.
+        self._asked: weakref.WeakKeyDictionary[Any, deque[str]] = weakref.WeakKeyDictionary()
+        self._indices = ""  # that of the last batch
         self._fetched_from: _Epoch | None = None
         self._feeding: _Epoch | None = None
         self._batch: Any = _NOTHING
@@ -62,6 +70,8 @@ class Loaders:
         patches.around(DataLoader, "_get_iterator", self._start_epoch)
         patches.around(DataLoader, "__len__", self._note_length)
         patches.around(LoaderIterator, "__next__", self._fetch)
+        patches.around(LoaderIterator, "_next_index", self._note_indices)
+        patches.around(LoaderIterator, "_reset", self._forget_indices)
 
     def _sees(self) -> bool:
         return self._thread.is_current() and not self._thread.nesting.in_observer
@@ -85,13 +95,26 @@ class Loaders:
             self._lengths[loader] = length
         return length
 
+    def _note_indices(self, original: Any, iterator: Any) -> Any:
+        """They tell a batch's rows, however those are augmented."""
+        indices = original(iterator)
+        if iterator not in self._asked:
+            self._asked[iterator] = deque(maxlen=_MOST_AHEAD)
+        self._asked[iterator].append(_checksum_of(indices))
+        return indices
+
+    def _forget_indices(self, original: Any, iterator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Persistent workers drop what they had been asked for in the last epoch."""
+        self._asked.pop(iterator, None)
+        return original(iterator, *args, **kwargs)
+
     def _fetch(self, original: Any, iterator: Any) -> Any:
         epoch = self._epochs.get(iterator)
         if epoch is None:
-            return original(iterator)
+            return self._next_batch(original, iterator)[0]
         self._batch = _NOTHING  # so that the last one can be freed first
         try:
-            batch = original(iterator)
+            batch, self._indices = self._next_batch(original, iterator)
         except StopIteration:
             epoch.is_over = True
             epoch.length = epoch.yielded
@@ -102,6 +125,15 @@ class Loaders:
         if self.keeps_batch:
             self._batch = batch
         return batch
+
+    def _next_batch(self, original: Any, iterator: Any) -> tuple[Any, str]:
+        """With the checksum of its indices."""
+        try:
+            batch = original(iterator)
+        finally:  # a script may catch an error of its data set, and go on
+            asked = self._asked.get(iterator)
+            indices = asked.popleft() if asked else ""
+        return batch, indices
 
     def on_update(self) -> None:
         """The loader that gave the last batch before an update is the one that feeds training."""
@@ -123,10 +155,14 @@ class Loaders:
         return self._batch is not _NOTHING
 
     def take_batch(self) -> list[Any]:
-        """The last batch since `keeps_batch` was set, in a list, or an empty list."""
+        """The last batch, if `keeps_batch` was set, in a list, or an empty list."""
         batch, self._batch = self._batch, _NOTHING
-        self.keeps_batch = False
         return [] if batch is _NOTHING else [batch]
+
+    def take_indices(self) -> str:
+        """A checksum of the last batch's, or an empty string."""
+        indices, self._indices = self._indices, ""
+        return indices
 
     def place(self) -> LoaderPlace | None:
         epoch = self._feeding
@@ -139,6 +175,14 @@ class Loaders:
         left = None if length is None else max(0, length - epoch.yielded)
         left = 0 if epoch.is_over else left
         return LoaderPlace(epoch.yielded, left, epoch.restarts, epoch.has_fixed_order)
+
+
+def _checksum_of(indices: Any) -> str:
+    """Empty unless they are plain whole numbers, whose hash is the same in every process."""
+    numbers = indices[:_MOST_INDICES] if type(indices) is list else [indices]
+    if not _WHOLE_NUMBERS.issuperset(map(type, numbers)):
+        return ""
+    return f"{hash(tuple(numbers)) & 0xFFFF_FFFF_FFFF:x}"
 
 
 def _has_stock_length(dataset: Any) -> bool:

@@ -1,7 +1,11 @@
 """What a job has read and put back since its last update."""
 
+import re
 from collections import deque
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +18,9 @@ from trainmem.state.modules import parameters_of
 from trainmem.state.rng import GeneratorAdapter
 
 _MOST_NOTED = 100  # files and generator states
+_MOST_LISTED = 4  # of the files that were read, whose folders are listed
+_MOST_NAMES = 10_000  # in one of those
+_DIGITS = re.compile(r"\d+")
 
 
 @dataclass
@@ -53,6 +60,24 @@ class LoadNotes:
             if name not in part._non_persistent_buffers_set
         }
         self.buffers.update(zip(buffers, checksums(list(buffers.values())), strict=True))
+
+
+def comes_last_as_text(loaded: Iterable[str | None], command: Sequence[str]) -> bool:
+    """As step-6.pt does beside step-36.pt. One that the command line names was chosen."""
+    files = [Path(path) for path in loaded if path and "://" not in path][-_MOST_LISTED:]
+    for path in {*files, *(file.parent for file in files)}:  # a checkpoint may be a folder
+        if not _DIGITS.search(path.name) or any(path.name in word for word in command):
+            continue
+        with suppress(OSError):
+            names = (other.name for other in islice(path.parent.iterdir(), _MOST_NAMES))
+            series = [name for name in names if _DIGITS.split(name) == _DIGITS.split(path.name)]
+            if series and path.name == max(series) != max(series, key=_numbers_in):
+                return True
+    return False
+
+
+def _numbers_in(name: str) -> list[int]:
+    return list(map(int, _DIGITS.findall(name)))
 
 
 def path_of(target: Any) -> str | None:

@@ -76,6 +76,7 @@ def renamed(saved: Moment, now: Moment) -> Moment:
         groups_now[_group(key)].append(key)
     entries: Fingerprint = {}
     fresh = dict(saved.fresh)
+    split = []
     for (carrier, owner), keys in groups.items():
         owner_now = owners.get(owner, owner)
         pairs = _paired(keys, groups_now[carrier, owner_now], saved.entries, now.entries)
@@ -84,8 +85,27 @@ def renamed(saved: Moment, now: Moment) -> Moment:
             entries[key_now] = saved.entries[key]._replace(key=key_now)
             if key.path in saved.fresh:
                 fresh[key_now.path] = saved.fresh[key.path]
+    for owner, path in _split_names(saved.names, now.names, owners):
+        for key in groups.get(("variable", owner), ()):
+            key_now = key._replace(owner=path)
+            entries[key_now] = saved.entries[key]._replace(key=key_now)
+            split.append(path)
     landmarks = {owners.get(owner, owner): value for owner, value in saved.landmarks.items()}
-    return replace(saved, entries=entries, fresh=fresh, landmarks=landmarks)
+    return replace(saved, entries=entries, fresh=fresh, landmarks=landmarks, split=split)
+
+
+def _split_names(
+    saved: Mapping[str, Names], now: Mapping[str, Names], owners: Mapping[str, str]
+) -> list[tuple[str, str]]:
+    """Each saved variable, with an attribute that led to it and now holds an object of its own."""
+    taken = set(owners.values())
+    return [
+        (owner, label)
+        for owner, names in saved.items()
+        for label in names.labels
+        if "." in label and label not in taken and label in now
+        if names.kind == now[label].kind == "variable"
+    ]
 
 
 def _group(key: Key) -> tuple[str, str]:

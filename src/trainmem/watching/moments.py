@@ -9,6 +9,7 @@ from trainmem.state.divergence import combined
 from trainmem.state.fingerprint import Entry, Fingerprint
 
 FROM_THE_LOADER = "a DataLoader"  # in `Moment.batch`, and no variable's name
+ROW_INDICES = "the rows' indices"  # in `Row.batch`, beside that and the variables
 
 
 class Names(NamedTuple):
@@ -42,6 +43,8 @@ class Moment:
     landmarks: dict[str, int] = field(default_factory=dict)
     # At an update. Checksums of the batch, by the variable or the loader that it was found in.
     batch: dict[str, str] = field(default_factory=dict)
+    # Beside a resume. Paths that were further names of one object, and there hold another.
+    split: list[str] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
         groups: dict[tuple[str, ...], list[Any]] = defaultdict(list)

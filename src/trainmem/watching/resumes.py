@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trainmem.observe import frameworks
+from trainmem.observe.compat.pytorch import shuffler_of
 from trainmem.observe.discovery.live import DEVICE_GENERATOR, TORCH_GENERATOR, Live
 from trainmem.observe.flow.prospects import prospects
 from trainmem.observe.forecast import gives_the_same_rates
@@ -16,19 +17,23 @@ from trainmem.state.checksums import checksum
 from trainmem.state.decision import Evidence
 from trainmem.state.divergence import WEIGHTS_SAMPLE
 from trainmem.state.fingerprint import Entry, Fingerprint, Mismatch, compare
-from trainmem.watching.judging import (
+from trainmem.state.repeats import RowChange
+from trainmem.state.rng import GeneratorAdapter
+from trainmem.watching.findings import (
     WITHOUT_ITS_NEXT_UPDATE,
     Doubt,
     Place,
     Resume,
-    findings_of,
     lost,
+    lost_in,
     not_compared,
 )
+from trainmem.watching.judging import findings_of
 from trainmem.watching.landmarks import has_gone_on_from
 from trainmem.watching.loads import LoadNotes
 from trainmem.watching.matching import renamed
 from trainmem.watching.moments import Moment
+from trainmem.watching.next_batch import FIRST_BATCH, order_by
 from trainmem.watching.overlap import Overlap
 from trainmem.watching.store import RankStore, SaveNote
 
@@ -49,6 +54,7 @@ class Examination:
     ranks: int
     passes: int
     loader: Any
+    rows: RowChange | None
     is_rollback: bool  # this process made the save itself
     computes_alike: bool  # it has the torch and the processor of the life that saved
     earlier: Moment | None = None  # what was compared with, under the keys of `now`
@@ -91,7 +97,17 @@ class Examination:
         resume.reaches = self._reaches(resume.earlier.entries, resume.mismatches)
         resume.loss = self.overlap.agreement(self.row)
         resume.is_loss_close = self.overlap.is_close(self.row)
+        resume.is_loss_far = self.overlap.is_far(self.row)
+        resume.rows = self.rows
+        resume.shuffler = self._shuffler()
         return findings_of(resume)
+
+    def _shuffler(self) -> str | None:
+        generator = None if self.loader is None else shuffler_of(self.loader)
+        for path, (adapter, *_) in self.live.adapters.items():
+            if isinstance(adapter, GeneratorAdapter) and adapter.generator is generator:
+                return path
+        return None
 
     def _of_what_rests(
         self, resume: Resume, *, is_own: bool
@@ -172,9 +188,9 @@ class Examination:
             name for name in now.keys() & drawn if following.state.get(name, now[name]) != now[name]
         ]
         if differing and loss != "same":
-            return [lost(*(("rng", name.removeprefix("rng:")) for name in sorted(differing)))]
-        if loss == "differs":
-            return [lost(("data", "the first batch"))]
+            return [self._lost_with([name.removeprefix("rng:") for name in sorted(differing)])]
+        if self.overlap.is_far(self.row):
+            return [lost(FIRST_BATCH)]
         if loss == "same" or (self.overlap.is_close(self.row) and not differing):
             return []
         return [not_compared("the batch of a rank that saved nothing, whose loss rounds otherwise")]
@@ -186,7 +202,14 @@ class Examination:
         rows = read_rows(self.store.folder, save.start, range(save.step + 1))[1:]
         was_drawn = any(f"rng:{TORCH_GENERATOR}" in row.state for row in rows)
         was_set = self.load.generator_states or self.load.has_reseeded
-        return [lost(("rng", TORCH_GENERATOR))] if was_drawn and not was_set else []
+        return [self._lost_with([TORCH_GENERATOR])] if was_drawn and not was_set else []
+
+    def _lost_with(self, generators: list[str]) -> Evidence[Place]:
+        places = [("rng", path) for path in generators]
+        has_other_rows = self.rows is not None and self.rows.rows in ("other", "unclear")
+        if has_other_rows or self._shuffler() in generators:
+            places.append(order_by(generators))
+        return lost(*places)
 
     # What only the live job can tell
 
@@ -285,5 +308,5 @@ def has_moments(entries: Fingerprint) -> bool:
 
 
 def _has_lost_tensors(evidence: list[Evidence[Place]]) -> bool:
-    carriers = {carrier for check in evidence for carrier, _ in check.culprits}
+    carriers = {carrier for carrier, _ in lost_in(evidence)}
     return not carriers.isdisjoint(("weights", "optimizer", "average"))

@@ -19,6 +19,7 @@ from trainmem.state.divergence import BUFFERS_SAMPLE, RATES_SAMPLE, SLOTS_SAMPLE
 from trainmem.state.sampling import spread
 from trainmem.state.values import tensors
 from trainmem.watching.disk import Disk
+from trainmem.watching.moments import ROW_INDICES
 from trainmem.watching.transfers import Transfer
 
 _MOST_RATES = 8
@@ -39,10 +40,12 @@ class PendingRow:
     samples: dict[str, list[Tensor]] = field(default_factory=dict)
     copies: dict[str, list[Tensor]] = field(default_factory=dict)  # samples, by variable
     generators: dict[str, str] = field(default_factory=dict)
+    batch: dict[str, list[Tensor]] = field(default_factory=dict)  # samples, by their source
+    indices: str = ""
 
     def tensors(self) -> list[Tensor]:
         rates = [rate for rate in self.rates if isinstance(rate, Tensor)]
-        groups = (*self.samples.values(), *self.copies.values())
+        groups = (*self.samples.values(), *self.copies.values(), *self.batch.values())
         return [*self.losses, *rates, *(tensor for group in groups for tensor in group)]
 
 
@@ -162,4 +165,7 @@ class RowQueue:
         for path, group in reading.copies.items():
             self._sampler.see_copy(path, checksum(on_host(group)))
         columns = {"loss": loss if math.isfinite(loss) else None}
-        return Row(reading.step, reading.start, rates, state, columns)
+        batch = {name: checksum(on_host(group)) for name, group in reading.batch.items()}
+        if reading.indices:
+            batch[ROW_INDICES] = reading.indices
+        return Row(reading.step, reading.start, rates, state, columns, batch)

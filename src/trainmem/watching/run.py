@@ -1,6 +1,7 @@
 """One rank's training under a watch: its starts, its rows and its saves, in their order."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from trainmem.state.fingerprint import Fingerprint
 from trainmem.state.inventory import Inventory
 from trainmem.state.modules import parameters_of
 from trainmem.state.optimizers import held_parameters
+from trainmem.watching.batches import Batch
 from trainmem.watching.budget import FIRST_UPDATES, Budget
 from trainmem.watching.disk import Disk
 from trainmem.watching.generators import Generators
@@ -29,7 +31,7 @@ from trainmem.watching.resumes import has_moments
 from trainmem.watching.rows import PendingRow, RowQueue, Sampler, rates_now
 from trainmem.watching.saves import Saves
 from trainmem.watching.starts import Passes, ResumedUpdate, StartJudge
-from trainmem.watching.store import RankStore, SaveId
+from trainmem.watching.store import RankStore, RankVerdict, SaveId
 from trainmem.watching.survey import MOVING, RESTING, Survey
 from trainmem.watching.telling import Teller, say
 
@@ -56,8 +58,10 @@ class RankRun:
         generators: Generators,
         *,
         strict: bool,
+        allowed: Sequence[str],
     ) -> None:
         self._ranks = ranks
+        self._allowed = allowed
         self._thread = observer.thread
         self._updates = observer.updates
         self._generators = generators
@@ -96,6 +100,13 @@ class RankRun:
     @property
     def awaits_an_update(self) -> bool:
         return self._saves.awaited is not None
+
+    @property
+    def samples_the_next_update(self) -> bool:
+        return self._samples(self._step + 1)
+
+    def _samples(self, step: int) -> bool:
+        return step <= self._sampled_until or self._budget.samples(step)
 
     @property
     def has_read_resting_state(self) -> bool:
@@ -138,7 +149,7 @@ class RankRun:
         self._disk.wait(_PATIENCE)
 
     def finish_awaited_update(
-        self, optimizer: Any, load: LoadNotes, loaders: Loaders, batch: dict[str, str]
+        self, optimizer: Any, load: LoadNotes, loaders: Loaders, batch: Batch
     ) -> None:
         """After its step."""
         if self._resting is None:
@@ -147,16 +158,16 @@ class RankRun:
         live = self._survey.recall()
         now = self._survey.moment(live, resting | self._survey.entries(live, MOVING))
         now.loader = loaders.place()
-        now.batch = batch
+        now.batch = batch.checksums()
         if self._is_a_start:
             self._saves.awaited = None
-            self._begin_start(optimizer, live, now, load, loaders.feeding_loader)
+            self._begin_start(optimizer, live, now, load, loaders.feeding_loader, batch)
         else:
             self._saves.keep_update(now)
-            self.add_row(optimizer, is_sampled=True)
+            self.add_row(optimizer, batch, is_sampled=True)
 
     def _begin_start(
-        self, optimizer: Any, live: Live, now: Moment, load: LoadNotes, loader: Any
+        self, optimizer: Any, live: Live, now: Moment, load: LoadNotes, loader: Any, batch: Batch
     ) -> None:
         is_first = self._updates.count == 1
         self._rows.flush(_PATIENCE)
@@ -166,17 +177,24 @@ class RankRun:
         save = loaded_save(self._store, saves, now, load.files) if has_weights else None
         is_rollback = save is not None and not is_first and save.start >= self._first_start
         if not (is_first or self._is_worth_judging(save, now, optimizer, is_rollback)):
-            self.add_row(optimizer)
+            self.add_row(optimizer, batch)
             return
+        if self._current:
+            self._current.finish()
         self._number(is_first, save.step if save else None)
-        start = self._current = StartJudge(self._start, self._ranks, self._teller, is_rollback)
+        start = self._current = StartJudge(
+            self._start,
+            RankVerdict(self._ranks, allowed=list(self._allowed)),
+            self._teller,
+            is_rollback,
+        )
         earlier = None
         if save is None:
             steps = start.judge_without_a_save(optimizer, now, load, has_saves=bool(saves))
             self._step_offset = steps - 1 if steps else self._step_offset
-            self.add_row(optimizer)
+            self.add_row(optimizer, batch)
         else:
-            self.add_row(optimizer)
+            self.add_row(optimizer, batch)
             self._rows.flush(_PATIENCE)
             update = ResumedUpdate(
                 live, now, load, loader, self._updates.record.losses, self._passes
@@ -211,7 +229,7 @@ class RankRun:
 
     # Each update
 
-    def add_row(self, optimizer: Any, *, is_sampled: bool = False) -> None:
+    def add_row(self, optimizer: Any, batch: Batch, *, is_sampled: bool = False) -> None:
         step = self._step
         budget = self._budget
         budget.cost.updates += 1
@@ -219,15 +237,17 @@ class RankRun:
             budget.begin()
             self._seconds_at_start = self._thread.seconds_so_far()
         reading = PendingRow(step, self._start, self._updates.record.losses, rates_now(optimizer))
-        if not (is_sampled or step <= self._sampled_until or budget.samples(step)):
+        reading.indices = batch.indices
+        if not (is_sampled or self._samples(step)):
             self._rows.add(reading)
             return
         began = time.perf_counter()
         others = [other for other in self._updates.optimizers if other is not optimizer]
         self._sampler.fill(reading, [optimizer, *others])
+        reading.batch = batch.samples()
         reading.generators = self._generators.checksums(of_all=self._updates.count == 1)
         self._rows.add(reading)
-        budget.sampled(time.perf_counter() - began)
+        budget.sampled(time.perf_counter() - began + batch.seconds)
         self._check_the_disk()
         if not budget.cost.saves and budget.job_seconds > _LONGEST_WITHOUT_A_SAVE:
             self._say_no_save()
@@ -282,6 +302,8 @@ class RankRun:
         if self._updates.count:
             self._rows.flush(1)
             self._keep_cost()
+            if self._current:
+                self._current.finish()
             self._teller.finish()
             if not (self._budget.cost.saves or (self._current and self._current.verdict.save)):
                 self._say_no_save()

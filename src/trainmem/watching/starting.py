@@ -4,6 +4,7 @@ import atexit
 import os
 import random
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from trainmem.errors import InputError
 from trainmem.files import check_writable
 from trainmem.observe.patches import Patches
 from trainmem.records import log
-from trainmem.watching import RECORD_VARIABLE, ROOT_VARIABLE, STRICT_VARIABLE
+from trainmem.state.allowing import parse_allowed
+from trainmem.watching import ALLOW_VARIABLE, RECORD_VARIABLE, ROOT_VARIABLE, STRICT_VARIABLE
 
 _watched: list[Path] = []
 
@@ -22,7 +24,7 @@ def _check_record(record: Path) -> None:
         raise InputError(f"{record} is a Recorder's; give the watched job a folder of its own.")
 
 
-def watch(record: str | Path, *, strict: bool = False) -> None:
+def watch(record: str | Path, *, strict: bool = False, allow: str | Iterable[str] = ()) -> None:
     """Keep a record of this job, and check each of its resumes, as `trainmem watch` does.
 
     Call it on every rank, before the checkpoint is loaded. It never changes the run, and an error
@@ -32,11 +34,14 @@ def watch(record: str | Path, *, strict: bool = False) -> None:
         record: The folder, which all ranks and all restarts of the job share.
         strict: End the job, with exit status 4, if a resume has lost state, or if the record
             has no fingerprint of the save that it loaded.
+        allow: Known losses that end no strict job: carriers and paths, as the watch prints them,
+            such as "rng,ema.updates". A path also accepts an unknown about it.
 
     Example:
         >>> import trainmem as tm
         >>> tm.watch("runs/job/record")  # doctest: +SKIP
     """
+    allowed = parse_allowed(allow)
     if _watched:
         return
     _watched.append(Path(record).absolute())
@@ -47,7 +52,7 @@ def watch(record: str | Path, *, strict: bool = False) -> None:
             from trainmem.watching.job import Watch
 
             _check_record(_watched[0])
-            Watch(_watched[0], strict=strict).attach()
+            Watch(_watched[0], strict=strict, allowed=allowed).attach()
         except Exception as error:
             print(f"trainmem: The job goes on unwatched: {error}", file=sys.stderr)
         random.setstate(drawn)
@@ -64,7 +69,8 @@ def watch_as_told() -> None:
     record = Path(os.environ[RECORD_VARIABLE])
     if os.environ.get(ROOT_VARIABLE) == str(os.getpid()):
         atexit.register(_say_if_nothing_trained, record, _size_of_starts(record))
-    watch(record, strict=STRICT_VARIABLE in os.environ)
+    allow = os.fsdecode(bytes.fromhex(os.environ.get(ALLOW_VARIABLE, "")))
+    watch(record, strict=STRICT_VARIABLE in os.environ, allow=allow)
 
 
 def _size_of_starts(record: Path) -> int:

@@ -60,9 +60,12 @@ class RankVerdict:
     lost: list[tuple[str, str]] = field(default_factory=list)  # carrier and path
     open: list[str] = field(default_factory=list)  # what could not be compared, and why
     doubtful: list[str] = field(default_factory=list)  # values that differ, and that training reads
+    about: dict[str, list[str]] = field(default_factory=dict)  # the paths in each of `open`
+    allowed: list[str] = field(default_factory=list)  # carriers and paths, from --allow
+    rows: dict[str, Any] | None = None  # whether any are repeated or skipped, and how many
     later: int | None = None  # the step of a newer save that was finished
     parted_at: int | None = None  # the first update that went otherwise than before the resume
-    of_all_ranks: Restored | None = None  # on the first rank, once it has heard from the others
+    of_all_ranks: Restored | None = None  # but for what is allowed; the first rank works it out
 
 
 class RankStore:

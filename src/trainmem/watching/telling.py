@@ -54,7 +54,8 @@ class Teller:
         self, start: int, verdict: RankVerdict, watching: str | None, *, may_end: bool
     ) -> None:
         """`watching` says what is watched, if that has not been said yet."""
-        self._keep(start, verdict)
+        self.keep(start, verdict)
+        self._disk.wait(_LAST_WAIT)
         if self._ranks == 1:
             self._speak_for_all(JobVerdict(start, {0: verdict}), watching)
         elif not self._store.rank:
@@ -67,15 +68,15 @@ class Teller:
 
     def tell_again(self, start: int, verdict: RankVerdict, *, may_end: bool) -> None:
         """It has got worse. One rank's loss soon makes every rank's updates go otherwise."""
-        self._keep(start, verdict)
+        self.keep(start, verdict)
+        self._disk.wait(_LAST_WAIT)
         if verdict.lost:
             self._speak_of_a_failure(start, verdict, may_end=may_end)
         elif not self._store.was_told(start) and self._store.claim(start, "parted"):
             say(*JobVerdict(start, {self._store.rank: verdict}, is_whole=False).lines())
 
-    def _keep(self, start: int, verdict: RankVerdict) -> None:
+    def keep(self, start: int, verdict: RankVerdict) -> None:
         self._disk.submit(self._store.keep_verdict, start, replace(verdict))
-        self._disk.wait(_LAST_WAIT)
 
     def _speak_of_a_failure(self, start: int, verdict: RankVerdict, *, may_end: bool) -> None:
         own = JobVerdict(start, {self._store.rank: verdict}, is_whole=False)
@@ -116,8 +117,8 @@ class Teller:
                 time.sleep(0.02)
             pause = min(2 * pause, _LONGEST_PAUSE)
         job = JobVerdict(start, verdicts)
-        own.of_all_ranks = job.restored
-        self._disk.submit(self._store.keep_verdict, start, replace(own))
+        own.of_all_ranks = job.but_for_the_allowed
+        self.keep(start, own)
         self._speak_for_all(job, watching)
         self._has_heard_all.set()
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainmem.report.text import first_few, ranks_text
+from trainmem.state.allowing import allows_loss, allows_path, likely_typos
 from trainmem.state.carriers import ORDER
 from trainmem.state.decision import Evidence, Restored, decide
 from trainmem.watching.store import RankVerdict
@@ -64,9 +65,42 @@ class JobVerdict:
         return decide(evidence).restored
 
     @property
+    def allowed(self) -> list[str]:
+        return _distinct(verdict.allowed for verdict in self.verdicts.values())
+
+    def _allows(self, loss: dict[str, Any]) -> bool:
+        return allows_loss(self.allowed, [loss["carrier"]], loss["path"])
+
+    def _paths_in(self, reason: str) -> list[str]:
+        return _distinct(verdict.about.get(reason, []) for verdict in self.verdicts.values())
+
+    @property
+    def _open(self) -> list[str]:
+        """What was not compared, and is not allowed. A value that is named as lost is settled."""
+        accepted = [*self.allowed, *(loss["path"] for loss in self.lost)]
+        return [
+            reason
+            for reason in self.not_compared
+            if not (paths := self._paths_in(reason))
+            or not all(allows_path(accepted, path) for path in paths)
+        ]
+
+    @property
+    def but_for_the_allowed(self) -> Restored:
+        if not all(map(self._allows, self.lost)):
+            return "no"
+        return "unknown" if self._open else "yes"
+
+    @property
+    def rows(self) -> dict[str, Any] | None:
+        """Of the first rank that does not draw the same ones, if any."""
+        counts = [verdict.rows for _, verdict in sorted(self.verdicts.items()) if verdict.rows]
+        return min(counts, key=lambda rows: rows["rows"] == "same", default=None)
+
+    @property
     def fails_a_strict_watch(self) -> bool:
-        """It has lost state, or it is a resume of which nothing could be compared."""
-        return self.restored == "no" or (self.is_resume and self.step is None)
+        """It has lost what is not allowed, or it is a resume of which nothing could be compared."""
+        return self.but_for_the_allowed == "no" or (self.is_resume and self.step is None)
 
     @property
     def later(self) -> int | None:
@@ -85,7 +119,10 @@ class JobVerdict:
             "step": self.step,
             "ranks": self.ranks,
             "restored": self.restored,
+            "passed": self.but_for_the_allowed == "yes",
+            "allowed": self.allowed,
             "lost": self.lost,
+            "rows": self.rows,
             "not_compared": self.not_compared,
             "plain_values": _distinct(verdict.doubtful for verdict in self.verdicts.values()),
             "later_save": self.later,
@@ -108,15 +145,32 @@ class JobVerdict:
         if self.parted_at:
             lines.append(f"Update {self.parted_at} went otherwise than it had before the resume.")
         lines += self._losses()
-        if self.restored != "no":
-            lines += [f"Not compared: {reason}." for reason in self.not_compared[:2]]
+        if self.rows:
+            lines.append(self.rows["sentence"])
+        if self.but_for_the_allowed != "no":
+            lines += [
+                f"Not compared: {reason}." for reason in (self._open or self.not_compared)[:2]
+            ]
+        if self.allowed and self.restored != "yes":
+            lines += self._of_the_allowed()
         if self.later:
             lines.append(f"A later save, after update {self.later}, was written and not loaded.")
-        if self.restored != "yes":
+        if self.but_for_the_allowed != "yes":
             lines.append(
                 "`trainmem audit` on a short run proves the causes, and names their lines."
             )
         return lines
+
+    def _of_the_allowed(self) -> list[str]:
+        if self.but_for_the_allowed == "yes":
+            return ["All of that is allowed."]
+        paths = [loss["path"] for loss in self.lost] + _distinct(map(self._paths_in, self._open))
+        typos = likely_typos(self.allowed, paths)
+        refused = [loss for loss in self.lost if not self._allows(loss)]
+        if refused:
+            places = (f"{loss['carrier']} in {loss['path']}" for loss in refused)
+            return [f"Not allowed: {first_few(places, 3)}.", *typos]
+        return ["What was lost is allowed.", *typos] if self.lost else typos
 
     def _losses(self) -> list[str]:
         paths: dict[tuple[str, str], list[str]] = {}

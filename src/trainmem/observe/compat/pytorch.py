@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import BatchSampler, RandomSampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from trainmem.state.values import local
@@ -133,6 +134,15 @@ def has_workers(iterator: Any) -> bool:
 
 def keeps_workers(iterator: Any) -> bool:
     return bool(iterator._persistent_workers)
+
+
+def shuffler_of(loader: Any) -> Any:
+    """The generator from which it draws each epoch's order, if torch's own sampler does that."""
+    batches = vars(loader).get("batch_sampler")
+    rows = batches.sampler if type(batches) is BatchSampler else vars(loader).get("sampler")
+    if type(rows) is not RandomSampler:
+        return None
+    return rows.generator or torch.default_generator
 
 
 def dataset_of(iterator: Any) -> Any:

@@ -29,7 +29,7 @@ from trainmem.observe.discovery.access_paths import (
 from trainmem.observe.discovery.frames import is_local, is_main, module_of
 from trainmem.observe.discovery.iterators import is_iterator
 from trainmem.observe.discovery.kinds import Kind, first_of, is_plain, is_scalar, kind_of
-from trainmem.observe.frameworks import is_trainer_callback, package
+from trainmem.observe.frameworks import changes_gradients, is_trainer_callback, package
 from trainmem.state.in_place import address
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
@@ -38,6 +38,7 @@ _OF_THEIR_HOLDER = ("builtins", "argparse", "types", "collections", "functools",
 _NAMESPACES = ("builtins", "argparse", "types", "abc", "typing")  # they name no attribute
 _NEVER_COUNTS = (bool, float, str, type(None))
 _READ_WHOLE = ("variable", "generator", "scaler")
+_MOST_NAMED_AGAIN, _MOST_NAMES = 16, 4  # entries of one dict, and names of each
 _OPAQUE = (ModuleType, Tensor, np.ndarray, enum.Enum, LoaderIterator)
 
 
@@ -58,6 +59,7 @@ class Walk:
         self._scope = scope
         self._entries: dict[Any, LayoutEntry] = {}
         self._seen: dict[int, Any] = {}  # keeps the objects alive, so that ids stay unique
+        self._records: dict[int, tuple[Any, list[AccessPath]]] = {}  # each dict, with its names
         self.passed_over: list[limits.PassedOver] = []
         roots = _roots(scope)
         modules = {root.partition(":")[0] for root in roots}
@@ -67,6 +69,9 @@ class Walk:
         for root, generator in scope.suspended.items():
             if id(generator) not in self._seen:
                 self._walk(root)
+        for record, (first, *others) in self._records.values():
+            for other in others[:_MOST_NAMES]:
+                self._name_again(record, first, other)
         self.objects = list(self._seen.values())
         self.entries = _named(list(self._entries.values()))
 
@@ -95,9 +100,17 @@ class Walk:
                 self._entries.setdefault(identity, entry).access_paths.append(access_path)
             if users and is_trainer_callback(value):
                 continue  # a load may replace it, so take the one that the trainer holds
+            if is_light and kind is None and type(value) is dict:
+                self._records.setdefault(id(value), (value, []))[1].append(access_path)
             if id(value) not in self._seen and kind not in _READ_WHOLE:
                 self._seen[id(value)] = value
                 queue.extend(self._enter(access_path, value, kind, users))
+
+    def _name_again(self, record: dict[Any, Any], first: AccessPath, other: AccessPath) -> None:
+        """A load may give one of a dict's two names a new dict, and leave the other stale."""
+        for key in filter(_is_name, first_of(record, _MOST_NAMED_AGAIN)):
+            if entry := self._entries.get((*first, ("item", key))):
+                entry.access_paths.append((*other, ("item", key)))
 
     def _enter(
         self, access_path: AccessPath, value: Any, kind: Kind | None, users: bool
@@ -150,7 +163,9 @@ def _holds_users(value: Any, scope: Scope, held_by_user: bool) -> bool:
     if issubclass(kind, (nn.Module, DataLoader, Dataset, Sampler, type)):
         return True
     module = str(kind.__module__)
-    return scope.is_users(module) or (held_by_user and module in _OF_THEIR_HOLDER)
+    if scope.is_users(module) or changes_gradients(module):
+        return True
+    return held_by_user and module in _OF_THEIR_HOLDER
 
 
 def _children(value: Any, kind: Kind | None, scope: Scope) -> Iterator[tuple[AccessPath, Any]]:

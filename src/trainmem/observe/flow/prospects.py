@@ -61,8 +61,8 @@ def prospects(
     for key in differing:
         if key.owner in live.layout.batch or (key.owner in live.variables and key not in saved):
             continue
-        if key.carrier == "rng" and _only_seeds_no_workers(live, key.owner):
-            result[key] = Prospect(None)
+        if known := _known_of_torch(live, key):
+            result[key] = known
             continue
         if key.owner not in live.variables:
             mark = _mark_of_an_object(live, key, key in saved and saved[key].moved)
@@ -237,6 +237,17 @@ def _only_seeds_no_workers(live: Live, path: str) -> bool:
     return bool(ways) and all(
         kind_of(holder) == "loader" and not holder.num_workers for holder in holders
     )
+
+
+def _known_of_torch(live: Live, key: Key) -> Prospect | None:
+    """What torch itself does with a value, which the script's source does not show."""
+    if key.carrier == "rng" and _only_seeds_no_workers(live, key.owner):
+        return Prospect(None)
+    if key.owner in live.variables:
+        way = live.variables[key.owner].access_paths[0]
+        if frameworks.acts_in_a_hook(live.scope.get(way[:-1]), way[-1][1]):
+            return Prospect(Reach("training", None))
+    return None
 
 
 def _mark_of_an_object(live: Live, key: Key, has_moved: bool) -> Mark | None:

@@ -124,6 +124,8 @@ class SaveCalls:
             with self._thread.unobserved():
                 point = self._save_of(args[0] if args else next(iter(kwargs.values()), None))
         destination = args[1] if len(args) > 1 else kwargs.get(keyword)
+        if destination is None:  # a writer of torch.distributed.checkpoint has its folder
+            destination = getattr(kwargs.get("storage_writer"), "__dict__", {}).get("path")
 
         def written() -> None:
             if point and not self._thread.finished:

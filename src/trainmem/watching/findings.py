@@ -1,0 +1,79 @@
+"""What is known of one resume, and the forms of a finding against it. This imports no torch."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from trainmem.observe.places import Reach
+from trainmem.state.carriers import Key
+from trainmem.state.decision import Evidence
+from trainmem.state.fingerprint import Mismatch
+from trainmem.state.repeats import RowChange
+from trainmem.watching.moments import Moment
+from trainmem.watching.overlap import Agreement
+
+Place = tuple[str, str]  # a carrier and a path
+WITHOUT_ITS_NEXT_UPDATE = "since the update after that save cannot be compared"
+AHEAD = 2  # batches that a loop may have drawn beyond those that it has trained on
+
+
+@dataclass
+class Resume:
+    """All that is known after the first update that follows a load."""
+
+    earlier: Moment
+    now: Moment
+    # True if `earlier` is of that same update, in the job's earlier life. False if it is of the
+    # save itself, as when the job ended there. Then all that this update moves differs anyway.
+    is_same_update: bool
+    mismatches: list[Mismatch]
+    step: int = 1  # after which the save was made
+    judges_the_data: bool = True
+    passes: int = 1  # backward, in that update
+    loss: Agreement | None = None  # with that of the same update before the resume
+    is_loss_close: bool = False  # to that one, even by the rounding of float32
+    is_loss_far: bool = True  # if it differs: by more than any rounding
+    has_same_rate: bool | None = None
+    came_back: Collection[Key] = ()  # seen to get the saved value, or to go on from it
+    loaded_otherwise: Collection[Key] = ()  # seen to get, or to go on from, another value
+    same_schedules: Collection[str] = ()  # schedulers that give the same rates all the same
+    # Where the rest of the script would act on a value. One that it never reads is left out.
+    reaches: Mapping[tuple[str, str], Reach] = field(default_factory=dict)
+    rows: RowChange | None = None  # of that update's batch, against those of the earlier life
+    shuffler: str | None = None  # the generator from which the loader draws each epoch's order
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A value that differs and that training reads. It may rightly differ, as a first step does.
+
+    It makes the verdict unknown. If a repeated update then goes otherwise, it is named as lost.
+    """
+
+    carrier: str
+    path: str
+    moved: bool = False  # training had changed it before the save
+
+
+def blamed(doubts: Collection[Doubt], *, for_a_batch: bool = False) -> list[Place]:
+    """The places to name once an update has gone otherwise. What chose another batch is data."""
+    places = [(doubt.carrier, doubt.path) for doubt in doubts]
+    if not for_a_batch:
+        return places
+    choosers = [doubt for doubt in doubts if doubt.carrier in ("data", "rng", "other")]
+    likeliest = [doubt for doubt in choosers if doubt.moved] or choosers
+    generators = [("rng", doubt.path) for doubt in likeliest if doubt.carrier == "rng"]
+    return [*generators, *(("data", doubt.path) for doubt in likeliest)]
+
+
+def lost(*places: Place) -> Evidence[Place]:
+    return Evidence("no", culprits=places)
+
+
+def not_compared(what: str, about: Place | None = None) -> Evidence[Place]:
+    """`about` has the path by which --allow can accept it."""
+    return Evidence("unknown", what, [about] if about else ())
+
+
+def lost_in(evidence: Collection[Evidence[Place]]) -> list[Place]:
+    places = (place for check in evidence if check.restored == "no" for place in check.culprits)
+    return list(dict.fromkeys(places))
