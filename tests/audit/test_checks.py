@@ -18,6 +18,7 @@ from trainmem.launch.suspect import BATCH_ORDER
 from trainmem.observe.places import Reach
 from trainmem.state.carriers import Key
 from trainmem.state.decision import decide
+from trainmem.state.divergence import average_name
 from trainmem.state.fingerprint import Entry
 
 TRAINS = Reach("training", "train.py:9")
@@ -211,3 +212,16 @@ def test_a_resume_after_a_kill_is_compared_with_both_saves(resumed, outcome):
 def test_a_save_is_safe_only_if_every_state_was_tried(between, states, safe):
     points = [CrashPoint("train.py:9", outcome, "") for outcome in ("old", between, "new")]
     assert check_kills(points, 1, states).safe == safe
+
+
+@pytest.mark.parametrize(
+    ("right", "resumed", "standing"),
+    [("xyz", "xyz", "harmless"), ("xyz", "0yz", "lost"), ("xxx", "xxx", "lost")],
+)
+def test_a_copy_that_each_update_fills_anew_is_scratch(right, resumed, standing):
+    copy = suspect("average", "backup", is_variable=True, reach=Reach("training", "train.py:3"))
+    runs = run(), run(suspects=[copy])
+    for made, contents in zip(runs, (right, resumed), strict=True):
+        for update, content in zip(made.updates, contents, strict=True):
+            update.checksums[average_name("backup", 0)] = content
+    assert len(settled(*runs, Schedules(*runs))[standing]) == 1

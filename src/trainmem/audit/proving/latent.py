@@ -6,6 +6,7 @@ People compare a few updates of a long job, so a yes has to hold beyond them.
 import logging
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import pairwise
 
 from trainmem.audit.outcome import AuditEvidence, Culprit
 from trainmem.audit.wording.advice import Circumstances, culprit_of
@@ -15,7 +16,7 @@ from trainmem.launch.suspect import BATCH_ORDER, Suspect
 from trainmem.report.text import first_few
 from trainmem.state.carriers import TABLE, WIRING
 from trainmem.state.decision import Evidence
-from trainmem.state.divergence import SCHEDULE, average_path
+from trainmem.state.divergence import SCHEDULE, average_path, carrier_of
 from trainmem.state.fingerprint import Standing
 
 log = logging.getLogger(__name__)
@@ -127,7 +128,8 @@ def _standing(suspect: Suspect, reference: Run, run: Run, schedules: Schedules) 
         is_unread = suspect.overwritten or (suspect.is_variable and not moves)
         # Such as the model in a wrapper, beside the copy that its trainer has made.
         is_left_over = suspect.idle and suspect.standing == "open" and not moves
-        is_harmless = is_left_over or (suspect.reach is None and is_unread)
+        is_scratch = _is_filled_in_each_update(suspect.owner, reference, run)
+        is_harmless = is_left_over or is_scratch or (suspect.reach is None and is_unread)
     elif suspect.link == "requires_grad":
         is_harmless = suspect.idle
     else:
@@ -143,6 +145,22 @@ def _of_a_plain_value(suspect: Suspect, schedules: Schedules) -> Standing:
         return "harmless" if schedules.equivalent and not schedules.differing else "lost"
     # A score decides which weights are kept. A counter may only move the saves about.
     return "lost" if suspect.reach.sink == "save" and suspect.form != "count" else "open"
+
+
+def _is_filled_in_each_update(copy: str, reference: Run, run: Run) -> bool:
+    """Is this copy of the weights new after every update, and right from the first, as SAM's is?"""
+
+    def checksums(of: Run) -> list[list[str]]:
+        return [
+            [value for name, value in update.checksums.items() if name in names]
+            for update in of.updates
+        ]
+
+    first = reference.updates[0].checksums
+    names = [name for name in first if carrier_of(name) == "average" and average_path(name) == copy]
+    right = checksums(reference)
+    is_always_new = all(before != after for before, after in pairwise(right))
+    return len(right) > 1 and is_always_new and checksums(run)[:1] == right[:1]
 
 
 def _has_settled(part: str, reference: Run, run: Run) -> bool:
