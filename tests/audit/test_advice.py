@@ -3,6 +3,7 @@
 from dataclasses import replace
 from textwrap import dedent
 
+import fsspec
 import pytest
 import torch
 from audit.launchers import SCRIPTS
@@ -14,7 +15,8 @@ from trainmem.audit.wording.advice import Circumstances, culprit_of
 from trainmem.launch.events import Loader
 from trainmem.launch.process.store import Snapshot
 from trainmem.launch.suspect import BATCH_ORDER, Lost
-from trainmem.observe.places import Location
+from trainmem.observe.frameworks import is_bookkeeping
+from trainmem.observe.places import Location, Reach
 from trainmem.state.carriers import Key
 from trainmem.state.decision import Evidence
 
@@ -125,6 +127,16 @@ def test_what_culprits_share_is_printed_once():
     culprits = [culprit_of(generator, around, confirmed=True) for generator in lost]
     text = str(result(Evidence("no", culprits=culprits)))
     assert text.count("lightning/io.py:7") == text.count("\n    class Reseed(Callback):\n") == 1
+
+
+def test_a_use_that_is_not_understood_can_be_accepted():
+    doubt = suspect(None, "sampler.steps", parent="sampler", reach=Reach("unknown", "train.py:9"))
+    advice = culprit_of(doubt, Circumstances(), latent=True)
+    assert "train.py:9" in advice.outlook and advice.fix.endswith("--allow sampler.")
+
+
+def test_a_frameworks_file_system_is_its_own_affair():
+    assert is_bookkeeping([fsspec.filesystem("file")])
 
 
 def test_no_list_is_long():

@@ -307,6 +307,13 @@ def test_a_flag_that_only_skips_to_the_place_of_the_resume(outlook):
     assert (reached["flag"], reached["first"]) == (None, None)
 
 
+@pytest.mark.parametrize(("done", "is_harmless"), [(10, True), (50, False)])
+def test_a_flag_beside_a_bound_that_only_the_resume_has(outlook, done, is_harmless):
+    before = f"flag = 'latest' if resume else None\nif resume:\n    done = {done}"
+    reached, _ = outlook(before, "", "if flag and step < done:\n    continue")
+    assert (reached["flag"] is None) == is_harmless
+
+
 def test_none_of_the_scripts_code_is_run(outlook):
     before = """\
 x, ran = 0, []

@@ -10,8 +10,8 @@ from typing import Any
 _WRAPPING = ("lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "ignite")
 _TRAINING = ("torch", "torchdata", "transformers", "deepspeed", "trainmem", *_WRAPPING)
 _LOGGERS = ("torchmetrics", "tqdm", "wandb", "tensorboard", "tensorboardX", "mlflow", "rich")
-_COMMAND_LINES = ("hydra", "click", "typer", "fire", "absl")
-_LIBRARIES = frozenset({*_TRAINING, *_COMMAND_LINES, *sys.stdlib_module_names})
+_COMMAND_LINES = ("hydra", "click", "typer", "fire", "absl", "jsonargparse")
+_LIBRARIES = frozenset({*_TRAINING, *_COMMAND_LINES, "fsspec", *sys.stdlib_module_names})
 
 CALL_MACHINERY = "torch.nn.modules.module"  # its frames stand between a call and its `forward`
 TRAINER_STATE = "trainer_state.json"  # marks a folder that `Trainer` finds by its name

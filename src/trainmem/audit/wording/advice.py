@@ -57,7 +57,7 @@ _OUTLOOKS: dict[Sink, str] = {
     "branch": "It decides on a branch that changes training{at}.",
     "length": "It decides how long the loop goes on{at}.",
     "schedule": "A scheduler works out its rates from it.",
-    "unknown": "The script's source could not be followed, to see whether training reads it.",
+    "unknown": "It is passed to code whose effect is not known{at}.",
 }
 _HOW_TO_SAVE = {
     "weights": "Save these tensors in their own dtype, and copy them back on resume.",
@@ -136,7 +136,7 @@ def culprit_of(
         suspect.reference,
         suspect.resumed,
         around.when,
-        fix=_fix(suspect, carrier, around),
+        fix=sentences(_fix(suspect, carrier, around), _or_accept(suspect) if latent else ""),
         stage=lost.stage if lost else None,
         explanation=_explanation(lost, around) if lost else "",
         saved_at=saved_at.line if saved_at else None,
@@ -151,7 +151,18 @@ def culprit_of(
 
 
 def _outlook(reach: Reach | None) -> str:
-    return _OUTLOOKS[reach.sink].format(at=f" at {reach.at}" if reach.at else "") if reach else ""
+    if reach is None:
+        return ""
+    if reach.sink == "unknown" and not reach.at:
+        return "The script's source could not be followed, to see whether training reads it."
+    return _OUTLOOKS[reach.sink].format(at=f" at {reach.at}" if reach.at else "")
+
+
+def _or_accept(suspect: Suspect) -> str:
+    """Only the user can tell that unfamiliar code leaves training alone."""
+    if not (suspect.reach and suspect.reach.sink == "unknown" and suspect.reach.at):
+        return ""
+    return f"If that line does not affect training, pass --allow {suspect.parent or suspect.path}."
 
 
 def _at(location: Location | None) -> str:

@@ -78,10 +78,11 @@ def comparison(operation: ast.cmpop, left: Value, right: Value, positions: Label
         least = counter.constant if counter.above is None else counter.above + 1
         if type(least) is int and least > limit and isinstance(operation, ast.Eq | ast.NotEq):
             return constant(isinstance(operation, ast.NotEq))  # as `epoch == start_epoch` later on
+        # A bound that only the resume has, such as the batches to skip, is a plain constant.
+        is_there = type(least) is int and least >= limit and counter is left
+        if is_there and not counter.restarts and type(operation) in _ONCE_THERE:
+            return constant(_ONCE_THERE[type(operation)])
         if is_position and not counter.restarts:
-            is_there = type(least) is int and least >= limit and counter is left
-            if is_there and type(operation) in _ONCE_THERE:
-                return constant(_ONCE_THERE[type(operation)])
             return NOTHING  # as `step > start_step`, which is decided alike from the save on
     return _of_constants(operation, left.constant, right.constant) or derived([left, right])
 
