@@ -13,6 +13,7 @@ from trainmem.audit import ENTRY_POINT
 from trainmem.audit.outcome import AuditEvidence, Crash
 from trainmem.audit.result import AuditResult
 from trainmem.errors import InputError, check_choice, check_count
+from trainmem.keeping.choice import parse_kept
 from trainmem.launch.budget import LEAST, OutOfRuns, ran_out
 from trainmem.launch.commands import DIR, Command
 from trainmem.launch.debug import keep_result, log, logging_to
@@ -55,6 +56,7 @@ def audit_resume(
     resize: bool = False,
     crash: bool = False,
     budget: int | None = None,
+    keep: str | Iterable[str] = (),
 ) -> AuditResult:
     """Does a script's resume restore all of its state, and if not, what is lost? Runs its code.
 
@@ -84,6 +86,7 @@ def audit_resume(
         crash: Also resume from the folder as a kill would leave it, at each moment of a save.
         budget: Start at most this many runs, and then report what is known. By default 40, and
             more with `impact`, `thorough` or `crash`.
+        keep: Run both commands as `watch(keep=)` would, to prove that this is enough.
 
     Returns:
         The result, which prints as a report. `restored` is "yes", "no" or "unknown", `culprits`
@@ -108,6 +111,7 @@ def audit_resume(
         crash=crash,
         debug=str(debug_folder) if debug_folder else None,
         budget=budget,
+        keep=list(parse_kept(keep)),
     )
     _check(after, steps, options, scratch)
     allowed = parse_allowed(allow)
@@ -126,6 +130,7 @@ def audit_resume(
         "signal": signal,
         "repair": repair,
         "budget": budget,
+        "keep": ",".join(options.keep) or None,
     }
     with (
         logging_to(debug_folder),
@@ -200,6 +205,7 @@ def assert_resumes_exactly(
     resize: bool = False,
     crash: bool = False,
     budget: int | None = None,
+    keep: str | Iterable[str] = (),
 ) -> AuditResult:
     """For a test suite: `audit_resume`, failing with its report unless the result has `passed`.
 
@@ -210,7 +216,7 @@ def assert_resumes_exactly(
         resume: The command that continues from the checkpoint under `{dir}`.
         allow: Carriers, paths and "noise", whose loss does not fail the test.
         after, steps, start_from, signal: Which save to audit, as in `audit_resume`.
-        seed, deterministic, thorough, repair, impact, resize, crash: What to test, as there.
+        seed, deterministic, thorough, repair, impact, resize, crash, keep: What to test, as there.
         cwd, timeout, announce, scratch, fork, debug, budget: How to run the commands, as there.
 
     Returns:
@@ -262,6 +268,10 @@ def _check(after: int, steps: int | None, options: Options, scratch: str | Path 
         )
     if options.impact and not options.repair:
         raise InputError("--impact prices confirmed causes, so it cannot go with --no-repair.")
+    if options.keep and options.resize:
+        raise InputError(
+            "--keep puts nothing back on another layout, so it cannot go with --resize."
+        )
     if scratch is not None and not Path(scratch).is_dir():
         raise InputError(f"The folder {scratch} does not exist; name one that does for scratch.")
 

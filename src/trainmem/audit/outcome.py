@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
+from trainmem.keeping.choice import KEEPABLE, parse_kept, paths_in
 from trainmem.launch.suspect import Stage
 from trainmem.state.allowing import NOISE, allows_loss, allows_path
 from trainmem.state.decision import Evidence, Restored, decide
@@ -44,6 +45,7 @@ class Culprit:
     loaded_in: str | None = None
     seen: bool = False  # on another layout: the comparison itself shows it, with no repair
     shuffles: bool = False  # it is a generator that the sampler of the training data holds
+    keep: str = ""  # the carrier or the path by which --keep would put it back
 
     @property
     def is_certain(self) -> bool:
@@ -181,6 +183,22 @@ class AuditData:
         if culprit.carrier == "rng" and (has_other_rows or culprit.shuffles):
             return ["rng", "data"]
         return [culprit.carrier]
+
+    @property
+    def keep(self) -> str | None:
+        """The value of --keep that covers every culprit, if there is one that was not yet tried."""
+        culprits = self.culprits
+        if not culprits or not all(c.keep and c.is_certain and c.when != "save" for c in culprits):
+            return None
+        tried = parse_kept(self.settings.get("keep") or ())
+        needed = {word for c in culprits for word in (c.keep, *self._data_with(c))}
+        if needed <= set(tried):
+            return None
+        words = needed.union(tried)
+        return ",".join([*(word for word in KEEPABLE if word in words), *sorted(paths_in(words))])
+
+    def _data_with(self, culprit: Culprit) -> list[str]:
+        return self.carriers_of(culprit) if culprit.carrier == "rng" else []
 
     @property
     def exit_status(self) -> int:

@@ -30,6 +30,7 @@ class AuditResult(AuditData, BaseResult):
             "culprits": [asdict(culprit) for culprit in self.culprits],
             "damage": damage,
             "passed": self.passed,
+            "keep": self.keep,
         }
 
     def with_evidence(self, evidence: Iterable[AuditEvidence]) -> "AuditResult":

@@ -84,6 +84,9 @@ def audit(
         int | None,
         Option(metavar="RUNS", help="Stop after so many runs, and report what is known."),
     ] = None,
+    keep: Annotated[
+        str, Option(metavar="WHAT", help="Prove that watch --keep with these is enough: rng,data.")
+    ] = "",
     out: Out = None,
     as_json: Json = False,
 ) -> None:
@@ -119,6 +122,7 @@ def audit(
             resize=resize,
             crash=crash,
             budget=budget,
+            keep=keep,
         )
         write_out(result, out, "audit")
     show("" if as_json else str(result), result.to_dict(), as_json)

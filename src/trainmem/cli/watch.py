@@ -10,10 +10,12 @@ from typer import Option
 
 from trainmem.cli.common import Words, reporting_errors
 from trainmem.errors import InputError
+from trainmem.keeping.choice import parse_kept
 from trainmem.launch.protocol import BOOT, START_VARIABLE
 from trainmem.state.allowing import parse_allowed
 from trainmem.watching import (
     ALLOW_VARIABLE,
+    KEEP_VARIABLE,
     RECORD_VARIABLE,
     ROOT_VARIABLE,
     STRICT_VARIABLE,
@@ -35,6 +37,10 @@ def watch(
         list[str] | None,
         Option(metavar="WHAT", help="Accept known losses: carriers or paths, as rng,ema.updates."),
     ] = None,
+    keep: Annotated[
+        list[str] | None,
+        Option(metavar="WHAT", help="Store these beside each save, and put them back: rng,data."),
+    ] = None,
 ) -> None:
     """Run a real job as it is, and check each of its resumes, with no rerun.
 
@@ -51,6 +57,7 @@ def watch(
     }
     with reporting_errors():
         environment[ALLOW_VARIABLE] = os.fsencode(",".join(parse_allowed(allow or ()))).hex()
+        environment[KEEP_VARIABLE] = os.fsencode(",".join(parse_kept(keep or ()))).hex()
         try:
             if not strict:
                 _become(command, environment)

@@ -24,6 +24,7 @@ class Options(Message):
     crash: bool = False
     debug: str | None = None
     budget: int | None = None  # runs
+    keep: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ _IN_BRACKETS = re.compile(r"\[[^\]]*\]|\([^)]*\)")
 _NOT_IN_A_PATH = re.compile(r"[][();=*|+&]|^[-.]|\.$")
 
 
-def parse_allowed(what: str | Iterable[str]) -> tuple[str, ...]:
+def parse_allowed(what: str | Iterable[str], verb: str = "allow") -> tuple[str, ...]:
     """The carriers and paths in `what`, each once."""
     text = what if isinstance(what, str) else ",".join(map(str, what))
     words: list[str] = []
@@ -27,7 +27,7 @@ def parse_allowed(what: str | Iterable[str]) -> tuple[str, ...]:
             words += word.lower().split()
         elif _NOT_IN_A_PATH.search(_IN_BRACKETS.sub("_", word)):
             raise InputError(
-                f"Cannot allow {word!r}. Put commas between paths, as a report prints them, and "
+                f"Cannot {verb} {word!r}. Put commas between paths, as a report prints them, and "
                 f"any of: {', '.join(_KINDS)}."
             )
         else:

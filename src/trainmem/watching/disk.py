@@ -1,13 +1,13 @@
 """A thread for a watch's files, so that a slow disk never holds an update up."""
 
-import _thread
 import queue
-import signal
 import threading
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+
+from trainmem.observe.tracking.thread import start_unlisted
 
 _LONGEST_BACKLOG = 1000  # tasks
 
@@ -50,13 +50,3 @@ class Disk:
             except Exception as error:
                 self.error = error
             self.seconds = time.thread_time()
-
-
-def start_unlisted(work: Callable[[], None]) -> None:
-    """On a thread that `threading` does not list, since a script may join all those at its end."""
-
-    def run() -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are the job's
-        work()
-
-    _thread.start_new_thread(run, ())

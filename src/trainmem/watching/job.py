@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from trainmem import privacy
+from trainmem.keeping.keeper import Keeper
+from trainmem.keeping.shelf import Shelf
 from trainmem.observe.compat.fsdp import as_sharded
 from trainmem.observe.listener import Listener
 from trainmem.observe.observer import Observer
@@ -25,6 +27,7 @@ from trainmem.watching.generators import Generators
 from trainmem.watching.loaders import Loaders
 from trainmem.watching.loads import LoadNotes, file_name, path_of
 from trainmem.watching.run import RankRun
+from trainmem.watching.store import KEPT, KEPT_FINGERPRINTS
 from trainmem.watching.telling import mark, say
 
 _PASSES_WITHOUT_AN_OPTIMIZER = 50
@@ -39,7 +42,9 @@ _UNSEEN_GRAPH = "The steps are captured in a graph whose replays cannot be seen 
 class Watch(Listener):
     """Decides which moments matter. `RankRun` reads and records them."""
 
-    def __init__(self, record: Path, *, strict: bool, allowed: Sequence[str] = ()) -> None:
+    def __init__(
+        self, record: Path, *, strict: bool, allowed: Sequence[str] = (), kept: Sequence[str] = ()
+    ) -> None:
         self.observer = Observer(self, None, passes=False)
         self._thread = self.observer.thread
         self._updates = self.observer.updates
@@ -54,10 +59,16 @@ class Watch(Listener):
         self._load = LoadNotes()
         self._has_said_no_optimizer = False
         self._pid = 0  # of the process that `_run` belongs to
+        self._keeper: Keeper | None = None
+        if kept:
+            shelf = Shelf(record / KEPT, most=KEPT_FINGERPRINTS)
+            self._keeper = Keeper(kept, shelf, shelf.folder / "request", self.observer, say)
 
     def attach(self) -> None:
         self.observer.attach()
         self._loaders.install(self.observer.patches)
+        if self._keeper:
+            self._keeper.attach(self)
         hold_handlers_back(self.observer.patches, self._thread)
         atexit.register(self.finish)
 
@@ -185,6 +196,7 @@ class Watch(Listener):
             self._children.leave_unwatched()
             mark(LOOKED)
         self._loaders.on_update()
+        self._loaders.was_put_back = bool(self._keeper and self._keeper.has_just_placed_the_loaders)
         batch = self._batches.take(self._loaders.take_batch(), self._loaders.take_indices())
         if run.has_read_resting_state or self._updates.count == 1:
             with _reading():

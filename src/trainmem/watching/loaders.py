@@ -65,6 +65,7 @@ class Loaders:
         self._feeding: _Epoch | None = None
         self._batch: Any = _NOTHING
         self.keeps_batch = True
+        self.was_put_back = False
 
     def install(self, patches: Patches) -> None:
         patches.around(DataLoader, "_get_iterator", self._start_epoch)
@@ -174,7 +175,9 @@ class Loaders:
             length = self._lengths.get(loader)
         left = None if length is None else max(0, length - epoch.yielded)
         left = 0 if epoch.is_over else left
-        return LoaderPlace(epoch.yielded, left, epoch.restarts, epoch.has_fixed_order)
+        return LoaderPlace(
+            epoch.yielded, left, epoch.restarts, epoch.has_fixed_order, self.was_put_back
+        )
 
 
 def _checksum_of(indices: Any) -> str:

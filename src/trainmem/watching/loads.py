@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from trainmem import privacy
+from trainmem.observe.tracking.loads import path_of
 from trainmem.state.checksums import checksum, checksums
 from trainmem.state.inventory import kind_of
 from trainmem.state.modules import parameters_of
@@ -78,13 +79,6 @@ def comes_last_as_text(loaded: Iterable[str | None], command: Sequence[str]) -> 
 
 def _numbers_in(name: str) -> list[int]:
     return list(map(int, _DIGITS.findall(name)))
-
-
-def path_of(target: Any) -> str | None:
-    """Of what a script hands to a call such as `torch.save`."""
-    if type(target).__module__ == "_io":
-        target = getattr(target, "name", None)
-    return str(target) if issubclass(type(target), str | Path) else None
 
 
 def file_name(path: str | None) -> str | None:

@@ -27,6 +27,7 @@ class LoaderPlace(NamedTuple):
     left: int | None  # None if its length is not known
     restarts: bool  # its sampler is one of torch's, which cannot begin in the middle
     has_fixed_order: bool = False  # the epoch's order was not drawn from a generator
+    was_put_back: bool = False  # by --keep, which has seen the epoch begin as it did
 
 
 @dataclass

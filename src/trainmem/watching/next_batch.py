@@ -126,6 +126,8 @@ def _of_the_loader(resume: Resume) -> list[Evidence[Place]]:
     saved, now = resume.earlier.loader, resume.now.loader
     if saved is None or saved.left == 0:
         return []  # variables and generators choose the next batch, and those have been judged
+    if now is not None and now.was_put_back:
+        return []
     if now is not None:
         most = resume.passes + AHEAD
         has_gone_on = 0 < now.yielded - saved.yielded <= most

@@ -10,10 +10,17 @@ from pathlib import Path
 
 from trainmem.errors import InputError
 from trainmem.files import check_writable
+from trainmem.keeping.choice import parse_kept
 from trainmem.observe.patches import Patches
 from trainmem.records import log
 from trainmem.state.allowing import parse_allowed
-from trainmem.watching import ALLOW_VARIABLE, RECORD_VARIABLE, ROOT_VARIABLE, STRICT_VARIABLE
+from trainmem.watching import (
+    ALLOW_VARIABLE,
+    KEEP_VARIABLE,
+    RECORD_VARIABLE,
+    ROOT_VARIABLE,
+    STRICT_VARIABLE,
+)
 
 _watched: list[Path] = []
 
@@ -24,11 +31,17 @@ def _check_record(record: Path) -> None:
         raise InputError(f"{record} is a Recorder's; give the watched job a folder of its own.")
 
 
-def watch(record: str | Path, *, strict: bool = False, allow: str | Iterable[str] = ()) -> None:
+def watch(
+    record: str | Path,
+    *,
+    strict: bool = False,
+    allow: str | Iterable[str] = (),
+    keep: str | Iterable[str] = (),
+) -> None:
     """Keep a record of this job, and check each of its resumes, as `trainmem watch` does.
 
-    Call it on every rank, before the checkpoint is loaded. It never changes the run, and an error
-    in it costs one warning.
+    Call it on every rank, before the checkpoint is loaded. Without `keep` it never changes the run.
+    An error in it costs one warning.
 
     Args:
         record: The folder, which all ranks and all restarts of the job share.
@@ -36,12 +49,15 @@ def watch(record: str | Path, *, strict: bool = False, allow: str | Iterable[str
             has no fingerprint of the save that it loaded.
         allow: Known losses that end no strict job: carriers and paths, as the watch prints them,
             such as "rng,ema.updates". A path also accepts an unknown about it.
+        keep: What to store beside each save, and to put back in a resume: carriers and paths, as
+            the audit prints them, such as "rng,data,ema.updates".
 
     Example:
         >>> import trainmem as tm
         >>> tm.watch("runs/job/record")  # doctest: +SKIP
     """
     allowed = parse_allowed(allow)
+    kept = parse_kept(keep)
     if _watched:
         return
     _watched.append(Path(record).absolute())
@@ -52,7 +68,7 @@ def watch(record: str | Path, *, strict: bool = False, allow: str | Iterable[str
             from trainmem.watching.job import Watch
 
             _check_record(_watched[0])
-            Watch(_watched[0], strict=strict, allowed=allowed).attach()
+            Watch(_watched[0], strict=strict, allowed=allowed, kept=kept).attach()
         except Exception as error:
             print(f"trainmem: The job goes on unwatched: {error}", file=sys.stderr)
         random.setstate(drawn)
@@ -69,8 +85,11 @@ def watch_as_told() -> None:
     record = Path(os.environ[RECORD_VARIABLE])
     if os.environ.get(ROOT_VARIABLE) == str(os.getpid()):
         atexit.register(_say_if_nothing_trained, record, _size_of_starts(record))
-    allow = os.fsdecode(bytes.fromhex(os.environ.get(ALLOW_VARIABLE, "")))
-    watch(record, strict=STRICT_VARIABLE in os.environ, allow=allow)
+    allow, keep = (
+        os.fsdecode(bytes.fromhex(os.environ.get(name, "")))
+        for name in (ALLOW_VARIABLE, KEEP_VARIABLE)
+    )
+    watch(record, strict=STRICT_VARIABLE in os.environ, allow=allow, keep=keep)
 
 
 def _size_of_starts(record: Path) -> int:

@@ -26,6 +26,7 @@ from trainmem.watching.moments import Moment
 
 FORMAT = 2
 SAVES, VERDICTS, COST = "saves.jsonl", "verdicts.jsonl", "cost.json"
+KEPT = "kept"  # the folder of --keep, at the top of the record
 KEPT_FINGERPRINTS = 64  # saves
 _MOST_SAVES_BYTES = 2**21  # about 5,000 saves
 _TAIL = 2**16  # bytes, in which a file's last lines are looked for

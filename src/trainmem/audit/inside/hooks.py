@@ -1,6 +1,7 @@
 """Attach the observer for the life of the process, and add the hooks that only the audit needs."""
 
 import pickle
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from torch.optim.optimizer import (
 from trainmem.audit.inside.sync.after_load import AfterLoad
 from trainmem.audit.inside.sync.after_save import AfterSave
 from trainmem.audit.inside.watcher import Watcher
+from trainmem.keeping.keeper import Keeper
+from trainmem.keeping.shelf import Shelf
 from trainmem.launch.events import Watching
-from trainmem.launch.plans import Launch
+from trainmem.launch.plans import Launch, is_diverted
 from trainmem.launch.process.channel import Channel
 from trainmem.launch.process.guard import Guard
 from trainmem.launch.process.imports import ImportReport
@@ -37,6 +40,8 @@ def install(launch: Launch, channel: Channel, guard: Guard, imports: ImportRepor
     watcher = Watcher(launch, channel, guard, imports)
     watcher.observer.attach()
     channel.send(Watching())
+    if launch.options.keep:
+        _keep(launch, watcher, channel)
     patches = watcher.observer.patches
     patches.around(LoaderIterator, "__next__", watcher.fetch)
     patches.before(torch, "compile", lambda *_, **__: _note_compile(channel))
@@ -51,6 +56,13 @@ def install(launch: Launch, channel: Channel, guard: Guard, imports: ImportRepor
     if isinstance(sync_point, AfterLoad) and sync_point.plan.look_in:
         for library in (torch, pickle):
             patches.around(library, "load", sync_point.keep_unpickled)
+
+
+def _keep(launch: Launch, watcher: Watcher, channel: Channel) -> None:
+    """All runs share one shelf, as the lives of a job do. A changed run adds nothing to it."""
+    shelf = Shelf(Path(launch.scratch, "kept"), most=None)
+    requests = None if is_diverted(launch.plan) else launch.file("keep-request")
+    Keeper(launch.options.keep, shelf, requests, watcher.observer, channel.note).attach(watcher)
 
 
 def _note_compile(channel: Channel) -> None:

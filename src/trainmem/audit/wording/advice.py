@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from trainmem.audit.outcome import Culprit, When
 from trainmem.audit.wording.cures import cure_for, fresh_workers
+from trainmem.keeping.choice import can_keep
 from trainmem.launch.events import Loader
 from trainmem.launch.suspect import (
     BATCH_IN_HAND,
@@ -146,8 +147,19 @@ def culprit_of(
         ranks=suspect.ranks,
         latent=latent,
         shuffles=suspect.shuffles,
+        keep=_word_for_keep(suspect, carrier),
         outlook=_outlook(suspect.reach) if latent else "",
     )
+
+
+def _word_for_keep(suspect: Suspect, carrier: str) -> str:
+    if suspect.name in (BATCH_IN_HAND, BATCH_ORDER):
+        return "data"
+    if not can_keep(carrier):
+        return ""
+    if suspect.is_variable or carrier in ("data", "other"):
+        return suspect.path if suspect.users else ""
+    return carrier
 
 
 def _outlook(reach: Reach | None) -> str:

@@ -1,6 +1,7 @@
 """An audit in words."""
 
 import math
+import shlex
 from collections.abc import Iterable
 
 from trainmem.audit.judging.divergence import INITIAL_WEIGHTS
@@ -215,6 +216,19 @@ def _search(audit: AuditData) -> list[Finding]:
     return [Finding("Is the cause known?", "No.", detail)]
 
 
+def _offer(audit: AuditData) -> list[Finding]:
+    if not audit.keep:
+        return []
+    return [
+        Finding(
+            "Can it be cured with no edit?",
+            f"Add --keep {shlex.quote(audit.keep)}.",
+            "Audit with it to prove that it is enough, and then run the job under trainmem watch "
+            "with it.",
+        )
+    ]
+
+
 def _gate(audit: AuditData) -> list[Finding]:
     if not audit.allow or (audit.verdict == "exact" and audit.restored == "yes"):
         return []
@@ -256,7 +270,7 @@ def findings(audit: AuditData) -> list[Finding]:
     damage = [_damage(audit.damage)] if audit.damage and audit.damage.curve else []
     if audit.crash:
         lead.insert(len(lead) if audit.crash.safe == "yes" else 0, further.kills(audit.crash))
-    return [*lead, *_loss(audit), *damage, *_gate(audit)]
+    return [*lead, *_loss(audit), *damage, *_gate(audit), *_offer(audit)]
 
 
 def cautions(audit: AuditData) -> list[str]:

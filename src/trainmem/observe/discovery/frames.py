@@ -13,7 +13,15 @@ from trainmem.observe.places import Location
 
 _OUR_CODE = tuple(
     str(Path(__file__).parents[2] / name)
-    for name in ("observe", "launch", "watching", "audit", "measure/tapes", "measure/command")
+    for name in (
+        "observe",
+        "launch",
+        "keeping",
+        "watching",
+        "audit",
+        "measure/tapes",
+        "measure/command",
+    )
 )
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 

@@ -15,11 +15,10 @@ _KEPT = 2000  # of the last lines; two runs merge far fewer lines before their n
 
 
 class Tracer:
-    """Calls `on_line` before each line of the chosen frames."""
+    """Calls `on_line` before each line of the chosen frames. Of several, the newest is first."""
 
     def __init__(self, on_line: Callable[[FrameType, Line], None]) -> None:
         self._on_line = on_line
-        self._active = False
         self._frames: list[FrameType] = []
 
     def start(self, functions: Collection[str] | None = None, *, users_too: bool = False) -> None:
@@ -28,56 +27,75 @@ class Tracer:
         With `users_too`, `on_line` also hears of the user's other running functions, and of the
         user's hooks. `stop` leaves those out.
         """
-        if self._active:
+        if self in _active:
             return
-        self._active = True
-        self._before = sys.gettrace()
+        self._before: Any = _active[0]._before if _active else sys.gettrace()
         self._lines: deque[tuple[FrameType, Line]] = deque(maxlen=_KEPT)
         self._visits: Counter[tuple[str, int]] = Counter()
         self._functions = functions
-        names = {name.rpartition(":")[2].rpartition(".")[2] for name in functions or ()}
-
-        def on_call(frame: FrameType, event: str, argument: Any) -> Any:
-            name = frame.f_code.co_name
-            if name in names and function_of(frame) in (functions or ()):
-                return self._on_event
-            is_users_hook = users_too and is_hook(name) and is_local(module_of(frame))
-            return self._on_event if is_users_hook else None
-
+        self._names = {name.rpartition(":")[2].rpartition(".")[2] for name in functions or ()}
+        self._users_too = users_too
         self._frames = [
             frame
             for frame in stack()
             if self._is_named(function_of(frame)) or (users_too and is_local(module_of(frame)))
         ]
+        _active.insert(0, self)
         for frame in self._frames:
-            frame.f_trace = self._on_event
-        sys.settrace(on_call)
+            frame.f_trace = _on_event
+        sys.settrace(_on_call)
 
     def _is_named(self, function: str) -> bool:
         return self._functions is None or function in self._functions
 
-    def _on_event(self, frame: FrameType, event: str, argument: Any) -> Any:
-        if event == "line" and self._active:
-            place = (function_of(frame), frame.f_lineno)
-            self._visits[place] += 1
-            line = Line(*place, self._visits[place])
-            if self._is_named(line.function):
-                self._lines.append((frame, line))
-            frame_variables(frame)  # tracing may have made Python take a copy of them
-            self._on_line(frame, line)
-        return self._on_event
+    def _follows_a_call_of(self, frame: FrameType) -> bool:
+        name = frame.f_code.co_name
+        if name in self._names and self._is_named(function_of(frame)):
+            return True
+        return self._users_too and is_hook(name) and is_local(module_of(frame))
+
+    def _follows(self, frame: FrameType) -> bool:
+        return frame in self._frames or self._follows_a_call_of(frame)
+
+    def _see_line(self, frame: FrameType) -> None:
+        place = (function_of(frame), frame.f_lineno)
+        self._visits[place] += 1
+        line = Line(*place, self._visits[place])
+        if self._is_named(line.function):
+            self._lines.append((frame, line))
+        frame_variables(frame)  # tracing may have made Python take a copy of them
+        self._on_line(frame, line)
 
     def stop(self) -> list[Line]:
         """What has run in the frames that are still running."""
-        if not self._active:
+        if self not in _active:
             return []
-        self._active = False
-        sys.settrace(self._before)
+        _active.remove(self)
+        if not _active:
+            sys.settrace(self._before)
         running = set(stack())
         for frame in (*self._frames, *running):
-            if frame.f_trace == self._on_event:
+            if frame.f_trace is _on_event and not any(other._follows(frame) for other in _active):
                 frame.f_trace = None
         lines = [line for frame, line in self._lines if frame in running]
         self._frames = []
         self._lines.clear()
         return lines
+
+
+_active: list[Tracer] = []
+
+
+def _on_call(frame: FrameType, event: str, argument: Any) -> Any:
+    for tracer in _active:
+        if tracer._follows_a_call_of(frame):
+            return _on_event
+    return None
+
+
+def _on_event(frame: FrameType, event: str, argument: Any) -> Any:
+    if event == "line":
+        for tracer in list(_active):
+            if tracer._follows(frame):
+                tracer._see_line(frame)
+    return _on_event

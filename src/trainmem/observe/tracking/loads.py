@@ -76,3 +76,10 @@ class LoadTracker:
             load = self.pending()
             self._forget()
             self._listener.on_load(load)
+
+
+def path_of(target: Any) -> str | None:
+    """Of what a script hands to a call such as `torch.save`."""
+    if type(target).__module__ == "_io":
+        target = getattr(target, "name", None)
+    return str(target) if issubclass(type(target), str | Path) else None

@@ -1,6 +1,8 @@
 """Which thread trains, and whether it is now in the script's own code or in the observer's."""
 
+import _thread
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable
@@ -81,3 +83,13 @@ class _Unobserved:
             while nesting.held_back:
                 nesting.held_back.pop(next(iter(nesting.held_back)))()
         return is_ours
+
+
+def start_unlisted(work: Callable[[], None]) -> None:
+    """On a thread that `threading` does not list, since a script may join all those at its end."""
+
+    def run() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are the job's
+        work()
+
+    _thread.start_new_thread(run, ())

@@ -1,0 +1,318 @@
+"""Put kept state back in a resume, each part at the moment at which the first run had it."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainmem.keeping.choice import paths_in
+from trainmem.keeping.epochs import Epoch
+from trainmem.keeping.finding import Finder
+from trainmem.keeping.generators import GLOBAL, Generators
+from trainmem.keeping.kept import Kept, LoaderKey, Place, States, Values
+from trainmem.keeping.loaders import Loaders
+from trainmem.keeping.moments import Passes, Site, lines_of
+from trainmem.keeping.replaying import Replay
+from trainmem.keeping.shelf import Shelf, Unusable
+from trainmem.keeping.values import put_back
+from trainmem.observe.observer import Observer
+from trainmem.observe.places import Line
+from trainmem.observe.tracking.lines import Tracer
+from trainmem.observe.tracking.passes import data_in
+from trainmem.report.text import first_few
+from trainmem.state.carriers import Key
+from trainmem.state.ranks import rank_and_count
+from trainmem.state.values import map_leaves
+
+_MOST_NAMED = 8
+_MOST_FILES = 20  # of those that were read
+
+
+class Restorer:
+    """It lives until the first update. `on_set` hears of each global generator that it sets."""
+
+    def __init__(
+        self,
+        words: Collection[str],
+        shelf: Shelf,
+        observer: Observer,
+        loaders: Loaders,
+        say: Callable[[str], None],
+        on_set: Callable[[Any], None],
+    ) -> None:
+        self._words = words
+        self._shelf = shelf
+        self._thread = observer.thread
+        self._updates = observer.updates
+        self._loaders = loaders
+        self._say = say
+        self._on_set = on_set
+        self._passes = Passes(observer.thread)
+        self._tracer = Tracer(self._on_line)
+        self._finder: Finder | None = None
+        self._files: list[Path] = []
+        self._has_sought = False  # since the last read
+        self._save: str | None = None
+        self._kept: Kept | None = None
+        self._why_not = ""
+        self._replays: dict[LoaderKey, Replay] = {}
+        self._met: set[LoaderKey] = set()
+        self._scripts_own: States = {}  # the generators, before any was set
+        self._has_gone_on = False
+        self._has_trained = False
+        self._is_in_the_statement = False
+        self._put_back: set[Key] = set()
+        self.has_loaded_optimizer = False
+
+    # Which save
+
+    def note_read(self, file: Path | None) -> None:
+        self._has_sought = False
+        if file:
+            self._files = [*self._files[-_MOST_FILES:], file]
+
+    def seek(self) -> None:
+        """After anything that may have changed the trained weights."""
+        if self._has_trained or not self._updates.built:
+            return
+        self._has_sought = True
+        self._finder = self._finder or Finder(self._shelf, *rank_and_count())
+        save = self._finder.save_of(self._updates.built, self._files)
+        if save == self._save:
+            return
+        self._save = save
+        self._give_up("")
+        try:
+            self._kept = self._finder.read(save) if save else None
+        except Unusable as error:
+            self._why_not = str(error)
+        if self._kept:
+            self._prepare(self._kept)
+
+    def _seek_if_due(self) -> None:
+        """A rank may get its weights from another, and load nothing."""
+        if not (self._has_sought or self._save):
+            with self._thread.unobserved():
+                self.seek()
+
+    def _prepare(self, kept: Kept) -> None:
+        if "rng" in self._words:
+            running = {key for key, feed in self._loaders.feeds.items() if feed.has_workers_running}
+            feeding = {place.key for place in kept.places}
+            self._loaders.had_workers = set(kept.with_workers) - running - feeding
+        if not kept.places:
+            self._passes.follow(self._on_pass)
+            if kept.goes_on_at:
+                self._tracer.start([kept.goes_on_at.function])
+
+    def _give_up(self, why: str) -> None:
+        self._kept = None
+        self._why_not = why
+        self._replays = {}
+        self._loaders.had_workers = set()
+        self._passes.stop()
+        self._tracer.stop()
+
+    # Generators and values
+
+    def _write(self, values: Values, *, generators: bool, others: bool) -> None:
+        keys = [key for key in values.by_key if self._wants(key, values)]
+        keys = [key for key in keys if (generators if key.carrier == "rng" else others)]
+        if not keys:
+            return
+        with self._thread.unobserved():
+            self._put_back.update(put_back(values, keys))
+            for generator in GLOBAL.values() if generators and "rng" in self._words else ():
+                self._on_set(generator)
+
+    def _wants(self, key: Key, values: Values) -> bool:
+        """The save may have been made with a longer --keep."""
+        if key.owner in values.batch:
+            return "data" in self._words
+        return key.carrier in self._words or bool(paths_in(self._words))
+
+    @contextmanager
+    def repeating(self) -> Iterator[None]:
+        with Generators().preserved():
+            yield
+        if self._kept and not self._has_gone_on:
+            self._write(self._kept.values, generators=True, others=False)
+
+    def go_on(self) -> None:
+        if self._kept and not self._has_gone_on:
+            self._has_gone_on = True
+            self._write(self._kept.values, generators=True, others=False)
+
+    # A script with a DataLoader
+
+    def _place_of(self, epoch: Epoch) -> Place | None:
+        self._seek_if_due()
+        places = self._kept.places if self._kept else []
+        return next((place for place in places if place.key == epoch.feed.key), None)
+
+    def begin(self, loader: Any, epoch: Epoch, start: Callable[[], Any]) -> Any:
+        """Each epoch before training counts as the first, since a script may only have peeked."""
+        place = self._place_of(epoch)
+        earlier = self._replays.get(epoch.feed.key)
+        if place is None or self._updates.count:
+            return start()
+        if earlier and earlier.has_run_out:
+            return start()
+        if place.key in self._met:
+            self._has_gone_on = self._has_trained = False
+        self._met.add(place.key)
+        self._scripts_own = self._scripts_own or Generators().read()
+        is_in_mid_epoch = bool(place.trained) and not place.is_over
+        if "data" not in self._words and (is_in_mid_epoch or "rng" not in self._words):
+            return start()
+        if is_in_mid_epoch and epoch.is_stream and epoch.workers != place.workers:
+            self._give_up(
+                f"a stream's order depends on its workers, of which it had {place.workers}"
+            )
+            return start()
+        replay = self._replays[place.key] = Replay(place, epoch, self._loaders, self, self._say)
+        return replay.begin(loader, start)
+
+    def fetch(self, iterator: Any, epoch: Epoch, fetch: Callable[[], Any]) -> Any:
+        place = self._place_of(epoch)
+        if place and place.key not in self._met and not self._has_trained:
+            epoch = self._begin_again(iterator) or epoch  # it had begun before the load
+        replay = self._replays.get(epoch.feed.key)
+        if replay and replay.epoch is epoch:
+            replay.read_again(iterator, fetch)
+            if replay.is_refused and epoch.is_stream:
+                self._give_up("the stream does not begin as it did, or is shorter")
+                Generators().write(self._scripts_own)
+                self._begin_again(iterator)
+                return fetch()
+            batch = replay.fetch(iterator, fetch)
+        else:
+            if place and not (replay or self._has_trained):
+                self._has_gone_on = False  # the script may be skipping to its place
+                self.go_on()
+            batch = fetch()
+        if place and self._kept and not self._has_trained:
+            self._write(self._kept.values, generators=False, others=True)
+        return batch
+
+    def _begin_again(self, iterator: Any) -> Epoch | None:
+        if again := self._loaders.start_again(iterator):
+            self.begin(*again)
+        return again[1] if again else None
+
+    # A script without one
+
+    def _on_line(self, frame: FrameType, line: Line) -> None:
+        """Each time that it enters the statement, since its loop may first skip to its place."""
+        if not (self._kept and self._kept.goes_on_at and self._thread.is_current()):
+            return
+        is_inside = line.number in lines_of(self._kept.goes_on_at, frame.f_code.co_filename)
+        if is_inside and not self._is_in_the_statement:
+            self._has_gone_on = True
+            self._write(self._kept.values, generators=True, others=True)
+        self._is_in_the_statement = is_inside
+
+    def _on_pass(self, module: nn.Module, site: Site, inputs: Any) -> Any:
+        kept = self._kept
+        if kept is None or (kept.first_pass and kept.first_pass.site != site):
+            return inputs
+        if kept.first_pass is None:
+            if not kept.goes_on_at and not self._has_gone_on:
+                self._has_gone_on = True
+                self._write(kept.values, generators=True, others=True)
+            return inputs
+        self._passes.stop()
+        self._tracer.stop()
+        self._write(kept.first_pass.values, generators=True, others=True)
+        return _with_batch(inputs, kept.first_pass.inputs if "data" in self._words else [])
+
+    # Training
+
+    def before_backward(self) -> None:
+        self._seek_if_due()
+        self._has_trained = self._has_gone_on = True
+        self._passes.stop()
+        self._tracer.stop()
+        for replay in self._replays.values():
+            replay.on_backward()
+
+    @property
+    def has_placed(self) -> bool:
+        """Has each loader come to its kept place?"""
+        places = self._kept.places if self._kept else []
+        replays = [self._replays.get(place.key) for place in places]
+        return bool(replays) and all(replay and replay.has_arrived for replay in replays)
+
+    @property
+    def is_done(self) -> bool:
+        return all(replay.is_done for replay in self._replays.values())
+
+    @property
+    def has_trouble_of_its_own(self) -> bool:
+        """Other than all ranks have, of which the first one speaks."""
+        return self._kept is not None and not self._put_back and not self._replays
+
+    def outcome(self) -> str | None:
+        """At the first update. None if this is no resume."""
+        kept = self._kept
+        if kept is None:
+            return self._failure()
+        if kept.places and not self._met:
+            return _NOTHING + _no_such_loader(kept.places[0].key)
+        done = first_few([*self._names_of_values(kept), *self._names_of_places()], _MOST_NAMED)
+        sentences = [f"--keep has put back {done}." if done else _NOTHING + _TOO_LATE]
+        for replay in self._replays.values():
+            sentences += replay.cautions()
+        is_between_epochs = all(replay.is_over for replay in self._replays.values())
+        if done and is_between_epochs and not kept.has_gone_on:
+            sentences.append(
+                "The job had ended before its next update, so whatever it would have drawn until "
+                "then, as in an evaluation, is not drawn."
+            )
+        for place in kept.places:
+            if place.key not in self._met:
+                sentences.append(f"One loader was left as it is: {_no_such_loader(place.key)}")
+        return " ".join(sentences)
+
+    def _names_of_values(self, kept: Kept) -> list[str]:
+        owners = dict.fromkeys(key.owner for key in sorted(self._put_back) if key.carrier != "rng")
+        names = ["the generators"] if any(key.carrier == "rng" for key in self._put_back) else []
+        if not owners.keys().isdisjoint(kept.values.batch):
+            names.append("the batch in hand")
+        return [*names, *(name for name in owners if name not in kept.values.batch)]
+
+    def _names_of_places(self) -> list[str]:
+        return [replay.outcome() for replay in self._replays.values() if not replay.is_refused]
+
+    def _failure(self) -> str | None:
+        finder = self._finder
+        if self._why_not:
+            return f"{_NOTHING}{self._why_not}."
+        if finder and finder.trouble and (self._files or self.has_loaded_optimizer):
+            return f"{_NOTHING}none that can be read fits these weights, and {finder.trouble}."
+        if self.has_loaded_optimizer or (self._files and finder and finder.has_saves):
+            return f"{_NOTHING}nothing in {self._shelf.folder} was kept for these weights."
+        return None
+
+
+_NOTHING = "--keep has put nothing back: "
+_TOO_LATE = "the script did not come to the place at which it went on after its save."
+
+
+def _no_such_loader(key: LoaderKey) -> str:
+    rows = "a stream" if key.rows is None else f"{key.rows} rows"
+    return (
+        f"the data has changed. No loader here reads {rows} of a {key.dataset} with a "
+        f"{key.sampler}, in batches of {key.batch_size or 'its own'}."
+    )
+
+
+def _with_batch(inputs: Any, batch: list[Tensor]) -> Any:
+    present = data_in(inputs)
+    if len(present) != len(batch):
+        return inputs
+    replacements = {id(old): new for old, new in zip(present, batch, strict=True)}
+    return map_leaves(lambda leaf: replacements.get(id(leaf), leaf), inputs)

@@ -1,0 +1,80 @@
+"""What runs in a DataLoader's workers. Each batch leaves with the state that it left behind.
+
+These objects are pickled for workers that are spawned.
+"""
+
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from trainmem.keeping.generators import Generators
+from trainmem.keeping.kept import States
+
+
+class WorkerState(NamedTuple):
+    states: States
+    stream_state: Any
+
+
+class Stamped(NamedTuple):
+    """A named tuple, so that pin_memory finds the batch in it."""
+
+    batch: Any
+    worker: int
+    stamp: bytes  # it is unpacked only at a save, and never stored as it is
+
+
+def state_of(stamp: bytes) -> WorkerState:
+    return WorkerState(*pickle.loads(stamp))
+
+
+def stamp_of(state: Any) -> bytes:
+    return pickle.dumps(tuple(state))
+
+
+def has_state_dict(dataset: Any) -> bool:
+    methods = ("state_dict", "load_state_dict")
+    return isinstance(dataset, IterableDataset) and all(hasattr(type(dataset), m) for m in methods)
+
+
+class _InWorker:
+    """Stands in for a loader's `worker_init_fn` and for its `collate_fn`."""
+
+    def __init__(self, loader: Any, stamps: dict[int, bytes]) -> None:
+        self._initialize = loader.worker_init_fn
+        self._collate = loader.collate_fn
+        self._stamps = stamps
+
+    def initialize(self, worker: int) -> None:
+        if self._initialize:
+            self._initialize(worker)
+        dataset: Any = get_worker_info().dataset  # type: ignore[union-attr]
+        self._worker = worker
+        self._stream: Any = dataset if has_state_dict(dataset) else None
+        self._generators = Generators(dataset, self._collate)
+        if worker in self._stamps:
+            states, stream_state = state_of(self._stamps[worker])
+            if stream_state is not None:
+                dataset.load_state_dict(stream_state)
+            self._generators.write(states)
+
+    def collate(self, rows: Any) -> Stamped:
+        batch = self._collate(rows)
+        stream_state = None if self._stream is None else self._stream.state_dict()
+        return Stamped(batch, self._worker, stamp_of((self._generators.read(), stream_state)))
+
+
+@contextmanager
+def stamping(loader: Any, stamps: dict[int, bytes]) -> Iterator[None]:
+    """The workers that start in this block take up `stamps`, and stamp their batches."""
+    fields = vars(loader)
+    originals = {name: fields[name] for name in ("worker_init_fn", "collate_fn")}
+    in_worker = _InWorker(loader, stamps)
+    fields.update(worker_init_fn=in_worker.initialize, collate_fn=in_worker.collate)
+    try:
+        yield
+    finally:
+        fields.update(originals)

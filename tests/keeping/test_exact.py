@@ -1,0 +1,205 @@
+"""With --keep, a job that saves only its weights and moments ends on the uninterrupted weights."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from trainmem.keeping.finding import Finder
+from trainmem.keeping.kept import Kept, Values
+from trainmem.keeping.shelf import Shelf, Unusable
+from trainmem.keeping.snapshots import naming_weights
+
+HERE = Path(__file__).parent
+KEEP = "rng,data"
+IN_PROCESS_OR_NOT = [
+    "plain",
+    "generator_of_its_own",
+    "generators_in_the_data_set",
+    "weighted",
+    "sampler_with_a_past",
+    "sampler_that_draws_late",
+    "stream",
+    "stream_with_state",
+    "loader_for_each_epoch",
+    "begun_before_the_load",
+    "peeks",
+    "two_loaders",
+    "twin_loaders",
+    "fetches_ahead",
+    "accumulates",
+    "accumulates_as_it_fetches",
+    "skips_by_itself",
+    "skips_from_the_very_start",
+    "saves_after_its_fetch",
+    "evaluates_and_saves",
+]
+WITH_WORKERS = ["persistent", "persistent_epochs", "short_persistent_epochs", "spawned"]
+WITHOUT_A_LOADER = ["draws_its_batches", "draws_ahead", "draws_its_way_back"]
+
+
+def outputs(folder, *plan):
+    """Each run is the name of its folder, its job, what it keeps, and its options."""
+    command = [sys.executable, HERE / "jobs.py", folder, json.dumps(plan)]
+    return json.loads(subprocess.check_output(command))
+
+
+def weights(output):
+    (checksum,) = re.findall(r"weights (\w{64})", output) or [output]
+    assert len(checksum) == 64, output
+    return checksum
+
+
+def lives(job, keep=KEEP, **options):
+    """Without --keep; going on after the save, and its resume; ending there, and its resume."""
+    name = f"{job}-{'-'.join(map(str, options.values()))}"
+    return [
+        [f"{name}/plain", job, "", options],
+        [f"{name}/goes on", job, keep, options],
+        [f"{name}/goes on", job, keep, options | {"resume": True}],
+        [f"{name}/ends", job, keep, options | {"stop": True}],
+        [f"{name}/ends", job, keep, options | {"resume": True}],
+    ]
+
+
+def inexact(folder, *all_lives):
+    """The runs whose weights are not those of their job without --keep."""
+    plan = [run for runs in all_lives for run in runs]
+    printed = outputs(folder, *plan)
+    return [
+        (plan[first + offset], printed[first + offset])
+        for first in range(0, len(plan), 5)
+        for offset in (1, 2, 4)
+        if weights(printed[first + offset]) != weights(printed[first])
+    ]
+
+
+def test_the_usual_jobs(tmp_path):
+    small = lives("small_values", f"{KEEP},schedule,scaler,buffers,progress")
+    assert inexact(tmp_path, lives("plain", workers=1), lives("draws_ahead"), small) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 2])
+def test_any_loader(tmp_path, workers):
+    jobs = IN_PROCESS_OR_NOT + (WITH_WORKERS if workers else WITHOUT_A_LOADER)
+    assert inexact(tmp_path, *(lives(job, workers=workers) for job in jobs)) == []
+
+
+@pytest.mark.slow
+def test_a_save_at_either_end_of_an_epoch(tmp_path):
+    jobs = [("plain", 0), ("fetches_ahead", 0), ("skips_by_itself", 0), ("stream", 1)]
+    plan = (lives(job, workers=n, save_at=at) for job, n in jobs for at in (1, 9, 10, 11))
+    assert inexact(tmp_path, *plan) == []
+
+
+@pytest.mark.slow
+def test_what_a_job_draws_after_its_save_is_kept_only_if_it_lives_that_long(tmp_path):
+    jobs = ["saves_and_evaluates", "draws_and_evaluates_after_its_save"]
+    wrong = inexact(tmp_path, *map(lives, jobs))
+    assert [run[0] for run, _ in wrong] == [f"{job}-/ends" for job in jobs]
+    assert all("The job had ended before its next update" in output for _, output in wrong)
+
+
+def test_kept_state_belongs_to_one_save(tmp_path):
+    resume = {"resume": True}
+    printed = outputs(
+        tmp_path,
+        ["b", "saves_often", KEEP, {"save_at": 0}],
+        ["b", "saves_often", KEEP, resume | {"file": "18.pt", "save_at": 24}],
+        ["b", "saves_often", KEEP, resume | {"file": "24.pt", "save_at": 0}],
+        ["b", "saves_often", KEEP, resume | {"file": "6.pt", "save_at": 0}],
+        ["c", "plain", "", {}],
+        ["c", "leaves_its_loop_to_save", KEEP, {"stop": True}],
+        ["c", "leaves_its_loop_to_save", KEEP, resume],
+    )
+    assert weights(printed[0]) == weights(printed[2]) != weights(printed[3])
+    assert "put nothing back: nothing in kept was kept for these weights" in printed[3]
+    assert len(list((tmp_path / "b/kept").glob("0*"))) == 4
+    assert weights(printed[4]) == weights(printed[6])
+
+
+def test_two_saves_of_the_same_weights_are_told_apart_by_their_files(tmp_path):
+    optimizers = [torch.optim.SGD(torch.nn.Linear(2, 2).parameters())]
+    shelf = Shelf(tmp_path / "kept", most=None)
+    kept = Kept(1, naming_weights(optimizers), Values({}, [], {}, []), [], [])
+    saves = {}
+    for name in ("before the evaluation", "after it"):
+        saves[name] = shelf.add_save()
+        shelf.write(saves[name], 0, "save", kept)
+        (tmp_path / "draft").write_text(name)
+        shelf.note_written(saves[name], tmp_path / "draft")
+        (tmp_path / "draft").rename(tmp_path / name)
+    finder = Finder(shelf, 0, 1)
+    assert {name: finder.save_of(optimizers, [tmp_path / name]) for name in saves} == saves
+    with pytest.raises(Unusable, match="kept for 1 rank, and there are 2"):
+        Finder(shelf, 0, 2).read(saves["after it"])
+
+
+def test_nothing_is_put_back_that_may_not_fit(tmp_path):
+    outputs(tmp_path, *([job, job, KEEP, {"stop": True}] for job in ("plain", "stream")))
+    for name in ("damaged", "newer"):
+        shutil.copytree(tmp_path / "plain", tmp_path / name)
+    (file,) = tmp_path.glob("damaged/kept/*/rank-0.save.zip")
+    content = bytearray(file.read_bytes())
+    content[-2000] ^= 1
+    file.write_bytes(content)
+    (file,) = tmp_path.glob("newer/kept/*/rank-0.save.zip")
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("about.json", '{"format": 99}')
+    changes = [
+        ("damaged", "plain", {}, "rank-0.save.zip is damaged"),
+        ("newer", "plain", {}, "it has format 99"),
+        ("plain", "plain", {"rows": 44}, "No loader here reads 40 rows"),
+        ("stream", "stream", {"rows": 44}, "does not begin as it did"),
+        ("stream", "stream", {"workers": 1}, "depends on its workers"),
+    ]
+    plan = [
+        [folder, job, keep, options | {"resume": True}]
+        for folder, job, options, _ in changes
+        for keep in ("", KEEP)
+    ]
+    printed = outputs(tmp_path, *plan)
+    for (*_, reason), without, kept in zip(changes, printed[::2], printed[1::2], strict=True):
+        assert "put nothing back" in kept and reason in kept
+        assert weights(kept) == weights(without)
+
+
+def test_what_a_resume_reads_and_says(tmp_path):
+    resume = {"resume": True}
+    printed = outputs(
+        tmp_path,
+        ["a", "stream_with_state", KEEP, {"stop": True}],
+        ["a", "stream_with_state", KEEP, resume],
+        ["b", "shows_its_rows", KEEP, {"workers": 2}],
+        ["b", "shows_its_rows", KEEP, resume],
+        ["c", "plain", "rng,run.job.optimizer,no.such", {"stop": True}],
+    )
+    assert re.findall(r"read (\d+)", printed[1]) == ["13", "14", "15", "16"]
+    first, resumed = (re.findall(r"rows (\[.*)", output) for output in printed[2:4])
+    assert resumed == first[13:] and "their augmentations differ" in printed[3]
+    assert "finds no value named no.such" in printed[4]
+    assert "leaves out the weights, moments or large values in " in printed[4]
+
+
+def test_state_of_format_1_is_put_back(tmp_path):
+    shutil.copytree(HERE / "format-1", tmp_path / "job")
+    plan = [["plain", "shows_its_rows", "", {}], ["job", "shows_its_rows", KEEP, {"resume": True}]]
+    first, resumed = (re.findall(r"rows (\[.*)", output) for output in outputs(tmp_path, *plan))
+    assert resumed == first[13:] != []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("style", "kills"), [("workers", 20), ("draws", 4)])
+def test_two_ranks_that_are_killed_again_and_again(tmp_path, style, kills):
+    command = [sys.executable, HERE / "two_ranks.py", style, str(kills)]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    uninterrupted, killed, count = done.stdout.split()
+    assert (killed, int(count)) == (uninterrupted, kills), done.stderr
+    assert "--keep has put back" in done.stderr and "LOST" not in done.stderr
