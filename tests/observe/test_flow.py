@@ -60,8 +60,12 @@ def outlook(tmp_path, monkeypatch):
         def look(_):
             snapshot = kept["snapshot"]
             differences = Differences(Live(snapshot.layout, Scope()), snapshot)
-            seen = Outlook(differences, None, SimpleNamespace(log=print, note=pytest.fail))
-            raise Arrived(seen.of(all_described(differences)), [] if moved else seen.untested())
+            seen = Outlook(
+                differences, None, SimpleNamespace(log=print, note=pytest.fail, send=print), 15
+            )
+            raise Arrived(
+                seen.of(all_described(differences)), [] if moved else seen.untested().suspects
+            )
 
         for resume, here in ((False, keep), (True, look)):
             module = ModuleType("job")
@@ -165,6 +169,8 @@ def test_values_in_objects(outlook, before, moved, body, path, sink):
     [
         ("if step < first:\n    continue", None),
         ("print((step - first) / 2)", None),
+        ("for i in range(3):\n    if (step, i) >= (first, 0):\n        optimizer.step()", None),
+        ("for i in range(3):\n    if (i, step) >= (first, 0):\n        optimizer.step()", "branch"),
         ("loss *= min(1, (step - first) / 50)", "training"),
         ("for i in range(20):\n    if i >= first:\n        optimizer.step()", "branch"),
     ],

@@ -51,11 +51,11 @@ def audit_save(
     result = (judge_resize if launcher.options.resize else judge)(aligned, resumed, offset)
     # Only once: with --steps, each later save would bring yet later ones into view.
     later = _later_saves(aligned) if may_move_on and not task.signal else []
-    counters = sorted({path for event in resumed.all(Untested) for path in event.counters})
     if result.restored == "yes" and resumed.suspects(Untested):
         result = _with_later_save(result, aligned, resumed, offset, max(later, default=None))
-    elif result.restored == "yes" and counters and may_move_on:
-        result = _with_other_saves(result, aligned, counters, offset, later)
+    elif result.restored == "yes" and may_move_on:
+        doubt, updates = _doubt_on_later_saves(aligned.reference, resumed, later, offset)
+        result = _with_other_saves(result, aligned, doubt, offset, updates)
     if aligned.wrong_save:  # it comes first among the culprits
         evidence = check_wrong_save(aligned.wrong_save, offset)
         result = replace(result, evidence=[*evidence, *result.evidence])
@@ -81,16 +81,35 @@ def _with_later_save(
     return result.with_evidence(checks.untested(unmoved))
 
 
+def _doubt_on_later_saves(
+    reference: Run, resumed: Run, later: list[int], offset: int
+) -> tuple[str, list[int]]:
+    """Why they may lose what the audited one does not, if they may, and which of them to audit."""
+    if counters := sorted({path for event in resumed.all(Untested) for path in event.counters}):
+        # Two, since a pointer that wraps is right again at some saves by chance.
+        return f"No load was seen to copy {first_few(counters, 3)} from the checkpoint", later[-2:]
+    if changed := _first_new_structure(reference):
+        after_it = [update for update in later if update >= changed]
+        return f"Other weights or modes train from update {offset + changed}", after_it[-1:]
+    return "", []
+
+
+def _first_new_structure(reference: Run) -> int | None:
+    """The update at which, say, a backbone is unfrozen. A resume from later may miss that line."""
+    known = {update.structure for update in reference.early}
+    # The last record may be closed at exit, after the script has changed modes to evaluate.
+    return next((u.update for u in reference.updates[:-1] if u.structure not in known), None)
+
+
 def _with_other_saves(
-    result: AuditResult, aligned: Aligned, counters: list[str], offset: int, later: list[int]
+    result: AuditResult, aligned: Aligned, doubt: str, offset: int, later: list[int]
 ) -> AuditResult:
-    """Two are tried, since a pointer that wraps is right again at some saves by chance."""
-    doubt = f"No load was seen to copy {first_few(counters, 3)} from the checkpoint"
-    advice = f"{doubt}. It is right at this save, but audit a late one too, with --after."
+    """The audited save is right, but `doubt` says why those after these updates may not be."""
+    advice = f"{doubt}. This save is right, but audit a late one too, with --after."
     if not later:
-        return result.with_note(advice)
-    aligned.launcher.tell(f"{doubt}, so later saves are audited too")
-    for update in later[-2:]:
+        return result.with_note(advice) if doubt else result
+    aligned.launcher.tell(f"{doubt}, so a later save is audited too")
+    for update in later:
         task = replace(aligned.task, after=update)
         try:
             other, *_ = audit_save(aligned.launcher, task, offset, may_move_on=False)

@@ -137,6 +137,7 @@ class Update(Message):
     labels: str = ""  # of a loader's batch, or of its whole numbers if it has any
     moving: list[str] = field(default_factory=list)  # the names of the averages that move
     passes: int = 0  # backward
+    structure: str = ""  # a checksum of which modules train, in which mode, and with which weights
     has_labels: bool = False  # whether `labels` is of whole numbers
 
     @property

@@ -37,14 +37,18 @@ def train(first):
     for epoch in range(first, 3):
         for inputs, labels in loader:
             backward(inputs, labels)
+            if "freezes" in words and epoch == 1:
+                model[0].requires_grad_(False)
             if "teaches" in words and epoch == 2:
                 (model(inputs) - wrapped(inputs)).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
-        if epoch == 0:
+        if epoch == 0 or "freezes" in words:
             parts = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
             order = shuffler and shuffler.get_state()
-            torch.save(parts | {"rng": torch.get_rng_state(), "order": order}, file)
+            torch.save(
+                parts | {"rng": torch.get_rng_state(), "order": order, "done": epoch + 1}, file
+            )
 
 
 def load():
@@ -60,10 +64,9 @@ def load():
         warm_up()
     if "rng" not in words:
         torch.set_rng_state(saved["rng"])
+    return saved["done"]
 
 
 if "warm before" in words:
     warm_up("steps" in words)
-if "--resume" in sys.argv:
-    load()
-train(int("--resume" in sys.argv))
+train(load() if "--resume" in sys.argv else 0)

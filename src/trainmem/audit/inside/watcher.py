@@ -168,9 +168,18 @@ class Watcher(Listener):
         number = self._updates.count
         moving = sorted(averages.moving)
         passes = len(record.losses)
+        structure = record.structure()
         self._channel.send(
             events.Update(
-                number, synced, checksums, record.loss, labels, moving, passes, self._has_labels
+                number,
+                synced,
+                checksums,
+                record.loss,
+                labels,
+                moving,
+                passes,
+                structure,
+                self._has_labels,
             )
         )
 

@@ -12,7 +12,9 @@ def on_the_resume(audit: AuditData, suspects: Iterable[Suspect]) -> str:
     if audit.verdict == "exact":
         return f"the resume is exact for {counted(audit.compared, 'update')}"
     line = f"the resume differs from update {audit.first_step}"
-    read = (suspect for suspect in suspects if suspect.carrier or suspect.reach)
+    read = (
+        suspect for suspect in suspects if suspect.reach or suspect.carrier not in (None, "rng")
+    )
     if paths := [suspect.path for suspect in read if suspect.standing != "harmless"]:
         line += f"; other values after the load: {first_few(paths, 4)}"
     return line

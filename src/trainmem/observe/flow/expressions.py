@@ -164,6 +164,8 @@ def _unary(trace: Trace, node: ast.UnaryOp) -> Value:
 
 def _comparison(trace: Trace, node: ast.Compare) -> Value:
     operation = node.ops[0]
+    if place := _comparison_of_places(trace, node):
+        return place
     read = evaluate if isinstance(operation, ast.Is | ast.IsNot) else operand
     left, right, *others = (read(trace, part) for part in (node.left, *node.comparators))
     if others:
@@ -173,6 +175,18 @@ def _comparison(trace: Trace, node: ast.Compare) -> Value:
     elif left.offset and right.labels and source.has_call_of(node, "len"):
         return NOTHING  # a count from the resume on, against a loader that is as much shorter
     return arithmetic.comparison(operation, left, right, trace.positions)
+
+
+def _comparison_of_places(trace: Trace, node: ast.Compare) -> Value | None:
+    """As `(epoch, batch) <= (start_epoch, skip)`: the batch counts only in the resumed epoch."""
+    sides = [side.elts for side in (node.left, *node.comparators) if isinstance(side, ast.Tuple)]
+    if not (len(sides) == 2 and len(node.ops) == 1 and len(sides[0]) == len(sides[1]) > 1):
+        return None
+    left, right = ([operand(trace, part) for part in side] for side in sides)
+    leading = arithmetic.comparison(node.ops[0], left[0], right[0], trace.positions)
+    is_only_a_place = labels_of([*left, *right]) <= trace.positions
+    has_reached_it = (left[0].labels or right[0].labels) and not leading.labels
+    return NOTHING if is_only_a_place and has_reached_it else derived([*left, *right])
 
 
 def _and_or(trace: Trace, node: ast.BoolOp) -> Value:

@@ -70,6 +70,13 @@ class UpdateRecord:
         trainable = [p for p in parameters if p is not None and p.requires_grad]
         return _distinct([*trainable, *self.stepped]), _distinct(buffers)
 
+    def structure(self) -> str:
+        """What a script sets now and then, and no state_dict holds."""
+        parts = [part for module in self.trained() for part in module.modules()]
+        parameters, _ = direct_tensors(parts, self.caches)
+        flags = [p.requires_grad for p in (*parameters, *self.stepped) if p is not None]
+        return combined([bytes(flags).hex(), bytes(part.training for part in parts).hex()])
+
     @property
     def skipped(self) -> bool:
         """By a scaler. To ask waits for the device."""

@@ -1,4 +1,4 @@
-"""Which rows a loss repeats, how many runs an audit takes, and resumes that warm up."""
+"""One job by epochs: the rows that a loss repeats, the budget, warm-ups and later saves."""
 
 import re
 
@@ -60,3 +60,8 @@ def test_a_warm_up_pass_is_no_training(audit, words, lost):
 @pytest.mark.parametrize(("words", "restored"), [("wrapper", "yes"), ("wrapper+teaches", "no")])
 def test_a_left_over_model_counts_only_if_it_is_used(audit, words, restored):
     assert audit("by_epochs.py", words, steps=2).restored == restored
+
+
+def test_a_save_after_a_change_of_what_trains_is_audited_too(audit):
+    result = audit("by_epochs.py", "freezes")
+    assert (result.saved_after, set(causes(result).values())) == (8, {"wiring"})
