@@ -62,6 +62,10 @@ def test_a_left_over_model_counts_only_if_it_is_used(audit, words, restored):
     assert audit("by_epochs.py", words, steps=2).restored == restored
 
 
+def test_gradients_that_miss_the_optimizer_are_no_warm_up(audit):
+    assert set(causes(audit("by_epochs.py", "accumulates+assigned")).values()) == {"wiring"}
+
+
 def test_a_save_after_a_change_of_what_trains_is_audited_too(audit):
     result = audit("by_epochs.py", "freezes")
     assert (result.saved_after, set(causes(result).values())) == (8, {"wiring"})

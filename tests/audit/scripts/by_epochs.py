@@ -37,6 +37,8 @@ def train(first):
     for epoch in range(first, 3):
         for inputs, labels in loader:
             backward(inputs, labels)
+            if "accumulates" in words:
+                backward(-inputs, labels)
             if "freezes" in words and epoch == 1:
                 model[0].requires_grad_(False)
             if "teaches" in words and epoch == 2:
@@ -53,7 +55,7 @@ def train(first):
 
 def load():
     saved = torch.load(file)
-    model.load_state_dict(saved["model"])
+    model.load_state_dict(saved["model"], assign="assigned" in words)
     if "optimizer" not in words:
         optimizer.load_state_dict(saved["optimizer"])
     if "wrapper" in words:

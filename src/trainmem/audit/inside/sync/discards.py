@@ -3,7 +3,6 @@
 from trainmem.launch.events import Discarded
 from trainmem.launch.process.channel import Channel
 from trainmem.observe.tracking.updates import UpdateTracker
-from trainmem.state.optimizers import held_parameters
 
 
 class Discards:
@@ -29,5 +28,6 @@ class Discards:
         self._is_over = True
 
     def _has_no_gradients(self) -> bool:
-        held = [weight for built in self._updates.built for weight in held_parameters(built)]
-        return bool(held) and all(weight.grad is None for weight in held)
+        """Ask the model: after a load with assign=True its optimizer holds other tensors."""
+        weights, _ = self._updates.record.tensors()
+        return bool(weights) and all(weight.grad is None for weight in weights)
