@@ -1,6 +1,7 @@
 """What `trainmem watch` costs a whole job, workers included: watched over unwatched, in turns.
 
-Usage: benchmarks/watch_cost.py [--pairs N] -- COMMAND, where {dir} stands for a new folder.
+Usage: benchmarks/watch_cost.py [--pairs N] [--keep WHAT] -- COMMAND, where {dir} stands for a new
+folder. With --keep, a job that keeps is compared with one that is only watched.
 `benchmarks/jobs` has two jobs to try. The clock runs from the second update to the job's exit.
 """
 
@@ -22,17 +23,9 @@ def timed(command, *, watched):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         words = [word.replace("{dir}", str(folder / "out")) for word in command]
-        if watched:
-            words = [
-                sys.executable,
-                "-m",
-                "trainmem",
-                "watch",
-                "--record",
-                f"{name}/r",
-                "--",
-                *words,
-            ]
+        if watched or args.keep:
+            watch = [sys.executable, "-m", "trainmem", "watch", "--record", f"{name}/r"]
+            words = [*watch, "--keep", args.keep if watched else "", "--", *words]
         paths = os.pathsep.join(filter(None, [str(CLOCK), os.environ.get("PYTHONPATH")]))
         settings = {"PYTHONPATH": paths, "CLOCK_FILE": f"{name}/clock", "WANDB_MODE": "disabled"}
         with (folder / "log").open("w") as log:
@@ -54,6 +47,7 @@ def summary(ratios):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--pairs", type=int, default=5)
+parser.add_argument("--keep", default="")
 parser.add_argument("command", nargs="+")
 args = parser.parse_args()
 plain, watched = [], []

@@ -98,6 +98,13 @@ class StreamWithState(IterableDataset):
         self.place = state["place"]
 
 
+class StreamWithBrokenState(Stream):
+    def state_dict(self):
+        raise NotImplementedError
+
+    load_state_dict = None
+
+
 class CountsItsEpochs(Sampler):
     """It shuffles its list in place, so each order depends on all earlier ones."""
 
@@ -135,8 +142,9 @@ class Job:
         return self
 
     def save(self, file=None):
-        torch.save([self.model.state_dict(), self.optimizer.state_dict(), self.done], "draft")
-        Path("draft").replace(file or run.file)
+        draft = Path(run.file).with_name("draft")
+        torch.save([self.model.state_dict(), self.optimizer.state_dict(), self.done], draft)
+        draft.replace(file or run.file)
         if run.stop:
             sys.stdout.flush()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -230,6 +238,10 @@ def stream():
 
 def stream_with_state():
     return by_steps(loader_of(StreamWithState()))
+
+
+def stream_with_broken_state():
+    return by_steps(loader_of(StreamWithBrokenState()))
 
 
 def loader_for_each_epoch():
@@ -387,6 +399,19 @@ def draws_and_evaluates_after_its_save():
         job.step()
         if job.done == run.save_at:
             job.evaluate(torch.randn(2, BATCH, 6))
+    return job
+
+
+def compiled():
+    job = Job().load()
+    job.model = torch.compile(job.model, backend="eager")
+    for inputs in (torch.randn(BATCH, 6) for _ in range(UPDATES - job.done)):
+        job.update(inputs, saves=False)
+        if job.done == run.save_at:
+            compiled_model, job.model = job.model, job.model._orig_mod
+            job.save()
+            job.model = compiled_model
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
     return job
 
 

@@ -40,8 +40,14 @@ IN_PROCESS_OR_NOT = [
     "saves_after_its_fetch",
     "evaluates_and_saves",
 ]
-WITH_WORKERS = ["persistent", "persistent_epochs", "short_persistent_epochs", "spawned"]
-WITHOUT_A_LOADER = ["draws_its_batches", "draws_ahead", "draws_its_way_back"]
+WITH_WORKERS = [
+    "persistent",
+    "persistent_epochs",
+    "short_persistent_epochs",
+    "spawned",
+    "stream_with_broken_state",
+]
+WITHOUT_A_LOADER = ["draws_its_batches", "draws_ahead", "draws_its_way_back", "compiled"]
 
 
 def outputs(folder, *plan):

@@ -49,7 +49,7 @@ class Epoch:
         self.newest: dict[int, bytes] = {}  # also of batches that were never fetched
         # Counting may draw or advance in a sampler of the user's.
         is_stock = all(is_library(type(sampler).__module__) for sampler in samplers)
-        self.length = _length_of(loader) if is_stock and not self.is_stream else None
+        self.length = length_of(samplers[0]) if is_stock and not self.is_stream else None
 
     @property
     def is_running(self) -> bool:
@@ -155,7 +155,7 @@ class Feed:
             epoch.drawn,
             epoch.generators.read(with_global=False),
             attributes,
-            copied(stream.state_dict()) if stream is not None and is_in_step else None,
+            _state_of(stream) if is_in_step else None,
             dict(newest.newest),
         )
 
@@ -208,13 +208,19 @@ class Mark:
         epoch = self.epoch
         if self.is_over:
             stamps = self.newest_stamps if epoch.feed.has_workers_running else {}
-        elif self.trained and (epoch.stream or not epoch.is_stream):
-            stamps, next_worker = epoch.stamps_before(self.trained)
-            states = {worker: state_of(stamp) for worker, stamp in stamps.items()}
+            return {worker: at_rest(stamp) for worker, stamp in stamps.items()}, 0
+        stamps, next_worker = epoch.stamps_before(self.trained)
+        states = {worker: state_of(stamp) for worker, stamp in stamps.items()}
+        if not epoch.is_stream or any(state.stream_state is not None for state in states.values()):
             return states, next_worker
-        else:
-            stamps = epoch.at_start
-        return {worker: at_rest(stamp) for worker, stamp in stamps.items()}, 0
+        return {worker: at_rest(stamp) for worker, stamp in epoch.at_start.items()}, 0
+
+
+def _state_of(stream: Any) -> Any:
+    try:
+        return copied(stream.state_dict())
+    except Exception:  # the script never asked for it, so the stream is read again instead
+        return None
 
 
 def at_rest(stamp: bytes) -> WorkerState:
@@ -226,8 +232,8 @@ def _most_tasks(loader: Any) -> int:
     return int(loader.num_workers * (loader.prefetch_factor or 0))
 
 
-def _length_of(loader: Any) -> int | None:
+def length_of(sized: Any) -> int | None:
     try:
-        return len(samplers_of(loader)[0])
-    except TypeError:  # it has none
+        return len(sized)
+    except (TypeError, NotImplementedError):  # it has none
         return None

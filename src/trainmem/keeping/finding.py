@@ -18,7 +18,7 @@ class Finder:
     def __init__(self, shelf: Shelf, rank: int, ranks: int) -> None:
         self._shelf = shelf
         self._rank = rank
-        self._ranks = ranks
+        self.ranks = ranks
         self._weights: dict[str, Weights] = {}  # by save, newest first
         self.trouble = ""  # with the newest save that cannot be read
         for save in shelf.saves():
@@ -58,8 +58,8 @@ class Finder:
     def read(self, save: str) -> Kept:
         """Raises `Unusable` on all ranks alike, or some would skip batches and others not."""
         shelf = self._shelf
-        if (ranks := shelf.about(save, 0)["ranks"]) != self._ranks:
-            raise Unusable(f"it was kept for {counted(ranks, 'rank')}, and there are {self._ranks}")
+        if (ranks := shelf.about(save, 0)["ranks"]) != self.ranks:
+            raise Unusable(f"it was kept for {counted(ranks, 'rank')}, and there are {self.ranks}")
         if missing := set(range(ranks)) - shelf.ranks_of(save):
             raise Unusable(f"rank {min(missing)} has kept nothing of this save")
         for rank in range(ranks) if ranks <= _MOST_CHECKED else (0, self._rank):

@@ -20,7 +20,7 @@ class LoaderKey(NamedTuple):
 
 
 class Statement(NamedTuple):
-    """One in the body of the training loop."""
+    """One in the body of the training loop, or its head."""
 
     function: str
     first: int  # its lines

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from trainmem.keeping.epochs import Epoch, Feed, at_rest
+from trainmem.keeping.epochs import Epoch, Feed, at_rest, length_of
 from trainmem.keeping.generators import Generators, samplers_of
 from trainmem.keeping.kept import LoaderKey
 from trainmem.keeping.workers import Stamped, stamp_of, stamping
@@ -269,12 +269,11 @@ class Loaders:
 
 def _key_of(loader: Any) -> LoaderKey:
     dataset = loader.dataset
-    is_sized = hasattr(type(dataset), "__len__") and not isinstance(dataset, IterableDataset)
     samplers = samplers_of(loader)
     sizes = (attributes(sampler).get("batch_size") for sampler in reversed(samplers))
     return LoaderKey(
         type(dataset).__name__,
-        len(dataset) if is_sized else None,
+        None if isinstance(dataset, IterableDataset) else length_of(dataset),
         next((size for size in sizes if type(size) is int), None),
         type(samplers[-1]).__name__,
         torch.is_grad_enabled(),

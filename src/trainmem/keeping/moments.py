@@ -52,8 +52,13 @@ def _next(file: str, saves_at: int, trains_at: int) -> tuple[int, int] | None:
             [at for at, (first, last) in enumerate(spans) if first <= line <= last]
             for line in (saves_at, trains_at)
         )
-        if saving and training:
-            return spans[saving[0] + 1] if saving < training else spans[0]
+        if not (saving and training):
+            continue
+        if saving < training:
+            return spans[saving[0] + 1]
+        if isinstance(loop, ast.For):  # whose head may draw the batch
+            return loop.lineno, loop.iter.end_lineno or loop.lineno
+        return spans[0]
     return None
 
 

@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager
 from itertools import chain, islice
 from typing import Any, Protocol
 
-from trainmem.keeping.epochs import Epoch
+from trainmem.keeping.epochs import Epoch, length_of
 from trainmem.keeping.generators import samplers_of
 from trainmem.keeping.kept import Place, States
 from trainmem.keeping.loaders import Loaders
@@ -89,11 +89,11 @@ class Replay:
     def _has_all_its_batches(self, loader: Any) -> bool:
         """Only a resume asks a sampler of the user's for its length."""
         sampler = samplers_of(loader)[0]
-        if self.place.length or self.epoch.is_stream or not hasattr(type(sampler), "__len__"):
+        if self.place.length or self.epoch.is_stream:
             return False
         attributes = self.epoch.counters.read()
         with self.epoch.generators.preserved():
-            length = len(sampler)
+            length = length_of(sampler)
         self.epoch.counters.write(attributes)
         return length == self.place.trained
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -79,7 +80,9 @@ class Restorer:
         if self._has_trained or not self._updates.built:
             return
         self._has_sought = True
-        self._finder = self._finder or Finder(self._shelf, *rank_and_count())
+        if self._finder is None or self._has_joined_a_group:
+            self._finder = Finder(self._shelf, *rank_and_count())
+            self._save = None
         save = self._finder.save_of(self._updates.built, self._files)
         if save == self._save:
             return
@@ -92,9 +95,14 @@ class Restorer:
         if self._kept:
             self._prepare(self._kept)
 
+    @property
+    def _has_joined_a_group(self) -> bool:
+        """Since it first looked, as a script does that loads before it starts its ranks."""
+        return self._finder is not None and self._finder.ranks != rank_and_count()[1]
+
     def _seek_if_due(self) -> None:
         """A rank may get its weights from another, and load nothing."""
-        if not (self._has_sought or self._save):
+        if not (self._has_sought or self._save) or self._has_joined_a_group:
             with self._thread.unobserved():
                 self.seek()
 
@@ -222,7 +230,7 @@ class Restorer:
         if kept.first_pass is None:
             if not kept.goes_on_at and not self._has_gone_on:
                 self._has_gone_on = True
-                self._write(kept.values, generators=True, others=True)
+                self._write(_without_batch(kept.values), generators=True, others=True)
             return inputs
         self._passes.stop()
         self._tracer.stop()
@@ -308,6 +316,12 @@ def _no_such_loader(key: LoaderKey) -> str:
         f"the data has changed. No loader here reads {rows} of a {key.dataset} with a "
         f"{key.sampler}, in batches of {key.batch_size or 'its own'}."
     )
+
+
+def _without_batch(values: Values) -> Values:
+    """Without the statement, nothing tells whether that was drawn ahead or had been trained on."""
+    others = {key: value for key, value in values.by_key.items() if key.owner not in values.batch}
+    return replace(values, by_key=others)
 
 
 def _with_batch(inputs: Any, batch: list[Tensor]) -> Any:

@@ -145,6 +145,8 @@ class Saver:
             self._offer_early()  # an evaluation has drawn, and the save may follow it
 
     def _see_pass(self, module: nn.Module, site: Site, inputs: Any) -> Any:
+        if self._updates.count == 1 and "data" in self._words and not self._candidates:
+            self._values.find_the_batch(inputs)  # the save has come before its own turn
         batch = copied(data_in(inputs)) if "data" in self._words else []
         first_pass = FirstPass(site, batch, self._values.read())
         self._candidates.append((Pass(module, None, [], [], on_device=False), first_pass))

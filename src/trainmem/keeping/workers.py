@@ -63,8 +63,13 @@ class _InWorker:
 
     def collate(self, rows: Any) -> Stamped:
         batch = self._collate(rows)
-        stream_state = None if self._stream is None else self._stream.state_dict()
-        return Stamped(batch, self._worker, stamp_of((self._generators.read(), stream_state)))
+        states = self._generators.read()
+        if self._stream is not None:
+            try:
+                return Stamped(batch, self._worker, stamp_of((states, self._stream.state_dict())))
+            except Exception:  # the script never asked for it, so the stream is read again instead
+                self._stream = None
+        return Stamped(batch, self._worker, stamp_of((states, None)))
 
 
 @contextmanager
