@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from trainmem.state.rng import GeneratorAdapter
-from trainmem.watching.landmarks import has_gone_on_from, landmark_of
+from trainmem.watching.landmarks import advance_of, landmark_of
 
 KINDS = {
     "torch": (
@@ -32,6 +32,6 @@ def test_only_a_later_state_of_the_same_stream_comes_to_the_landmark(kind):
         return state
 
     landmark = landmark_of(state_after(100))
-    answers = [has_gone_on_from(landmark, state_after(draws)) for draws in (0, 99, 100, 101, 400)]
-    assert answers == [False, False, True, True, True]
-    assert not has_gone_on_from(landmark, state_after(101, seed=1))
+    answers = [advance_of(landmark, state_after(draws)) for draws in (0, 99, 100, 101, 400)]
+    assert answers[:3] == [None, None, 0] and 0 < answers[3] < answers[4]
+    assert advance_of(landmark, state_after(101, seed=1)) is None

@@ -128,7 +128,8 @@ class Observer:
         self.patches.around(torch.autograd, "backward", updates.backward)
         self.patches.around(torch.amp.GradScaler, "scale", updates.scale)
         self.patches.around(torch.amp.GradScaler, "step", updates.scaler_step)
-        self.patches.before(torch.optim.Optimizer, "add_param_group", updates.on_param_group)
+        for name in ("add_param_group", "__setstate__"):  # the second is for one that is unpickled
+            self.patches.before(torch.optim.Optimizer, name, updates.on_param_group)
         self.patches.before(torch.cuda.CUDAGraph, "capture_begin", updates.graphs.begin)
         self.patches.around(torch.cuda.CUDAGraph, "replay", updates.replay)
         after = self.patches.uncompiled(updates.stepped)
@@ -141,8 +142,9 @@ class Observer:
         calls = self.saves.calls
         patches.around(torch, "save", partial(calls.writing, "f"))
         patches.replace(torch.serialization, "save", torch.save)
-        for library, name in ((pickle, "dump"), (np, "savez"), (np, "savez_compressed")):
-            patches.around(library, name, partial(calls.writing, "file"))
+        patches.around(pickle, "dump", partial(calls.writing, "file"))
+        for name in ("savez", "savez_compressed"):
+            patches.around(np, name, calls.writing_arrays)
         self._tell(torch.optim.Optimizer, "state_dict", self.saves.on_call, OPTIMIZER_STATE)
         self._hook_module_state()
         for owner, name in _HAND_OFFS:

@@ -35,9 +35,17 @@ class Resume:
     has_same_rate: bool | None = None
     came_back: Collection[Key] = ()  # seen to get the saved value, or to go on from it
     loaded_otherwise: Collection[Key] = ()  # seen to get, or to go on from, another value
+    drawn_in_set_up: Collection[Key] = ()  # generators, between their load and that of an object
+    drawn_otherwise: Collection[Key] = ()  # not as often since the save as after earlier saves
+    passed_more_often: Collection[
+        str
+    ] = ()  # modules whose buffers had more writes than they should
+    moved_by_a_pass: Collection[Key] = ()  # weights that the script may change before a backward
     same_schedules: Collection[str] = ()  # schedulers that give the same rates all the same
     # Where the rest of the script would act on a value. One that it never reads is left out.
     reaches: Mapping[tuple[str, str], Reach] = field(default_factory=dict)
+    # Changed between an earlier save and its next update, and here still as it was saved.
+    left_undone: Collection[Mismatch] = ()
     rows: RowChange | None = None  # of that update's batch, against those of the earlier life
     shuffler: str | None = None  # the generator from which the loader draws each epoch's order
 

@@ -39,6 +39,7 @@ _NOT_TORCHS = ("random", "numpy.random")  # no DataLoader draws from these by it
 def findings_of(resume: Resume) -> tuple[list[Evidence[Place]], list[Doubt]]:
     """What has been shown, and the suspects for anything that goes otherwise later."""
     settled = [finding for mismatch in resume.mismatches for finding in _settle(resume, mismatch)]
+    settled += [finding for mismatch in resume.left_undone for finding in _undone(resume, mismatch)]
     evidence = [finding for finding in settled if isinstance(finding, Evidence)]
     doubts = [finding for finding in settled if isinstance(finding, Doubt)]
     if resume.judges_the_data:
@@ -114,6 +115,14 @@ def _growth(resume: Resume, key: Key) -> int | None:
     return None if saved is None or now is None else now - saved
 
 
+def _undone(resume: Resume, mismatch: Mismatch) -> Findings:
+    """The job ended at its save, so only its habit shows what it would have done next."""
+    if mismatch.role == "state" or _reach(resume, mismatch):
+        yield _open(
+            mismatch, "which the job changed after its earlier save, and the resume has not"
+        )
+
+
 def _wiring(resume: Resume, mismatch: Mismatch) -> Findings:
     keys = mismatch.keys
     if not resume.is_same_update:  # a script may freeze weights for each of its passes
@@ -126,6 +135,10 @@ def _resting_state(resume: Resume, mismatch: Mismatch) -> Findings:
     carrier = mismatch.carrier
     if resume.earlier.swaps_weights and not resume.is_same_update and carrier != "scaler":
         yield _open(mismatch, f"which is saved in eval mode, {WITHOUT_ITS_NEXT_UPDATE}")
+    elif mismatch.changed and set(mismatch.keys) <= set(resume.moved_by_a_pass):
+        yield _open(
+            mismatch, f"which may change before the backward pass, {WITHOUT_ITS_NEXT_UPDATE}"
+        )
     elif carrier == "weights" and not mismatch.changed:
         yield _open(mismatch, "which the resume does not have", _path(mismatch))
     elif mismatch.standing == "lost" or (_reach(resume, mismatch) and carrier == "weights"):
@@ -154,8 +167,20 @@ def _schedule(resume: Resume, mismatch: Mismatch) -> Findings:
     counters = scheduler_keys if is_an_optimizers else keys
     if not resume.is_same_update and any(_growth(resume, key) == 1 for key in counters):
         yield _open(mismatch, f"which is one step on, {WITHOUT_ITS_NEXT_UPDATE}")
+    elif not is_an_optimizers and _may_have_an_offset(resume):
+        yield Doubt("schedule", _path(mismatch, keys))
     else:
         yield lost(("schedule", _path(mismatch, keys)))
+
+
+def _may_have_an_offset(resume: Resume) -> bool:
+    """A new scheduler may count from 0, and its function add the saved step to that."""
+    changed = [mismatch for mismatch in resume.mismatches if mismatch.changed]
+    keys = (key for mismatch in changed for key in mismatch.changed if _is_a_schedulers(key))
+    has_restarted = any((_growth(resume, key) or 0) < 0 for key in keys)
+    reaches = (_reach(resume, mismatch) for mismatch in changed if mismatch.role == "plain")
+    has_other_constants = any(reach and reach.sink == "schedule" for reach in reaches)
+    return has_restarted and has_other_constants and resume.has_same_rate is not False
 
 
 def _is_a_schedulers(key: Key) -> bool:
@@ -185,7 +210,8 @@ def _buffers(resume: Resume, mismatch: Mismatch) -> Findings:
     if has_miscounted or any(key in resume.loaded_otherwise for key in keys):
         yield lost(("buffers", _path(mismatch)))
     elif not unseen:
-        return
+        if mismatch.owner in resume.passed_more_often:
+            yield _open(mismatch, "whose buffers came back, but seem to have met a further pass")
     elif not mismatch.moved:
         if _reach(resume, mismatch):
             yield Doubt("buffers", _path(mismatch, unseen))
@@ -218,16 +244,26 @@ def _generator(resume: Resume, mismatch: Mismatch) -> Findings:
         if key not in resume.came_back and (_reach(resume, mismatch) or may_have_shuffled):
             yield Doubt(*place)
     elif not resume.is_same_update:
-        if key in resume.came_back:
-            return
-        if _is_fresh(resume, key) or key in resume.loaded_otherwise:
-            yield lost(place)
-        else:
-            yield _open(mismatch, WITHOUT_ITS_NEXT_UPDATE)
+        yield from _generator_after_an_exit(resume, mismatch)
     elif key in resume.came_back and _has_drawn_for_other_things(resume):
         return
     elif resume.loss != "same" or _reach(resume, mismatch):
         yield lost(place)
+
+
+def _generator_after_an_exit(resume: Resume, mismatch: Mismatch) -> Findings:
+    """It may have got the saved state, and then have been drawn from by the script's set-up."""
+    (key,) = mismatch.keys
+    signs = (key in resume.drawn_in_set_up, key in resume.drawn_otherwise)
+    if key not in resume.came_back:
+        if _is_fresh(resume, key) or key in resume.loaded_otherwise:
+            yield lost(("rng", mismatch.owner))
+        else:
+            yield _open(mismatch, WITHOUT_ITS_NEXT_UPDATE)
+    elif all(signs):
+        yield lost(("rng", mismatch.owner))
+    elif any(signs):
+        yield _open(mismatch, "which came back, but seems to have been drawn from before its time")
 
 
 def _has_drawn_for_other_things(resume: Resume) -> bool:
@@ -259,12 +295,18 @@ def _variable(resume: Resume, mismatch: Mismatch) -> Findings:
     elif reach is None or (reach.sink == "length" and not mismatch.moved):
         return  # people do resume a job to train it for longer
     elif reach.sink == "schedule":
-        if not resume.same_schedules:
-            yield lost(("schedule", mismatch.owner))
+        yield from _constant_of_a_schedule(resume, mismatch)
     elif reach.sink == "save" and growth is None and mismatch.moved:
         yield lost((mismatch.carrier, mismatch.owner))  # a score decides which weights are kept
     else:
         yield Doubt(_carrier_of(mismatch), mismatch.owner, mismatch.moved)
+
+
+def _constant_of_a_schedule(resume: Resume, mismatch: Mismatch) -> Findings:
+    if _may_have_an_offset(resume):
+        yield Doubt("schedule", mismatch.owner)
+    elif not resume.same_schedules:
+        yield lost(("schedule", mismatch.owner))
 
 
 def _most_in_one_update(resume: Resume, key: Key) -> float:

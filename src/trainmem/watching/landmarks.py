@@ -22,13 +22,17 @@ def landmark_of(state: Any) -> int | None:
     return None if pairs is None else int(pairs[-1])
 
 
-def has_gone_on_from(landmark: int, state: Any) -> bool:
+def advance_of(landmark: int, state: Any) -> int | None:
+    """The words that it has drawn since the save. None if it has not gone on from there."""
     if isinstance(state, torch.Tensor) and state.numel() == _PHILOX_BYTES:
         saved_draws, saved_seed = divmod(landmark, 2**64)
         draws, seed = divmod(landmark_of(state) or 0, 2**64)
-        return seed == saved_seed and draws >= saved_draws
+        return draws - saved_draws if seed == saved_seed and draws >= saved_draws else None
     pairs = _pairs_ahead(state)
-    return pairs is not None and bool((pairs == np.uint64(landmark % 2**64)).any())
+    if pairs is None:
+        return None
+    places = np.flatnonzero(pairs == np.uint64(landmark % 2**64))
+    return len(pairs) - 1 - int(places[0]) if len(places) else None
 
 
 def _pairs_ahead(state: Any) -> np.ndarray | None:

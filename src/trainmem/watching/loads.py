@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from trainmem import privacy
+from trainmem.observe.compat.pytorch import writes_to_buffers
 from trainmem.observe.tracking.loads import path_of
 from trainmem.state.checksums import checksum, checksums
 from trainmem.state.inventory import kind_of
@@ -30,7 +31,11 @@ class LoadNotes:
     has_read: bool = False
     targets: set[int] = field(default_factory=set)  # the ids of optimizers, and of trained weights
     buffers: dict[tuple[int, str], str] = field(default_factory=dict)  # by module's id and name
+    writes: dict[int, int] = field(default_factory=dict)  # to each buffer so far, by its id
     generator_states: list[str] = field(default_factory=list)
+    # The states from which generators had moved on by the time at which an object was loaded.
+    left_states: set[str] = field(default_factory=set)
+    _set: dict[int, tuple[Any, str]] = field(default_factory=dict)  # by id, each with its state
     has_reseeded: bool = False  # torch's generators, after the read
 
     @property
@@ -44,16 +49,22 @@ class LoadNotes:
         self.paths.append(path_of(source))
 
     def note_generator(self, generator: Any) -> None:
-        (state,) = GeneratorAdapter(generator, "").read().values()
+        state = _state_of(generator)
+        self._set[id(generator)] = (generator, state)
+        self.left_states.discard(state)
         self.has_reseeded &= generator is not torch.default_generator
-        self.generator_states = [*self.generator_states[-_MOST_NOTED:], checksum(state)]
+        self.generator_states = [*self.generator_states[-_MOST_NOTED:], state]
 
     def note_object(self, target: Any) -> None:
         """The first forward pass moves a module's buffers, so they are read now."""
+        self.left_states |= {
+            state for drawn, state in self._set.values() if _state_of(drawn) != state
+        }
         if kind_of(target) != "module":
             self.targets.add(id(target))
             return
         self.targets.update(map(id, parameters_of(target).values()))
+        self.writes |= writes_to_buffers(target)
         buffers = {
             (id(part), name): buffer
             for part in target.modules()
@@ -61,6 +72,11 @@ class LoadNotes:
             if name not in part._non_persistent_buffers_set
         }
         self.buffers.update(zip(buffers, checksums(list(buffers.values())), strict=True))
+
+
+def _state_of(generator: Any) -> str:
+    (state,) = GeneratorAdapter(generator, "").read().values()
+    return checksum(state)
 
 
 def comes_last_as_text(loaded: Iterable[str | None], command: Sequence[str]) -> bool:

@@ -91,7 +91,17 @@ def renamed(saved: Moment, now: Moment) -> Moment:
             entries[key_now] = saved.entries[key]._replace(key=key_now)
             split.append(path)
     landmarks = {owners.get(owner, owner): value for owner, value in saved.landmarks.items()}
-    return replace(saved, entries=entries, fresh=fresh, landmarks=landmarks, split=split)
+    writes = {owners.get(owner, owner): count for owner, count in saved.writes.items()}
+    advances = {owners.get(owner, owner): count for owner, count in saved.advances.items()}
+    return replace(
+        saved,
+        advances=advances,
+        writes=writes,
+        entries=entries,
+        fresh=fresh,
+        landmarks=landmarks,
+        split=split,
+    )
 
 
 def _split_names(

@@ -39,11 +39,13 @@ class Moment:
     loader: LoaderPlace | None = None
     swaps_weights: bool = False  # a schedule-free optimizer saves other weights than it trains
     is_partial: bool = False  # the search for state stopped at its limit
+    writes: dict[str, int] = field(default_factory=dict)  # in place, to each module's buffers
     # At a save. Checksums from the first update of all, by path, and landmarks, by generator.
     fresh: dict[str, str] = field(default_factory=dict)
     landmarks: dict[str, int] = field(default_factory=dict)
     # At an update. Checksums of the batch, by the variable or the loader that it was found in.
     batch: dict[str, str] = field(default_factory=dict)
+    advances: dict[str, int] = field(default_factory=dict)  # each generator's, since the save
     # Beside a resume. Paths that were further names of one object, and there hold another.
     split: list[str] = field(default_factory=list)
 
@@ -65,6 +67,12 @@ class Moment:
         moment.names = {owner: Names(*names) for owner, names in stored["names"].items()}
         moment.loader = LoaderPlace(*stored["loader"]) if stored["loader"] else None
         return moment
+
+
+def writes_between(module: str, earlier: Moment, later: Moment) -> int | None:
+    if module not in earlier.writes or module not in later.writes:
+        return None
+    return later.writes[module] - earlier.writes[module]
 
 
 def weights_checksum(entries: Fingerprint) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trainmem.observe import frameworks
-from trainmem.observe.compat.pytorch import shuffler_of
+from trainmem.observe.compat.pytorch import shuffler_of, writes_to_buffers
 from trainmem.observe.discovery.live import DEVICE_GENERATOR, TORCH_GENERATOR, Live
 from trainmem.observe.flow.prospects import prospects
 from trainmem.observe.forecast import gives_the_same_rates
@@ -28,11 +28,12 @@ from trainmem.watching.findings import (
     lost_in,
     not_compared,
 )
+from trainmem.watching.habits import Habits
 from trainmem.watching.judging import findings_of
-from trainmem.watching.landmarks import has_gone_on_from
+from trainmem.watching.landmarks import advance_of
 from trainmem.watching.loads import LoadNotes
 from trainmem.watching.matching import renamed
-from trainmem.watching.moments import Moment
+from trainmem.watching.moments import Moment, writes_between
 from trainmem.watching.next_batch import FIRST_BATCH, order_by
 from trainmem.watching.overlap import Overlap
 from trainmem.watching.store import RankStore, SaveNote
@@ -94,13 +95,73 @@ class Examination:
     def _of_all(self, resume: Resume, at_save: Moment) -> tuple[list[Evidence[Place]], list[Doubt]]:
         resume.mismatches = compare(resume.earlier.entries, self.now.entries)
         self._look_closer(resume, at_save)
-        resume.reaches = self._reaches(resume.earlier.entries, resume.mismatches)
+        if not resume.is_same_update:
+            self._look_at_habits(resume, at_save)
+        else:
+            resume.passed_more_often = [
+                path
+                for path, writes in self._writes_since_the_load().items()
+                if 0 < (writes_between(path, at_save, resume.earlier) or 0) < writes
+            ]
+        unsettled = [*resume.mismatches, *resume.left_undone]
+        resume.reaches = self._reaches(resume.earlier.entries, unsettled)
         resume.loss = self.overlap.agreement(self.row)
         resume.is_loss_close = self.overlap.is_close(self.row)
         resume.is_loss_far = self.overlap.is_far(self.row)
         resume.rows = self.rows
         resume.shuffler = self._shuffler()
         return findings_of(resume)
+
+    def _look_at_habits(self, resume: Resume, at_save: Moment) -> None:
+        """The job ended at its save, so its next update cannot be compared."""
+        habits = Habits(self.store, self.saved.id, at_save, self.now)
+        resume.left_undone = habits.left_undone()
+        generators = [key for key in resume.came_back if key.carrier == "rng"]
+        left = self.load.left_states
+        resume.drawn_in_set_up = [
+            key for key in generators if at_save.entries[key].checksum in left
+        ]
+        resume.drawn_otherwise = [
+            key
+            for key in generators
+            if habits.draws_otherwise(key.owner, self._advance(key.owner, at_save))
+        ]
+        writes = self._writes_since_the_load()
+        resume.passed_more_often = [
+            path for path in writes if habits.writes_otherwise(path, writes[path])
+        ]
+        changed = habits.changed()
+        moved = self._loaded_copies(at_save) if changed is None else changed
+        resume.moved_by_a_pass = {key for key in moved if key.carrier in ("weights", "average")}
+
+    def _writes_since_the_load(self) -> dict[str, int]:
+        """To the buffers of each module, if those are all still the ones that were loaded."""
+        counts = {}
+        for path, module in self.live.of_kind("module").items():
+            writes = writes_to_buffers(module)
+            if writes.keys() <= self.load.writes.keys():
+                counts[path] = sum(count - self.load.writes[at] for at, count in writes.items())
+        return counts
+
+    def _loaded_copies(self, at_save: Moment) -> set[Key]:
+        """Loaded weights that may follow others: a momentum encoder's, or an inner learner's."""
+        weights = {
+            key: entry.checksum
+            for key, entry in at_save.entries.items()
+            if key.carrier == "weights"
+        }
+        now = self.now.entries
+        restored = {
+            checksum
+            for key, checksum in weights.items()
+            if key in now and now[key].checksum == checksum
+        }
+        return {
+            key
+            for key, entry in now.items()
+            if id(self.live.parameters.get(key.path)) in self.load.targets
+            if key.carrier == "average" or entry.checksum in restored
+        }
 
     def _shuffler(self) -> str | None:
         generator = None if self.loader is None else shuffler_of(self.loader)
@@ -265,12 +326,17 @@ class Examination:
             return None
         if saved.checksum in self.load.generator_states:
             return True
-        (state,) = self.live.adapters[name][0].read().values()
-        if name in at_save.landmarks and has_gone_on_from(at_save.landmarks[name], state):
+        if self._advance(name, at_save) is not None:
             return True
         # Any other may have been seeded anew from the step, out of sight.
         is_sure = name == TORCH_GENERATOR or (is_torchs and name in at_save.landmarks)
         return False if is_sure else None
+
+    def _advance(self, generator: str, at_save: Moment) -> int | None:
+        if generator not in at_save.landmarks:
+            return None
+        (state,) = self.live.adapters[generator][0].read().values()
+        return advance_of(at_save.landmarks[generator], state)
 
     def _gives_the_same_rates(self, mismatch: Mismatch, saved: Moment) -> bool:
         scheduler = self.live.of_kind("scheduler").get(mismatch.owner)

@@ -26,12 +26,12 @@ from trainmem.watching.generators import Generators
 from trainmem.watching.loaders import Loaders
 from trainmem.watching.loads import LoadNotes
 from trainmem.watching.matching import loaded_save
-from trainmem.watching.moments import LoaderPlace, Moment
+from trainmem.watching.moments import LoaderPlace, Moment, weights_checksum
 from trainmem.watching.resumes import has_moments
 from trainmem.watching.rows import PendingRow, RowQueue, Sampler, rates_now
 from trainmem.watching.saves import Saves
 from trainmem.watching.starts import Passes, ResumedUpdate, StartJudge
-from trainmem.watching.store import RankStore, RankVerdict, SaveId
+from trainmem.watching.store import RankStore, RankVerdict, SaveId, SaveNote
 from trainmem.watching.survey import MOVING, RESTING, Survey
 from trainmem.watching.telling import Teller, say
 
@@ -84,6 +84,7 @@ class RankRun:
         self._step_offset = 0  # from this process's count of updates to the job's
         self._sampled_until = 0  # the last step of those that are all sampled
         self._resting: Fingerprint | None = None
+        self._first_resting: Fingerprint | None = None  # before a pass that looked like a warm-up
         self._is_a_start = False
         self._passes = Passes()
         self._settings: dict[str, Any] = {}
@@ -118,7 +119,7 @@ class RankRun:
         self._start = self._first_start = self._store.last_start() + 1
 
     def forget_resting_state(self) -> None:
-        self._resting = None
+        self._resting = self._first_resting = None
 
     def read_resting_state(self, *, is_a_start: bool) -> None:
         """At the update's first backward pass."""
@@ -140,7 +141,8 @@ class RankRun:
         earlier_passes = len(self._updates.record.losses)
         self._passes.see(loss, self._updates.built, earlier_passes)
         if 0 < self._passes.warm_ups == earlier_passes <= _MOST_REREADINGS:
-            self.forget_resting_state()  # the script may have set its state since that warm-up
+            self._first_resting = self._first_resting or self._resting
+            self._resting = None  # the script may have set its state since that warm-up
 
     def _note_the_start(self) -> None:
         self._has_noted_the_start = True
@@ -154,7 +156,8 @@ class RankRun:
         """After its step."""
         if self._resting is None:
             self.read_resting_state(is_a_start=True)
-        resting, self._resting = self._resting or {}, None
+        resting = self._as_loaded()
+        self.forget_resting_state()
         live = self._survey.recall()
         now = self._survey.moment(live, resting | self._survey.entries(live, MOVING))
         now.loader = loaders.place()
@@ -166,13 +169,28 @@ class RankRun:
             self._saves.keep_update(now)
             self.add_row(optimizer, batch, is_sampled=True)
 
+    def _as_loaded(self) -> Fingerprint:
+        """A first pass may also serve to move the weights for a second one, as SAM's does."""
+        first, last = self._first_resting, self._resting or {}
+        if not first or weights_checksum(first) == weights_checksum(last):
+            return last
+        saved = {note.weights for note in self._known_saves().values()}
+        return (
+            first
+            if weights_checksum(first) in saved and weights_checksum(last) not in saved
+            else last
+        )
+
+    def _known_saves(self) -> dict[SaveId, SaveNote]:
+        return {**self._store.of_rank(0).saves(), **self._store.saves()}
+
     def _begin_start(
         self, optimizer: Any, live: Live, now: Moment, load: LoadNotes, loader: Any, batch: Batch
     ) -> None:
         is_first = self._updates.count == 1
         self._rows.flush(_PATIENCE)
         self._disk.wait(_PATIENCE)
-        saves = {**self._store.of_rank(0).saves(), **self._store.saves()}
+        saves = self._known_saves()
         has_weights = any(key.carrier == "weights" for key in now.entries)
         save = loaded_save(self._store, saves, now, load.files) if has_weights else None
         is_rollback = save is not None and not is_first and save.start >= self._first_start

@@ -45,6 +45,7 @@ class Saves:
         self.awaited: SaveId | None = None  # the save whose next update is still to come
         self._large: Fingerprint = {}  # the weights and moments at that save
         self._samples: tuple[str, str] | None = None  # checksums of a few of each
+        self._landmarks: dict[str, int] = {}
         self._has_gradients = False
 
     def begin(self, start: int, training: str | None) -> None:
@@ -66,6 +67,7 @@ class Saves:
         self._has_gradients = self._updates.is_accumulating
         moment = self._moment_at(point, optimizers)
         moment.loader = loader
+        self._landmarks = moment.landmarks
         self.awaited = SaveId(self._start, step, point.passes if self._has_gradients else 0)
         weights = weights_checksum(moment.entries)
         saved = SaveNote(self.awaited, self._ranks, weights, is_whole, training=self._training)
@@ -114,6 +116,7 @@ class Saves:
 
     def keep_update(self, moment: Moment) -> None:
         if self.awaited:
+            moment.advances = self._survey.advances(self._landmarks)
             self._disk.submit(self._store.keep_moment, self.awaited, "update", moment)
         self.awaited = None
         self._large = {}

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from trainmem.observe.compat.pytorch import writes_to_buffers
 from trainmem.observe.discovery import caches
 from trainmem.observe.discovery.access_paths import MISSING, Scope, label, variables
 from trainmem.observe.discovery.idle_globals import IdleGlobals
@@ -20,7 +21,7 @@ from trainmem.state.optimizers import with_modes
 from trainmem.state.ranks import rank_and_count
 from trainmem.watching.budget import Budget
 from trainmem.watching.generators import Generators
-from trainmem.watching.landmarks import landmark_of
+from trainmem.watching.landmarks import advance_of, landmark_of
 from trainmem.watching.moments import Moment, Names
 from trainmem.watching.rows import Sampler
 
@@ -162,10 +163,12 @@ class Survey:
 
     def moment(self, live: Live, entries: Fingerprint) -> Moment:
         stopped = (left for left in live.layout.passed_over if left.reason == "too many objects")
+        modules = live.of_kind("module").items()
         return Moment(
             entries,
             self._names,
             swaps_weights=any(map(with_modes, live.of_kind("optimizer").values())),
+            writes={path: sum(writes_to_buffers(module).values()) for path, module in modules},
             is_partial=any(left.users for left in stopped),
         )
 
@@ -178,6 +181,14 @@ class Survey:
             if name in self._generators.drawn and (landmark := landmark_of(state)) is not None:
                 moment.landmarks[name] = landmark
         return moment
+
+    def advances(self, landmarks: dict[str, int]) -> dict[str, int]:
+        states = self._generators.look()
+        counts = {
+            name: advance_of(landmarks[name], states[name])
+            for name in landmarks.keys() & states.keys()
+        }
+        return {name: count for name, count in counts.items() if count is not None}
 
 
 def _worth_watching(layout: Layout) -> list[LayoutEntry]:

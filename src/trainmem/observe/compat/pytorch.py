@@ -111,6 +111,13 @@ def direct_tensors(
     return parameters, [tensor for at, name, tensor in buffers if (at, name) not in left_out]
 
 
+def writes_to_buffers(module: nn.Module) -> dict[int, int]:
+    """How often each has been changed in place, by its id. No rounding reaches that."""
+    buffers = direct_tensors(list(module.modules()))[1]
+    counted = (buffer for buffer in buffers if type(buffer) is Tensor and not buffer.is_inference())
+    return {id(buffer): buffer._version for buffer in counted}
+
+
 def unsaved_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Those that were registered with persistent=False, by their full names."""
     for prefix, part in module.named_modules():

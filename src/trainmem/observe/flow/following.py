@@ -31,6 +31,7 @@ class Mark:
     by_calls: bool = False  # on that line, only what calls such as `item()` return
     offset: int | None = None  # see `Value`
     is_position: bool = False  # see `arithmetic`
+    is_limit: bool = False  # a number that the user chose, which may end the run where it likes
     is_copy: bool = False  # of the weights
     is_labelled: bool = True  # if not, only the stores to it are noted
 
@@ -96,6 +97,8 @@ def _mark(trace: Trace, live: Live, mark: Mark) -> list[Location]:
         trace.marked_lines[mark.line] = (mark.label, mark.by_calls)
     if mark.is_position:
         trace.positions |= labels
+    if mark.is_limit:
+        trace.limits |= labels
     if mark.is_copy:
         trace.copies |= labels
     return variables + insides

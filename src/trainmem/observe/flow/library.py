@@ -39,6 +39,7 @@ _READS = re.compile(
     r"to|cpu|cuda|state_dict|items|keys|values|get|compute|is_\w+|get_\w+|getstate|initial_seed|"
     r"__len__|\w*gather\w*|reduce|unwrap_model|wait_for_everyone|barrier|autocast|item|numel"
 )
+EXITS = ("exit", "_exit", "quit")
 _SAVES = re.compile(r"save|save_\w+|savez\w*|dump")
 _REMOVES = ("remove", "unlink", "rmtree", "rename", "copyfile", "copy2", "symlink", "symlink_to")
 _CHANGES = (
@@ -224,7 +225,7 @@ def _acts_on_the_run(trace: Trace, call: Call) -> bool:
     is_collection = any(is_a(item, objects.CONTAINERS) for item in call.receiver.objects)
     if name in ("backward", "manual_backward"):
         trace.changes_training(call.receiver.labels | passed.labels)
-    elif name in ("exit", "_exit", "quit"):
+    elif name in EXITS:
         trace.reach(trace.deciders, "branch")
     elif _SAVES.fullmatch(name):
         for uses in trace.uses_of(given):

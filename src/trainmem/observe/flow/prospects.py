@@ -1,6 +1,8 @@
 """Does this value matter? What the audit and the watch ask about the state that differs."""
 
+import argparse
 import ast
+import sys
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -22,7 +24,7 @@ from trainmem.observe.flow.values import is_a
 from trainmem.observe.places import Reach
 from trainmem.state.carriers import Key
 from trainmem.state.checksums import checksums
-from trainmem.state.fingerprint import Fingerprint
+from trainmem.state.fingerprint import Entry, Fingerprint
 
 Place = tuple[str, str]  # a carrier and an owner
 
@@ -224,8 +226,19 @@ def _mark_of_a_variable(
         access_paths,
         offset=offset,
         is_position=is_start and not entry.moved,
+        is_limit=live.scope.is_light and _is_a_chosen_number(live, entry, access_paths[0]),
         is_copy=key.carrier == "average",
     )
+
+
+def _is_a_chosen_number(live: Live, entry: Entry, access_path: AccessPath) -> bool:
+    """Such as --max-steps, which a real job may change at each start, or turn off."""
+    value = live.scope.get(access_path)
+    if entry.moved or (type(value) is not int and entry.whole_number is None):
+        return False
+    is_typed = any(word.rpartition("=")[2] == str(value) for word in sys.argv[1:])
+    is_off = value is None or (type(value) is int and value <= 0)
+    return is_typed or is_off or is_a(live.scope.get(access_path[:-1]), argparse.Namespace)
 
 
 def _only_seeds_no_workers(live: Live, path: str) -> bool:

@@ -166,7 +166,8 @@ def _beginning_of_a_round(
 ) -> Callable[[], Labels]:
     """The function sets the loop's variables, and returns what decides whether there is a round."""
     if isinstance(loop, ast.While):
-        return lambda: evaluate(trace, loop.test).labels
+        limits = trace.limits if is_running else NO_LABELS
+        return lambda: evaluate(trace, loop.test).labels - limits
     # A running iterator is out of reach. What it yields is checked by the batches' checksums.
     iterable = derived([]) if is_running else evaluate(trace, loop.iter)
     counter = source.counter_of(loop) if is_running else None
@@ -217,7 +218,17 @@ def _if(trace: Trace, node: ast.If) -> bool:
     if truth is not None:
         return _run(trace, node.body if truth else node.orelse)
     paths: list[Path] = [partial(_run, trace, body) for body in (node.body, node.orelse)]
-    return one_of(trace, paths, test.labels - trace.copies)
+    limits = trace.limits if _ends_the_run(trace, node.body[-1]) else NO_LABELS
+    return one_of(trace, paths, test.labels - trace.copies - limits)
+
+
+def _ends_the_run(trace: Trace, statement: ast.stmt) -> bool:
+    """Or a loop of one of the functions that are running."""
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+        return source.last_name(statement.value.func) in library.EXITS
+    is_running = type(trace.entered[-1]) is FrameType
+    is_a_jump = isinstance(statement, ast.Return | ast.Break)
+    return isinstance(statement, ast.Raise) or (is_running and is_a_jump)
 
 
 def _match(trace: Trace, node: ast.Match) -> bool:

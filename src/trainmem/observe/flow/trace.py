@@ -69,6 +69,7 @@ class Trace:
         self._deadline = time.thread_time() + seconds
         # What the caller knows.
         self.positions = NO_LABELS  # see `arithmetic`
+        self.limits = NO_LABELS  # see `Mark`
         self.copies = NO_LABELS  # of the weights, so that any use of one counts
         self.stepped: set[int] = set()  # the ids of the parameters that some optimizer holds
         self.moving: set[Location] = set()  # the variables that training changes

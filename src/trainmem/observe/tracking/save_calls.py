@@ -4,8 +4,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
+from trainmem.observe.discovery.access_paths import attributes
 from trainmem.observe.discovery.contents import contents_of
 from trainmem.observe.listener import Listener
 from trainmem.observe.places import SavePoint
@@ -94,6 +96,12 @@ class SaveCalls:
         written()
         return result
 
+    def writing_arrays(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Around `numpy.savez`, whose destination comes first."""
+        destination = args[0] if args else kwargs.get("file")
+        content = [*args[1:], *kwargs.values()]
+        return self.writing("", lambda *_: original(*args, **kwargs), content, destination)
+
     def writing_later(self, keyword: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Around `torch.distributed.checkpoint.async_save`, which returns a future."""
         written = self._before_writing(keyword, args, kwargs)
@@ -154,7 +162,10 @@ class SaveCalls:
 
     def _is_mostly_weights(self, content: Any) -> bool:
         leaves = contents_of(content)
+        if any(map(self._holds_an_optimizer, leaves)):
+            return True
         tensors = [leaf for leaf in leaves if issubclass(type(leaf), Tensor) and not leaf.is_nested]
+        tensors += [leaf for leaf in leaves if type(leaf) is np.ndarray]
         fitting = sum(hasattr(type(leaf), "zero_grad") for leaf in leaves)  # modules and optimizers
         others = len(tensors)
         if tensors:
@@ -163,3 +174,8 @@ class SaveCalls:
             others = sum(tensor.shape not in shapes for tensor in tensors)
             fitting += len(tensors) - others
         return fitting > 0 and fitting >= others
+
+    def _holds_an_optimizer(self, leaf: Any) -> bool:
+        """As a trainer does that is pickled whole."""
+        parts = set(map(id, list(attributes(leaf).values())))
+        return not parts.isdisjoint(map(id, self._updates.optimizers))

@@ -1,0 +1,220 @@
+"""Unusual but correct jobs get no alarm, and faults beside a save and an exit get no yes."""
+
+import copy
+from argparse import Namespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from watching.jobs import apart, watched
+
+from trainmem.watching.life import Life
+
+
+class Job:
+    """It saves after every second update."""
+
+    saved = ("model", "optimizer")
+
+    def __init__(self):
+        torch.manual_seed(0)
+        self.model = nn.Sequential(nn.Linear(70, 70), nn.BatchNorm1d(70), nn.Dropout(0.2))
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.01, momentum=0.9)
+        self.step = 0
+
+    def backward(self):
+        self.optimizer.zero_grad()
+        x = torch.linspace(0, 1 + self.step, 280).view(4, 70).sin()
+        self.model(x).sub(x).square().mean().backward()
+
+    def update(self):
+        self.backward()
+        self.optimizer.step()
+
+    def save(self, path):
+        state = {name: getattr(self, name).state_dict() for name in self.saved}
+        torch.save((state, self.step, torch.get_rng_state()), path)
+
+    def after_save(self):
+        pass
+
+    def load(self, path):
+        state, self.step, generator = torch.load(path)
+        for name in self.saved:
+            getattr(self, name).load_state_dict(state[name])
+        torch.set_rng_state(generator)
+        return self
+
+
+def train(folder, kind, args):
+    with watched(folder):
+        job = kind()
+        if args.resume:
+            job = job.load(folder / "last.npz")
+        while job.step < 9:
+            job.update()
+            job.step += 1
+            if job.step in (2, 4):
+                job.save(folder / "last.npz")
+            if job.step == args.stop:
+                return
+            if job.step % 2 == 0:
+                job.after_save()
+
+
+def verdict(folder, kind, stop):
+    apart(train, folder, kind, Namespace(resume=False, stop=stop))
+    apart(train, folder, kind, Namespace(resume=True, stop=None))
+    (resume,) = Life(folder / "record").to_dict()["resumes"]
+    return resume
+
+
+class Sharpness(Job):
+    def update(self):
+        self.backward()
+        home = [weight.detach().clone() for weight in self.model.parameters()]
+        for weight in self.model.parameters():
+            weight.data.add_(weight.grad)
+        self.backward()
+        for weight, place in zip(self.model.parameters(), home, strict=True):
+            weight.data.copy_(place)
+        self.optimizer.step()
+
+
+class PickledWhole(Job):
+    def save(self, path):
+        self.generator = torch.get_rng_state()
+        torch.save(self, path)
+
+    def load(self, path):
+        job = torch.load(path, weights_only=False)
+        torch.set_rng_state(job.generator)
+        return job
+
+
+class AsArrays(Job):
+    def __init__(self):
+        super().__init__()
+        self.model = self.model[0]
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.01)
+
+    def save(self, path):
+        weight, bias = (weight.detach().numpy() for weight in self.model.parameters())
+        np.savez(path, weight=weight, bias=bias, step=self.step)
+
+    def load(self, path):
+        with np.load(path) as arrays:
+            self.model.weight.data = torch.tensor(arrays["weight"])
+            self.model.bias.data = torch.tensor(arrays["bias"])
+            self.step = int(arrays["step"])
+        return self
+
+
+class ScheduleWithAnOffset(Job):
+    def __init__(self):
+        super().__init__()
+        self.plan(0)
+
+    def plan(self, done):
+        self.schedule = torch.optim.lr_scheduler.LambdaLR(
+            self.optimizer, lambda step: 1 / (1 + step + done)
+        )
+
+    def update(self):
+        super().update()
+        self.schedule.step()
+
+    def load(self, path):
+        super().load(path).plan(self.step)
+        return self
+
+
+class MomentumEncoder(Job):
+    saved = ("model", "optimizer", "encoder")
+
+    def __init__(self):
+        super().__init__()
+        self.encoder = copy.deepcopy(self.model[0]).requires_grad_(False)
+
+    def backward(self):
+        self.encoder.weight.lerp_(self.model[0].weight.detach(), 0.1)
+        super().backward()
+
+
+class StepsAfterItsSave(Job):
+    saved = ("model", "optimizer", "schedule")
+
+    def __init__(self):
+        super().__init__()
+        self.schedule = torch.optim.lr_scheduler.MultiStepLR(self.optimizer, [9])
+
+    def after_save(self):
+        self.schedule.step()
+
+
+class DrawsInItsSetUp(Job):
+    def load(self, path):
+        state, self.step, generator = torch.load(path)
+        torch.set_rng_state(generator)
+        nn.Linear(3, 3)
+        for name in self.saved:
+            getattr(self, name).load_state_dict(state[name])
+        return self
+
+
+class DrawsAfterItsLoad(Job):
+    def load(self, path):
+        super().load(path)
+        torch.rand(3)
+        return self
+
+
+class TriesAPass(Job):
+    def load(self, path):
+        super().load(path)
+        with torch.no_grad():
+            self.model[:2](torch.ones(2, 70))
+        return self
+
+
+class TriesAPassThatNothingCounts(TriesAPass):
+    def __init__(self):
+        super().__init__()
+        self.model[1] = nn.utils.parametrizations.spectral_norm(nn.Linear(70, 70))
+        self.model[1].parametrizations.weight.original.requires_grad_(False)
+
+
+@pytest.mark.parametrize(
+    ("kind", "stop", "expected"),
+    [
+        (Job, 4, "yes"),  # only the first life had a --stop
+        (Job, 6, "yes"),
+        (Sharpness, 6, "yes"),
+        (PickledWhole, 6, "yes"),
+        (AsArrays, 6, "yes"),
+        (ScheduleWithAnOffset, 6, "unknown"),
+        (MomentumEncoder, 2, "unknown"),
+        (MomentumEncoder, 4, "unknown"),
+        (MomentumEncoder, 6, "yes"),
+    ],
+)
+def test_a_correct_job(tmp_path, kind, stop, expected):
+    assert verdict(tmp_path, kind, stop)["restored"] == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "stop", "expected", "path"),
+    [
+        (StepsAfterItsSave, 4, "unknown", "job.schedule"),
+        (DrawsInItsSetUp, 2, "unknown", "torch.default_generator"),
+        (DrawsInItsSetUp, 4, "no", "torch.default_generator"),
+        (DrawsAfterItsLoad, 4, "unknown", "torch.default_generator"),
+        (TriesAPass, 4, "unknown", "job.model"),
+        (TriesAPassThatNothingCounts, 6, "unknown", "job.model"),
+    ],
+)
+def test_a_fault_though_all_was_loaded(tmp_path, kind, stop, expected, path):
+    resume = verdict(tmp_path, kind, stop)
+    assert resume["restored"] == expected
+    assert path in str([resume["lost"], resume["not_compared"]])
