@@ -185,6 +185,24 @@ class TriesAPassThatNothingCounts(TriesAPass):
         self.model[1].parametrizations.weight.original.requires_grad_(False)
 
 
+class Replays(Job):
+    def __init__(self):
+        super().__init__()
+        self.replay = Namespace(rows=np.zeros((9, 70), "f4"), filled=0)
+
+    def backward(self):
+        self.optimizer.zero_grad()
+        self.replay.rows[self.replay.filled] = self.step + 1
+        self.replay.filled += 1
+        x, weights = torch.tensor(self.replay.rows[:4]), torch.ones(70)
+        (weights * self.model(x).sub(x).square()).mean().backward()
+
+
+def test_an_emptied_replay_buffer_is_lost_data(tmp_path):
+    resume = verdict(tmp_path, Replays, 6)
+    assert [(loss["carrier"], loss["path"]) for loss in resume["lost"]] == [("data", "job.replay")]
+
+
 @pytest.mark.parametrize(
     ("kind", "stop", "expected"),
     [

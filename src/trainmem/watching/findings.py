@@ -49,6 +49,12 @@ class Resume:
     rows: RowChange | None = None  # of that update's batch, against those of the earlier life
     shuffler: str | None = None  # the generator from which the loader draws each epoch's order
 
+    def growth(self, key: Key) -> int | None:
+        """Of a whole number, from the saved one to the present one."""
+        pair = (moment.entries.get(key) for moment in (self.earlier, self.now))
+        saved, now = (entry.whole_number if entry else None for entry in pair)
+        return None if saved is None or now is None else now - saved
+
 
 @dataclass(frozen=True)
 class Doubt:

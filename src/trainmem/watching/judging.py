@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from trainmem.observe.places import Reach
 from trainmem.state.carriers import WIRING, Key
 from trainmem.state.decision import Evidence
-from trainmem.state.fingerprint import Entry, Mismatch
+from trainmem.state.fingerprint import Mismatch
 from trainmem.watching.findings import (
     AHEAD,
     WITHOUT_ITS_NEXT_UPDATE,
@@ -108,13 +108,6 @@ def _is_fresh(resume: Resume, key: Key) -> bool:
     return now is not None and now.checksum == resume.earlier.fresh.get(key.path)
 
 
-def _growth(resume: Resume, key: Key) -> int | None:
-    """Of a whole number, from the saved one to the present one."""
-    pair: list[Entry | None] = [resume.earlier.entries.get(key), resume.now.entries.get(key)]
-    saved, now = (entry.whole_number if entry else None for entry in pair)
-    return None if saved is None or now is None else now - saved
-
-
 def _undone(resume: Resume, mismatch: Mismatch) -> Findings:
     """The job ended at its save, so only its habit shows what it would have done next."""
     if mismatch.role == "state" or _reach(resume, mismatch):
@@ -165,7 +158,7 @@ def _schedule(resume: Resume, mismatch: Mismatch) -> Findings:
         return
     # A loop that steps its scheduler before its pass has done so since the save.
     counters = scheduler_keys if is_an_optimizers else keys
-    if not resume.is_same_update and any(_growth(resume, key) == 1 for key in counters):
+    if not resume.is_same_update and any(resume.growth(key) == 1 for key in counters):
         yield _open(mismatch, f"which is one step on, {WITHOUT_ITS_NEXT_UPDATE}")
     elif not is_an_optimizers and _may_have_an_offset(resume):
         yield Doubt("schedule", _path(mismatch, keys))
@@ -177,7 +170,7 @@ def _may_have_an_offset(resume: Resume) -> bool:
     """A new scheduler may count from 0, and its function add the saved step to that."""
     changed = [mismatch for mismatch in resume.mismatches if mismatch.changed]
     keys = (key for mismatch in changed for key in mismatch.changed if _is_a_schedulers(key))
-    has_restarted = any((_growth(resume, key) or 0) < 0 for key in keys)
+    has_restarted = any((resume.growth(key) or 0) < 0 for key in keys)
     reaches = (_reach(resume, mismatch) for mismatch in changed if mismatch.role == "plain")
     has_other_constants = any(reach and reach.sink == "schedule" for reach in reaches)
     return has_restarted and has_other_constants and resume.has_same_rate is not False
@@ -202,7 +195,7 @@ def _is_set_anew(resume: Resume, keys: list[Key], *, has_scheduler: bool) -> boo
 def _buffers(resume: Resume, mismatch: Mismatch) -> Findings:
     """The first forward pass has moved them since the load, and with its own rounding."""
     keys = [*mismatch.changed, *mismatch.missing]
-    growths = [growth for key in keys if (growth := _growth(resume, key)) is not None]
+    growths = [growth for key in keys if (growth := resume.growth(key)) is not None]
     has_miscounted = any(resume.is_same_update or growth < 0 for growth in growths)
     unseen = [key for key in keys if key not in resume.came_back]
     if not unseen and _has_other_modes(resume):
@@ -231,7 +224,7 @@ def _mode(resume: Resume, mismatch: Mismatch) -> Findings:
 
 
 def _count_of_an_average(resume: Resume, mismatch: Mismatch) -> Findings:
-    growth = _growth(resume, mismatch.keys[0])
+    growth = resume.growth(mismatch.keys[0])
     if mismatch.moved and (resume.is_same_update or growth is None or growth < 0):
         yield lost(("average", mismatch.owner))
 
@@ -281,7 +274,7 @@ def _variable(resume: Resume, mismatch: Mismatch) -> Findings:
     """By the audit's rules: it matters if the rest of the script reads it."""
     key = mismatch.keys[0]
     reach = _reach(resume, mismatch)
-    growth = _growth(resume, key)
+    growth = resume.growth(key)
     if mismatch.moved and not resume.is_same_update:  # it may have moved again in this update
         if growth is not None and 0 < growth <= _most_in_one_update(resume, key):
             return

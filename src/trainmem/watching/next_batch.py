@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from trainmem.state.carriers import Key
 from trainmem.state.decision import Evidence
 from trainmem.state.fingerprint import Mismatch
 from trainmem.watching.findings import (
@@ -54,6 +55,8 @@ def _of_a_repeated_update(
     resume: Resume, evidence: list[Evidence[Place]], doubts: list[Doubt], generators: list[str]
 ) -> list[Evidence[Place]]:
     positions = [("data", position.owner) for position in moved_positions(resume)[:3]]
+    if not positions and (stores := _emptied_stores(resume, doubts)):
+        return [lost(*stores)]
     if has_other_batch(resume):
         if positions or loader_is_elsewhere(resume):
             return [lost(*(positions or [LOADERS_PLACE]))]
@@ -68,6 +71,21 @@ def _of_a_repeated_update(
     if resume.is_loss_close:
         return []  # another batch would have moved it further
     return [not_compared("the next batch, which no DataLoader or variable shows for certain")]
+
+
+def _emptied_stores(resume: Resume, doubts: list[Doubt]) -> list[Place]:
+    """Objects such as a replay buffer: training reads their arrays, and their count has fallen."""
+    if resume.loss != "differs" or False not in batch_agreement(resume):
+        return []
+    with_arrays, with_counts = set(), set()
+    for doubt in (doubt for doubt in doubts if doubt.moved):
+        holder = doubt.path.rpartition(".")[0]
+        names = resume.now.names.get(doubt.path)
+        if names and names.type_name in ("ndarray", "Tensor"):
+            with_arrays.add(holder)
+        elif (resume.growth(Key("other", doubt.path)) or 0) < 0:
+            with_counts.add(holder)
+    return [("data", holder) for holder in sorted(with_arrays & with_counts) if holder]
 
 
 def _with_lost_generators(
