@@ -260,6 +260,53 @@ def peeks():
     return job.train(endless(loader))
 
 
+def takes_statistics_first():
+    job, loader = Job().load(), loader_of([X[row] for row in range(ROWS)], shuffle=True)
+    mean = sum(inputs.double().sum() for inputs in loader).round(decimals=4).item() / ROWS
+    return job.train(inputs - mean for inputs in endless(loader))
+
+
+def probes_its_memory():
+    job = Job().load()
+    job.backward(torch.zeros(BATCH, 6))
+    job.optimizer.zero_grad()
+    return job.train(endless(loader_of()))
+
+
+def seeds_each_epoch():
+    job, generator = Job().load(), torch.Generator()
+    loader = loader_of(shuffle=True, generator=generator)
+    for epoch in range(job.done // 10, 3):
+        torch.manual_seed(epoch)
+        generator.manual_seed(epoch)
+        for inputs in loader:
+            job.update(inputs, saves=False)
+        if not epoch:
+            job.save()
+    return job
+
+
+def cycles():
+    return Job().load().train(itertools.cycle(loader_of()))
+
+
+def warms_up_from_zero():
+    job = Job().load()
+    for inputs in itertools.islice(endless(loader_of()), UPDATES - job.done):
+        job.optimizer.param_groups[0]["lr"] = job.done / 1000
+        job.update(inputs)
+    return job
+
+
+def draws_batches_of_any_size():
+    job = Job().load()
+    while job.done < UPDATES:
+        inputs = torch.randn(run.rows, 6)
+        job.model(inputs).view(run.rows).sum().backward()
+        job.step()
+    return job
+
+
 def two_loaders():
     job = Job().load()
     pairs = zip(endless(loader_of()), endless(loader_of(Rows(28), shuffle=True)), strict=True)

@@ -30,6 +30,9 @@ IN_PROCESS_OR_NOT = [
     "loader_for_each_epoch",
     "begun_before_the_load",
     "peeks",
+    "takes_statistics_first",
+    "probes_its_memory",
+    "seeds_each_epoch",
     "two_loaders",
     "twin_loaders",
     "fetches_ahead",
@@ -149,7 +152,7 @@ def test_two_saves_of_the_same_weights_are_told_apart_by_their_files(tmp_path):
 
 
 def test_nothing_is_put_back_that_may_not_fit(tmp_path):
-    outputs(tmp_path, *([job, job, KEEP, {"stop": True}] for job in ("plain", "stream")))
+    outputs(tmp_path, *([job, job, KEEP, {"stop": True}] for job in ("plain", "stream", "cycles")))
     for name in ("damaged", "newer"):
         shutil.copytree(tmp_path / "plain", tmp_path / name)
     (file,) = tmp_path.glob("damaged/kept/*/rank-0.save.zip")
@@ -163,6 +166,7 @@ def test_nothing_is_put_back_that_may_not_fit(tmp_path):
         ("damaged", "plain", {}, "rank-0.save.zip is damaged"),
         ("newer", "plain", {}, "it has format 99"),
         ("plain", "plain", {"rows": 44}, "No loader here reads 40 rows"),
+        ("cycles", "cycles", {}, "itertools.cycle"),
         ("stream", "stream", {"rows": 44}, "does not begin as it did"),
         ("stream", "stream", {"workers": 1}, "depends on its workers"),
     ]
@@ -175,6 +179,19 @@ def test_nothing_is_put_back_that_may_not_fit(tmp_path):
     for (*_, reason), without, kept in zip(changes, printed[::2], printed[1::2], strict=True):
         assert "put nothing back" in kept and reason in kept
         assert weights(kept) == weights(without)
+
+
+def test_neither_a_fresh_start_nor_another_batch_size_is_harmed(tmp_path):
+    printed = outputs(
+        tmp_path,
+        ["a", "warms_up_from_zero", KEEP, {"save_at": 1}],
+        ["a", "warms_up_from_zero", KEEP, {"save_at": 0}],
+        ["a", "warms_up_from_zero", KEEP, {"resume": True}],
+        ["b", "draws_batches_of_any_size", KEEP, {"rows": 4}],
+        ["b", "draws_batches_of_any_size", KEEP, {"rows": 8, "resume": True}],
+    )
+    assert weights(printed[0]) == weights(printed[1]) == weights(printed[2])
+    assert weights(printed[4]) and "put back the generators." in printed[4]
 
 
 def test_what_a_resume_reads_and_says(tmp_path):

@@ -9,10 +9,10 @@ from torch.utils.data import IterableDataset
 
 from trainmem.keeping.generators import Counters, Generators, samplers_of, that_move, wrappers_of
 from trainmem.keeping.kept import EpochStart, LoaderKey, Place, States
+from trainmem.keeping.moments import site_of, users_lines
 from trainmem.keeping.workers import WorkerState, has_state_dict, state_of
 from trainmem.observe.compat.loaders import await_tasks
 from trainmem.observe.frameworks import is_library
-from trainmem.state.checksums import checksum
 from trainmem.state.values import copied
 
 _RECENT = 128  # fetches; no wrapper runs further ahead, and no rank ahead of the one that saves
@@ -25,6 +25,8 @@ class Epoch:
 
     def __init__(self, loader: Any, feed: "Feed") -> None:
         self.feed = feed
+        self.lines = users_lines()
+        self.site = site_of(self.lines)
         self.loader = weakref.ref(loader)
         self.iterator: Any = lambda: None
         self.workers = loader.num_workers
@@ -36,7 +38,7 @@ class Epoch:
         self.start = EpochStart({}, {}, reuses_workers=False)
         self.has_ended = False
         self.fetched = 0  # the end of the epoch counts as one, since a wrapper fetches that too
-        self.consumed = 0  # fetches up to the last backward pass
+        self.consumed = 0  # fetches up to the backward pass of the last step
         self.drawn = 0  # batches of indices
         self.first_task = 0  # the number of the batch that the workers get first
         self.first_worker = 0
@@ -61,8 +63,6 @@ class Epoch:
         self.start = EpochStart(self.generators.read(), attributes, reuses_workers)
 
     def note_index(self, index: Any) -> None:
-        if not (self.drawn or self.is_stream):
-            self.start.first = checksum(index)
         if not self.is_stream:
             self.indices.append((self.drawn, index))
         self.drawn += 1
@@ -92,7 +92,8 @@ class Feed:
         self.key = key
         self.newest: Epoch | None = None
         self.trained_on: Epoch | None = None
-        self.length: int | None = None  # the batches that the last epoch trained on
+        self.length: int | None = None  # the batches after which the script has left an epoch
+        self.idle_sites: set[str] = set()
         self.lead = 0
         self.first_fetches = 1
         self.is_inherited = False  # those two are known from the run that saved
@@ -111,20 +112,29 @@ class Feed:
             return True
         return epoch.has_ended or epoch.iterator() is None
 
-    def on_backward(self, epoch: Epoch) -> None:
+    def begin(self, epoch: Epoch) -> None:
+        if self.newest and not self.trained_on and self.newest.fetched:
+            self.idle_sites.add(self.newest.site)
+        self.newest = epoch
+
+    def on_step(self, epoch: Epoch, fetched: int) -> None:
         earlier = self.trained_on
-        if earlier and earlier is not epoch and earlier.consumed:
-            self.length = earlier.consumed - self.lead
+        if earlier and earlier is not epoch:
+            self.length = None if earlier.has_ended else earlier.consumed - self.lead
+            if earlier.has_ended and earlier.consumed < earlier.fetched:
+                self.lead = 0  # a wrapper would have met the end sooner; a batch was only dropped
         self.trained_on = epoch
-        epoch.consumed = epoch.fetched
+        self.idle_sites.discard(epoch.site)
+        epoch.consumed = fetched
 
     def _place(self) -> tuple[Epoch, int, bool]:
-        """In the epoch of the last backward pass: the batches trained on, and is that all?"""
+        """In the epoch of the last step: the batches trained on, and is that all?"""
         epoch = self.trained_on
         assert epoch
         trained = max(0, epoch.consumed - self.lead)
         is_at_the_end = epoch.has_ended and trained >= epoch.fetched - 1
-        return epoch, trained, is_at_the_end or trained in (self.length, epoch.length)
+        is_as_long_as_the_last = trained == self.length and epoch.fetched == epoch.consumed
+        return epoch, trained, is_at_the_end or is_as_long_as_the_last or trained == epoch.length
 
     @property
     def straddles(self) -> bool:
@@ -188,7 +198,9 @@ class Mark:
             is_over=self.is_over,
             trained=self.trained,
             fetched=self.fetched,
-            length=feed.length or epoch.length,
+            length=epoch.length,
+            left_after=feed.length,
+            idle_sites=sorted(feed.idle_sites),
             lead=feed.lead,
             first_fetches=feed.first_fetches,
             workers=epoch.workers,

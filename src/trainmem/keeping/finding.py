@@ -20,6 +20,7 @@ class Finder:
         self._rank = rank
         self.ranks = ranks
         self._weights: dict[str, Weights] = {}  # by save, newest first
+        self.initial: set[str] = set()  # the saves whose weights a fresh start has too
         self.trouble = ""  # with the newest save that cannot be read
         for save in shelf.saves():
             self._note(save)
@@ -34,10 +35,14 @@ class Finder:
         with suppress(Unusable):
             weights = self._shelf.about(save, self._rank)["weights"] if self._rank else []
         try:
-            self._weights[save] = weights or self._shelf.about(save, 0)["weights"]
+            about = self._shelf.about(save, 0)
         except Unusable as error:
             if self._shelf.file(save, 0, "save").exists():
                 self.trouble = self.trouble or str(error)
+            return
+        self._weights[save] = weights or about["weights"]
+        if about["is_initial"]:
+            self.initial.add(save)
 
     def save_of(self, optimizers: Collection[Any], files: Collection[Path]) -> str | None:
         shapes = {tuple(shape) for named in self._weights.values() for shape, _ in named}

@@ -86,8 +86,7 @@ class Keeper(Listener):
     def after_loading(self, target: Any) -> None:
         if self._restorer and (kind := kind_of(target)) in ("module", "optimizer"):
             self._has_loaded = True
-            self._restorer.has_loaded_optimizer |= kind == "optimizer"
-            self._restorer.seek()
+            self._restorer.after_loading(is_optimizer=kind == "optimizer")
 
     def _build_optimizer(self, original: Any, /, *args: Any, **kwargs: Any) -> None:
         """The weights may have been loaded before it."""
@@ -122,11 +121,14 @@ class Keeper(Listener):
             self._saver = Saver(
                 self._words, self._shelf, self._requests, self._observer, self._loaders, self._say
             )
+            if not self._has_loaded:
+                self._saver.note_initial_weights()
             atexit.register(self._end)
             # A process of `multiprocessing` ends without `atexit`.
             multiprocessing.util.Finalize(None, self._end, exitpriority=101)
 
     def on_step(self, optimizer: Any, begins_update: bool) -> None:
+        self._loaders.on_step()
         if not begins_update:
             return
         number = self._updates.count
@@ -137,7 +139,8 @@ class Keeper(Listener):
         if restorer and number == 1:
             self._tell(restorer)
         if restorer and restorer.is_done:
-            self._restorer = self._loaders.resumer = None
+            self._restorer = None
+            self._loaders.end_resume()
         if self._saver:
             self._saver.on_update(number)
 

@@ -50,6 +50,7 @@ class Place:
     trained: int  # batches of this epoch
     fetched: int  # by the script, or by a wrapper that runs ahead
     length: int | None  # of an epoch, if that is known
+    left_after: int | None  # the batches after which the script has left the epoch before
     lead: int  # batches that a wrapper holds beyond those of the present update
     first_fetches: int  # that come before a run's first backward pass
     workers: int
@@ -59,6 +60,7 @@ class Place:
     before_fetches: dict[int, States]  # for those to be made again in the main process, by number
     held_states: States  # of the generators that the loader holds, now
     attributes: dict[str, Any]  # of its samplers, now
+    idle_sites: list[str]  # from which it was read without training, as for its statistics
     stream_state: Any = None  # from the `state_dict` of a stream in the main process
 
 
@@ -91,4 +93,5 @@ class Kept:
     goes_on_at: Statement | None = None
     first_pass: FirstPass | None = None
     is_early: bool = False  # it was taken at the step, by a rank that did not see the save
+    is_initial: bool = False  # the weights have not moved yet, so a fresh start has them too
     has_gone_on: bool = False  # it was taken at the update after the save

@@ -43,7 +43,9 @@ class Loaders:
         self.had_workers: set[LoaderKey] = set()  # persistent ones, before the resume
         self.obstacle = ""  # why a loader's place cannot be kept
         self._epochs: weakref.WeakKeyDictionary[Any, Epoch] = weakref.WeakKeyDictionary()
-        self._unfetched: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        # Until the first update, since the script itself may hold only the iterator.
+        self._loaders_of: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._passed: dict[Epoch, int] = {}  # the fetches up to the last backward pass
         self._starting: Epoch | None = None
         self._fetched_from: dict[Epoch, None] = {}  # since the last backward pass
         self._first_update: dict[Epoch, int] = {}  # the fetches up to its step
@@ -78,8 +80,12 @@ class Loaders:
         start = partial(self._start, loader, epoch, partial(original, loader))
         iterator = self.resumer.begin(loader, epoch, start) if self.resumer else start()
         if self.resumer:
-            self._unfetched[iterator] = loader
+            self._loaders_of[iterator] = loader
         return iterator
+
+    def end_resume(self) -> None:
+        self.resumer = None
+        self._loaders_of.clear()
 
     def _new_epoch(self, loader: Any) -> Epoch | None:
         if not torch_loaders.is_stock(loader):
@@ -90,7 +96,7 @@ class Loaders:
             return None
         with Generators().preserved():  # `len` is the user's code
             epoch = Epoch(loader, self._feed_of(loader))
-        epoch.feed.newest = epoch
+        epoch.feed.begin(epoch)
         return epoch
 
     def _feed_of(self, loader: Any) -> Feed:
@@ -130,16 +136,20 @@ class Loaders:
         return iterator
 
     def start_again(self, iterator: Any) -> tuple[Any, Epoch, Callable[[], Any]] | None:
-        """For one that has not yielded: its loader, a new epoch, and how to begin that in it."""
-        loader = self._unfetched.get(iterator)
+        """Its loader, a new epoch, and how to begin that in this very iterator."""
+        loader = self._loaders_of.get(iterator)
         epoch = None
         if loader is not None:
             with self._thread.unobserved():
                 epoch = self._new_epoch(loader)
         if epoch is None:
             return None
-        if (earlier := self._epochs.pop(iterator, None)) and epoch.feed is earlier.feed:
-            epoch.counters = earlier.counters  # its wrappers are not on the stack now
+        if earlier := self._epochs.pop(iterator, None):
+            self._fetched_from.pop(earlier, None)
+            self._passed.pop(earlier, None)
+            # Those who began it are not on the stack now.
+            epoch.counters, epoch.lines, epoch.site = earlier.counters, earlier.lines, earlier.site
+            epoch.feed.idle_sites.discard(epoch.site)
         rebuild = partial(torch_loaders.rebuild, iterator, loader)
         torch_loaders.stop_workers(loader, iterator)
         return loader, epoch, partial(self._start, loader, epoch, rebuild)
@@ -174,8 +184,10 @@ class Loaders:
         if not epoch.drawn:
             epoch.start.at_first_index = epoch.generators.read()
         index = original(iterator)
-        with self._thread.unobserved():
-            epoch.note_index(index)
+        if not (epoch.drawn or epoch.is_stream):
+            with self._thread.unobserved():
+                epoch.start.first = checksum(index)
+        epoch.note_index(index)
         return index
 
     def _receive(self, original: Any, iterator: Any) -> Any:
@@ -195,8 +207,6 @@ class Loaders:
         try:
             return self.resumer.fetch(iterator, epoch, fetch) if self.resumer else fetch()
         finally:
-            if self._unfetched:
-                self._unfetched.pop(iterator, None)
             if self.after_fetch:
                 with self._thread.unobserved():
                     self.after_fetch(epoch.feed.key in self.feeding)
@@ -234,12 +244,19 @@ class Loaders:
         running = [epoch for epoch in others if epoch.is_running or epoch.feed.key in self.feeding]
         for epoch in (*running, last):
             feed = epoch.feed
-            if is_first and feed.key not in self.feeding and not feed.is_inherited:
+            if is_first and epoch not in self._passed and not feed.is_inherited:
                 feed.first_fetches = epoch.fetched
-            feed.on_backward(epoch)
-            self.feeding[feed.key] = feed
-        if len(self.feeding) > 1:
-            self._forget_dropped({epoch.feed.key for epoch in (*running, last)})
+            self._passed[epoch] = epoch.fetched
+
+    def on_step(self) -> None:
+        """Only now has a batch reached the weights."""
+        passed, self._passed = self._passed, {}
+        for epoch, fetched in passed.items():
+            if epoch.feed.trained_on or epoch is epoch.feed.newest or epoch.has_ended:  # no peek
+                epoch.feed.on_step(epoch, fetched)
+                self.feeding[epoch.feed.key] = epoch.feed
+        if len(self.feeding) > 1 and passed:
+            self._forget_dropped({epoch.feed.key for epoch in passed})
 
     def _forget_dropped(self, just_read: set[LoaderKey]) -> None:
         for key, feed in list(self.feeding.items()):

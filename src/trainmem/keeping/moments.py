@@ -1,4 +1,4 @@
-"""Where and when a script without a DataLoader goes on after a save."""
+"""Where a script goes on after a save, if that is not in the middle of a loader's epoch."""
 
 import ast
 import functools
@@ -15,6 +15,7 @@ from trainmem.observe.compat.pytorch import is_traced
 from trainmem.observe.discovery.frames import function_of, module_of, stack
 from trainmem.observe.frameworks import is_library
 from trainmem.observe.tracking.thread import TrainingThread
+from trainmem.state.checksums import checksum
 
 Lines = dict[
     str, tuple[str, int]
@@ -26,6 +27,11 @@ _MOST_SHIFT = 200  # lines by which an edit may have moved a statement
 def users_lines() -> Lines:
     frames = (frame for frame in stack() if not is_library(module_of(frame)))
     return {function_of(frame): (frame.f_code.co_filename, frame.f_lineno) for frame in frames}
+
+
+def site_of(lines: Lines) -> str:
+    """By their text, which an edit elsewhere does not change."""
+    return checksum([(name, linecache.getline(*line).strip()) for name, line in lines.items()])
 
 
 def statement_after(saving: Lines, training: Lines) -> Statement | None:

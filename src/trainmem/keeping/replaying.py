@@ -4,11 +4,11 @@ What the first run had done before its place was taken is done again, under the 
 of that time. The first thing that it had not done yet starts from the kept generators.
 """
 
-import copy
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, Protocol
 
@@ -21,7 +21,6 @@ from trainmem.observe.compat import loaders as torch_loaders
 from trainmem.state.checksums import checksum
 
 _PROGRESS = 10  # seconds between two lines
-_END = object()
 
 
 class Present(Protocol):
@@ -32,6 +31,9 @@ class Present(Protocol):
 
     def go_on(self) -> None:
         """Before something that the first run had not done yet."""
+
+    def not_yet_set(self, states: States) -> States:
+        """Of a loader's generators. The script may have seeded the others since."""
 
 
 class Replay:
@@ -55,18 +57,34 @@ class Replay:
         self.has_trained = False
         self._skipped = 0
         self._arrival = 0  # the batch that the script itself has skipped to
-        self._asked = 0  # for batches, by the script
-        self._given: list[tuple[Any, States]] = []  # each with the states that it left
-        self._waiting: deque[tuple[Any, States]] = deque()
+        self.asked = 0  # for batches, by the script
         self._has_same_workers = place.workers == epoch.workers
+
+    @staticmethod
+    def start_of(place: Place) -> Place:
+        """The same epoch, from its first batch."""
+        return replace(
+            place,
+            trained=0,
+            fetched=0,
+            worker_states={},
+            before_fetches={},
+            stream_state=None,
+            held_states={},
+        )
 
     # The start
 
     def begin(self, loader: Any, start: Callable[[], Any]) -> Any:
         place, epoch = self.place, self.epoch
         feed = epoch.feed
-        feed.lead, feed.first_fetches, feed.length = place.lead, place.first_fetches, place.length
+        feed.lead, feed.first_fetches, feed.length = (
+            place.lead,
+            place.first_fetches,
+            place.left_after,
+        )
         feed.is_inherited = True
+        feed.idle_sites.update(place.idle_sites)
         feed.moving |= place.start.attributes.keys() | place.attributes.keys()
         torch_loaders.stop_workers(loader, torch_loaders.running_iterator(loader))
         self.is_over = self.is_over or self._has_all_its_batches(loader)
@@ -80,7 +98,7 @@ class Replay:
             self._loaders.had_workers.add(feed.key)
         if self.is_over:
             self._present.go_on()
-            epoch.generators.write(place.held_states)
+            epoch.generators.write(self._present.not_yet_set(place.held_states))
             epoch.counters.write(place.attributes, only_forwards=True)
             return start()
         with self._present.repeating():
@@ -102,7 +120,10 @@ class Replay:
         epoch.counters.write(place.start.attributes)
         epoch.generators.write(place.start.states)
         if place.stream_state is not None and not epoch.workers:
-            loader.dataset.load_state_dict(place.stream_state)
+            try:
+                loader.dataset.load_state_dict(place.stream_state)
+            except Exception:  # the script never asked for it
+                self.is_refused = True
         if epoch.workers:  # their first tasks are drawn as they start
             self._loaders.positioners[epoch] = self._position
             iterator = start()
@@ -181,47 +202,23 @@ class Replay:
             self._skipped = place.trained
             torch_loaders.set_yielded(iterator, self._skipped)
 
-    def fetch(self, iterator: Any, fetch: Callable[[], Any]) -> Any:
-        """A script that fetches on and on without training is skipping to its place by itself.
+    @property
+    def _first_fetches(self) -> int:
+        return max(self.place.first_fetches, self.place.fetched - self.place.trained)
 
-        It then gets stand-ins until its own count has arrived, and the first real batches again.
-        """
-        number = self._asked
-        self._asked += 1
-        if self._skipped and not self.has_trained and not self.script_skips:
-            expected = max(self.place.first_fetches, self.place.fetched - self.place.trained)
-            if number >= expected:
-                self.script_skips = True
-                self._waiting = deque(self._given[max(0, number - self._skipped) :])
-        if self.script_skips and not self.has_trained and number < self._skipped:
-            return copy.deepcopy(self._given[0][0])
-        if self.script_skips:
-            torch_loaders.set_yielded(iterator, self.epoch.fetched - len(self._waiting))
-        if self._waiting:
-            batch, states = self._waiting.popleft()
-            self.epoch.generators.write(states)
-            if batch is _END:
-                raise StopIteration
-            return batch
-        try:
-            batch = self._fetch(fetch)
-        except StopIteration:
-            self._hold(_END)
-            raise
-        self._hold(batch)
-        return batch
-
-    def _hold(self, batch: Any) -> None:
-        if self._skipped and not (self.has_trained or self.script_skips):
-            held = batch if batch is _END else copy.deepcopy(batch)
-            self._given.append((held, self.epoch.generators.read()))
+    @property
+    def is_being_skipped(self) -> bool:
+        """Does the script ask for more than it needs to train, and so skip by itself?"""
+        has_begun = self.has_trained or self.script_skips
+        return bool(self._skipped) and not has_begun and self.asked >= self._first_fetches
 
     @property
     def _next_number(self) -> int:
         """Of the next fetch, as the first run counted."""
         return self.epoch.fetched + (self.place.trained if self.is_refused else 0)
 
-    def _fetch(self, fetch: Callable[[], Any]) -> Any:
+    def fetch(self, fetch: Callable[[], Any]) -> Any:
+        self.asked += 1
         number = self._next_number
         if self.is_over or number >= self.place.fetched:
             self._present.go_on()
@@ -235,9 +232,7 @@ class Replay:
     def on_backward(self) -> None:
         if not self.has_trained:
             self.has_trained = True
-            self._given = []
-            first_fetches = max(self.place.first_fetches, self.place.fetched - self.place.trained)
-            self._arrival = self._asked - first_fetches if self.script_skips else self._skipped
+            self._arrival = self.asked - self._first_fetches if self.script_skips else self._skipped
 
     @property
     def has_arrived(self) -> bool:
@@ -250,7 +245,7 @@ class Replay:
 
     @property
     def is_done(self) -> bool:
-        return not self._waiting and (self.is_over or self._next_number >= self.place.fetched)
+        return self.is_over or self._next_number >= self.place.fetched
 
     def outcome(self) -> str:
         if self.is_over or not self.place.trained:

@@ -1,5 +1,7 @@
 """Put kept state back in a resume, each part at the moment at which the first run had it."""
 
+import gc
+import itertools
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,13 +20,16 @@ from trainmem.keeping.loaders import Loaders
 from trainmem.keeping.moments import Passes, Site, lines_of
 from trainmem.keeping.replaying import Replay
 from trainmem.keeping.shelf import Shelf, Unusable
-from trainmem.keeping.values import put_back
+from trainmem.keeping.values import fits, put_back
+from trainmem.observe.compat.loaders import set_yielded
 from trainmem.observe.observer import Observer
 from trainmem.observe.places import Line
 from trainmem.observe.tracking.lines import Tracer
 from trainmem.observe.tracking.passes import data_in
 from trainmem.report.text import first_few
+from trainmem.state.allowing import allows_path
 from trainmem.state.carriers import Key
+from trainmem.state.compare import identical
 from trainmem.state.ranks import rank_and_count
 from trainmem.state.values import map_leaves
 
@@ -66,7 +71,10 @@ class Restorer:
         self._has_trained = False
         self._is_in_the_statement = False
         self._put_back: set[Key] = set()
-        self.has_loaded_optimizer = False
+        self._has_loaded = False
+        self._has_loaded_optimizer = False
+        self._is_set_by_line = False
+        self._detours: dict[LoaderKey, Place] = {}  # where a script that skips by itself is heading
 
     # Which save
 
@@ -75,15 +83,22 @@ class Restorer:
         if file:
             self._files = [*self._files[-_MOST_FILES:], file]
 
+    def after_loading(self, *, is_optimizer: bool) -> None:
+        self._has_loaded = True
+        self._has_loaded_optimizer |= is_optimizer
+        self.seek()
+
     def seek(self) -> None:
         """After anything that may have changed the trained weights."""
-        if self._has_trained or not self._updates.built:
+        if self._has_trained or self._updates.count or not self._updates.built:
             return
         self._has_sought = True
         if self._finder is None or self._has_joined_a_group:
             self._finder = Finder(self._shelf, *rank_and_count())
             self._save = None
         save = self._finder.save_of(self._updates.built, self._files)
+        if save in self._finder.initial and not (self._has_loaded or self._files):
+            save = None
         if save == self._save:
             return
         self._save = save
@@ -113,13 +128,14 @@ class Restorer:
             self._loaders.had_workers = set(kept.with_workers) - running - feeding
         if not kept.places:
             self._passes.follow(self._on_pass)
-            if kept.goes_on_at:
-                self._tracer.start([kept.goes_on_at.function])
+        if kept.goes_on_at and all(place.is_over for place in kept.places):
+            self._tracer.start([kept.goes_on_at.function])
 
     def _give_up(self, why: str) -> None:
         self._kept = None
         self._why_not = why
         self._replays = {}
+        self._detours = {}
         self._loaders.had_workers = set()
         self._passes.stop()
         self._tracer.stop()
@@ -140,7 +156,9 @@ class Restorer:
         """The save may have been made with a longer --keep."""
         if key.owner in values.batch:
             return "data" in self._words
-        return key.carrier in self._words or bool(paths_in(self._words))
+        paths = paths_in(self._words)
+        is_named = allows_path(paths, key.path) or (key.carrier == "other" and bool(paths))
+        return is_named or key.carrier in self._words
 
     @contextmanager
     def repeating(self) -> Iterator[None]:
@@ -154,12 +172,23 @@ class Restorer:
             self._has_gone_on = True
             self._write(self._kept.values, generators=True, others=False)
 
+    def not_yet_set(self, states: States) -> States:
+        if not (self._kept and self._is_set_by_line):
+            return states
+        known = [state for key, state in self._kept.values.by_key.items() if key in self._put_back]
+        return {
+            name: state
+            for name, state in states.items()
+            if not any(identical(state, other) for other in known)
+        }
+
     # A script with a DataLoader
 
     def _place_of(self, epoch: Epoch) -> Place | None:
         self._seek_if_due()
         places = self._kept.places if self._kept else []
-        return next((place for place in places if place.key == epoch.feed.key), None)
+        alike = (place for place in places if place.key == epoch.feed.key)
+        return next((place for place in alike if epoch.site not in place.idle_sites), None)
 
     def begin(self, loader: Any, epoch: Epoch, start: Callable[[], Any]) -> Any:
         """Each epoch before training counts as the first, since a script may only have peeked."""
@@ -170,7 +199,9 @@ class Restorer:
         if earlier and earlier.has_run_out:
             return start()
         if place.key in self._met:
-            self._has_gone_on = self._has_trained = False
+            self._has_gone_on = self._has_trained = self._is_set_by_line = False
+        self._tracer.stop()
+        self._detours.pop(place.key, None)
         self._met.add(place.key)
         self._scripts_own = self._scripts_own or Generators().read()
         is_in_mid_epoch = bool(place.trained) and not place.is_over
@@ -181,6 +212,9 @@ class Restorer:
                 f"a stream's order depends on its workers, of which it had {place.workers}"
             )
             return start()
+        return self._replay(place, loader, epoch, start)
+
+    def _replay(self, place: Place, loader: Any, epoch: Epoch, start: Callable[[], Any]) -> Any:
         replay = self._replays[place.key] = Replay(place, epoch, self._loaders, self, self._say)
         return replay.begin(loader, start)
 
@@ -190,21 +224,60 @@ class Restorer:
             epoch = self._begin_again(iterator) or epoch  # it had begun before the load
         replay = self._replays.get(epoch.feed.key)
         if replay and replay.epoch is epoch:
-            replay.read_again(iterator, fetch)
-            if replay.is_refused and epoch.is_stream:
-                self._give_up("the stream does not begin as it did, or is shorter")
+            if why := self._obstacle(replay, iterator, fetch):
+                self._give_up(why)
                 Generators().write(self._scripts_own)
                 self._begin_again(iterator)
                 return fetch()
-            batch = replay.fetch(iterator, fetch)
+            batch = self._for_a_script_that_skips(replay, iterator, fetch).fetch(fetch)
         else:
             if place and not (replay or self._has_trained):
                 self._has_gone_on = False  # the script may be skipping to its place
                 self.go_on()
             batch = fetch()
-        if place and self._kept and not self._has_trained:
+        if place and self._kept and not (self._has_trained or self._is_set_by_line):
             self._write(self._kept.values, generators=False, others=True)
         return batch
+
+    def _obstacle(self, replay: Replay, iterator: Any, fetch: Callable[[], Any]) -> str:
+        """What shows only at the first fetch."""
+        if replay.asked:
+            return ""
+        if any(type(holder) is itertools.cycle for holder in gc.get_referrers(iterator)):
+            return "itertools.cycle would repeat only the rest of this epoch; loop over the loader"
+        replay.read_again(iterator, fetch)
+        if replay.is_refused and replay.epoch.is_stream:
+            return "the stream does not begin as it did, is shorter, or refuses its state"
+        return ""
+
+    def _for_a_script_that_skips(
+        self, replay: Replay, iterator: Any, fetch: Callable[[], Any]
+    ) -> Replay:
+        """It gets the epoch from its start after all, and the kept place once it is there."""
+        key = replay.place.key
+        if replay.is_being_skipped:
+            self._detours[key] = replay.place
+            replay = self._switch(replay, Replay.start_of(replay.place), iterator, fetch)
+        place = self._detours.get(key)
+        if place and (replay.asked >= place.trained or replay.has_trained):
+            del self._detours[key]
+            replay = self._switch(replay, place, iterator, fetch)
+        return replay
+
+    def _switch(self, old: Replay, place: Place, iterator: Any, fetch: Callable[[], Any]) -> Replay:
+        again = self._loaders.start_again(iterator)
+        if again is None:
+            return old
+        self._has_gone_on = self._has_trained
+        self._replay(place, *again)
+        new = self._replays[place.key]
+        new.script_skips = True
+        new.read_again(iterator, fetch)
+        for _ in range(old.asked - place.trained):
+            new.fetch(fetch)
+        set_yielded(iterator, new.epoch.fetched)
+        new.asked = old.asked
+        return new
 
     def _begin_again(self, iterator: Any) -> Epoch | None:
         if again := self._loaders.start_again(iterator):
@@ -219,7 +292,7 @@ class Restorer:
             return
         is_inside = line.number in lines_of(self._kept.goes_on_at, frame.f_code.co_filename)
         if is_inside and not self._is_in_the_statement:
-            self._has_gone_on = True
+            self._has_gone_on = self._is_set_by_line = True
             self._write(self._kept.values, generators=True, others=True)
         self._is_in_the_statement = is_inside
 
@@ -227,6 +300,8 @@ class Restorer:
         kept = self._kept
         if kept is None or (kept.first_pass and kept.first_pass.site != site):
             return inputs
+        if kept.goes_on_at and not self._is_set_by_line:
+            return inputs  # it comes before the loop, and only warms the model up
         if kept.first_pass is None:
             if not kept.goes_on_at and not self._has_gone_on:
                 self._has_gone_on = True
@@ -234,13 +309,24 @@ class Restorer:
             return inputs
         self._passes.stop()
         self._tracer.stop()
-        self._write(kept.first_pass.values, generators=True, others=True)
-        return _with_batch(inputs, kept.first_pass.inputs if "data" in self._words else [])
+        values, batch = kept.first_pass.values, kept.first_pass.inputs
+        if "data" not in self._words or not fits(batch, data_in(inputs)):
+            values, batch = _without_batch(values), []
+        self._write(values, generators=True, others=True)
+        return _with_batch(inputs, batch)
 
     # Training
 
     def before_backward(self) -> None:
         self._seek_if_due()
+        kept = self._kept
+        if kept is None:
+            return
+        is_in_the_loop = (
+            bool(self._met) if kept.places else self._is_set_by_line or not kept.goes_on_at
+        )
+        if not is_in_the_loop:
+            return  # it is a probe of the memory, or a warm-up
         self._has_trained = self._has_gone_on = True
         self._passes.stop()
         self._tracer.stop()
@@ -252,11 +338,15 @@ class Restorer:
         """Has each loader come to its kept place?"""
         places = self._kept.places if self._kept else []
         replays = [self._replays.get(place.key) for place in places]
-        return bool(replays) and all(replay and replay.has_arrived for replay in replays)
+        return (
+            bool(replays)
+            and not self._detours
+            and all(replay and replay.has_arrived for replay in replays)
+        )
 
     @property
     def is_done(self) -> bool:
-        return all(replay.is_done for replay in self._replays.values())
+        return not self._detours and all(replay.is_done for replay in self._replays.values())
 
     @property
     def has_trouble_of_its_own(self) -> bool:
@@ -265,15 +355,20 @@ class Restorer:
 
     def outcome(self) -> str | None:
         """At the first update. None if this is no resume."""
+        self._has_trained = self._has_gone_on = True
+        self._passes.stop()
+        self._tracer.stop()
         kept = self._kept
         if kept is None:
             return self._failure()
-        if kept.places and not self._met:
+        if kept.places and not (self._met or self._put_back):
             return _NOTHING + _no_such_loader(kept.places[0].key)
         done = first_few([*self._names_of_values(kept), *self._names_of_places()], _MOST_NAMED)
         sentences = [f"--keep has put back {done}." if done else _NOTHING + _TOO_LATE]
         for replay in self._replays.values():
             sentences += replay.cautions()
+        if self._detours:
+            sentences.append("The script skips by itself, but not as far as it had trained.")
         is_between_epochs = all(replay.is_over for replay in self._replays.values())
         if done and is_between_epochs and not kept.has_gone_on:
             sentences.append(
@@ -299,9 +394,9 @@ class Restorer:
         finder = self._finder
         if self._why_not:
             return f"{_NOTHING}{self._why_not}."
-        if finder and finder.trouble and (self._files or self.has_loaded_optimizer):
+        if finder and finder.trouble and (self._files or self._has_loaded_optimizer):
             return f"{_NOTHING}none that can be read fits these weights, and {finder.trouble}."
-        if self.has_loaded_optimizer or (self._files and finder and finder.has_saves):
+        if self._has_loaded_optimizer or (self._files and finder and finder.has_saves):
             return f"{_NOTHING}nothing in {self._shelf.folder} was kept for these weights."
         return None
 

@@ -20,14 +20,14 @@ from trainmem.keeping.moments import Lines, Passes, Site, statement_after, users
 from trainmem.keeping.ranks import FirstRank, OtherRank
 from trainmem.keeping.shelf import Shelf, When
 from trainmem.keeping.snapshots import Snapshot
-from trainmem.keeping.values import ValueReader
+from trainmem.keeping.values import MOST_BYTES, ValueReader
 from trainmem.observe.observer import Observer
 from trainmem.observe.places import SavePoint
 from trainmem.observe.tracking.passes import Pass, data_in
 from trainmem.report.text import first_few
 from trainmem.state.checkpoints.encoding import Unencodable
 from trainmem.state.ranks import rank_and_count
-from trainmem.state.values import copied
+from trainmem.state.values import byte_count, copied
 
 _MOST_PASSES = 8  # after a save, of which one trains
 _MOST_UNDER_WAY = 8  # saves that other threads may still be writing
@@ -54,12 +54,16 @@ class Saver:
         self._first = FirstRank(shelf, requests, self._ranks) if not rank else None
         self._other = OtherRank(shelf, requests, rank, self._ranks, self._fail) if rank else None
         self._saves = 0
+        self._initial: snapshots.Weights = []
         self._step_lines: Lines = {}
         self._recent: dict[SavePoint, str] = {}
         self._at_save: Snapshot | None = None  # until the update after it
         self._awaited: list[tuple[str, Statement | None]] = []  # the saves before that update
         self._after_fetch: Snapshot | None = None
         self._candidates: deque[tuple[Pass, FirstPass]] = deque(maxlen=_MOST_PASSES)
+
+    def note_initial_weights(self) -> None:
+        self._initial = snapshots.naming_weights(self._updates.built)
 
     def _fail(self, error: Exception) -> None:
         self._say(f"Nothing more is kept on this rank: {privacy.error_text(error)}")
@@ -80,6 +84,7 @@ class Saver:
             self._values.search()
         snapshot = self._at_save = self._take()
         snapshot.weights = snapshots.naming_weights(self._updates.built)
+        snapshot.is_initial = snapshot.weights == self._initial
         self._after_fetch = None
         self._candidates.clear()
         if self._other:
@@ -95,7 +100,7 @@ class Saver:
 
     def _keep_for_all(self, first: FirstRank, point: SavePoint, snapshot: Snapshot) -> None:
         save = self._shelf.add_save()
-        goes_on_at = None if snapshot.marks else statement_after(users_lines(), self._step_lines)
+        goes_on_at = self._where_it_goes_on(snapshot)
         if self._ranks > 1:
             first.ask(save, point.update, goes_on_at)
         self._recent = dict([*self._recent.items(), (point, save)][-_MOST_UNDER_WAY:])
@@ -104,6 +109,13 @@ class Saver:
             if self._ranks > 1 and (missing := first.wait(save)):
                 ranks = first_few([str(rank) for rank in sorted(missing)], 3)
                 self._say(f"A save went ahead without the kept state of rank {ranks}.")
+
+    def _where_it_goes_on(self, snapshot: Snapshot) -> Statement | None:
+        if not snapshot.marks:
+            return statement_after(users_lines(), self._step_lines)
+        if all(mark.is_over for mark in snapshot.marks):  # the script may seed its next epoch
+            return statement_after(users_lines(), snapshot.marks[0].epoch.lines)
+        return None
 
     def _write(
         self, save: str, when: When, snapshot: Snapshot, goes_on_at: Statement | None
@@ -147,7 +159,8 @@ class Saver:
     def _see_pass(self, module: nn.Module, site: Site, inputs: Any) -> Any:
         if self._updates.count == 1 and "data" in self._words and not self._candidates:
             self._values.find_the_batch(inputs)  # the save has come before its own turn
-        batch = copied(data_in(inputs)) if "data" in self._words else []
+        batch = data_in(inputs) if "data" in self._words else []
+        batch = copied(batch) if byte_count(batch) <= MOST_BYTES else []
         first_pass = FirstPass(site, batch, self._values.read())
         self._candidates.append((Pass(module, None, [], [], on_device=False), first_pass))
         return inputs

@@ -90,7 +90,12 @@ class Shelf:
             name: (dtype_name(tensor), list(tensor.shape), tensor.numel() * tensor.element_size())
             for name, tensor in encoder.tensors.items()
         }
-        about = {"format": FORMAT, "ranks": kept.ranks, "weights": kept.weights}
+        about = {
+            "format": FORMAT,
+            "ranks": kept.ranks,
+            "weights": kept.weights,
+            "is_initial": kept.is_initial,
+        }
         path = self.file(save, rank, when)
         draft = path.with_suffix(".draft")
         with zipfile.ZipFile(draft, "w") as archive:

@@ -28,6 +28,7 @@ class Snapshot:
     weights: Weights = field(default_factory=list)
     first_pass: FirstPass | None = None
     is_early: bool = False
+    is_initial: bool = False
 
     def kept(self, ranks: int, goes_on_at: Statement | None) -> Kept:
         places = [mark.place() for mark in self.marks]
@@ -40,6 +41,7 @@ class Snapshot:
             goes_on_at,
             self.first_pass,
             self.is_early,
+            self.is_initial,
         )
 
 

@@ -11,7 +11,7 @@ from trainmem.observe.discovery.live import Live, global_adapters
 from trainmem.observe.discovery.walk import LayoutEntry
 from trainmem.state.allowing import allows_path
 from trainmem.state.carriers import Key
-from trainmem.state.values import byte_count, copied
+from trainmem.state.values import byte_count, copied, tensors
 
 _KINDS_OF = {
     "rng": ("generator",),
@@ -19,7 +19,7 @@ _KINDS_OF = {
     "scaler": ("scaler",),
     "buffers": ("module",),
 }
-_MOST_BYTES = 2**26  # of one value
+MOST_BYTES = 2**26  # of one value
 _MOST_PATHS = 8  # by which one object is sought
 
 
@@ -88,12 +88,12 @@ class ValueReader:
 
     def _keeps(self, key: Key, value: Any) -> bool:
         if key.owner in self._batch:
-            return byte_count(value) <= _MOST_BYTES
+            return byte_count(value) <= MOST_BYTES
         if key.carrier in self._words:
             return True
         if not (key.owner in self._named or allows_path(self._paths, key.path)):
             return False
-        if can_keep(key.carrier) and byte_count(value) <= _MOST_BYTES:
+        if can_keep(key.carrier) and byte_count(value) <= MOST_BYTES:
             return True
         self.refused.add(key.owner)
         return False
@@ -104,5 +104,14 @@ def put_back(values: Values, keys: Collection[Key]) -> list[Key]:
     entries = [LayoutEntry(*fields) for fields in values.entries]
     live = Live(Layout(entries, values.held, batch=set(values.batch)), Scope())
     present = [key for key in keys if live.has(key.owner)]
+    batch = [key for key in present if key.owner in values.batch]
+    if not all(fits(values.by_key[key], live.aliases(key.owner)[:1]) for key in batch):
+        present = [key for key in present if key not in batch]
     live.write(present, values.by_key)
     return present
+
+
+def fits(kept: Any, present: Any) -> bool:
+    """A resume may have another batch size, or another length of its rows."""
+    first, second = ([(t.shape, t.dtype) for t in tensors(side)] for side in (kept, present))
+    return first == second or not second

@@ -4,6 +4,7 @@ These objects are pickled for workers that are spawned.
 """
 
 import pickle
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from trainmem.keeping.generators import Generators
 from trainmem.keeping.kept import States
+from trainmem.privacy import error_text
 
 
 class WorkerState(NamedTuple):
@@ -58,7 +60,13 @@ class _InWorker:
         if worker in self._stamps:
             states, stream_state = state_of(self._stamps[worker])
             if stream_state is not None:
-                dataset.load_state_dict(stream_state)
+                try:
+                    dataset.load_state_dict(stream_state)
+                except Exception as error:  # the script never asked for it
+                    warnings.warn(
+                        f"trainmem: A stream refuses its kept state: {error_text(error)}",
+                        stacklevel=1,
+                    )
             self._generators.write(states)
 
     def collate(self, rows: Any) -> Stamped:
