@@ -329,3 +329,12 @@ def test_a_run_that_fails_on_a_denied_write_says_why(tmp_path, home):
         run = launcher.run(Order("changed", command, None, RecordingPlan(1, 3)))
         with pytest.raises(tm.InputError, match="cannot write outside scratch"):
             failures.finished(launcher, command, run)
+
+
+@needs_landlock
+def test_ranks_still_meet_through_a_file(tmp_path, home):
+    no_role = (
+        "sys.modules['unused'] = type('Role', (), {'install': lambda *_: None, '__spec__': None})"
+    )
+    opening = f"{no_role}; import torch; store = torch.distributed.FileStore('store', 2); store.set('a', '1')"
+    run_code(tmp_path, opening, "os.stat('.'); store.set('b', '2'); assert store.get('b') == b'2'")

@@ -7,6 +7,7 @@ its version 8 on for the other threads too. It cannot be lifted.
 import ctypes
 import errno
 import os
+import stat
 import struct
 import sys
 from collections.abc import Iterable
@@ -50,16 +51,16 @@ def is_available() -> bool:
     return _version() >= _LEAST_VERSION
 
 
-def write_only_in(folders: Iterable[Path]) -> None:
-    """Elsewhere, no file can be made or opened for writing any more."""
+def write_only_in(places: Iterable[Path]) -> None:
+    """They are folders or files. Elsewhere, no file can be made or opened for writing any more."""
     version = _version()
     rights = _WRITE_FILE | _MAKE_FILE | _MAKE_LINK | _MOVE_BETWEEN_FOLDERS
     if version >= _VERSION_WITH_TRUNCATE:
         rights |= _TRUNCATE
     ruleset = _call(_CREATE_RULESET, struct.pack("=Q", rights), 8, 0)
     try:
-        for folder in folders:
-            _allow(ruleset, folder, rights)
+        for place in places:
+            _allow(ruleset, place, rights)
         ctypes.CDLL(None).prctl(_NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0)))
         _call(_RESTRICT_SELF, ruleset, _ALL_THREADS if version >= _VERSION_WITH_ALL_THREADS else 0)
     except OSError as error:
@@ -69,12 +70,14 @@ def write_only_in(folders: Iterable[Path]) -> None:
         os.close(ruleset)
 
 
-def _allow(ruleset: int, folder: Path, rights: int) -> None:
+def _allow(ruleset: int, place: Path, rights: int) -> None:
     try:
-        descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+        descriptor = os.open(place, os.O_PATH)
     except OSError:  # what cannot be reached cannot be written to
         return
     try:
+        if not stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            rights &= _WRITE_FILE | _TRUNCATE
         _call(_ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", rights, descriptor), 0)
     finally:
         os.close(descriptor)

@@ -3,12 +3,14 @@
 import functools
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from trainmem.launch.process.diversion import Paths, applies, flags_of, replace_everywhere
 from trainmem.launch.process.guard import Guard
 from trainmem.launch.process.overlay import lifted
 from trainmem.observe.patches import Patches
+from trainmem.observe.tracking import files
 
 _H5_FLAGS = {"r": os.O_RDONLY, "w": os.O_TRUNC, "x": os.O_CREAT | os.O_EXCL}
 _H5_FLAGS["w-"] = _H5_FLAGS["x"]
@@ -39,8 +41,15 @@ class _Libraries:
             self._divert(owner, name, 1, "filename", self._paths.to_replace)
         self._divert(torch, "load", 0, "f", self._paths.to_read)  # with mmap=True it is native
         self._divert(torch.jit, "load", 0, "f", self._paths.to_read)
+        if hasattr(torch.distributed, "FileStore"):
+            self._patches.before(torch.distributed.FileStore, "__init__", self._allow_store)
         # The newest `Patches` acts last, so the observer's hook is given the diverted path.
         Patches().after_import("safetensors", self.hook_safetensors)
+
+    def _allow_store(self, store: Any, file_name: str, *_: Any, **__: Any) -> None:
+        """Ranks meet through this file, which is opened anew for each word. It holds no state."""
+        with lifted(), files.untold():
+            self._guard.made.temporary.add(Path(file_name).resolve())
 
     def hook_safetensors(self, library: Any) -> None:
         self._divert(library, "serialize_file", 1, "filename", self._paths.to_replace)
