@@ -517,6 +517,7 @@ def say(text):
 
 
 def make(case, keep, options):
+    torch.set_num_threads(1)  # after the fork, or two threads would race to rebuild its pool
     vars(run).update(options)
     if keep:
         listener = Listener()
@@ -533,7 +534,6 @@ def make(case, keep, options):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
     import torch._dynamo  # once, for all forks
 
     gc.freeze()

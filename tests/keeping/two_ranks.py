@@ -46,6 +46,7 @@ def batches(rank, done):
 
 
 def train(rank, life, kill):
+    torch.set_num_threads(1)
     store = Path(f"store-{life}").absolute()
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     torch.manual_seed(0)
@@ -91,7 +92,6 @@ def live(folder, life, kill=None):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.set_num_threads(1)
     gc.freeze()
     live("plain", 0)
     draw = random.Random(0)

@@ -333,8 +333,7 @@ def test_a_run_that_fails_on_a_denied_write_says_why(tmp_path, home):
 
 @needs_landlock
 def test_ranks_still_meet_through_a_file(tmp_path, home):
-    no_role = (
-        "sys.modules['unused'] = type('Role', (), {'install': lambda *_: None, '__spec__': None})"
-    )
-    opening = f"{no_role}; import torch; store = torch.distributed.FileStore('store', 2); store.set('a', '1')"
-    run_code(tmp_path, opening, "os.stat('.'); store.set('b', '2'); assert store.get('b') == b'2'")
+    no_role = "sys.modules['unused'] = role = type(sys)('unused'); role.install = lambda *_: None"
+    opening = "import torch; store = torch.distributed.FileStore('store', 2); store.set('a', '1')"
+    using = "os.stat('.'); store.set('b', '2'); assert store.get('b') == b'2'"
+    run_code(tmp_path, f"{no_role}\n{opening}", using)

@@ -7,33 +7,20 @@ of that time. The first thing that it had not done yet starts from the kept gene
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import chain, islice
-from typing import Any, Protocol
+from typing import Any
 
 from trainmem.keeping.epochs import Epoch, length_of
 from trainmem.keeping.generators import samplers_of
-from trainmem.keeping.kept import Place, States
+from trainmem.keeping.kept import Place
 from trainmem.keeping.loaders import Loaders
+from trainmem.keeping.present import Present
 from trainmem.keeping.workers import stamp_of
 from trainmem.observe.compat import loaders as torch_loaders
 from trainmem.state.checksums import checksum
 
 _PROGRESS = 10  # seconds between two lines
-
-
-class Present(Protocol):
-    """The generators and values of the process."""
-
-    def repeating(self) -> AbstractContextManager[None]:
-        """A block that does again what the first run had done. It leaves no trace in them."""
-
-    def go_on(self) -> None:
-        """Before something that the first run had not done yet."""
-
-    def not_yet_set(self, states: States) -> States:
-        """Of a loader's generators. The script may have seeded the others since."""
 
 
 class Replay:

@@ -2,34 +2,29 @@
 
 import gc
 import itertools
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Collection
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
 
-from trainmem.keeping.choice import paths_in
 from trainmem.keeping.epochs import Epoch
 from trainmem.keeping.finding import Finder
-from trainmem.keeping.generators import GLOBAL, Generators
-from trainmem.keeping.kept import Kept, LoaderKey, Place, States, Values
+from trainmem.keeping.generators import Generators
+from trainmem.keeping.kept import Kept, LoaderKey, Place, States
 from trainmem.keeping.loaders import Loaders
 from trainmem.keeping.moments import Passes, Site, lines_of
+from trainmem.keeping.present import Present, without_batch
 from trainmem.keeping.replaying import Replay
 from trainmem.keeping.shelf import Shelf, Unusable
-from trainmem.keeping.values import fits, put_back
+from trainmem.keeping.values import fits
 from trainmem.observe.compat.loaders import set_yielded
 from trainmem.observe.observer import Observer
 from trainmem.observe.places import Line
 from trainmem.observe.tracking.lines import Tracer
 from trainmem.observe.tracking.passes import data_in
 from trainmem.report.text import first_few
-from trainmem.state.allowing import allows_path
-from trainmem.state.carriers import Key
-from trainmem.state.compare import identical
 from trainmem.state.ranks import rank_and_count
 from trainmem.state.values import map_leaves
 
@@ -55,7 +50,7 @@ class Restorer:
         self._updates = observer.updates
         self._loaders = loaders
         self._say = say
-        self._on_set = on_set
+        self._present = Present(words, observer.thread, on_set)
         self._passes = Passes(observer.thread)
         self._tracer = Tracer(self._on_line)
         self._finder: Finder | None = None
@@ -67,13 +62,10 @@ class Restorer:
         self._replays: dict[LoaderKey, Replay] = {}
         self._met: set[LoaderKey] = set()
         self._scripts_own: States = {}  # the generators, before any was set
-        self._has_gone_on = False
         self._has_trained = False
         self._is_in_the_statement = False
-        self._put_back: set[Key] = set()
         self._has_loaded = False
         self._has_loaded_optimizer = False
-        self._is_set_by_line = False
         self._detours: dict[LoaderKey, Place] = {}  # where a script that skips by itself is heading
 
     # Which save
@@ -122,6 +114,7 @@ class Restorer:
                 self.seek()
 
     def _prepare(self, kept: Kept) -> None:
+        self._present.values = kept.values
         if "rng" in self._words:
             running = {key for key, feed in self._loaders.feeds.items() if feed.has_workers_running}
             feeding = {place.key for place in kept.places}
@@ -132,55 +125,13 @@ class Restorer:
             self._tracer.start([kept.goes_on_at.function])
 
     def _give_up(self, why: str) -> None:
-        self._kept = None
+        self._kept = self._present.values = None
         self._why_not = why
         self._replays = {}
         self._detours = {}
         self._loaders.had_workers = set()
         self._passes.stop()
         self._tracer.stop()
-
-    # Generators and values
-
-    def _write(self, values: Values, *, generators: bool, others: bool) -> None:
-        keys = [key for key in values.by_key if self._wants(key, values)]
-        keys = [key for key in keys if (generators if key.carrier == "rng" else others)]
-        if not keys:
-            return
-        with self._thread.unobserved():
-            self._put_back.update(put_back(values, keys))
-            for generator in GLOBAL.values() if generators and "rng" in self._words else ():
-                self._on_set(generator)
-
-    def _wants(self, key: Key, values: Values) -> bool:
-        """The save may have been made with a longer --keep."""
-        if key.owner in values.batch:
-            return "data" in self._words
-        paths = paths_in(self._words)
-        is_named = allows_path(paths, key.path) or (key.carrier == "other" and bool(paths))
-        return is_named or key.carrier in self._words
-
-    @contextmanager
-    def repeating(self) -> Iterator[None]:
-        with Generators().preserved():
-            yield
-        if self._kept and not self._has_gone_on:
-            self._write(self._kept.values, generators=True, others=False)
-
-    def go_on(self) -> None:
-        if self._kept and not self._has_gone_on:
-            self._has_gone_on = True
-            self._write(self._kept.values, generators=True, others=False)
-
-    def not_yet_set(self, states: States) -> States:
-        if not (self._kept and self._is_set_by_line):
-            return states
-        known = [state for key, state in self._kept.values.by_key.items() if key in self._put_back]
-        return {
-            name: state
-            for name, state in states.items()
-            if not any(identical(state, other) for other in known)
-        }
 
     # A script with a DataLoader
 
@@ -199,7 +150,7 @@ class Restorer:
         if earlier and earlier.has_run_out:
             return start()
         if place.key in self._met:
-            self._has_gone_on = self._has_trained = self._is_set_by_line = False
+            self._present.has_gone_on = self._has_trained = self._present.is_set_whole = False
         self._tracer.stop()
         self._detours.pop(place.key, None)
         self._met.add(place.key)
@@ -215,7 +166,9 @@ class Restorer:
         return self._replay(place, loader, epoch, start)
 
     def _replay(self, place: Place, loader: Any, epoch: Epoch, start: Callable[[], Any]) -> Any:
-        replay = self._replays[place.key] = Replay(place, epoch, self._loaders, self, self._say)
+        replay = self._replays[place.key] = Replay(
+            place, epoch, self._loaders, self._present, self._say
+        )
         return replay.begin(loader, start)
 
     def fetch(self, iterator: Any, epoch: Epoch, fetch: Callable[[], Any]) -> Any:
@@ -232,11 +185,11 @@ class Restorer:
             batch = self._for_a_script_that_skips(replay, iterator, fetch).fetch(fetch)
         else:
             if place and not (replay or self._has_trained):
-                self._has_gone_on = False  # the script may be skipping to its place
-                self.go_on()
+                self._present.has_gone_on = False  # the script may be skipping to its place
+                self._present.go_on()
             batch = fetch()
-        if place and self._kept and not (self._has_trained or self._is_set_by_line):
-            self._write(self._kept.values, generators=False, others=True)
+        if place and self._kept and not (self._has_trained or self._present.is_set_whole):
+            self._present.write(self._kept.values, generators=False, others=True)
         return batch
 
     def _obstacle(self, replay: Replay, iterator: Any, fetch: Callable[[], Any]) -> str:
@@ -268,7 +221,7 @@ class Restorer:
         again = self._loaders.start_again(iterator)
         if again is None:
             return old
-        self._has_gone_on = self._has_trained
+        self._present.has_gone_on = self._has_trained
         self._replay(place, *again)
         new = self._replays[place.key]
         new.script_skips = True
@@ -292,27 +245,28 @@ class Restorer:
             return
         is_inside = line.number in lines_of(self._kept.goes_on_at, frame.f_code.co_filename)
         if is_inside and not self._is_in_the_statement:
-            self._has_gone_on = self._is_set_by_line = True
-            self._write(self._kept.values, generators=True, others=True)
+            self._present.has_gone_on = self._present.is_set_whole = True
+            self._present.write(self._kept.values, generators=True, others=True)
         self._is_in_the_statement = is_inside
 
     def _on_pass(self, module: nn.Module, site: Site, inputs: Any) -> Any:
         kept = self._kept
         if kept is None or (kept.first_pass and kept.first_pass.site != site):
             return inputs
-        if kept.goes_on_at and not self._is_set_by_line:
+        if kept.goes_on_at and not self._present.is_set_whole:
             return inputs  # it comes before the loop, and only warms the model up
         if kept.first_pass is None:
-            if not kept.goes_on_at and not self._has_gone_on:
-                self._has_gone_on = True
-                self._write(_without_batch(kept.values), generators=True, others=True)
+            if not kept.goes_on_at and not self._present.has_gone_on:
+                self._present.has_gone_on = True
+                # Nothing tells whether the batch was drawn ahead, or had been trained on.
+                self._present.write(without_batch(kept.values), generators=True, others=True)
             return inputs
         self._passes.stop()
         self._tracer.stop()
         values, batch = kept.first_pass.values, kept.first_pass.inputs
         if "data" not in self._words or not fits(batch, data_in(inputs)):
-            values, batch = _without_batch(values), []
-        self._write(values, generators=True, others=True)
+            values, batch = without_batch(values), []
+        self._present.write(values, generators=True, others=True)
         return _with_batch(inputs, batch)
 
     # Training
@@ -323,11 +277,11 @@ class Restorer:
         if kept is None:
             return
         is_in_the_loop = (
-            bool(self._met) if kept.places else self._is_set_by_line or not kept.goes_on_at
+            bool(self._met) if kept.places else self._present.is_set_whole or not kept.goes_on_at
         )
         if not is_in_the_loop:
             return  # it is a probe of the memory, or a warm-up
-        self._has_trained = self._has_gone_on = True
+        self._has_trained = self._present.has_gone_on = True
         self._passes.stop()
         self._tracer.stop()
         for replay in self._replays.values():
@@ -351,19 +305,19 @@ class Restorer:
     @property
     def has_trouble_of_its_own(self) -> bool:
         """Other than all ranks have, of which the first one speaks."""
-        return self._kept is not None and not self._put_back and not self._replays
+        return self._kept is not None and not self._present.written and not self._replays
 
     def outcome(self) -> str | None:
         """At the first update. None if this is no resume."""
-        self._has_trained = self._has_gone_on = True
+        self._has_trained = self._present.has_gone_on = True
         self._passes.stop()
         self._tracer.stop()
         kept = self._kept
         if kept is None:
             return self._failure()
-        if kept.places and not (self._met or self._put_back):
+        if kept.places and not (self._met or self._present.written):
             return _NOTHING + _no_such_loader(kept.places[0].key)
-        done = first_few([*self._names_of_values(kept), *self._names_of_places()], _MOST_NAMED)
+        done = first_few([*self._present.names(), *self._names_of_places()], _MOST_NAMED)
         sentences = [f"--keep has put back {done}." if done else _NOTHING + _TOO_LATE]
         for replay in self._replays.values():
             sentences += replay.cautions()
@@ -379,13 +333,6 @@ class Restorer:
             if place.key not in self._met:
                 sentences.append(f"One loader was left as it is: {_no_such_loader(place.key)}")
         return " ".join(sentences)
-
-    def _names_of_values(self, kept: Kept) -> list[str]:
-        owners = dict.fromkeys(key.owner for key in sorted(self._put_back) if key.carrier != "rng")
-        names = ["the generators"] if any(key.carrier == "rng" for key in self._put_back) else []
-        if not owners.keys().isdisjoint(kept.values.batch):
-            names.append("the batch in hand")
-        return [*names, *(name for name in owners if name not in kept.values.batch)]
 
     def _names_of_places(self) -> list[str]:
         return [replay.outcome() for replay in self._replays.values() if not replay.is_refused]
@@ -411,12 +358,6 @@ def _no_such_loader(key: LoaderKey) -> str:
         f"the data has changed. No loader here reads {rows} of a {key.dataset} with a "
         f"{key.sampler}, in batches of {key.batch_size or 'its own'}."
     )
-
-
-def _without_batch(values: Values) -> Values:
-    """Without the statement, nothing tells whether that was drawn ahead or had been trained on."""
-    others = {key: value for key, value in values.by_key.items() if key.owner not in values.batch}
-    return replace(values, by_key=others)
 
 
 def _with_batch(inputs: Any, batch: list[Tensor]) -> Any:

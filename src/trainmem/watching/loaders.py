@@ -15,6 +15,7 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+from trainmem.observe.compat.loaders import InProcess
 from trainmem.observe.compat.pytorch import LoaderIterator, dataset_of, progress_of
 from trainmem.observe.patches import Patches
 from trainmem.observe.tracking.thread import TrainingThread
@@ -133,6 +134,8 @@ class Loaders:
             batch = original(iterator)
         finally:  # a script may catch an error of its data set, and go on
             asked = self._asked.get(iterator)
+            while asked and len(asked) > 1 and isinstance(iterator, InProcess):
+                asked.popleft()  # --keep has fetched those on its way
             indices = asked.popleft() if asked else ""
         return batch, indices
 
