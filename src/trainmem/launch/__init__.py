@@ -1,1 +1,1 @@
-"""Start the watched runs, collect their events, and align a resume with its reference."""
+"""Start a script under the guard, and collect the events of its processes."""
