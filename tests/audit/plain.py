@@ -21,7 +21,8 @@ def run(*events, weights="abc", rates="111", suspects=(), ranks=1, ended=False):
         result.add(rank, Compared(list(suspects)))
         for number, (weight, rate) in enumerate(zip(weights, rates, strict=True), SAVED_AFTER + 1):
             checksums = dict.fromkeys((BATCH, BUFFERS, RNG, SKIPPED), "")
-            result.add(rank, Update(number, True, checksums | {WEIGHTS: weight, SCHEDULE: rate}, 1))
+            checksums |= {WEIGHTS: weight, SCHEDULE: rate}
+            result.add(rank, Update(number, 0, [], checksums, {"loss": 1}, synced=True))
     for event in events:
         rank, event = event if isinstance(event, tuple) else (0, event)
         result.add(rank, event)

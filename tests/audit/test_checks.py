@@ -223,5 +223,5 @@ def test_a_copy_that_each_update_fills_anew_is_scratch(right, resumed, standing)
     runs = run(), run(suspects=[copy])
     for made, contents in zip(runs, (right, resumed), strict=True):
         for update, content in zip(made.updates, contents, strict=True):
-            update.checksums[average_name("backup", 0)] = content
+            update.state[average_name("backup", 0)] = content
     assert len(settled(*runs, Schedules(*runs))[standing]) == 1

@@ -23,7 +23,7 @@ def replayed(gaps, loss=1.0, **fields):
     ]
     events += [Recorded(WINDOW, False), FirstBackward(cleared=False)]
     result = run(*events, weights="a" * WINDOW, rates="1" * WINDOW, **fields)
-    result.updates = [replace(update, loss=loss) for update in result.updates]
+    result.updates = [replace(update, columns={"loss": loss}) for update in result.updates]
     return result
 
 

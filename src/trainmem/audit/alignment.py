@@ -341,5 +341,5 @@ def _better_save(aligned: Aligned, resumed: Run) -> int | None:
         kinds = set(map(kind_of, aligned.files))
         fitting = [save for save in later if set(map(kind_of, save.files)) - kinds]
     if reference.ended:
-        fitting = [save for save in fitting if save.update < reference.updates[-1].update]
+        fitting = [save for save in fitting if save.update < reference.updates[-1].step]
     return fitting[0].update if fitting else None

@@ -81,7 +81,7 @@ def doubts(reference: Run, resumed: Run, repeat: Run | None) -> list[AuditEviden
     if reference.sync.point.within_update and not reference.ended:
         reasons.append(SAVES_WITHIN_AN_UPDATE)
     updates = reference.early[-1:] + reference.updates
-    if len({update.checksums[WEIGHTS] for update in updates}) == 1:
+    if len({update.state[WEIGHTS] for update in updates}) == 1:
         reasons.append(
             "No weight was seen to move after the save, so agreement shows nothing. If the rate is "
             "0 or a scaler skips those updates, compare more with --steps, or audit a later save "
@@ -111,7 +111,7 @@ def _other_files(reference: Run, resumed: Run, repeat: Run) -> str:
 def _saves(run: Run) -> set[tuple[int, str]]:
     """Each checkpoint file, with the number of updates between the sync point and its save."""
     start = run.sync.point.update
-    last = run.updates[-1].update + run.ended  # a run that is stopped does not report its last
+    last = run.updates[-1].step + run.ended  # a run that is stopped does not report its last
     return {
         (save.update - start, name)
         for save in run.all(Saved)

@@ -98,7 +98,7 @@ def _first_new_structure(reference: Run) -> int | None:
     """The update at which, say, a backbone is unfrozen. A resume from later may miss that line."""
     known = {update.structure for update in reference.early}
     # The last record may be closed at exit, after the script has changed modes to evaluate.
-    return next((u.update for u in reference.updates[:-1] if u.structure not in known), None)
+    return next((u.step for u in reference.updates[:-1] if u.structure not in known), None)
 
 
 def _with_other_saves(
@@ -128,7 +128,7 @@ def _later_saves(aligned: Aligned) -> list[int]:
         save.update
         for save in reference.all(Saved)
         if not kinds.isdisjoint(map(kind_of, save.files))
-        if reference.sync.point.update < save.update < reference.updates[-1].update
+        if reference.sync.point.update < save.update < reference.updates[-1].step
     }
     return sorted(updates)
 

@@ -62,7 +62,7 @@ def check_reference(
     saves = [save.update for save in run.all(Saved)]
     saves += [sync.point.update for sync in run.all(Synced)]
     if not saves:
-        updates = run.early[-1].update if run.early else 0
+        updates = run.early[-1].step if run.early else 0
         fail(f"{command} made {updates} updates and {_why_no_save(launcher.dir)}", run, NoSave)
     if max(saves) < after:
         fail(

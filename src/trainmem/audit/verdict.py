@@ -247,4 +247,4 @@ def _repeat(
 
 def _count(run: Run, records: int) -> int:
     """Optimizers that step in turn make several records of one update."""
-    return len({record.update for record in run.updates[:records]})
+    return len({record.step for record in run.updates[:records]})

@@ -7,8 +7,9 @@ from trainmem.launch.protocol import Message
 from trainmem.launch.suspect import Suspect
 from trainmem.observe.discovery.limits import PassedOver
 from trainmem.observe.places import Block, Line, Location, SavePoint, Site
+from trainmem.records.rows import Row
 from trainmem.state.carriers import Key
-from trainmem.state.divergence import BATCH, SKIPPED, Checksums
+from trainmem.state.divergence import BATCH, SKIPPED
 from trainmem.state.fingerprint import Entry, Fingerprint
 
 # The process
@@ -126,14 +127,11 @@ class Discarded(Message):
     module_calls: int  # up to that pass
 
 
-@dataclass(frozen=True)
-class Update(Message):
-    """Checksums after one update."""
+@dataclass
+class Update(Row, Message):
+    """The row of one update, with what only an audit needs. Its checksums are of whole tensors."""
 
-    update: int
-    synced: bool  # does it follow the sync point?
-    checksums: Checksums
-    loss: float | None
+    synced: bool = False  # does it follow the sync point?
     labels: str = ""  # of a loader's batch, or of its whole numbers if it has any
     moving: list[str] = field(default_factory=list)  # the names of the averages that move
     passes: int = 0  # backward
@@ -142,11 +140,11 @@ class Update(Message):
 
     @property
     def batches(self) -> str:
-        return self.checksums[BATCH]
+        return self.state[BATCH]
 
     @property
     def skipped(self) -> bool:
-        return "True" in self.checksums[SKIPPED]
+        return "True" in self.state[SKIPPED]
 
 
 # Saves and loads

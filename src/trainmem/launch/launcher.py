@@ -170,8 +170,8 @@ class Launcher:
             run = jobs[0].run
             self._warm.prepare(order.command, run)
             seen = run.updates or run.early
-            if time.monotonic() - announced > _PROGRESS and seen and seen[-1].update != last:
-                last = seen[-1].update
+            if time.monotonic() - announced > _PROGRESS and seen and seen[-1].step != last:
+                last = seen[-1].step
                 self.announce(f"  at update {last}")
                 announced = time.monotonic()
             time.sleep(0.01)

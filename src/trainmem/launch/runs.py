@@ -111,14 +111,14 @@ def _joined(ranks: list[Update]) -> Update:
     if len(ranks) == 1:
         return ranks[0]
     losses = [update.loss for update in ranks if update.loss is not None]
-    names = dict.fromkeys(name for update in ranks for name in update.checksums)
+    names = dict.fromkeys(name for update in ranks for name in update.state)
     return replace(
         ranks[0],
-        checksums={
-            name: BETWEEN_RANKS.join(update.checksums.get(name, "") for update in ranks)
+        state={
+            name: BETWEEN_RANKS.join(update.state.get(name, "") for update in ranks)
             for name in names
         },
-        loss=sum(losses) / len(losses) if losses else None,
+        columns={"loss": sum(losses) / len(losses) if losses else None},
         labels=BETWEEN_RANKS.join(update.labels for update in ranks),
         moving=sorted({name for update in ranks for name in update.moving}),
     )

@@ -26,6 +26,10 @@ class Row:
     columns: dict[str, Any] = field(default_factory=dict)  # such as the loss
     batch: dict[str, str] = field(default_factory=dict)  # a watch's checksums, by their source
 
+    @property
+    def loss(self) -> float | None:
+        return self.columns.get("loss")
+
     def as_entry(self) -> dict[str, Any]:
         numbers = {"step": self.step, "start": self.start}
         batch = {BATCH_CHECKSUMS: self.batch} if self.batch else {}

@@ -32,7 +32,7 @@ class Overlap:
     ) -> None:
         self._earlier = {row.step: row for row in earlier}
         self._largest_rounding = LOSS_IN_FLOAT32 if is_precise else LOSS_IN_LESS
-        losses = [abs(loss) for row in earlier[:20] if (loss := row.columns.get("loss"))]
+        losses = [abs(loss) for row in earlier[:20] if (loss := row.loss)]
         self._usual_loss = sum(losses) / max(1, len(losses))  # since a single one may be near 0
         self.certain_gap = self._largest_rounding  # beyond which a loss alone may end a job
         if not is_precise and len(losses) > 1:
@@ -50,8 +50,8 @@ class Overlap:
     def gap(self, row: Row) -> float | None:
         """Between the two losses, relative to their size. None if either is missing."""
         earlier = self.earlier(row.step)
-        before = earlier.columns.get("loss") if earlier else None
-        now = row.columns.get("loss")
+        before = earlier.loss if earlier else None
+        now = row.loss
         if before is None or now is None:
             return None
         if before == now:

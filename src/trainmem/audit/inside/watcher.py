@@ -172,14 +172,16 @@ class Watcher(Listener):
         self._channel.send(
             events.Update(
                 number,
-                synced,
+                0,
+                [],
                 checksums,
-                record.loss,
-                labels,
-                moving,
-                passes,
-                structure,
-                self._has_labels,
+                {"loss": record.loss},
+                synced=synced,
+                labels=labels,
+                moving=moving,
+                passes=passes,
+                structure=structure,
+                has_labels=self._has_labels,
             )
         )
 

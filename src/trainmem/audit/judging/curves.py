@@ -15,12 +15,12 @@ _IN_FULL = 60  # points at the start, where a jump in the loss would be
 
 def losses(reference: Run, resumed: Run, offset: int) -> dict[str, list[Any]] | None:
     uninterrupted = reference.early[-_BEFORE:] + reference.updates
-    numbers = [record.update for record in reference.updates]
-    right = _by_update([record.update for record in uninterrupted], uninterrupted)
+    numbers = [record.step for record in reference.updates]
+    right = _by_update([record.step for record in uninterrupted], uninterrupted)
     other = _by_update(numbers, resumed.updates)
     if not right:
         return None
-    updates = list(dict.fromkeys(record.update for record in uninterrupted))
+    updates = list(dict.fromkeys(record.step for record in uninterrupted))
     every = math.ceil(len(updates) / _POINTS)
     shown = [update for at, update in enumerate(updates) if at < _IN_FULL or at % every == 0]
     return {
@@ -47,7 +47,7 @@ def damage(reference: Run, resumed: Run, offset: int) -> Damage:
     curves = [{point["index"]: point for point in rank.curve} for rank in ranks]
     curve = [
         {
-            "update": offset + reference.updates[index].update,
+            "update": offset + reference.updates[index].step,
             **_of_all_ranks([points[index] for points in curves]),
         }
         for index in curves[0]

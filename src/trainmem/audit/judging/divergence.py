@@ -95,10 +95,10 @@ def is_outcome(carrier: str) -> bool:
 
 def differences(first: Update, second: Update, averages: Iterable[str] = ()) -> tuple[str, ...]:
     """The names of the checksums that differ. Of the weight copies, only `averages` count."""
-    names = differing(first.checksums, second.checksums)
+    names = differing(first.state, second.state)
     # Of several access paths to an average, one may lead to a loaded checkpoint's stale copy.
     by_path = defaultdict(list)
-    for name in first.checksums.keys() & second.checksums.keys() & set(averages):
+    for name in first.state.keys() & second.state.keys() & set(averages):
         by_path[average_path(name)].append(name)
     lost = [aliases[0] for aliases in by_path.values() if set(aliases) <= set(names)]
     return by_cause([*lost, *(name for name in names if carrier_of(name) != "average")])
@@ -132,8 +132,8 @@ def in_length(expected: int, made: int) -> Divergence | None:
 def update_of(updates: list[Update], divergence: Divergence) -> int:
     """The number of the update at which it lies, which may be the one after the last."""
     if divergence.index < len(updates):
-        return updates[divergence.index].update
-    return updates[-1].update + 1 if updates else 1
+        return updates[divergence.index].step
+    return updates[-1].step + 1 if updates else 1
 
 
 class Unrepeated:

@@ -108,7 +108,7 @@ def effect_on_loss(reference: Run, run: Run, chance: list[Run]) -> tuple[Effect,
     )
     if effect == "harmless" and margin > _WIDEST_MARGIN * scale:
         effect = "unclear"
-    updates = [reference.updates[index].update for index in known[window - 1 :]]
+    updates = [reference.updates[index].step for index in known[window - 1 :]]
     impact = _figures(updates, _smoothed(excess, window)) | {"margin": margin, "window": window}
     if effect == "unclear":
         impact["reason"] = "The loss scatters too much to tell; compare more updates with --steps."

@@ -28,8 +28,8 @@ class Schedules:
     def __init__(self, reference: Run, resumed: Run) -> None:
         right = {forecast.path: forecast for forecast in reference.all(Forecast)}
         pairs = [(right[f.path], f) for f in resumed.all(Forecast) if f.path in right]
-        rates = [update.checksums[SCHEDULE] for update in reference.updates]
-        if rates != [update.checksums[SCHEDULE] for update in resumed.updates]:
+        rates = [update.state[SCHEDULE] for update in reference.updates]
+        if rates != [update.state[SCHEDULE] for update in resumed.updates]:
             pairs = []  # they set out from different rates
         self.differing = [a.path for a, b in pairs if a.rates != b.rates]
         # At another position it gives the same changing rates, as an exponential decay does.
@@ -152,11 +152,11 @@ def _is_filled_in_each_update(copy: str, reference: Run, run: Run) -> bool:
 
     def checksums(of: Run) -> list[list[str]]:
         return [
-            [value for name, value in update.checksums.items() if name in names]
+            [value for name, value in update.state.items() if name in names]
             for update in of.updates
         ]
 
-    first = reference.updates[0].checksums
+    first = reference.updates[0].state
     names = [name for name in first if carrier_of(name) == "average" and average_path(name) == copy]
     right = checksums(reference)
     is_always_new = all(before != after for before, after in pairwise(right))

@@ -66,7 +66,7 @@ class _Inside(Session):
             number = self.observer.updates.count
             if number == 1:
                 self._process.check_alone()
-            self._channel.send(events.Update(number, False, {}, None, "", []))
+            self._channel.send(events.Update(number, 0, [], {}))
         super().on_step(optimizer, begins_update)
 
     def on_error(self, error: Exception) -> NoReturn:

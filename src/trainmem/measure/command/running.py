@@ -66,7 +66,7 @@ def _fitted(plan: RecordingPlan, request: Request, changed: Run) -> RecordingPla
     _, least = sizes_for(request.question.name)
     updates = request.updates or max(least, min(plan.updates, most * 3 // 4))
     if most <= updates:
-        raise too_short(plan.at, updates, changed.early[-1].update)
+        raise too_short(plan.at, updates, changed.early[-1].step)
     return replace(plan, updates=updates, most=most)
 
 
