@@ -1,195 +1,33 @@
 """Jobs that save weights, optimizer and progress, and nothing else.
 
-`python jobs.py FOLDER PLAN` makes each run of the JSON plan in a fork of its own, and prints what
-they printed. A job saves after update 13, which is in mid-epoch, or else after its second epoch.
+Each saves after update 13, which is in mid-epoch, or else at an epoch's end.
 """
 
-import atexit
-import gc
-import hashlib
 import itertools
-import json
-import multiprocessing
-import os
-import random
-import signal
-import sys
-import traceback
-import warnings
-from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import torch
-from torch import nn
-from torch.utils.data import (
-    DataLoader,
-    Dataset,
-    DistributedSampler,
-    IterableDataset,
-    Sampler,
-    WeightedRandomSampler,
-    get_worker_info,
+from job_parts import (
+    BATCH,
+    ROWS,
+    UPDATES,
+    CountsItsEpochs,
+    DrawsEachBatch,
+    Job,
+    Rows,
+    RowsWithGenerators,
+    Stream,
+    StreamWithBrokenState,
+    StreamWithState,
+    X,
+    endless,
+    loader_of,
+    run,
 )
-
-from trainmem.keeping.choice import parse_kept
-from trainmem.keeping.keeper import Keeper
-from trainmem.keeping.shelf import Shelf
-from trainmem.observe.listener import Listener
-from trainmem.observe.observer import Observer
-
-ROWS, BATCH, UPDATES = 40, 4, 34
-X = torch.linspace(-2, 2, ROWS * 6).reshape(ROWS, 6).mul(7).sin()
-JITTER = np.random.default_rng(5)
-run = SimpleNamespace(workers=0, stop=False, resume=False, save_at=13, rows=ROWS, file="last.pt")
-
-
-def augmented(row):
-    noise = random.gauss(0, 0.1) + np.random.normal(0, 0.1) + 0.1 * torch.randn(6)
-    return X[row % ROWS] + noise
-
-
-class Rows(Dataset):
-    def __init__(self, count=None):
-        self.count = count or run.rows
-
-    def __len__(self):
-        return self.count
-
-    def __getitem__(self, row):
-        return augmented(row)
-
-
-class RowsWithGenerators(Rows):
-    def __init__(self):
-        super().__init__()
-        self.transforms = [SimpleNamespace(rng=random.Random(3))]
-
-    def __getitem__(self, row):
-        return X[row] + self.transforms[0].rng.random() + float(JITTER.normal())
-
-
-class Stream(IterableDataset):
-    def __iter__(self):
-        worker = get_worker_info()
-        buffer = []
-        for row in range(worker.id, run.rows, worker.num_workers) if worker else range(run.rows):
-            buffer.append(augmented(row + run.rows))
-            if len(buffer) == 9:
-                yield buffer.pop(random.randrange(9))
-        yield from buffer
-
-
-class StreamWithState(IterableDataset):
-    place = 0
-
-    def __iter__(self):
-        while self.place < ROWS:
-            self.place += 1
-            if run.resume and not run.job.trained:
-                print("read", self.place, flush=True)
-            yield augmented(self.place)
-        self.place = 0
-
-    def state_dict(self):
-        return {"place": self.place}
-
-    def load_state_dict(self, state):
-        self.place = state["place"]
-
-
-class StreamWithBrokenState(Stream):
-    def state_dict(self):
-        raise NotImplementedError
-
-    load_state_dict = None
-
-
-class CountsItsEpochs(Sampler):
-    """It shuffles its list in place, so each order depends on all earlier ones."""
-
-    def __init__(self):
-        self.order = list(range(ROWS))
-        self.rounds = 0
-
-    def __len__(self):
-        return ROWS
-
-    def __iter__(self):
-        self.rounds += 1
-        random.Random(self.rounds).shuffle(self.order)
-        return iter(self.order)
-
-
-class DrawsEachBatch:
-    def __iter__(self):
-        return (torch.randint(ROWS, (BATCH,)).tolist() for _ in range(10))
-
-
-class Job:
-    def __init__(self):
-        self.model = nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Dropout(0.3), nn.Linear(12, 1))
-        self.optimizer = torch.optim.Adam(self.model.parameters(), 0.01)
-        self.done = 0
-        self.trained = False
-        run.job = self
-
-    def load(self):
-        if run.resume:
-            weights, moments, self.done = torch.load(run.file)
-            self.model.load_state_dict(weights)
-            self.optimizer.load_state_dict(moments)
-        return self
-
-    def save(self, file=None):
-        draft = Path(run.file).with_name("draft")
-        torch.save([self.model.state_dict(), self.optimizer.state_dict(), self.done], draft)
-        draft.replace(file or run.file)
-        if run.stop:
-            sys.stdout.flush()
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            for worker in multiprocessing.active_children():
-                worker.kill()
-            os._exit(0)
-
-    def backward(self, inputs, weight=1.0):
-        self.trained = True
-        target = inputs.sum(1, keepdim=True) + 0.1 * torch.randn(len(inputs), 1)
-        (weight * (self.model(inputs) - target).square().mean()).backward()
-
-    def step(self, saves=True):
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        self.done += 1
-        if saves and self.done == run.save_at:
-            self.save()
-
-    def update(self, inputs, weight=1.0, saves=True):
-        self.backward(inputs, weight)
-        self.step(saves)
-
-    def evaluate(self, loader):
-        self.model.eval()
-        with torch.no_grad():
-            for inputs in loader:
-                self.model(inputs)
-        self.model.train()
-
-    def train(self, batches):
-        for inputs in itertools.islice(batches, UPDATES - self.done):
-            self.update(inputs)
-        return self
-
-
-def loader_of(dataset=None, **options):
-    options = {"shuffle": True} if dataset is None and not options else options
-    size = {} if "batch_sampler" in options else {"batch_size": BATCH}
-    return DataLoader(dataset or Rows(), num_workers=run.workers, **size, **options)
-
-
-def endless(loader):
-    while True:
-        yield from loader
+from torch.utils.data import (
+    DistributedSampler,
+    WeightedRandomSampler,
+)
 
 
 def by_steps(loader):
@@ -510,44 +348,3 @@ def shows_its_rows():
         print("rows", rows.tolist(), flush=True)
         job.update(inputs)
     return job
-
-
-def say(text):
-    print(text, flush=True)
-
-
-def make(case, keep, options):
-    torch.set_num_threads(1)  # after the fork, or two threads would race to rebuild its pool
-    vars(run).update(options)
-    if keep:
-        listener = Listener()
-        listener.on_error = traceback.print_exception
-        (observer := Observer(listener, None, passes=False)).attach()
-        shelf = Shelf(Path("kept"), most=4)
-        Keeper(parse_kept(keep), shelf, Path("kept/request"), observer, say).attach(listener)
-    random.seed(0)
-    np.random.seed(0)
-    torch.manual_seed(0)
-    weights = nn.utils.parameters_to_vector(globals()[case]().model.parameters())
-    print("weights", hashlib.sha256(weights.detach().numpy()).hexdigest(), flush=True)
-
-
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    import torch._dynamo  # once, for all forks
-
-    gc.freeze()
-    outputs = []
-    for folder, *plan in json.loads(sys.argv[2]):
-        (home := Path(sys.argv[1], folder)).mkdir(parents=True, exist_ok=True)
-        with (home / "output").open("w") as output:
-            if not (child := os.fork()):
-                os.chdir(home)
-                os.dup2(output.fileno(), 1)
-                os.dup2(output.fileno(), 2)
-                make(*plan)
-                atexit._run_exitfuncs()
-                os._exit(0)  # without Python's slow teardown
-        os.waitpid(child, 0)
-        outputs.append((home / "output").read_text())
-    print(json.dumps(outputs))

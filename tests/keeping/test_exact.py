@@ -55,7 +55,7 @@ WITHOUT_A_LOADER = ["draws_its_batches", "draws_ahead", "draws_its_way_back", "c
 
 def outputs(folder, *plan):
     """Each run is the name of its folder, its job, what it keeps, and its options."""
-    command = [sys.executable, HERE / "jobs.py", folder, json.dumps(plan)]
+    command = [sys.executable, HERE / "run_jobs.py", folder, json.dumps(plan)]
     return json.loads(subprocess.check_output(command))
 
 

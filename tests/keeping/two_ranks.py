@@ -20,7 +20,7 @@ import numpy as np
 import torch
 import torch._dynamo
 import torch.distributed as dist
-from jobs import BATCH, Job, Rows, run
+from job_parts import BATCH, Job, Rows, run
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 

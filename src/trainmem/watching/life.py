@@ -172,7 +172,7 @@ class Life(BaseResult):
             "format": 1,
             "resumes": [outcome.to_dict() for outcome in self.resumes],
             "saves": [{"start": key.start, "step": key.step, "files": s.files} for key, s in saves],
-            "started_over": [each.start for each in self.outcomes if not each.is_resume],
+            "started_over": [outcome.start for outcome in self.outcomes if not outcome.is_resume],
             "updates": self.updates,
             "repeated_updates": self.repeated,
             "cost": vars(self.cost),
@@ -232,7 +232,7 @@ class Life(BaseResult):
                 steps, [0.02] * len(steps), "|", color=INK, transform=axes.get_xaxis_transform()
             )
             styles = {"yes": (FAINT, "-"), "no": ("#c00000", "-"), "unknown": (FAINT, ":")}
-            for outcome in (each for each in self.resumes if each.step is not None):
+            for outcome in (resume for resume in self.resumes if resume.step is not None):
                 colour, style = styles[outcome.restored]
                 axes.axvline(outcome.step or 0, color=colour, linestyle=style, linewidth=0.8)
             axes.set(xlabel="update", ylabel=name)

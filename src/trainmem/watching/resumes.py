@@ -63,9 +63,9 @@ class Examination:
     def findings(self) -> tuple[list[Evidence[Place]], list[Doubt]]:
         save = self.saved.id
         is_same_layout = self.saved.ranks == self.ranks
-        own = self.store.moment(save, "save") if is_same_layout else None
-        source = self.store if own else self.store.of_rank(0)
-        at_save = own or source.moment(save, "save")
+        of_this_rank = self.store.moment(save, "save") if is_same_layout else None
+        source = self.store if of_this_rank else self.store.of_rank(0)
+        at_save = of_this_rank or source.moment(save, "save")
         if at_save is None:
             return [
                 not_compared("all but the weights, since only newer saves keep a fingerprint")
@@ -76,14 +76,14 @@ class Examination:
             replace(renamed(at_update, self.now), fresh=at_save.fresh) if at_update else at_save
         )
         resume = Resume(earlier, self.now, at_update is not None, [], save.step, passes=self.passes)
-        if own and not self.is_rollback:
+        if of_this_rank and not self.is_rollback:
             self.earlier = earlier
             evidence, doubts = self._of_all(resume, at_save)
         else:
-            evidence, doubts = self._of_what_rests(resume, is_own=own is not None)
-        if own is None and is_same_layout:
+            evidence, doubts = self._of_what_rests(resume, is_own=of_this_rank is not None)
+        if of_this_rank is None and is_same_layout:
             evidence += self._of_a_rank_that_saved_nothing(at_save)
-        elif own is None:
+        elif of_this_rank is None:
             reason = (
                 f"shards, generators and data, since the number of ranks was {self.saved.ranks}"
             )

@@ -79,14 +79,14 @@ class Teller:
         self._disk.submit(self._store.keep_verdict, start, replace(verdict))
 
     def _speak_of_a_failure(self, start: int, verdict: RankVerdict, *, may_end: bool) -> None:
-        own = JobVerdict(start, {self._store.rank: verdict}, is_whole=False)
-        ends = self._strict and may_end and own.fails_a_strict_watch
+        of_this_rank = JobVerdict(start, {self._store.rank: verdict}, is_whole=False)
+        ends = self._strict and may_end and of_this_rank.fails_a_strict_watch
         if verdict.lost:
             carriers = "+".join(sorted({carrier for carrier, _ in verdict.lost}))
             if self._ranks == 1 or self._store.claim(start, carriers):
-                say(*own.lines())
+                say(*of_this_rank.lines())
         if ends:
-            self._end(start, own)
+            self._end(start, of_this_rank)
 
     def _end(self, start: int, verdict: JobVerdict) -> None:
         mark(ENDED)
@@ -102,8 +102,8 @@ class Teller:
             sys.stdout.flush()
         os._exit(STRICT_STATUS)  # an exception could be caught by a handler that saves
 
-    def _gather(self, start: int, own: RankVerdict, watching: str | None) -> None:
-        verdicts = {0: own}
+    def _gather(self, start: int, of_first_rank: RankVerdict, watching: str | None) -> None:
+        verdicts = {0: of_first_rank}
         pause = 0.02
         while True:
             for rank in set(range(self._ranks)) - verdicts.keys():
@@ -117,8 +117,8 @@ class Teller:
                 time.sleep(0.02)
             pause = min(2 * pause, _LONGEST_PAUSE)
         job = JobVerdict(start, verdicts)
-        own.of_all_ranks = job.but_for_the_allowed
-        self.keep(start, own)
+        of_first_rank.of_all_ranks = job.but_for_the_allowed
+        self.keep(start, of_first_rank)
         self._speak_for_all(job, watching)
         self._has_heard_all.set()
 

@@ -155,7 +155,9 @@ def call(
     if type(callee) is values.Function:
         return trace.read_function(trace, callee, arguments, keywords)
     if trace.is_read(callee):
-        return either(call(trace, each, arguments, keywords) for each in _defined(trace, callee))
+        return either(
+            call(trace, definition, arguments, keywords) for definition in _defined(trace, callee)
+        )
     if bound := _as_bound(trace, callee):
         arguments = [*bound.arguments, *arguments]
         return call(trace, bound.function, arguments, bound.keywords | keywords)
@@ -291,7 +293,9 @@ def _call_builtin(trace: Trace, call: library.Call) -> Value | None:
     if name in _COLLECTIONS:
         return values.list_of(elements(trace, first), length)
     if name == "zip":
-        return values.list_of(values.tuple_of(elements(trace, each) for each in arguments), length)
+        return values.list_of(
+            values.tuple_of(elements(trace, argument) for argument in arguments), length
+        )
     if name in ("range", "enumerate"):
         counter = replace(derived([Value(length)]), restarts=True)
         if name == "enumerate":
@@ -313,8 +317,8 @@ def _by_name(trace: Trace, builtin: str, arguments: list[Value]) -> Value | None
     if not (name.objects and all(type(text) is str for text in name.objects)):
         return None
     if builtin == "getattr":
-        found = [attribute(trace, base, text) for text in name.objects]
-        return either([*found, *rest]).with_labels(name.labels)
+        attributes = [attribute(trace, base, text) for text in name.objects]
+        return either([*attributes, *rest]).with_labels(name.labels)
     for text in name.objects:
         set_attribute(trace, base, text, either(rest), surely=name.known)
     return NOTHING

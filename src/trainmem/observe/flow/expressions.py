@@ -227,7 +227,7 @@ def _dict(trace: Trace, node: ast.Dict) -> Value:
         if isinstance(key, ast.Constant):
             parts[key.value] = evaluate(trace, part)
         else:
-            others += [operand(trace, each) for each in (key, part) if each]
+            others += [operand(trace, node) for node in (key, part) if node]
     if others:
         parts[values.ELEMENT] = either(others)
     return values.container(dict, parts)
