@@ -127,7 +127,7 @@ def test_a_value_that_changes_how_much_is_drawn_is_no_generator(audit):
 
 
 def losses(values):
-    updates = [SimpleNamespace(loss=float(loss), update=at) for at, loss in enumerate(values)]
+    updates = [SimpleNamespace(loss=float(loss), step=at) for at, loss in enumerate(values)]
     return SimpleNamespace(failed=False, updates=updates)
 
 
