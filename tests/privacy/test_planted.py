@@ -77,7 +77,7 @@ def test_watch_and_report(tmp_path):
         watch = ["watch", "--record", "out/record", "--", "env", planted.prefix]
         assert planted.trainmem(*watch, *planted.script("job", *flags)).returncode == 0
     (resume,) = json.loads(planted.trainmem("report", "out/record", "--json").stdout)["resumes"]
-    assert [loss["carrier"] for loss in resume["lost"]] == ["rng"]
+    assert [loss["carrier"] for loss in resume["lost"]] == ["rng", "data"]
     assert "calls[<text-" in str(resume)
     assert planted.leaks() == []
 
