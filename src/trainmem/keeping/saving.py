@@ -29,6 +29,7 @@ from trainmem.state.checkpoints.encoding import Unencodable
 from trainmem.state.ranks import rank_and_count
 from trainmem.state.values import byte_count, copied
 
+_SAVES_A_SEARCH = 16  # for generators that the script has made since; it takes longer than a save
 _MOST_PASSES = 8  # after a save, of which one trains
 _MOST_UNDER_WAY = 8  # saves that other threads may still be writing
 
@@ -80,7 +81,7 @@ class Saver:
 
     def before_save(self, point: SavePoint) -> None:
         self._saves += 1
-        if not self._saves & (self._saves - 1) or self._values.unfound:  # ever more seldom
+        if self._saves % _SAVES_A_SEARCH == 1 or self._values.unfound:
             self._values.search()
         snapshot = self._at_save = self._take()
         snapshot.weights = snapshots.naming_weights(self._updates.built)
