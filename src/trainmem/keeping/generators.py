@@ -5,7 +5,7 @@ import sys
 import weakref
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any
@@ -18,7 +18,7 @@ from trainmem.keeping.kept import States
 from trainmem.observe.discovery.access_paths import attributes, variables
 from trainmem.observe.discovery.frames import is_local, stack
 from trainmem.state.compare import identical
-from trainmem.state.rng import GENERATORS, GeneratorAdapter
+from trainmem.state.rng import GENERATORS, GeneratorAdapter, preserved
 from trainmem.state.values import SCALARS, copied
 
 GLOBAL = {"torch": torch.default_generator, "numpy": np.random, "random": random}
@@ -33,9 +33,9 @@ class Generators:
     """The global generators of the CPU, and those that `holders` reach."""
 
     def __init__(self, *holders: Any) -> None:
+        self._generators = GLOBAL | _generators_in(holders)
         self._adapters = {
-            name: GeneratorAdapter(generator, name)
-            for name, generator in (GLOBAL | _generators_in(holders)).items()
+            name: GeneratorAdapter(generator, name) for name, generator in self._generators.items()
         }
 
     def read(self, *, with_global: bool = True) -> States:
@@ -50,13 +50,8 @@ class Generators:
             if name in states:
                 adapter.write({adapter.key: states[name]})
 
-    @contextmanager
-    def preserved(self) -> Iterator[None]:
-        states = self.read()
-        try:
-            yield
-        finally:
-            self.write(states)
+    def preserved(self) -> AbstractContextManager[None]:
+        return preserved(self._generators)
 
 
 def _generators_in(holders: Iterable[Any]) -> dict[str, Any]:

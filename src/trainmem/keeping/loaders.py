@@ -16,6 +16,7 @@ from trainmem.keeping.kept import LoaderKey
 from trainmem.keeping.workers import Stamped, stamp_of, stamping
 from trainmem.observe.compat import loaders as torch_loaders
 from trainmem.observe.compat.compiling import UncompiledPatches
+from trainmem.observe.compat.pytorch import LoaderIterator
 from trainmem.observe.discovery.access_paths import attributes
 from trainmem.observe.tracking.thread import TrainingThread
 from trainmem.state.checksums import checksum
@@ -55,9 +56,9 @@ class Loaders:
         """For the life of the process, since a stamp must never reach the script."""
         patches = UncompiledPatches()
         patches.around(DataLoader, "__iter__", self._iterate)
-        patches.around(torch_loaders.Base, "__init__", self._build)
-        patches.around(torch_loaders.Base, "_reset", self._reset)
-        patches.around(torch_loaders.Base, "_next_index", self._draw_index)
+        patches.around(LoaderIterator, "__init__", self._build)
+        patches.around(LoaderIterator, "_reset", self._reset)
+        patches.around(LoaderIterator, "_next_index", self._draw_index)
         patches.around(torch_loaders.WithWorkers, "_get_data", self._receive)
         for kind in (torch_loaders.WithWorkers, torch_loaders.InProcess):
             patches.around(kind, "_next_data", self._next)

@@ -26,7 +26,7 @@ from trainmem.observe.tracking.lines import Tracer
 from trainmem.observe.tracking.passes import data_in
 from trainmem.report.text import first_few
 from trainmem.state.ranks import rank_and_count
-from trainmem.state.values import map_leaves
+from trainmem.state.values import swapped
 
 _MOST_NAMED = 8
 _MOST_FILES = 20  # of those that were read
@@ -364,5 +364,4 @@ def _with_batch(inputs: Any, batch: list[Tensor]) -> Any:
     present = data_in(inputs)
     if len(present) != len(batch):
         return inputs
-    replacements = {id(old): new for old, new in zip(present, batch, strict=True)}
-    return map_leaves(lambda leaf: replacements.get(id(leaf), leaf), inputs)
+    return swapped(inputs, dict(zip(map(id, present), batch, strict=True)))

@@ -61,6 +61,11 @@ def fields_of(item: Any) -> dict[str, Any]:
     return fields
 
 
+def swapped(value: Any, replacements: Mapping[int, Tensor]) -> Any:
+    """With other tensors in the place of those whose ids are given."""
+    return map_leaves(lambda leaf: replacements.get(id(leaf), leaf), value)
+
+
 def tensors(value: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
 

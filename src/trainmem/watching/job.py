@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from trainmem import privacy
-from trainmem.keeping.keeper import Keeper
-from trainmem.keeping.shelf import Shelf
 from trainmem.observe.compat.fsdp import as_sharded
 from trainmem.observe.listener import Listener
 from trainmem.observe.observer import Observer
@@ -59,8 +57,11 @@ class Watch(Listener):
         self._load = LoadNotes()
         self._has_said_no_optimizer = False
         self._pid = 0  # of the process that `_run` belongs to
-        self._keeper: Keeper | None = None
-        if kept:
+        self._keeper = None
+        if kept:  # a plain watch need not import it
+            from trainmem.keeping.keeper import Keeper
+            from trainmem.keeping.shelf import Shelf
+
             shelf = Shelf(record / KEPT, most=KEPT_FINGERPRINTS)
             self._keeper = Keeper(kept, shelf, shelf.folder / "request", self.observer, say)
 

@@ -13,8 +13,6 @@ from torch.optim.optimizer import (
 from trainmem.audit.inside.sync.after_load import AfterLoad
 from trainmem.audit.inside.sync.after_save import AfterSave
 from trainmem.audit.inside.watcher import Watcher
-from trainmem.keeping.keeper import Keeper
-from trainmem.keeping.shelf import Shelf
 from trainmem.launch.events import Watching
 from trainmem.launch.plans import Launch, is_diverted
 from trainmem.launch.process.channel import Channel
@@ -60,6 +58,9 @@ def install(launch: Launch, channel: Channel, guard: Guard, imports: ImportRepor
 
 def _keep(launch: Launch, watcher: Watcher, channel: Channel) -> None:
     """All runs share one shelf, as the lives of a job do. A changed run adds nothing to it."""
+    from trainmem.keeping.keeper import Keeper
+    from trainmem.keeping.shelf import Shelf
+
     shelf = Shelf(Path(launch.scratch, "kept"), most=None)
     requests = None if is_diverted(launch.plan) else launch.file("keep-request")
     Keeper(launch.options.keep, shelf, requests, watcher.observer, channel.note).attach(watcher)

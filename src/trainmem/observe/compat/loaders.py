@@ -7,7 +7,6 @@ from typing import Any
 
 from torch.utils.data import DataLoader, dataloader
 
-Base = dataloader._BaseDataLoaderIter
 InProcess = dataloader._SingleProcessDataLoaderIter
 WithWorkers = dataloader._MultiProcessingDataLoaderIter
 

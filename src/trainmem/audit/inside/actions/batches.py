@@ -15,7 +15,7 @@ from trainmem.observe.discovery.access_paths import Scope
 from trainmem.observe.discovery.layout import Layout
 from trainmem.observe.discovery.live import Live, global_adapters
 from trainmem.observe.tracking.passes import data_in
-from trainmem.state.values import copied, map_leaves
+from trainmem.state.values import copied, swapped
 
 _MOST_BYTES = 4 * 2**30  # kept, on each rank
 
@@ -100,10 +100,6 @@ class BatchFeeder:
             elif key.owner in self._generators:
                 global_adapters()[key.owner].write(values)
         return swapped(inputs, dict(zip(map(id, data_in(inputs)), copied(data), strict=False)))
-
-
-def swapped(inputs: Any, replacements: dict[int, Tensor]) -> Any:
-    return map_leaves(lambda leaf: replacements.get(id(leaf), leaf), inputs)
 
 
 def _loader_key(iterator: Any) -> str:

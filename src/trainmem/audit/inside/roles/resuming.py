@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainmem.audit.inside.actions.batches import BatchFeeder, swapped
+from trainmem.audit.inside.actions.batches import BatchFeeder
 from trainmem.audit.inside.actions.damage import WeightSnapshots
 from trainmem.audit.inside.actions.describe import all_described, described
 from trainmem.audit.inside.actions.differences import Differences
@@ -35,6 +35,7 @@ from trainmem.state.carriers import TABLE
 from trainmem.state.checksums import checksum
 from trainmem.state.rng import global_generators, reseed
 from trainmem.state.snapshot import Adapter
+from trainmem.state.values import swapped
 
 
 class _Resuming(Role):
