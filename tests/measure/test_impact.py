@@ -16,7 +16,7 @@ from torch.optim.swa_utils import AveragedModel
 import trainmem as tm
 from trainmem.learner.borrowing import borrowed
 from trainmem.learner.loop import LoopEngine
-from trainmem.measure.changes import _restart_schedule
+from trainmem.measure.changes.state import _restart_schedule
 from trainmem.measure.paired import scorer_for
 
 ENGINES = pytest.mark.parametrize("engine", ["loop", "batched"])

@@ -2,13 +2,15 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from trainmem.errors import InputError, check_choice, check_phase_length
 from trainmem.learner.batches import listed
+from trainmem.learner.clipping import clipped_at
+from trainmem.learner.settings import CLIP, Setting
 from trainmem.learner.source import NEXT
 from trainmem.state.optimizers import innermost
 from trainmem.stats.arguments import check_number
@@ -48,6 +50,7 @@ class Phase:
         self._first = 0  # the place of batches[0] in the whole phase
         self._factors: Sequence[float] | None = None  # on the learning rate, step by step
         self._scheduled = True
+        self._settings: Sequence[Setting] = ()
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -62,6 +65,7 @@ class Step(NamedTuple):
     overrides: dict[str, Any]
     factor: float
     scheduled: bool
+    settings: Sequence[Setting] = ()
 
 
 def as_phase(given: Any, what: str) -> Phase:
@@ -76,8 +80,8 @@ def as_phase(given: Any, what: str) -> Phase:
 def steps(phase: Phase) -> list[Step]:
     factors = phase._factors or [1.0] * len(phase)
     return [
-        Step(phase._first + index, batch, phase.overrides, factors[index], phase._scheduled)
-        for index, batch in enumerate(phase.batches)
+        Step(index, batch, phase.overrides, factor, phase._scheduled, phase._settings)
+        for index, (batch, factor) in enumerate(zip(phase, factors, strict=True), phase._first)
     ]
 
 
@@ -97,6 +101,17 @@ def scaled(phase: Phase, factors: Sequence[float], *, scheduled: bool = True) ->
     return result
 
 
+def with_settings(phase: Phase, settings: Sequence[Setting]) -> Phase:
+    result = copy.copy(phase)
+    result._settings = (*phase._settings, *settings)
+    return result
+
+
+def groups_of(optimizers: Sequence[Any]) -> list[dict[str, Any]]:
+    cores = [core for optimizer in optimizers for core in innermost(optimizer)]
+    return [group for core in cores for group in core.param_groups]
+
+
 def changes(groups: Sequence[dict[str, Any]], step: Step) -> list[dict[str, Any]]:
     """For each parameter group, the fields that the step sets."""
     changed: list[dict[str, Any]] = [{} for _ in groups]
@@ -110,6 +125,10 @@ def changes(groups: Sequence[dict[str, Any]], step: Step) -> list[dict[str, Any]
                 changed[index][field] = value
             elif field == "momentum" and "betas" in group:
                 changed[index]["betas"] = (value, *group["betas"][1:])
+    for setting in step.settings:
+        so_far = [group | fields for group, fields in zip(groups, changed, strict=True)]
+        for fields, more in zip(changed, setting.fields(so_far), strict=True):
+            fields.update(more)
     if step.factor != 1:
         for group, fields in zip(groups, changed, strict=True):
             fields["lr"] = fields.get("lr", group["lr"]) * step.factor
@@ -125,14 +144,20 @@ def _check_override(groups: Sequence[dict[str, Any]], field: str, given: Any) ->
         raise InputError(f"{field} lists {len(given)} values for {len(groups)} parameter groups.")
 
 
+def _clipping(optimizers: Sequence[Any], step: Step) -> AbstractContextManager[None]:
+    for setting in step.settings:
+        if setting.name == CLIP:
+            return clipped_at(setting.value, [core for o in optimizers for core in innermost(o)])
+    return nullcontext()
+
+
 @contextmanager
 def overridden(optimizers: Sequence[Any], schedulers: Sequence[Any], step: Step) -> Iterator[None]:
     """Apply the step's overrides to the live optimizers, and take them back afterwards."""
-    if not step.overrides and step.factor == 1 and step.scheduled:
+    if not (step.overrides or step.settings) and step.factor == 1 and step.scheduled:
         yield
         return
-    cores = [core for optimizer in optimizers for core in innermost(optimizer)]
-    groups = [group for core in cores for group in core.param_groups]
+    groups = groups_of(optimizers)
     originals: list[dict[str, Any]] = []
 
     def apply() -> None:
@@ -160,5 +185,6 @@ def overridden(optimizers: Sequence[Any], schedulers: Sequence[Any], step: Step)
         for scheduler in schedulers:
             scheduler.step = unseen_by(scheduler.step)
             stack.callback(delattr, scheduler, "step")
+        stack.enter_context(_clipping(optimizers, step))
         apply()
         yield

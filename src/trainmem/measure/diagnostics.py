@@ -8,8 +8,8 @@ from torch import nn
 
 from trainmem.learner.loop import LoopEngine
 from trainmem.learner.phase import Draw, steps
-from trainmem.measure.changes import FIRST_MOMENTS
 from trainmem.measure.runner.measurement import Branches, Cost, Drawn, Histories, Measurement, Row
+from trainmem.state.optimizers import FIRST_MOMENTS
 from trainmem.state.snapshot import State
 
 LONGEST = 6  # steps, for non-commutativity

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from rich.filesize import decimal
 
-from trainmem.measure.results.excess import UNCHANGED, ExcessCurve, ExcessResult
+from trainmem.measure.results.excess import CHANCE, UNCHANGED, ExcessCurve, ExcessResult
 from trainmem.report.page import Finding
 
 # How to tell the user to make each built-in change that saves space.
@@ -17,7 +17,10 @@ _ADVICE = {
     "first moment dropped": "The first moment can go",
     "optimizer in bf16": "Store the optimizer's state in bf16",
     "optimizer in fp16": "Store the optimizer's state in fp16",
+    "optimizer in 8 bits": "Store the optimizer's moments in 8 bits",
+    "second moment factored": "Store only the factors of the second moment",
 }
+_CONTROL = "warm-up alone"  # it drops nothing
 _TRIFLE = 0.01  # of the margin; a smaller cost is rounding
 _SLIGHT = 0.01  # of the checkpoint; savings that are this close count as equal
 
@@ -43,7 +46,7 @@ class ImpactResult(ExcessResult):
         return max(float(np.abs(self._curves[name].excess.mean).max()), _TRIFLE * self.margin())
 
     def _is_lowered(self, curve: ExcessCurve) -> bool:
-        return bool((curve.excess.mean < -self.margin()).any())
+        return curve.note != CHANCE and bool((curve.excess.mean < -self.margin()).any())
 
     @property
     def _bytes(self) -> int:
@@ -54,7 +57,7 @@ class ImpactResult(ExcessResult):
         return {**super().to_dict(), **added}
 
     def _decision(self) -> list[Finding]:
-        harmless = self._with("harmless")
+        harmless = [row for row in self._with("harmless") if row["change"] != _CONTROL]
         idle = [row for row in harmless if row["note"] == UNCHANGED]
         tried = [row for row in harmless if row not in idle]
         detail = f"Harmless: {self._listed(tried)}." if tried else ""

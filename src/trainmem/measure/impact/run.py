@@ -1,21 +1,32 @@
 """What does it cost to lose or shrink a part of the training state?"""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from trainmem.errors import InputError, check_choice, check_count
+from trainmem.errors import InputError, check_count
 from trainmem.learner.editing import Unfit, checkpoint_bytes
 from trainmem.learner.learner import Learner, OnBatch
 from trainmem.learner.loop import LoopEngine
-from trainmem.learner.phase import Phase, as_phase
-from trainmem.measure.changes import CHANGES, DATA, Change, by_function, left_out, warmed_up
+from trainmem.learner.phase import Phase, as_phase, with_settings
+from trainmem.measure.changes.joining import change_from
+from trainmem.measure.changes.parsing import parsed
+from trainmem.measure.changes.state import (
+    CHANGES,
+    COMPRESSIONS,
+    DATA,
+    Change,
+    Start,
+    by_function,
+    left_out,
+    warmed_up,
+)
 from trainmem.measure.impact.result import ImpactResult
 from trainmem.measure.paired import POINTS, Paired
-from trainmem.measure.results.excess import LATER
+from trainmem.measure.results.excess import CHANCE, LATER
 from trainmem.measure.results.result import checked_margin
 from trainmem.measure.runner.driver import Seeds, Source, measure
 from trainmem.measure.runner.measurement import Branches, Cost, Drawn, Histories, Row
@@ -50,9 +61,9 @@ def impact(
         data: `data(rng)` returns the batches to train on, in an order drawn from `rng`. Or a
             `DataLoader`; or the number of batches from the Learner's own `data`.
         probe: Labelled, held-out batches, or a `Dataset`.
-        changes: Names of built-in changes; or a dict whose values are such names, or functions
-            `change(learner)` that edit the live objects. By default every built-in one that
-            applies, such as "optimizer reset", "moments zeroed" and "optimizer in bf16".
+        changes: Built-in changes, or hyperparameters as in "lr*0.5 + beta2=0.95"; or a dict whose
+            values are such strings, or functions `change(learner)` that edit the live objects. By
+            default the usual ones that apply, such as "optimizer reset" and "optimizer in bf16".
         metric: `metric(model, batch)`, a number to judge by in place of the loss. Lower is better.
         margin: The excess that matters. By default the spread of the kept run's loss between
             data orders, and at least 1% of that loss.
@@ -104,6 +115,7 @@ def impact(
 
 class Impact(Paired):
     name = "impact"
+    not_usual: Collection[str] = COMPRESSIONS
 
     def __init__(
         self,
@@ -135,7 +147,8 @@ class Impact(Paired):
     def prepare(self, loop: LoopEngine) -> list[str]:
         super().prepare(loop)
         if self.asked is None:
-            self.changes = {name: c for name, c in CHANGES.items() if c.applies(loop)}
+            usual = {name: c for name, c in CHANGES.items() if name not in self.not_usual}
+            self.changes = {name: change for name, change in usual.items() if change.applies(loop)}
             if parts := left_out(loop.learner, self.changes):
                 how = "call tm.impact with" if loop.learner.capture else "pass"
                 loop.remarks.append(
@@ -144,10 +157,12 @@ class Impact(Paired):
                 )
             return []
         for name, given in self.asked.items():
-            change = Change(partial(by_function, given)) if callable(given) else CHANGES[given]
-            if not change.applies(loop):
-                raise InputError(f"The change {given!r} needs {change.needs}; leave it out.")
+            is_function = callable(given)
+            change = (
+                Change(partial(by_function, given)) if is_function else change_from(given, loop)
+            )
             self.changes[name] = change
+            self.batchable &= change.batchable
         return []
 
     def cost(self, drawn: Drawn, trained: State) -> Cost:
@@ -159,27 +174,33 @@ class Impact(Paired):
         kept, stalled = self.reference(run, phases, DATA)
         common = {"stalled": stalled, "checkpoint_bytes": checkpoint_bytes(run.engine.loop.base)}
         rows: list[Row] = []
-        for name, change in self.changes.items():
-            try:
-                state, saved, warm, redraws, note = change.start(run)
-            except Unfit as reason:
-                raise InputError(f"The change {name!r} cannot be measured: {reason}.") from None
-            changed_phase = (
-                [warmed_up(phase, self.warmup, self.accumulate) for phase in phases]
-                if warm
-                else phases
-            )
-            same = state is run.start and not (warm or redraws)
-            losses = (
-                kept
-                if same
-                else self.losses(run, state, changed_phase, "redrawn" if redraws else "b")
-            )
-            note = note or (LATER if _moves_the_schedule(run.start, state) else "")
-            about = {"bytes_saved": saved, "note": note, **common}
+        for name in self.changes:
+            start, changed_phases = self.changed(name, run, phases)
+            is_same = start.state is run.start and changed_phases == phases and not start.redraws
+            key = "redrawn" if start.redraws else "b"
+            losses = kept if is_same else self.losses(run, start.state, changed_phases, key)
+            about = {"bytes_saved": start.bytes_saved, "note": start.note, **common}
             rows.append({"change": name, **self.row(losses, kept), **about})
-            del state  # before the next one is made
+            del start  # before the next one is made
         return rows
+
+    def changed(self, name: str, run: Branches, phases: list[Phase]) -> tuple[Start, list[Phase]]:
+        """How this change's branch begins, and what it trains on."""
+        change = self.changes[name]
+        try:
+            start = change.start(run)
+        except Unfit as reason:
+            raise InputError(f"The change {name!r} cannot be measured: {reason}.") from None
+        if start.warm:
+            phases = [warmed_up(phase, self.warmup, self.accumulate) for phase in phases]
+        if change.settings:
+            phases = [with_settings(phase, change.settings) for phase in phases]
+            start = start._replace(note=LATER)
+        elif not start.note and _moves_the_schedule(run.start, start.state):
+            start = start._replace(note=LATER)
+        elif start.redraws and start.state is run.start:
+            start = start._replace(note=CHANCE)
+        return start, phases
 
 
 def _moves_the_schedule(kept: State, changed: State) -> bool:
@@ -198,9 +219,10 @@ def _named(changes: Any) -> dict[str, Any]:
         changes = {name: name for name in changes}
     if not (isinstance(changes, Mapping) and changes):
         raise InputError(
-            "changes must be a list of built-in names, or a dict such as {'name': function}."
+            "changes must be a list of strings such as 'optimizer reset' and 'lr*0.5', or"
+            " a dict such as {'name': function}."
         )
     for given in changes.values():
         if not callable(given):
-            check_choice("change", given, CHANGES)
+            parsed(str(given))
     return {str(name): given for name, given in changes.items()}

@@ -19,6 +19,7 @@ from trainmem.stats.excess import PARTS, Excess, default_margin, recovery
 EXCESS_PARTS = [f"excess_part_{index}" for index in range(PARTS)]
 UNCHANGED, UNREAD = "changes nothing", "not read by the loss"
 LATER = "acts past the horizon"
+CHANCE = "other random draws"
 MOST_NAMED, CURVES = 4, 4  # in a sentence, and in a plot
 _REPEAT = ["seed", "repeat"]
 

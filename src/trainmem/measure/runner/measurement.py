@@ -123,7 +123,7 @@ def _stall_cause(before: State, after: State, phase: Phase) -> str:
 
 class Measurement(ABC):
     name: ClassVar[str]
-    batchable: ClassVar[bool] = True
+    batchable = True
     histories: Histories
     accumulate = 1  # batches in one update of the Learner in hand
 

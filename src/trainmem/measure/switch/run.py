@@ -10,7 +10,7 @@ from trainmem.errors import InputError, check_count
 from trainmem.learner.loop import LoopEngine
 from trainmem.learner.phase import Phase, as_phase, scaled
 from trainmem.learner.probe import materialised
-from trainmem.measure.changes import CHANGES, warmed_up
+from trainmem.measure.changes.state import CHANGES, warmed_up
 from trainmem.measure.paired import Paired, scorer_for
 from trainmem.measure.results.result import checked_margin
 from trainmem.measure.runner.driver import Seeds, Source, measure

@@ -11,7 +11,7 @@ from trainmem.measure.tapes.calls import Kind
 from trainmem.measure.tapes.proving import feedback
 from trainmem.measure.tapes.proving.rerun import RerunCourse
 from trainmem.measure.tapes.recording.holdings import Holdings
-from trainmem.measure.tapes.recording.hooks import hook_objects, hook_torch
+from trainmem.measure.tapes.recording.hooks import hook_clipping, hook_objects, hook_torch
 from trainmem.measure.tapes.recording.recorder import TapeRecorder
 from trainmem.measure.tapes.window import probe_size
 from trainmem.observe.compat.pytorch import eager, remove_mode
@@ -31,6 +31,7 @@ class Session(Listener):
         self.changes_state = False  # for the second check
         self.observer = Observer(self, None, passes=False)
         self.recorder: TapeRecorder | None = None
+        self._unhooked_recorder = TapeRecorder(self._at_boundary)
         self.course = RerunCourse()
         self.suspects: list[str] = []  # lines at which a value leaves that may come back
         self.outermost: FrameType | None = None  # the frame with the `with` block
@@ -46,6 +47,7 @@ class Session(Listener):
     def attach(self) -> None:
         self.observer.attach()
         self.observer.patches.after_import("torch._dynamo", lambda _: self._stop_compiling())
+        hook_clipping(self._unhooked_recorder, self._patches)
         if not self.at:
             self._hook()
 
@@ -65,13 +67,13 @@ class Session(Listener):
         self._patches.undo()
         self.observer.detach()
         self._stance.close()
+        self._unhooked_recorder.has_stopped = True
         if self.recorder:
-            self.recorder.has_stopped = True
             remove_mode(self.recorder)  # a call that was under way has put it back
 
     def _hook(self) -> TapeRecorder:
         if self.recorder is None:
-            self.recorder = TapeRecorder(self._at_boundary)
+            self.recorder = self._unhooked_recorder
             hook_torch(self.recorder, self._patches)
         return self.recorder
 

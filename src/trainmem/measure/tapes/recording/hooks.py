@@ -14,11 +14,25 @@ from trainmem.observe.patches import Patches
 from trainmem.state.optimizers import nested
 
 
-def hook_torch(recorder: TapeRecorder, patches: Patches) -> None:
-    def clip(original: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-        return recorder.call("effect", "clip", original, (listed, *args), kwargs)
+def hook_clipping(recorder: TapeRecorder, patches: Patches) -> None:
+    """As early as can be, since a script may import these by name."""
 
+    def clip(name: str, original: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        if recorder.has_stopped:
+            return original(parameters, *args, **kwargs)
+
+        def function(*args: Any, **kwargs: Any) -> Any:
+            # A replay looks it up, so that a branch can clip at another norm.
+            return (getattr(nn.utils, name) if recorder.has_stopped else original)(*args, **kwargs)
+
+        listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        return recorder.call("effect", "clip", function, (listed, *args), kwargs)
+
+    for name in ("clip_grad_norm_", "clip_grad_value_"):
+        patches.around(nn.utils, name, partial(clip, name))
+
+
+def hook_torch(recorder: TapeRecorder, patches: Patches) -> None:
     def save(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not recorder.sees:
             return original(*args, **kwargs)
@@ -31,8 +45,6 @@ def hook_torch(recorder: TapeRecorder, patches: Patches) -> None:
     patches.around(torch, "save", save)
     patches.replace(torch.serialization, "save", torch.save)
     _whole(recorder, patches, nn.Module, "zero_grad", "effect")
-    for name in ("clip_grad_norm_", "clip_grad_value_"):
-        patches.around(nn.utils, name, clip)
     if torch.distributed.is_available():
         for name in COLLECTIVES:
             patches.around(torch.distributed, name, partial(_collective, recorder, name))

@@ -13,7 +13,9 @@ from trainmem.learner.editing import checkpoint_bytes, edited
 from trainmem.learner.learner import Learner
 from trainmem.learner.loop import LoopEngine
 from trainmem.learner.phase import Draw, Phase, scaled, window
+from trainmem.learner.settings import Setting
 from trainmem.learner.source import NAME
+from trainmem.measure.changes import compression
 from trainmem.measure.results.excess import UNCHANGED, UNREAD
 from trainmem.measure.runner.measurement import Branches
 from trainmem.state.carriers import Key
@@ -42,6 +44,8 @@ class Change(NamedTuple):
     start: Callable[[Branches], Start]
     applies: Callable[[LoopEngine], Any] = lambda loop: True
     needs: str = ""  # completes "... needs"
+    settings: Sequence[Setting] = ()
+    batchable: bool = True
 
 
 def warmed_up(phase: Phase, warmup: int | None, accumulate: int) -> Phase:
@@ -110,6 +114,35 @@ def _rounded(dtype: torch.dtype, run: Branches) -> Start:
     wide = filter(_is_wide, tensors([base[key] for key in keys]))
     state = _mapped(run, keys, lambda x: x.to(dtype).to(x.dtype) if _is_wide(x) else x)
     return Start(state, sum(leaf.numel() * (leaf.element_size() - 2) for leaf in wide))
+
+
+def _plain(loop: LoopEngine, keys: Sequence[Key]) -> list[Key]:
+    """Blocks and factors of a shard are not those of its whole tensor."""
+    return [key for key in keys if type(loop.base[key]) is Tensor and not loop.base[key].is_sparse]
+
+
+def _quantised_slots(loop: LoopEngine) -> list[Key]:
+    moments = _plain(loop, _slots(loop, (*FIRST_MOMENTS, *SECOND_MOMENTS)))
+    return [key for key in moments if _is_wide(loop.base[key]) and loop.base[key].numel() > 1]
+
+
+def _factored_slots(loop: LoopEngine) -> list[Key]:
+    moments = _plain(loop, _slots(loop, SECOND_MOMENTS))
+    return [key for key in moments if sum(size > 1 for size in loop.base[key].shape) > 1]
+
+
+def _compressed(
+    slots: Callable[[LoopEngine], list[Key]],
+    compress: Callable[[Tensor], Tensor],
+    size: Callable[[Tensor], int],
+    run: Branches,
+) -> Start:
+    loop = run.engine.loop
+    keys = slots(loop)
+    start = loop.base if run.engine is not loop else run.start
+    changed = State({**start, **{key: loop.place.copy(compress(start[key])) for key in keys}})
+    saved = sum(loop.base[key].nbytes - size(loop.base[key]) for key in keys)
+    return Start(run.engine.stacked([changed] * len(run.repeats)), saved)
 
 
 def _rebuilt(run: Branches) -> Start:
@@ -237,6 +270,21 @@ CHANGES = {
     "moments rebuilt": Change(_rebuilt, _can_rebuild, "one of torch's adaptive optimizers"),
     "optimizer in bf16": Change(partial(_rounded, torch.bfloat16), _wide_slots, _WIDE),
     "optimizer in fp16": Change(partial(_rounded, torch.float16), _wide_slots, _WIDE),
+    "optimizer in 8 bits": Change(
+        partial(
+            _compressed,
+            _quantised_slots,
+            compression.in_eight_bits,
+            compression.bytes_in_eight_bits,
+        ),
+        _quantised_slots,
+        "unsharded moments in more than 16 bits",
+    ),
+    "second moment factored": Change(
+        partial(_compressed, _factored_slots, compression.factored, compression.bytes_factored),
+        _factored_slots,
+        "an unsharded second moment of a matrix",
+    ),
     "schedule restarted": Change(
         _live(_restart_schedule), _can_restart, "schedulers from torch.optim.lr_scheduler"
     ),
@@ -269,6 +317,9 @@ CHANGES = {
         "a Learner with data= and, unless that is a loader, data_factory=",
     ),
 }
+
+# `tm.impact` tries these only if it is asked to.
+COMPRESSIONS: tuple[str, ...] = ("optimizer in 8 bits", "second moment factored")
 
 
 def left_out(learner: Learner, chosen: Collection[str]) -> list[str]:
