@@ -7,6 +7,8 @@ import pytest
 from scipy import signal
 
 import trainmem as tm
+from trainmem.stats.jumps import jumps_in
+from trainmem.streams.numeric.cycles import find_cycle
 
 
 def falling(seed=0, count=2000, noise=lambda rng, count: rng.normal(size=count)):
@@ -119,3 +121,72 @@ def test_steps_that_cannot_be_read_are_not_passed_over_in_silence():
     log = {"step": [f"{step:,}" for step in range(0, 3000, 10)], "loss": falling(count=300)}
     (caution,) = tm.stream(log, column="loss").cautions
     assert "a step here is a row" in caution
+
+
+STEPS = np.arange(1200)
+
+
+@pytest.mark.parametrize(
+    ("added", "kind", "first", "last"),
+    [
+        (0.3 * (STEPS >= 300) * 0.97 ** np.abs(STEPS - 300), "spike", 300, 300),
+        (0.4 * (STEPS >= 900), "rise", 900, 900),
+        (np.clip(STEPS - 600, 0, None) / 400, "rise", 600, 800),
+        (-0.3 * (STEPS >= 700), "drop", 700, 700),
+    ],
+)
+def test_a_jump_of_a_few_times_the_noise_is_seen_on_a_falling_curve(added, kind, first, last):
+    (event,) = tm.stream(falling(count=1200) + added).events
+    assert event.kind == kind and first <= event.step <= last
+
+
+def test_a_rise_is_seen_far_below_the_first_losses():
+    logarithm = np.interp(STEPS, [0, 500, 540, 1200], [0, -15, -8, -8])
+    result = tm.stream(np.exp(logarithm + 0.2 * np.random.default_rng(0).normal(size=1200)))
+    (event,) = result.events
+    assert event.kind == "rise" and 495 < event.first_sign < event.step < 540
+
+
+@pytest.mark.parametrize("period", [2, 12.5, 80, 250])
+@pytest.mark.parametrize("high", [1, 0.2], ids=["sawtooth", "pulse"])
+def test_a_sawtooth_has_its_period_and_no_overtone_or_multiple(period, high):
+    teeth = np.clip(1 - STEPS % period / period / high, 0, None)
+    result = tm.stream(falling(count=1200) + 0.6 * teeth)
+    assert result.to_dict()["period"] == pytest.approx(period, rel=0.005)
+    assert ("not shuffled" in str(result)) == (period > 2)
+
+
+@pytest.mark.parametrize(("epoch", "says"), [(100, "where an epoch begins."), (130, "of the rate")])
+def test_stairs_are_set_against_the_epochs(epoch, says):
+    steps = STEPS[1:301]
+    loss = 0.5 ** ((steps - 1) // 100) * np.random.default_rng(0).normal(1, 0.06, 300)
+    result = tm.stream({"step": steps, "epoch": steps / epoch, "loss": loss})
+    assert events(result) == [("drop", 101), ("drop", 201)]
+    assert says in result.findings[0].answer + result.findings[0].detail
+
+
+@pytest.mark.parametrize(
+    "curve",
+    [
+        lambda noise: (0.1 + 2 * np.exp(-STEPS / 150)) * np.exp(0.4 * noise),
+        lambda noise: 1 + 2 / (1 + np.exp((STEPS - 400) / 40)) + 0.02 * noise,
+        lambda noise: np.round(1 + 2 * np.exp(-STEPS / 240) + 0.004 * noise, 2),
+        lambda noise: 3 + 8 / (1 + STEPS / 5) + 0.01 * np.convolve(noise, np.ones(20), "same"),
+    ],
+    ids=["small batches", "a plateau first", "rounded", "smoothed"],
+)
+def test_a_healthy_curve_of_another_shape_has_no_jump_and_no_cycle(curve):
+    curves = [curve(np.random.default_rng(seed).normal(size=1200)) for seed in range(40)]
+    assert sum(bool(jumps_in(values) or find_cycle(values)) for values in curves) <= 2
+
+
+@pytest.mark.parametrize("keep", [0, 0.8])
+def test_memory_is_judged_around_a_trend(keep):
+    def noise(rng, count):
+        return signal.lfilter([1], [1, -keep], rng.normal(size=count))
+
+    results = [tm.stream(falling(seed, 3000, noise) - np.arange(3000) / 3000) for seed in range(9)]
+    assert all(result.around_trend and np.isnan(result.mean) for result in results)
+    time = np.median([result.autocorrelation_time for result in results])
+    assert time == pytest.approx((1 + keep) / (1 - keep), rel=0.2)
+    assert results[0].findings[1].answer.startswith("Around the trend") and results[0].sections()

@@ -11,7 +11,10 @@ from trainmem.errors import InputError
 
 def stream(
     file: Annotated[
-        Path, typer.Argument(help="A table, a record, a Trainer checkpoint or TensorBoard events.")
+        Path,
+        typer.Argument(
+            help="A table, a text log, a record, a Trainer checkpoint or TensorBoard events."
+        ),
     ],
     column: Annotated[
         list[str] | None,

@@ -16,7 +16,7 @@ from trainmem.streams.error_bars import MANY_RUNS, error_bars
 from trainmem.streams.mimic import BLOCKS, fit_mimic
 from trainmem.streams.numeric.reading import series_from
 from trainmem.streams.numeric.result import SeriesResult
-from trainmem.streams.numeric.summary import summarise
+from trainmem.streams.numeric.summary import memory_around_trend, summarise
 from trainmem.streams.order import (
     MAX_ORDER,
     estimate_order,
@@ -28,7 +28,7 @@ from trainmem.streams.result import StreamResult
 from trainmem.streams.roles import Roles
 from trainmem.streams.sequences import Sequences, sequences_from
 from trainmem.streams.sharing import sharing_test
-from trainmem.streams.tables import load_table
+from trainmem.streams.tables import load_table, merge_steps
 
 MAX_STATE_ACTIONS = 10_000
 
@@ -53,13 +53,13 @@ def stream(
     """Find the memory in one logged sequence, or in many.
 
     A column of labels is compared with a Markov chain. A column of floats, such as losses, is
-    searched for a divergence, spikes and cycles, and gets its trend, autocorrelation time,
+    searched for a divergence, spikes, drops and cycles, and gets its trend, autocorrelation time,
     effective sample size and an error bar.
 
     Args:
-        data: A file (CSV, TSV, Parquet, JSON, JSON Lines, .xlsx, .npy), a record, a checkpoint
-            of `Trainer`, TensorBoard's events, a data frame, a list, a list of lists, or an array
-            of shape (steps,) or (runs, steps).
+        data: A file (CSV, TSV, Parquet, JSON, JSON Lines, .xlsx, .npy), what a script
+            printed, a record, a checkpoint of `Trainer`, TensorBoard's events, a data frame, a
+            list, a list of lists, or an array of shape (steps,) or (runs, steps).
         column: The column to analyse, or several that together make one state.
         group: The column that tells runs apart.
         time: The column that orders the rows of a run.
@@ -119,8 +119,16 @@ def stream(
             raise
         log = None
     if log is None:
-        series = series_from(table, marks, _unnamed_steps(data, table.roles))
-        return SeriesResult(**vars(summarise(series.runs)), series=series, settings=settings)
+        series = series_from(
+            table,
+            marks,
+            _unnamed(data, roles, table.roles.unnamed_time),
+            lambda: _unnamed(data, roles, table.roles.epoch),
+        )
+        summary = summarise(series.runs)
+        if not summary.steady_share or series.changes_level_in(summary.steady_share):
+            summary = memory_around_trend(summary.trend, series.between_jumps)
+        return SeriesResult(**vars(summary), series=series, settings=settings)
     if log.unit_count > MAX_STATE_ACTIONS:
         raise InputError(
             f"There are {log.unit_count:,} pairs of state and action and the limit is "
@@ -130,11 +138,11 @@ def stream(
     return _analyse(log, order, max_order, seed, settings | {"max_order": max_order, "seed": seed})
 
 
-def _unnamed_steps(data: Any, roles: Roles) -> pd.Series | None:
-    """Read only now, since a log of labels has no use for them."""
-    if not (name := roles.unnamed_time):
+def _unnamed(data: Any, asked: Roles, name: str | None) -> pd.Series | None:
+    """A column of steps or epochs. It is read only now, since a log of labels has no use for it."""
+    if not name:
         return None
-    return load_table(data, replace(roles, value=name)).columns[name]
+    return merge_steps(load_table(data, replace(asked, value=name))).columns[name]
 
 
 def _texts(given: Any) -> tuple[str, ...]:

@@ -22,7 +22,9 @@ BLANK, HEADER, TITLE = "blank", "repeating the header", "above the header"
 
 def read_delimited(file: TextFile, asked: Roles) -> LogTable:
     lines, quoted = file.survey()
-    layout = find_layout(file, [*(asked.state or ["state"]), *asked.others().values()])
+    # An export has no column of the metric's own name, so only its step marks its header.
+    expected = [*(asked.state or ["state", "loss"]), *asked.others().values(), "step"]
+    layout = find_layout(file, expected)
     _check_not_a_value(layout, asked.names())
     roles, cautions = resolve(asked, layout.names)
     if layout.separator == " ":  # aligned columns have runs of spaces, and Arrow expects one

@@ -18,15 +18,35 @@ from trainmem.errors import InputError, check_choice, require
 from trainmem.records import log
 from trainmem.streams.delimited import read_delimited
 from trainmem.streams.json_logs import parse_json, read_json_lines, read_objects, read_record_folder
-from trainmem.streams.roles import LogTable, Roles, check_rows, resolve
+from trainmem.streams.roles import LogTable, Roles, check_rows, resolve, run_and_metric
 from trainmem.streams.text_files import TextFile
+from trainmem.streams.text_logs import is_text_log, read_text_log
 from trainmem.streams.trainer_logs import is_trainers, read_trainers
 
-DELIMITED, JSON = (".csv", ".tsv", ".txt", ".tab"), (".jsonl", ".ndjson", ".json")
+DELIMITED, JSON = (".csv", ".tsv", ".tab"), (".jsonl", ".ndjson", ".json")
+TEXT = (".txt", ".log", ".out")  # printed lines, or a table
 BINARY, COMPRESSED = (".parquet", ".pq", ".npy", ".xlsx"), (".gz", ".bz2", ".zst")
 
 
 def load_table(data: Any, roles: Roles) -> LogTable:
+    table = _load(data, roles)
+    return _stacked(table, table.roles.metric) if table.roles.metric else table
+
+
+def _stacked(table: LogTable, metric: str) -> LogTable:
+    """A column for each run, as one column of them all."""
+    roles, rows = table.roles, len(table.columns[table.roles.state[0]])
+    check_rows(rows * len(roles.state))
+    runs = [run_and_metric(name)[0] for name in roles.state]
+    parts = {name: [table.columns[name]] * len(runs) for name in roles.others().values()}
+    parts[metric] = [table.columns[name] for name in roles.state]
+    columns = {name: pd.concat(part, ignore_index=True) for name, part in parts.items()}
+    columns["run"] = pd.Series(pd.Categorical(runs).repeat(rows))
+    roles = replace(roles, state=(metric,), group="run", metric=None)
+    return replace(table, columns=columns, roles=roles)
+
+
+def _load(data: Any, roles: Roles) -> LogTable:
     if isinstance(data, str | os.PathLike):
         return _read_file(Path(data), roles)
     if isinstance(data, np.ndarray) and not data.dtype.isnative:  # which pandas cannot take
@@ -96,12 +116,18 @@ def _read_file(path: Path, roles: Roles) -> LogTable:
         return read_record_folder(path, roles)
     if path.name == log.STEPS and not roles.group and (path.parent / log.STARTS).is_file():
         return read_record_folder(path.parent, roles)
+    return _read_by_suffix(path, roles)
+
+
+def _read_by_suffix(path: Path, roles: Roles) -> LogTable:
     packed = path.suffix.lower() in COMPRESSED
     suffix = (path.with_suffix("") if packed else path).suffix.lower()
-    check_choice("file type", suffix, (*DELIMITED, *JSON, *(() if packed else BINARY)))
     text = TextFile(path, partial(pa.input_stream, path))
     try:
-        if suffix in DELIMITED:
+        if suffix not in (*DELIMITED, *JSON, *BINARY) and is_text_log(text, roles):
+            return read_text_log(text, roles)
+        check_choice("file type", suffix, (*DELIMITED, *TEXT, *JSON, *(() if packed else BINARY)))
+        if suffix in (*DELIMITED, *TEXT):
             return read_delimited(text, roles)
         if suffix in JSON:
             return _read_json(text, roles) if suffix == ".json" else read_json_lines(text, roles)

@@ -26,8 +26,10 @@ def values_plot(series: Series, summary: Summary) -> Figure:
             axes.plot(span, [summary.mean] * 2, color=INK, label="mean of the steady part")
             axes.fill_between(span, summary.low, summary.high, color=COLOURS[1], alpha=0.3, lw=0)
         # Local means would flatten a spike.
-        if peaks := [(e.step, e.peak) for e in series.events if e.peak and e.run < MOST_RUNS]:
-            axes.plot(*zip(*peaks, strict=True), "^", color=COLOURS[1], label="peak, at its start")
+        marked = [event for event in series.events if event.peak and event.run < MOST_RUNS]
+        for marker, label, is_drop in (("^", "peak, at its start", False), ("v", "drop", True)):
+            if points := [(e.step, e.peak) for e in marked if (e.kind == "drop") == is_drop]:
+                axes.plot(*zip(*points, strict=True), marker, color=COLOURS[1], label=label)
         if axes.get_legend_handles_labels()[0]:
             axes.legend()
         drawn = np.concatenate([np.asarray(line.get_ydata()) for line in axes.lines])

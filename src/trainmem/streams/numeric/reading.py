@@ -1,6 +1,6 @@
 """A numeric column as one array for each run, with the time of each value."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +8,7 @@ import pandas as pd
 
 from trainmem.errors import InputError
 from trainmem.streams import columns
-from trainmem.streams.numeric.events import Event, divergence, events_in
+from trainmem.streams.numeric.events import Event, calm_stretches, divergence, events_in
 from trainmem.streams.roles import LogTable
 from trainmem.streams.sequences import row_order, run_codes
 from trainmem.streams.tables import merge_steps
@@ -23,7 +23,9 @@ class Series:
     runs: list[np.ndarray]
     times: list[np.ndarray]  # of the first runs; row numbers, if `time_name` is None
     time_name: str | None
+    run_names: list[str]
     events: list[Event]
+    epoch_starts: np.ndarray | None  # the times at which one begins, if the log tells
     not_finite: int  # rows with a NaN or an infinity, unlike those that are just empty
     left_out: dict[str, int]  # rows of the log that are not here, by reason
     cautions: list[str]
@@ -36,6 +38,25 @@ class Series:
     def rows_read(self) -> int:
         return self.rows + sum(self.left_out.values())
 
+    def events_of(self, run: int) -> list[Event]:
+        return [event for event in self.events if event.run == run]
+
+    def changes_level_in(self, share: float) -> bool:
+        """Whether a run rises or drops for good within that last part of it."""
+        return any(
+            event.step > np.quantile(self.times[event.run], 1 - share)
+            for event in self.events
+            if event.kind in ("rise", "drop")
+        )
+
+    @property
+    def between_jumps(self) -> list[np.ndarray]:
+        return [
+            stretch
+            for run, times in enumerate(self.times)
+            for stretch in calm_stretches(self.runs[run], times, self.events_of(run))
+        ]
+
     @property
     def spacing(self) -> float:
         """The usual time from one value to the next."""
@@ -44,7 +65,10 @@ class Series:
 
 
 def series_from(
-    table: LogTable, missing: Sequence[str] = (), steps: pd.Series | None = None
+    table: LogTable,
+    missing: Sequence[str],
+    steps: pd.Series | None,
+    read_epochs: Callable[[], pd.Series | None],
 ) -> Series:
     """Rows without a value are skipped, since a metric is often logged only now and then.
 
@@ -59,7 +83,8 @@ def series_from(
         raise InputError(f"The column {name!r} has no values; give it one for each step.")
     broken = columns.not_finite_in(column, values)
     rows = np.flatnonzero(known | broken)
-    runs = run_codes(table).codes[rows]
+    group = run_codes(table)
+    runs = group.codes[rows]
     times = columns.times_in(table.columns[time], time)[rows] if time else None
     order = row_order(runs, times, cautions)
     pieces = np.split(rows[order], np.flatnonzero(np.diff(runs[order])) + 1)
@@ -76,17 +101,35 @@ def series_from(
         moments.append(run_times[known[piece]])
         of_run = events_in(number, values[piece][known[piece]], moments[-1])
         events += divergence(number, values[piece], run_times, of_run, columns.is_empty_nan(column))
+    epoch_starts = None
+    if events:  # the first run with a jump stands for all
+        run = events[0].run
+        epoch_starts = _epoch_starts(
+            read_epochs(), len(values), pieces[run][known[pieces[run]]], moments[run]
+        )
     left_out = table.left_out | {NO_VALUE: int((~known).sum())}
     return Series(
         name,
         [values[piece[known[piece]]] for piece in pieces],
         moments,
         None if clock is None else time or table.roles.unnamed_time,
+        [group.labels[group.codes[piece[0]]] for piece in pieces[:MOST_RUNS]],
         events,
+        epoch_starts,
         int(broken.sum()),
         {why: count for why, count in left_out.items() if count},
         cautions,
     )
+
+
+def _epoch_starts(
+    column: pd.Series | None, count: int, rows: np.ndarray, times: np.ndarray
+) -> np.ndarray | None:
+    epochs = _clock(column, [rows]) if column is not None and len(column) == count else None
+    if epochs is None:
+        return None
+    # A fraction counts what is done, so the row with 1.0 is the last of the first epoch.
+    return np.asarray(times[1:][np.diff(np.ceil(epochs[rows])) > 0])
 
 
 def _clock(column: pd.Series | None, pieces: list[np.ndarray]) -> np.ndarray | None:

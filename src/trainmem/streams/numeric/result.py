@@ -12,13 +12,15 @@ from trainmem.report.page import Finding, Section
 from trainmem.report.text import counted
 from trainmem.stats.long_run import SLOW_SHARE
 from trainmem.streams.findings import CANNOT_TELL, about_steps
-from trainmem.streams.numeric.events import Cycle, Event, find_cycle, without_spikes
+from trainmem.streams.numeric.cycles import Cycle, find_cycle
+from trainmem.streams.numeric.events import Event, without_spikes
 from trainmem.streams.numeric.reading import MOST_RUNS, NO_VALUE, Series
 from trainmem.streams.numeric.sights import duration, sights
-from trainmem.streams.numeric.summary import Summary, summarise, tails
+from trainmem.streams.numeric.summary import Summary, around_trend, summarise, tails
 from trainmem.streams.numeric.trend import LEAST_VALUES
 from trainmem.streams.result import FORMAT
 
+_AS_IF_INDEPENDENT = 1.5
 _PARTS = {1.0: "the whole log", 0.5: "the last half", 0.25: "the last quarter"}
 
 
@@ -32,20 +34,23 @@ class SeriesResult(Summary, BaseResult):
 
     @property
     def events(self) -> list[Event]:
-        """Each divergence, lasting rise and spike, with its `step` in the log's own time."""
+        """Each divergence, lasting rise, spike and drop, with its `step` in the log's own time."""
         return self.series.events
 
     @cached_property
     def _calm(self) -> list[np.ndarray]:
         series = self.series
         return [
-            without_spikes(values, times, [event for event in self.events if event.run == run])
+            without_spikes(values, times, series.events_of(run))
             for run, (values, times) in enumerate(zip(series.runs, series.times, strict=False))
         ]
 
     @cached_property
     def _cycle(self) -> Cycle | None:
-        return find_cycle(max(self.series.runs[:MOST_RUNS], key=len))
+        series = self.series
+        run = int(np.argmax([len(times) for times in series.times]))
+        steps = [event.first_sign for event in series.events_of(run) if event.kind == "spike"]
+        return find_cycle(series.runs[run], np.searchsorted(series.times[run], steps).tolist())
 
     @property
     def findings(self) -> list[Finding]:
@@ -85,7 +90,7 @@ class SeriesResult(Summary, BaseResult):
         )
         if not trend.found:
             if any(event.kind != "spike" for event in self.events):
-                return Finding(question, "None but the rise at its end.", detail)
+                return Finding(question, "Its level changes, as said above.", detail)
             if np.isnan(self.autocorrelation_time) and self.error_independent:
                 detail += " Its values change so slowly that a trend and memory look alike."
                 return Finding(question, CANNOT_TELL, detail)
@@ -115,6 +120,17 @@ class SeriesResult(Summary, BaseResult):
         if self._cycle and time < 1:
             detail = "A cycle cancels in the mean, so no single time describes these values."
             return Finding(question, "For as long as the cycle goes on.", detail)
+        if self.around_trend:
+            answer = (
+                f"Around the trend, for about {duration(self.series, time)} (1 is independent)."
+            )
+            if time < _AS_IF_INDEPENDENT:
+                answer = "Around the trend, hardly at all."
+            detail = (
+                f"What a smooth trend leaves{' between the jumps' if self.events else ''} has an "
+                f"autocorrelation time of {time:.2g} values. Far slower memory looks like trend."
+            )
+            return Finding(question, answer, detail)
         detail = (
             f"Its {self.steady_rows:,} values tell as much about the mean as about "
             f"{float(f'{self.effective_sample_size:.2g}'):,.0f} independent ones (the effective "
@@ -169,7 +185,12 @@ class SeriesResult(Summary, BaseResult):
 
         caption = "The band is the 95% interval of the mean, where there is one."
         figures = [(values_plot(self.series, self), caption)]
-        if np.isfinite(self.autocorrelation_time):
+        if self.around_trend:
+            rests = around_trend(self.series.between_jumps)
+            figures.append(
+                (correlation_plot(rests, self.autocorrelation_time), "Around the trend.")
+            )
+        elif np.isfinite(self.autocorrelation_time):
             late = tails(self.series.runs, self.steady_share)
             figure = correlation_plot(late, self.autocorrelation_time)
             figures.append((figure, f"Within runs, over {_PARTS[self.steady_share]}."))

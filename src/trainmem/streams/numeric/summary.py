@@ -5,10 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
+from trainmem.stats.jumps import as_plotted
 from trainmem.stats.long_run import LEAST_DF, cluster_error, half_width, mean_error
-from trainmem.streams.numeric.trend import LEAST_VALUES, Trend, average_run, trend_of
+from trainmem.streams.numeric.trend import LEAST_VALUES, MOST_VALUES, Trend, average_run, trend_of
 
 SHARES = (1.0, 0.5, 0.25)  # of each run, counted from its end
+_BENDS = 4  # the degree of a smooth trend
 MOST_RUNS = 200  # whose own memory is measured
 
 
@@ -27,10 +29,37 @@ class Summary:
     autocorrelation_time: float = np.nan  # 1 + 2·Σ ρ(k), within a run
     effective_sample_size: float = np.nan
     runs_differ: bool = False
+    around_trend: bool = False  # no part is steady, so the time is of what a smooth trend leaves
 
 
 def tails(runs: list[np.ndarray], share: float) -> list[np.ndarray]:
     return [run[int(len(run) * (1 - share)) :] for run in runs]
+
+
+def around_trend(runs: list[np.ndarray]) -> list[np.ndarray]:
+    """What a smooth trend leaves of each run, without its steep first quarter."""
+    rests = []
+    for run in tails(runs[:MOST_RUNS], 0.75):
+        curve = as_plotted(run[-MOST_VALUES * 10 :])[0]
+        if len(curve) >= LEAST_VALUES:
+            time = np.linspace(-1, 1, len(curve))
+            rest = curve - np.polynomial.Legendre.fit(time, curve, _BENDS)(time)
+            noise = np.median(np.abs(np.diff(rest, 2)))  # a schedule has none
+            if noise > max(0.01 * rest.std(), 1e-9 * np.abs(curve).max()):
+                rests.append(rest)
+    return rests
+
+
+def memory_around_trend(trend: Trend, runs: list[np.ndarray]) -> Summary:
+    """For a log with no steady part. `runs` are its stretches between jumps."""
+    rests = around_trend(runs)
+    if not rests:
+        return Summary(trend)
+    time = _within(rests, sum(map(len, rests)))[0]
+    # The trend takes slower memory with it, and what it misses would pass for such memory.
+    if not time < max(map(len, rests)) / (2 * _BENDS + 2):
+        return Summary(trend)
+    return Summary(trend, autocorrelation_time=time, around_trend=True)
 
 
 def summarise(runs: list[np.ndarray]) -> Summary:
