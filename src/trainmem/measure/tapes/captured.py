@@ -56,6 +56,7 @@ class Recording:
         self.signatures = list(map(feedback.signature, self.tapes, self.table))
         self.schedule = RecordedSchedule(self.holdings.optimizers, self.table)
         self.replay = TapeReplay(self.tapes)
+        self.replay.flips = list(session.flips)
         self.remarks: list[str] = []
 
     def rewind(self) -> None:

@@ -10,6 +10,7 @@ import torch
 from trainmem.measure.tapes.calls import Kind
 from trainmem.measure.tapes.proving import feedback
 from trainmem.measure.tapes.proving.rerun import RerunCourse
+from trainmem.measure.tapes.recording.between import Flips
 from trainmem.measure.tapes.recording.holdings import Holdings
 from trainmem.measure.tapes.recording.hooks import hook_clipping, hook_objects, hook_torch
 from trainmem.measure.tapes.recording.recorder import TapeRecorder
@@ -33,6 +34,7 @@ class Session(Listener):
         self.recorder: TapeRecorder | None = None
         self._unhooked_recorder = TapeRecorder(self._at_boundary)
         self.course = RerunCourse()
+        self.flips = Flips()
         self.suspects: list[str] = []  # lines at which a value leaves that may come back
         self.outermost: FrameType | None = None  # the frame with the `with` block
         self.error: Exception | None = None
@@ -47,9 +49,13 @@ class Session(Listener):
     def attach(self) -> None:
         self.observer.attach()
         self.observer.patches.after_import("torch._dynamo", lambda _: self._stop_compiling())
+        self._patches.around(torch.nn.Module, "train", self._on_train)
         hook_clipping(self._unhooked_recorder, self._patches)
         if not self.at:
             self._hook()
+
+    def _on_train(self, *args: Any, **kwargs: Any) -> Any:
+        return self.flips.on_train(self.observer.updates.count, *args, **kwargs)
 
     def during_load(self) -> AbstractContextManager[Any]:
         """A resume may use its model before it loads it. The recording begins after that."""
@@ -93,6 +99,7 @@ class Session(Listener):
             elif not self._is_done:
                 recorder.segments[-1].update = count
                 recorder.rates.on_step(optimizer)
+                recorder.resets.on_step(optimizer)
 
     def on_error(self, error: Exception) -> None:
         self.error = error

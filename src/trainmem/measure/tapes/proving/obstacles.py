@@ -33,6 +33,9 @@ def _on_this_rank(
     if where := recorder.transformed:
         reason = "computes under torch.func or a tracer, whose calls cannot be recorded."
         return ReplayVerdict("no", f"{where.line} {reason}", where.line)
+    if where := recorder.resets.clash:
+        reason = "steps an optimizer after a later one of its kind has taken over its weights."
+        return ReplayVerdict("no", f"{where.line} {reason}", where.line)
     if not all(any(call.kind == "backward" for call in tape.calls) for tape in tapes):
         return ReplayVerdict("no", "An update had no backward pass, so no loss is known for it.")
     if pair := handed_over(opening, tapes):

@@ -13,6 +13,7 @@ from trainmem.measure.tapes.recording.attributes import ABSENT, assign
 from trainmem.measure.tapes.recording.rates import Fields
 from trainmem.measure.tapes.recording.recorder import Segment, TapeRecorder
 from trainmem.measure.tapes.recording.slots import STATE
+from trainmem.measure.tapes.recording.tallies import hold_tallies
 from trainmem.state.values import leaves, map_leaves
 
 _LEAST_STEADY = 6  # distinct values in order; by chance that happens once in 360 times
@@ -58,6 +59,9 @@ def cut(recorder: TapeRecorder) -> tuple[list[RecordedCall], list[Tape]]:
             tape.calls += [*_settings(recorder, segment, call), call] if id(call) in kept else []
         tape.rates = segment.rates | tape.rates
         tape.skipped |= segment.skipped
+    for_a_loss = set(map(id, ancestors(everything, groups, _trains)))
+    tallies = hold_tallies([tape.calls for tape in tapes.values()], groups, for_a_loss)
+    recorder.holdings.add_tallies(tallies)
     opening: list[RecordedCall] = []
     earlier = opening
     for tape in tapes.values():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from typing import Any
+from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
 
@@ -46,6 +47,8 @@ class Holdings:
         self.devices: dict[str, Any] = {}
         self.holders: list[dict[Any, Any]] = [a for a in self.averages.values() if type(a) is dict]
         self._state = {id(t): t for t in tensors([*self.trained.values(), *self.averages.values()])}
+        self._slots: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # of the optimizers
+        self.tallies: dict[str, Any] = {}
         self._untouched: dict[int, tuple[str, nn.Module]] = {}  # by each part of a root
         self._touched: set[int] = set()
         self._adapters: list[Adapter] = []
@@ -81,10 +84,16 @@ class Holdings:
     def note_optimizer_state(self) -> None:
         layers = [layer for optimizer in self.optimizers for layer in nested(optimizer)]
         slots = tensors([getattr(layer, "state", None) for layer in layers])
-        self._state.update((id(tensor), tensor) for tensor in slots)
+        self._slots.update((id(tensor), tensor) for tensor in slots)
+
+    def add_tallies(self, tallies: dict[str, Tensor]) -> None:
+        if tallies:
+            self.tallies = {"tallies": tallies}
+            self._keep(adapter_for(tallies, "other", "tallies"))
 
     def is_state(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._state or isinstance(tensor, nn.Parameter)
+        is_known = id(tensor) in self._state or id(tensor) in self._slots
+        return is_known or isinstance(tensor, nn.Parameter)
 
     def touch(self, part: Tensor | nn.Module) -> None:
         """Before a call can change it, take a snapshot of the outermost module that it is in."""

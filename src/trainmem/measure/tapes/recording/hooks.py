@@ -39,6 +39,12 @@ def hook_torch(recorder: TapeRecorder, patches: Patches) -> None:
         with recorder.hidden():
             return original(*args, **kwargs)
 
+    def make_optimizer(original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        if recorder.sees and recorder.segments:
+            recorder.resets.on_new_optimizer(optimizer, patches)
+
+    patches.around(torch.optim.Optimizer, "__init__", make_optimizer)
     patches.around(*pytorch.MODULE_CALL, recorder.call_module)
     for kind in _subclasses(torch.autograd.Function):
         _hook_function(recorder, patches, kind)

@@ -19,6 +19,7 @@ from trainmem.measure.tapes.calls import Closure, Kind, RecordedCall
 from trainmem.measure.tapes.containers import held_tensors, sample_of
 from trainmem.measure.tapes.recording import operations
 from trainmem.measure.tapes.recording.attributes import Attributes, Place, assign
+from trainmem.measure.tapes.recording.between import Resets
 from trainmem.measure.tapes.recording.holdings import Holdings
 from trainmem.measure.tapes.recording.rates import Fields, Rates
 from trainmem.measure.tapes.recording.slots import STATE, Slots
@@ -72,11 +73,13 @@ class TapeRecorder(TorchFunctionMode):
         self.attributes = Attributes(holdings.holders)
         self.slots = Slots(holdings, self.attributes)
         self.rates = Rates(holdings.optimizers)
+        self.resets = Resets(holdings.optimizers)
         self.segments = [Segment()]
         self.escapes = {}
 
     def end_segment(self) -> None:
         self._note_attributes(at_settings=False)
+        self._note_resets()
         self.segments[-1].calls.append(RecordedCall("mark", "mark"))
         self.segments.append(Segment())
         self.slots.next_segment()
@@ -161,6 +164,8 @@ class TapeRecorder(TorchFunctionMode):
         if call.kind in ("module", "backward"):
             self._note_attributes(at_settings=True)
             segment.settings[id(call)] = self.attributes.settings
+        if call.kind == "step":
+            self._note_resets()
         loads: list[RecordedCall] = []
         closure = _closure_of(args, kwargs) if call.kind == "step" else None
         call.arguments = self.slots.template(
@@ -209,6 +214,7 @@ class TapeRecorder(TorchFunctionMode):
         if call.kind == "step":
             self.segments[-1].rates = self.rates.after_step() | self.segments[-1].rates
             self.holdings.note_optimizer_state()
+            self.resets.remember()
         pairs = zip(generators, before, strict=True)
         call.rng = [
             (adapter, state) for adapter, state in pairs if not identical(state, adapter.read())
@@ -241,6 +247,12 @@ class TapeRecorder(TorchFunctionMode):
             call.in_closure = self._in_closure
             calls = self.segments[-1].calls
             call.arguments = self.slots.template(((holder[place[1]],), {}), call, calls)
+            calls.append(call)
+
+    def _note_resets(self) -> None:
+        calls = self.segments[-1].calls
+        for call in self.resets.edits():
+            call.arguments = self.slots.template(call.arguments, call, calls)
             calls.append(call)
 
     def _recording_once(self, closure: Callable[[], Any]) -> Callable[[], Any]:

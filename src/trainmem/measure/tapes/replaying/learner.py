@@ -78,7 +78,7 @@ class Parts:
         return container
 
     def learner(self, replay: TapeReplay, predictor: Predictor) -> ReplayLearner:
-        others = dict(self.others)
+        others = self.others | self._holdings.tallies
         average = others.pop(self.averages[0]) if self.averages else None
         calls = [call for tape in replay.tapes for call in (*tape.calls, *tape.tail)]
         drawn = {adapter.key.owner: adapter.generator for call in calls for adapter, _ in call.rng}

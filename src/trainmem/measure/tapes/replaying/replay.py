@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trainmem.errors import InputError
 from trainmem.measure.tapes.calls import Player, Program, RecordedCall
+from trainmem.measure.tapes.recording.between import Flip
 from trainmem.measure.tapes.recording.cutting import Tape
 
 
@@ -52,6 +53,7 @@ class TapeReplay:
         self.obstacle = obstacle  # why these tapes cannot be played at all
         self.position = Position()
         self.schedulers: Sequence[Any] = ()
+        self.flips: Sequence[Flip] = ()
 
     @cached_property
     def _programs(self) -> dict[Tape, tuple[Program, Program]]:
