@@ -52,3 +52,14 @@ def correlation_time(series: np.ndarray) -> float:
         return np.nan
     pairs = covariances.reshape(-1, 2).sum(axis=1) / covariances[0]
     return max(1.0, float(2 * pairs[np.logical_and.accumulate(pairs > 0)].sum() - 1))
+
+
+def buffer_order(count: int, size: int, rng: np.random.Generator) -> np.ndarray:
+    """Rows as they leave a shuffle buffer, where each that comes in replaces a random one."""
+    size = min(size, count)
+    places = np.concatenate([np.arange(size), rng.integers(size, size=count - size)])
+    by_place = np.argsort(places, kind="stable")
+    is_last = np.diff(places[by_place], append=size) > 0
+    replaced = np.empty(count, int)
+    replaced[by_place] = np.roll(by_place, 1)
+    return np.concatenate([replaced[size:], rng.permutation(by_place[is_last])])

@@ -17,6 +17,7 @@ from trainmem.learner.learner import OnBatch
 from trainmem.learner.loop import LoopEngine
 from trainmem.learner.phase import Draw, Phase, as_phase, steps
 from trainmem.measure.order.dealing import Collate, Collated, Dealer, dealer_for
+from trainmem.measure.order.noise import gradient_sketch
 from trainmem.measure.order.result import MIMIC, OrderResult
 from trainmem.measure.paired import PLACEBO, POINTS, Paired
 from trainmem.measure.results.result import checked_margin
@@ -24,13 +25,11 @@ from trainmem.measure.runner.driver import Seeds, Source, measure
 from trainmem.measure.runner.measurement import Branches, Cost, Drawn, Histories, Row
 from trainmem.state.ranks import is_in_lockstep
 from trainmem.state.rng import seed_for
-from trainmem.state.sketches import sketch
 from trainmem.state.snapshot import State
 from trainmem.stats.orders import correlation_time, markov_order
 
 Stream = Iterable[Any] | Callable[[np.random.Generator], Iterable[Any]]
 TIMED_REPEATS, TIMED_BATCHES = 2, 2000  # on which the gradients' correlation is measured
-SKETCH = 509  # values that a gradient is folded into; a prime, so that no layer's rows line up
 _PLACES = 32
 _PREFIX = "order "  # of the phases' names, so that none is the placebo's
 
@@ -208,5 +207,5 @@ def _correlated(run: Branches, repeat: int, phase: Phase) -> float:
     for step in steps(phase)[:TIMED_BATCHES]:
         loss = learner.loss(learner.model, loop.seeded_batch(step, draw))
         gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
-        sketches.append(sketch(torch.cat([g.to_dense().flatten() for g in gradients]), SKETCH))
+        sketches.append(gradient_sketch(gradients))
     return correlation_time(np.array(sketches))

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from trainmem.errors import InputError
+from trainmem.measure.order.span_result import SpanResult
 from trainmem.measure.reading.registry import RESULTS
 from trainmem.measure.reading.study import StudyResult
 from trainmem.measure.results.folder import DIAGNOSTICS, MEASUREMENTS, read_data
@@ -40,6 +41,8 @@ def load(path: str | Path, *, interval: str | None = None) -> Report:
         return Unmeasured(tables[MEASUREMENTS], manifest)
     if manifest["measurement"] == SpikeResult.measurement:
         return SpikeResult(tables[MEASUREMENTS], manifest)
+    if "stream" in manifest:
+        return SpanResult(tables[MEASUREMENTS], manifest)
     study = manifest["measurement"] == "study"
     for part in [cell["manifest"] for cell in manifest["cells"]] if study else [manifest]:
         if part["measurement"] not in RESULTS:
