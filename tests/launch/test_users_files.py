@@ -24,6 +24,7 @@ SCRIPTS = Path(__file__).parent / "scripts"
 WRITERS = [sys.executable, str(SCRIPTS / "writers.py")]
 MEASURE = [sys.executable, "-m", "trainmem", "measure", "backflow", "--at", "2", "--updates", "9"]
 BEGIN = "open(os.environ['TRAINMEM_AUDIT_PLAN'].replace('plan.json', 'diverting'), 'w')"
+needs_landlock = pytest.mark.skipif(not landlock.is_available(), reason="needs Linux's Landlock")
 
 
 @pytest.fixture
@@ -180,6 +181,7 @@ def files_in(folder):
 
 
 @pytest.mark.slow
+@needs_landlock
 def test_measure_leaves_a_tree_of_bystanders_unchanged(home):
     (home / "train.log").write_bytes(b"old lines\n")
     with among_bystanders(home, 0) as bystanders:
@@ -202,6 +204,7 @@ def test_a_killed_measure_leaves_nothing_to_resume_from(tmp_path, home):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_wrapped", [True, False])
+@needs_landlock
 def test_an_audit_leaves_bystanders_unchanged_and_nothing_of_its_repaired_runs(home, is_wrapped):
     wrapper = f'{shlex.join(WRITERS)} "$@"; cp "$1/last.pt" wrapped-$$.pt'
     train = ["sh", "-c", wrapper, "sh", "{dir}"] if is_wrapped else [*WRITERS, "{dir}"]
@@ -252,7 +255,6 @@ def test_a_native_writer_is_diverted(tmp_path, home, library, code):
     assert tree(home) == {}
 
 
-needs_landlock = pytest.mark.skipif(not landlock.is_available(), reason="needs Linux's Landlock")
 LIBC = """
 import ctypes, threading
 libc = ctypes.CDLL(None)

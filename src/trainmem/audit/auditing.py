@@ -14,7 +14,7 @@ from trainmem.audit.outcome import AuditEvidence, Crash
 from trainmem.audit.result import AuditResult
 from trainmem.errors import InputError, check_choice, check_count
 from trainmem.keeping.choice import parse_kept
-from trainmem.launch.budget import LEAST, OutOfRuns, ran_out
+from trainmem.launch.budget import LEAST, OutOfRuns
 from trainmem.launch.commands import DIR, Command
 from trainmem.launch.debug import keep_result, log, logging_to
 from trainmem.launch.plans import Options
@@ -157,7 +157,7 @@ def _audit(launcher: "Launcher", task: "Task") -> AuditResult:
     try:
         result, aligned, offset = audit_save(launcher, task)
     except OutOfRuns:
-        doubt: AuditEvidence = Evidence("unknown", ran_out(launcher.budget, "a resume was judged"))
+        doubt: AuditEvidence = Evidence("unknown", launcher.why_no_run("a resume was judged"))
         result, aligned, offset = AuditResult(None, 0, [], 0, evidence=[doubt]), None, 0
     if launcher.options.crash:
         crash = Crash("unknown", [], "It takes two saves in a row that a run trains on from.")
@@ -173,7 +173,7 @@ def _audit(launcher: "Launcher", task: "Task") -> AuditResult:
             if result.when != "save":
                 result = further.second_resume(aligned, result)
         except OutOfRuns:
-            reason = ran_out(launcher.budget, "--thorough was done")
+            reason = launcher.why_no_run("--thorough was done")
             result = result.with_evidence([Evidence("unknown", reason)])
     notes = [*launcher.notes, *result.notes]
     if litter := launcher.litter():

@@ -10,6 +10,7 @@ from trainmem.audit.outcome import AuditEvidence, Culprit, Resize
 from trainmem.audit.result import AuditResult
 from trainmem.audit.wording.advice import Circumstances, culprit_of
 from trainmem.launch import failures
+from trainmem.launch.budget import OutOfRuns
 from trainmem.launch.events import Compared, GlobalStep, Whole
 from trainmem.launch.runs import Run
 from trainmem.report.text import counted, first_few, ranks_text
@@ -97,9 +98,11 @@ def _is_confirmed(aligned: Aligned, lost: list[Missing]) -> bool:
         return False
     plan = aligned.repair_plan(f"{state.carrier}:{state.owner}" for state in lost)
     purpose = f"resuming with {first_few((state.owner for state in lost), 4)} put back"
-    run = aligned.launcher.run(
-        aligned.resume(purpose, plan, lambda run: run.on_all_ranks(GlobalStep))
-    )
+    order = aligned.resume(purpose, plan, lambda run: run.on_all_ranks(GlobalStep))
+    try:
+        run = aligned.launcher.run(order)
+    except OutOfRuns:
+        return False
     failures.unbroken(aligned.task.resume, run)
     if not run.on_all_ranks(GlobalStep) or run.all(Whole)[0].is_shared:
         return False

@@ -23,7 +23,7 @@ from trainmem.audit.result import AuditResult
 from trainmem.audit.wording import notes, progress
 from trainmem.audit.wording.advice import culprit_of
 from trainmem.audit.wording.findings import in_words
-from trainmem.launch.budget import OutOfRuns, ran_out
+from trainmem.launch.budget import OutOfRuns
 from trainmem.launch.events import Compared, Recorded
 from trainmem.launch.plans import MergeLines, RepeatPlan
 from trainmem.launch.runs import Run
@@ -49,7 +49,7 @@ def judge(aligned: Aligned, resumed: Run, offset: int) -> AuditResult:
         try:
             result, repeat = _with_repeat(result, aligned, resumed, offset)
         except OutOfRuns:
-            reason = ran_out(launcher.budget, "the script was seen to repeat")
+            reason = launcher.why_no_run("the script was seen to repeat")
             result = _from_two_runs(result, aligned, resumed, reason)
     result = result.with_evidence(checks.doubts(aligned.reference, resumed, repeat))
     return result if result.restored == "no" else replace(result, lost_at=None)
@@ -145,7 +145,7 @@ def _with_repeat(
         try:
             investigation = diagnose_nondeterministic(on_repeat, reference.averages, in_brief)
         except OutOfRuns:
-            reason = ran_out(aligned.launcher.budget, "the rounding noise was measured")
+            reason = aligned.launcher.why_no_run("the rounding noise was measured")
             return _from_two_runs(result, aligned, resumed, reason), repeat
     else:
         investigation = diagnose_deterministic(on_repeat, resumed, reference)
@@ -169,7 +169,7 @@ def _with_investigation(
         try:
             evidence = replace(evidence, culprits=priced(case, proof))
         except OutOfRuns:
-            result = result.with_note(ran_out(case.aligned.launcher.budget, "--impact was done"))
+            result = result.with_note(case.aligned.launcher.why_no_run("--impact was done"))
     if isinstance(judge := case.judge, WithinNoise):
         compared = _count(judge.reference, judge.window)
         result = replace(result, noise=_noise_figures(judge), compared=compared)

@@ -93,6 +93,20 @@ class Refused(Message):
 
 
 @dataclass(frozen=True)
+class Unconfined(Message):
+    """The state was about to change, on a kernel without Landlock and with no rehearsal before."""
+
+
+@dataclass(frozen=True)
+class Rehearsing(Message):
+    """This rank begins to train, once the launcher has listed the folders that it may write to."""
+
+    cwd: str
+    paths: str  # a file: those that the script names, and those that Python has written to
+    caches: list[str]  # of libraries
+
+
+@dataclass(frozen=True)
 class Broken(Message):
     traceback: str
 

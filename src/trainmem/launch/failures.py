@@ -12,9 +12,7 @@ from trainmem.launch.runs import Run
 
 
 def fail(message: str, run: Run, kind: type[InputError] = InputError) -> NoReturn:
-    ending = "".join(f"\n  | {line}" for line in run.output.splitlines())
-    whose = "Its output" if run.failed_rank is None else f"The output of rank {run.failed_rank}"
-    raise kind(f"{message} {whose} ends:{ending}" if ending else message)
+    raise kind(run.with_output(message))
 
 
 def unbroken(command: Command, run: Run) -> None:

@@ -23,6 +23,7 @@ from trainmem.launch.events import (
     SaveFound,
     StoppedEarly,
     Synced,
+    Unconfined,
     Update,
     Written,
 )
@@ -81,7 +82,7 @@ class Job:
         for output in Path(self.launch.out).glob("output*.txt"):
             processes.shorten(output)
         self._copy_checkpoint()
-        if run.first(Refused) or run.first(Broken) or self._has_stopped_early():
+        if any(map(run.first, (Refused, Broken, Unconfined))) or self._has_stopped_early():
             return True
         if status is None and run.on_all_ranks(HeldAtExit):
             status = max(held.status for held in run.all(HeldAtExit))

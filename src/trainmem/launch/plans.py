@@ -146,7 +146,15 @@ class RecordingPlan(Message):
     changed_run: str | None = None  # its folder
 
 
-Plan = TrainingPlan | ResumingPlan | CopyingPlan | RecordingPlan
+@dataclass(frozen=True)
+class RehearsalPlan(Message):
+    """An unchanged run that is diverted like a changed one, to see what gets past that."""
+
+    updates: int
+    resumes: bool
+
+
+Plan = TrainingPlan | ResumingPlan | CopyingPlan | RecordingPlan | RehearsalPlan
 
 
 def is_diverted(plan: Plan) -> bool:
@@ -154,7 +162,7 @@ def is_diverted(plan: Plan) -> bool:
 
     The second run of `measure` counts too: it has our seed, and then trains the branches.
     """
-    return isinstance(plan, RepairPlan | UndoneSavePlan | RecordingPlan)
+    return isinstance(plan, RepairPlan | UndoneSavePlan | RecordingPlan | RehearsalPlan)
 
 
 @dataclass(frozen=True)
@@ -171,6 +179,7 @@ class Launch(Message):
     out: str  # this run's own folder
     host: str  # the machine that the audit runs on
     knows_dir: bool  # whether the command or its working folder mention {dir}
+    is_rehearsed: bool = False  # so that its state may change even without Landlock
 
     def file(self, name: str) -> Path:
         return Path(self.out, name)

@@ -7,6 +7,7 @@ one side only there, so that is where state is put back.
 """
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,11 @@ def decoded(line: bytes) -> Any:
         return _TYPES[fields.pop("@")](**fields) if "@" in fields else fields
 
     return json.loads(line, object_hook=typed)
+
+
+def output_mark(folder: str) -> bytes:
+    """A line that a rehearsal prints, by which the copies of its output are known."""
+    return os.fsencode(f"trainmem: rehearsing in {folder}\n")
 
 
 def rank_output(folder: str, rank: int) -> Path:

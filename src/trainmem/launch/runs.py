@@ -90,6 +90,13 @@ class Run:
     def failed(self) -> bool:
         return self.hung or bool(self.status)
 
+    def with_output(self, message: str) -> str:
+        """The message, and then the end of the output."""
+        ending = "".join(f"\n  | {line}" for line in self.output.splitlines())
+        rank = self.failed_rank
+        whose = "Its output" if rank is None else f"The output of rank {rank}"
+        return f"{message} {whose} ends:{ending}" if ending else message
+
     @property
     def was_denied_a_write(self) -> bool:
         """Has it failed, as it seems, because a changed run cannot write outside scratch?"""

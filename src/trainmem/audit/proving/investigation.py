@@ -17,7 +17,7 @@ from trainmem.audit.proving.calibration import case_under_noise
 from trainmem.audit.proving.case import Case, open_case
 from trainmem.audit.proving.proof import Proof, prove
 from trainmem.audit.proving.search import names_of
-from trainmem.launch.budget import OutOfRuns, ran_out
+from trainmem.launch.budget import OutOfRuns
 from trainmem.launch.events import Compared, Kept
 from trainmem.launch.runs import Run
 from trainmem.launch.suspect import BATCH_ORDER
@@ -66,7 +66,7 @@ def diagnose_deterministic(aligned: Aligned, resumed: Run, reference: Run) -> In
     except OutOfRuns:
         if proof.culprits or BATCH in first.names or (case.suspects.typed and not buckets_rebuilt):
             return _lost(case, proof, lost_at)
-        reason = ran_out(aligned.launcher.budget, "rounding could be told from lost state")
+        reason = aligned.launcher.why_no_run("rounding could be told from lost state")
         return _in_doubt(case, proof, reason)
     has_noise = judge.noise.largest > 0
     # Search again, unless the first search found nothing and this one would see the same runs.

@@ -2,6 +2,7 @@
 
 import builtins
 import fcntl
+import functools
 import io
 import mmap
 import os
@@ -12,6 +13,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from trainmem.launch.events import Unconfined
 from trainmem.launch.plans import Launch, RecordingPlan, is_diverted
 from trainmem.launch.process import confinement, landlock
 from trainmem.launch.process.channel import Channel
@@ -38,7 +40,7 @@ class Guard:
         self._diverts = False
         self._thread = threading.local()
         self._caches = confinement.library_caches()
-        self._written: set[Path] = set()  # outside scratch, by this process, before that
+        self.written: set[Path] = set()  # outside scratch, by this process, before that
         self._mapped: set[Path] = set()  # into memory, for writing
         self._moving: list[Path] = []  # what is inside the folder that is being renamed
 
@@ -72,10 +74,17 @@ class Guard:
 
     def state_may_change(self) -> None:
         """From now on, no process of a changed run writes among the user's files."""
+        if self._may_divert and not self._may_change:
+            self.channel.halt(Unconfined())
         if self._may_divert and not hasattr(self._thread, "is_confined"):
             with lifted():
                 self.launch.file(DIVERTING).touch()
                 self.diverts()
+
+    @functools.cached_property
+    def _may_change(self) -> bool:
+        """Each rank asks its own kernel, which need not be that of the launcher."""
+        return self.launch.is_rehearsed or landlock.is_available()
 
     def diverts(self) -> bool:
         """Has that moment come, in any process? Ask with the overlay lifted."""
@@ -129,7 +138,7 @@ class Guard:
                 continue
             if flags & os.O_ACCMODE == os.O_RDONLY or not self._may_hold_state(path):
                 continue
-            if path in self._written:
+            if path in self.written:
                 _reopen(descriptor, self.overlay.copy_up(path), flags)
             elif descriptor > _STDERR:
                 # Native code opened it. It may be a large data set that is never written to.
@@ -138,7 +147,7 @@ class Guard:
     def _may_hold_state(self, path: Path) -> bool:
         if not path.is_file() or files.is_lock(path):
             return False
-        if path not in self._written and confinement.is_lock_table(path):
+        if path not in self.written and confinement.is_lock_table(path):
             return False
         return self.must_divert(path)
 
@@ -192,7 +201,7 @@ class Guard:
     def _on_write(self, path: Path) -> None:
         if self.diverts() and not path.is_dir() and self.must_divert(path):
             self._stop_undiverted(path)  # the call went past the functions that divert
-        self._written.add(path)
+        self.written.add(path)
         if not os.path.lexists(path):
             self.made.entries.add(path)
             if any(map(path.is_relative_to, self._caches)):  # compilers fill such a folder
