@@ -110,6 +110,14 @@ def test_a_folder_opens_and_goes_on_without_a_pass_made_twice(in_shards, priced,
         order_of_span(*recorded(mean_finder(), mixed(ROWS).split(8), PROBE), out=out)
 
 
+def test_two_folders_can_be_compared(priced):
+    shuffled = order_of_span(*recorded(mean_finder(), mixed(ROWS).split(8), PROBE))
+    both = tm.compare({"shuffled": shuffled, "in shards": priced[1]})
+    gap = priced[0].verdicts["final"][0] - shuffled.verdicts["final"][0]
+    assert both.contrasts["mean"].tolist() == pytest.approx([gap])
+    assert "Yes: in shards" in both.page().html()
+
+
 def test_a_spent_budget_is_said_and_no_buffer_is_guessed(in_shards):
     result = order_of_span(*in_shards, budget=0)
     assert (len(result.verdicts), result.buffer) == (1, len(ROWS))

@@ -13,7 +13,7 @@ from trainmem.learner.phase import Draw, Phase, steps
 from trainmem.measure.order.recorded import DealtUpdate, RecordedRows
 from trainmem.observe.patches import Patches
 from trainmem.state.optimizers import held_parameters, innermost
-from trainmem.state.ranks import gathered, lockstep_rank
+from trainmem.state.ranks import gathered
 from trainmem.state.sketches import sketch
 from trainmem.state.snapshot import State
 from trainmem.state.values import local
@@ -90,9 +90,7 @@ def _sketches(loop: LoopEngine, state: State, batches: Sequence[Any]) -> Iterato
             weights = held_parameters(core)
             if id(core) not in stepped and any(weight.grad is not None for weight in weights):
                 gradients = (torch.zeros_like(w) if w.grad is None else w.grad for w in weights)
-                latest[number] = gradient_sketch(
-                    gradients, seed=number + len(cores) * lockstep_rank()
-                )
+                latest[number] = gradient_sketch(gradients, seed=number)
 
     patches = Patches()
     with ExitStack() as stack:

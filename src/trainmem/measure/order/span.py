@@ -69,6 +69,7 @@ def order_of_span(
         identity = {
             "measurement": SpanResult.measurement,
             "span": len(span),
+            "window": learner.capture and learner.capture.get("window"),
             "learner": describe(loop),
             "model": model_fingerprint(loop),
             "data": joint_fingerprint([update["data"] for update in sample]),
@@ -82,7 +83,8 @@ def order_of_span(
                 "measurement": SpanResult.measurement,
                 "stream": vars(passes.stream),
                 "analysis": {"margin": margin, "is_finished": is_finished},
-                "learner": identity["learner"],
+                "models": [{"seed": 0, "fingerprint": identity["model"]}],
+                **{name: identity[name] for name in ("learner", "data", "probe")},
                 "capture": learner.capture,
                 "versions": versions(),
             }

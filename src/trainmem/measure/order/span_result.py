@@ -17,8 +17,7 @@ from trainmem.measure.order.prices import (
 )
 from trainmem.measure.order.result import SAME_SHAPE, WHOLE_UPDATES
 from trainmem.measure.order.stream import MOSTLY, StreamFacts
-from trainmem.measure.results.report import Report
-from trainmem.measure.results.result import number
+from trainmem.measure.results.result import ComparedRows, Result, number
 from trainmem.report.page import Finding, Section, listing
 from trainmem.report.plots import excess_plot
 from trainmem.report.text import counted, first_few, listed, sentences
@@ -30,13 +29,33 @@ _MOST_LISTED = 6  # stretches in a sentence
 _ONLY_HERE = "harmless within these updates"
 
 
-class SpanResult(Report):
+class SpanResult(Result):
     measurement, title = "order_cost", "What the data stream remembers"
 
     def __init__(self, frame: pd.DataFrame, manifest: dict[str, Any]) -> None:
         super().__init__(frame, manifest)
         self._stream = StreamFacts(**manifest["stream"])
         self._prices = Prices(frame, self._stream.is_independent, manifest["analysis"]["margin"])
+
+    @property
+    def metric(self) -> str:
+        return "loss"
+
+    @property
+    def noise_floor(self) -> dict[str, float]:
+        """It has none of its own, since any rounding noise is in the spread of the reshuffles."""
+        return {}
+
+    def margin(self, metric: str = "loss") -> float:
+        return self._prices.margin
+
+    def compared(self) -> ComparedRows:
+        """The script's order, against each reshuffle."""
+        steps = self.summary.loc[self.summary["order"] == SCRIPT, "step"]
+        gaps = pd.DataFrame(self._prices.excess(SCRIPT, len(steps)).units, columns=steps)
+        rows = gaps.rename_axis("repeat").reset_index().melt("repeat", value_name="excess")
+        rows = rows.assign(seed=0, order=SCRIPT, step=rows["step"].astype(int))
+        return ComparedRows(rows, ["order"], "excess", "excess loss", "step")
 
     @property
     def regimes(self) -> list[dict[str, Any]]:
@@ -148,8 +167,9 @@ class SpanResult(Report):
         return self.verdicts[["order", "effect", "final", "low", "high", "runs"]]
 
     def to_dict(self) -> dict[str, Any]:
-        harmless = self.verdicts[(self.verdicts["effect"] == "harmless") & ~self.verdicts["mimic"]]
-        advised = buffer_name(self.buffer) if self.buffer else next(iter(harmless["order"]), None)
+        advised = buffer_name(self.buffer) if self.buffer else None
+        if self._effect(SCRIPT) == "harmless":
+            advised = SCRIPT
         return {
             **super().to_dict(),
             "margin": self._prices.margin,
@@ -164,7 +184,9 @@ class SpanResult(Report):
 
     def findings(self) -> list[Finding]:
         answer = Finding("Is the order good enough?", self._answer(), self._losses())
-        return [answer, *self._advice(), self._memory(), *self._forgetting()]
+        scope = "It prices the order of these rows, not their selection, from one starting state."
+        limits = Finding("What this does not show.", scope)
+        return [answer, *self._advice(), self._memory(), *self._forgetting(), limits]
 
     def _answer(self) -> str:
         effect, row = self._prices.effect(SCRIPT), self.verdicts.iloc[0]
@@ -225,7 +247,8 @@ class SpanResult(Report):
             doubt = ", which may be harmless too" if prices.effect(name) == "unclear" else ""
             smaller = f"{name.capitalize()} costs {number(prices.cost(name), False)}{doubt}."
         if not self._is_typical:
-            return "Shuffle better.", f"These updates alone need a buffer of {rows}. {smaller}"
+            cure = f"For these updates alone, a buffer of {rows} is enough."
+            return "Shuffle better.", sentences(cure, smaller)
         if size == stream.rows:
             return f"Shuffle all {rows}: no smaller buffer is shown to be harmless.", smaller
         share = f"That is {size / stream.rows:.0%} of the run's rows, and the smallest size"
@@ -296,14 +319,21 @@ class SpanResult(Report):
         cautions = []
         if self._stream.movable < MOSTLY:
             cautions.append(
-                f"In {1 - self._stream.movable:.0%} of the updates the rows could not be told "
-                "apart, so those were shuffled whole. The cost of like rows in one batch is left "
+                f"In {1 - self._stream.movable:.0%} of the updates the rows could not be "
+                "moved, so those were shuffled whole. The cost of like rows in one batch is left "
                 "out, and counts of rows may be a guess."
             )
         elif self._stream.is_ragged:
             cautions.append(
                 "The batches differ in shape, and rows moved only between those of one shape. So "
                 "a full shuffle may gain more."
+            )
+        capture = self.manifest["capture"]
+        follows = capture.get("probe_from") != "evaluation" and "held_out" not in capture
+        if follows and len(self._stream.regimes) > 1:
+            cautions.append(
+                "The probe is the data that follows these updates, which may be of one regime, and "
+                "the cost is that on such rows."
             )
         if diverged := self._prices.diverged_reshuffles:
             cautions.append(f"{counted(diverged, 'reshuffle')} diverged, and so did not count.")
@@ -316,7 +346,7 @@ class SpanResult(Report):
     def settings(self) -> dict[str, object]:
         stream, manifest = self._stream, self.manifest
         return {
-            "updates": f"{stream.first:,} to {stream.last:,}",
+            "histories": f"updates {stream.first:,} to {stream.last:,}",
             "rows": f"{stream.rows:,}, in batches of {stream.batch:,}",
             "margin": number(self._prices.margin, False),
             "learner": listing(manifest["learner"]),
