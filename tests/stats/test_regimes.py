@@ -63,6 +63,12 @@ def test_a_sticky_chain_is_one_regime_with_its_correlation_time(monkeypatch, blo
     assert series.memory([stretch]) == pytest.approx((16, (1 - leaves) / leaves), rel=0.15)
 
 
+def test_sources_that_take_turns_cancel():
+    series = pooled(sources([1] * 400, [0, 1, 2, 3] * 100, np.random.default_rng(0)))
+    (stretch,) = find_regimes(series)
+    assert np.prod(series.memory([stretch])) == pytest.approx(32, rel=0.35)  # the noise alone
+
+
 def test_a_buffer_gives_rows_as_a_loop_does():
     def by_hand(count, size, rng):
         held = list(range(size))

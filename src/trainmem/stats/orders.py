@@ -39,7 +39,7 @@ def markov_order(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return order
 
 
-def correlation_time(series: np.ndarray) -> float:
+def correlation_time(series: np.ndarray, least: float = 1.0) -> float:
     """1 + 2 Σ ρ(k), for a series of vectors; 1 if they are independent.
 
     The sum stops at the first pair of lags that is not positive (Geyer's rule). A time that is not
@@ -51,7 +51,7 @@ def correlation_time(series: np.ndarray) -> float:
     if not covariances[0] > 0:
         return np.nan
     pairs = covariances.reshape(-1, 2).sum(axis=1) / covariances[0]
-    return max(1.0, float(2 * pairs[np.logical_and.accumulate(pairs > 0)].sum() - 1))
+    return max(least, float(2 * pairs[np.logical_and.accumulate(pairs > 0)].sum() - 1))
 
 
 def buffer_order(count: int, size: int, rng: np.random.Generator) -> np.ndarray:

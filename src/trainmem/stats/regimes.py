@@ -49,14 +49,17 @@ class PooledSeries:
         return members @ self.sums / np.maximum(members @ self.counts, 1)[:, None]
 
     def memory(self, stretches: list[Stretch]) -> tuple[float, float]:
-        """About the regimes' means: one step's variance, and the correlation time in steps."""
+        """About the regimes' means: one step's variance, and the correlation time in steps.
+
+        That time is below 1 where steps take turns, and so cancel.
+        """
         means, steps = self.means(stretches)[self._blocks(stretches)], max(1, self.counts.sum())
         residuals = self.sums - self.counts[:, None] * means
         variance = (self.squares.sum() - np.sum(self.sums * means)) / steps
         if not variance > 1e-12 * self.squares.sum() / steps:
             return 0.0, math.nan
-        long_run = correlation_time(residuals) * np.sum(residuals**2) / steps
-        return float(variance), float(np.maximum(1.0, long_run / variance))
+        long_run = correlation_time(residuals, least=0.0) * np.sum(residuals**2) / steps
+        return float(variance), float(long_run / variance)
 
 
 def regime_of_steps(stretches: list[Stretch]) -> np.ndarray:

@@ -277,10 +277,7 @@ class SpanResult(Result):
         horizon = "the optimizer has no momentum"
         if stream.horizon > 1:
             horizon = f"momentum averages over {stream.horizon:.0f}"
-        updates = (
-            f"{stream.correlated:.0f}" if stream.correlated >= 10 else f"{stream.correlated:.1f}"
-        )
-        effective = f"{self.effective_batch:.{0 if self.effective_batch >= 10 else 1}f}"
+        updates, effective = _rounded(max(1.0, stream.correlated)), _rounded(self.effective_batch)
         return (
             f"Within a regime, a batch of {self._batch:,} rows acts like {effective} independent "
             f"ones. Gradients stay correlated for {updates} updates (1 is the least), and "
@@ -376,3 +373,7 @@ class SpanResult(Result):
         )
         text = "learnt is the loss as the regime's last stretch ends."
         return [Section("What is learnt and forgotten", text, [(figure, caption)], self.forgotten)]
+
+
+def _rounded(value: float) -> str:
+    return f"{value:,.0f}" if value >= 10 else f"{value:.1f}"

@@ -55,12 +55,15 @@ class StreamFacts:
     @property
     def inflation(self) -> float:
         """So many rows of the stream are worth one that is drawn independently."""
-        return self.clumped * (self.correlated or math.nan)
+        if self.correlated is None:
+            return math.nan
+        return max(1.0, self.clumped * self.correlated)
 
     @property
     def is_independent(self) -> bool:
-        # The bound leaves room for the estimate's noise, also where gradients have one direction.
-        return len(self.regimes) == 1 and self.inflation <= 1.25 + 6 / math.sqrt(self.length)
+        # The bound leaves room for the estimates' noise, also where gradients have one direction.
+        bound = 1.25 + 6 / math.sqrt(self.length)
+        return len(self.regimes) == 1 and self.inflation <= bound and self.clumped <= bound
 
     @property
     def mimics(self) -> int:
