@@ -54,8 +54,13 @@ def test_an_unfinished_run_of_a_release_continues(tmp_path, unbroken, fixture, n
     (part,) = folder.glob("run/parts/**/*.parquet")
     stored, bases = part.read_bytes(), set(folder.glob("run/bases/*"))
     RUNS[name](folder)
-    continued, whole = tm.load(folder / "run"), unbroken(name)
+    continued = tm.load(folder / "run")
     assert part.read_bytes() == stored
+    if name == "command-impact":  # a new folder would go to the script's end
+        assert continued.frame.groupby("repeat").size().tolist() == [len(pd.read_parquet(part))] * 9
+        assert continued.frame["excess"].notna().all() and continued.recommendation
+        return
+    whole = unbroken(name)
     if torch.__version__.startswith(TORCH):  # a base's name depends on it
         assert set(folder.glob("run/bases/*")) == bases
     expected = whole.frame.select_dtypes("number")

@@ -61,7 +61,7 @@ def test_feedback_gives_no_finding_and_names_both_lines(measure):
         ("inpact --at 1", "did you mean 'impact'"),
         ("impact --at -1", "at must be a whole number"),
         ("impact --at 1 --updates 2", "at least 3"),
-        ("impact --at 1 --updates 1000000", "At most 10,000"),
+        ("impact --at 1 --updates 1000000", "At most 50,000"),
         ("impact --at 1 --budget 0", "budget"),
         ("impact --at 1 --out .", "already holds a summary.csv"),
     ],
@@ -89,7 +89,7 @@ def test_a_short_resume_is_measured_from_its_checkpoint(measure):
     optimizer.step()
     torch.save([model.state_dict(), optimizer.state_dict()], "start.pt")
     status, result = measure("impact --at 0 --repeats 2", LOOP, "resume", "short")
-    assert (status, result["capture"]["at"], result["capture"]["updates"]) == (0, 0, 8)
+    assert (status, result["capture"]["at"], result["capture"]["updates"]) == (0, 0, 9)
     assert "moments zeroed" in {row["change"] for row in result["verdicts"]}
     status, error = measure("impact --at 10", LOOP, "short")
     assert status == 2 and "made 12 updates, which is too few" in error
@@ -103,10 +103,11 @@ def test_a_script_that_never_repeats_is_judged_by_its_source(measure):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("wrapper", "question"), [("ddp", "memory-curve"), ("fsdp", "attribute"), ("fsdp", "impact")]
+    ("wrapper", "question"), [("ddp", "memory-curve"), ("fsdp", "attribute"), ("fsdp", "what-if")]
 )
 def test_two_ranks_give_the_figures_of_one_process(measure, wrapper, question):
     asked = f"{question} --at 4 --updates 4 --repeats 1"
+    asked += " --try lr*2 --try clip=0.01" if question == "what-if" else ""
     (_, alone), (status, together) = measure(asked, LOOP), measure(asked, LOOP, wrapper, ranks=2)
     assert (status, together["capture"]["ranks"]) == (0, 2), together
     means = [[row["mean"] or 0 for row in result["summary"]] for result in (alone, together)]

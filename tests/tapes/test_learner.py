@@ -134,7 +134,7 @@ def test_mistakes_get_a_sentence(twins):
     (learner, _, probe), (_, batches, _) = twins
     with pytest.raises(tm.InputError, match="must come from the `updates`"):
         tm.impact(learner, lambda rng: batches, probe)
-    with pytest.raises(tm.InputError, match="At most 10,000"):
+    with pytest.raises(tm.InputError, match="At most 50,000"):
         tm.capture(at=1, updates=10**6)
     with pytest.raises(tm.InputError, match="only after its `with` block"):
         _ = tm.capture(at=1).learner

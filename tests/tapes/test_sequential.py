@@ -12,7 +12,8 @@ from trainmem.stats.intervals import t_interval
 def stopped(draws, budget=1e9, level=None):
     def result_with(count, analysis):
         estimate = t_interval(draws[:count], level or analysis["level"])
-        return SimpleNamespace(count=count, is_open=estimate.low < 0 < estimate.high, at=estimate)
+        is_open, manifest = estimate.low < 0 < estimate.high, {"analysis": {}}
+        return SimpleNamespace(count=count, is_open=is_open, at=estimate, manifest=manifest)
 
     return sequential.until_settled(result_with, 0, budget)
 
@@ -34,4 +35,5 @@ def test_a_clear_effect_stops_early_and_the_budget_stops_the_rest(monkeypatch):
     assert (stopped(noise + 5).count, stopped(noise).count) == (8, 128)
     clock = iter([0, 4, 8, 16])  # a second for each repeat
     monkeypatch.setattr(sequential.time, "monotonic", lambda: next(clock, 16))
-    assert stopped(noise, budget=20).count == 20
+    short = stopped(noise, budget=20)
+    assert (short.count, short.manifest["analysis"]) == (20, {"budget_ended": True})

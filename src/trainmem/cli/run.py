@@ -1,5 +1,6 @@
 """The commands that make or read a run folder: demo, run and report."""
 
+import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -7,6 +8,7 @@ import typer
 
 from trainmem.cli.common import Json, described, show, working
 from trainmem.cli.demos import demo_audit, demo_measure, demo_watch
+from trainmem.errors import InputError
 from trainmem.report.text import counted
 
 if TYPE_CHECKING:
@@ -99,20 +101,38 @@ def run(
 
 
 def report(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or a record.")],
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="DIR...", help="A record, or one or more run folders.")
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="For the page and figure of several. [default: in runs/]"),
+    ] = None,
     interval: Annotated[
         str | None, typer.Option(metavar="NAME", help="t, or pooled-bootstrap.")
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Rebuild a run folder's summary and page, or show a job's life from its record."""
+    """Rebuild a run folder's summary and page, set several side by side, or show a job's life."""
     with working():
         from trainmem.measure.reading.loading import load
+        from trainmem.measure.reading.side_by_side import SideBySide
         from trainmem.records.log import folder_of
         from trainmem.watching.life import Life
 
-        result: Report | Life
-        if record := folder_of(folder):
+        result: Report | Life | SideBySide
+        folder = folders[0]
+        if points := _points_of_a_sweep(folders):
+            folders, out = points, out or folder
+        if len(folders) > 1:
+            result = SideBySide(
+                {name: load(path, interval=interval) for name, path in _named(folders)}
+            )
+            folder = out or Path("runs", f"side-by-side-{zlib.crc32(repr(folders).encode()):08x}")
+            result.write(folder)
+        elif out:
+            raise InputError("--out is for several folders; the page of one is written into it.")
+        elif record := folder_of(folder):
             folder = record
             result = Life(folder)
             result.report(folder)
@@ -120,6 +140,17 @@ def report(
             result = load(folder, interval=interval)
             result.write_derived(folder)
     show(*described(result, folder), as_json)
+
+
+def _points_of_a_sweep(folders: list[Path]) -> list[Path]:
+    points = [path for path in folders[0].glob("at-*") if path.name[3:].isdigit()]
+    is_a_sweep = len(folders) == 1 and len(points) > 1
+    return sorted(points, key=lambda path: int(path.name[3:])) if is_a_sweep else []
+
+
+def _named(folders: list[Path]) -> list[tuple[str, Path]]:
+    is_clear = len({folder.name for folder in folders}) == len(folders)
+    return [(folder.name if is_clear else str(folder), folder) for folder in folders]
 
 
 def _from_here(data: str) -> str:

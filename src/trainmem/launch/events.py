@@ -425,6 +425,17 @@ class Progress(Message):
 class Taped(Message):
     tapes: int
     ended: bool  # the script did, before there were enough
+    seconds: float  # of one update, while it is recorded
+    bytes: int  # of its data
+
+
+@dataclass(frozen=True)
+class RecordAgain(Message):
+    """A long recording has to be measured inside the loop, or needs a longer second run."""
+
+    tapes: int
+    ended: bool
+    needs_whole_check: bool
 
 
 @dataclass(frozen=True)

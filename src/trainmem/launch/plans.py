@@ -133,6 +133,18 @@ class Question(Message):
     budget: float
     margin: float | None
     out: str
+    points: list[int]  # the updates after which to branch, in rising order
+    tries: list[str]
+    by: str | None
+    updates: int | None = None  # for each branch to train on, if not all that can be recorded
+    goes_far: bool = False
+    is_old: bool = False  # it goes on with a folder that has only the short window as its probe
+    limit: str = ""  # what ends a long recording, unless the script does
+    ends_with_script: bool = False
+    spent: int = 0  # updates, in the runs before this one
+
+    def folder(self, point: int) -> Path:
+        return Path(self.out, f"at-{point}") if len(self.points) > 1 else Path(self.out)
 
 
 @dataclass(frozen=True)
@@ -141,6 +153,9 @@ class RecordingPlan(Message):
 
     at: int
     updates: int
+    probe: tuple[int, int] = (0, 0)  # further updates, or else passes
+    is_long: bool = False
+    tries: list[str] = field(default_factory=list)  # to check against the optimizer
     most: int | None = None  # that can be recorded before the script ends
     question: Question | None = None
     changed_run: str | None = None  # its folder

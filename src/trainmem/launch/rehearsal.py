@@ -38,7 +38,7 @@ class Unsafe(OutOfRuns, InputError):
 def updates_of(plan: Plan) -> int:
     """No fewer than the script makes in that changed run."""
     if isinstance(plan, RecordingPlan):
-        return plan.at + plan.updates * 3 // 2 + 10  # with those of the probe
+        return plan.at + (plan.most or plan.updates + plan.probe[0]) + 2
     assert isinstance(plan, RepairPlan | UndoneSavePlan)
     updates = plan.baseline.updates + 2
     if isinstance(plan, UndoneSavePlan):

@@ -25,6 +25,7 @@ class Finding:
     question: str
     answer: str
     detail: str = ""  # each line is a paragraph, or code if it is indented
+    is_method: bool = False  # then it is not printed, and the page has it folded
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def is_page(file: Path) -> bool:
 def findings_text(findings: Sequence[Finding], cautions: Sequence[str] = ()) -> str:
     """The top of the page, for a terminal."""
     lines = []
-    for finding in findings:
+    for finding in (finding for finding in findings if not finding.is_method):
         lines.append(_wrapped(f"{finding.question} {finding.answer}", ""))
         lines += [_wrapped(paragraph, "  ") for paragraph in finding.detail.splitlines()]
     lines += [_wrapped(f"Caution: {caution}", "") for caution in cautions]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -44,11 +44,54 @@ def dot_plot(
     return figure
 
 
-def excess_plot(table: pd.DataFrame, by: str, labels: Sequence[str], margin: float) -> "Figure":
+def interval_plot(table: pd.DataFrame, title: str, axis: str, margin: float = 0.0) -> "Figure":
+    """One line for each `name`, with its `mean` between `low` and `high`."""
+    rows = {
+        row.name: (np.empty(0), Estimate(row.mean, row.low, row.high))
+        for row in table.replace(np.inf, np.nan).itertuples()
+    }
+    figure = dot_plot(rows, title, axis, margin, "margin")
+    (axes, *_) = figure.axes
+    if margin > 0 and table["mean"].replace(np.inf, np.nan).abs().max() > 20 * margin:
+        axes.set_xscale("symlog", linthresh=10 ** np.ceil(np.log10(margin)))
+        axes.xaxis.set_major_formatter("{x:g}")
+    for line in np.flatnonzero(np.isinf(table["mean"])).tolist():
+        axes.text(
+            1, line, "diverged", ha="right", va="center", transform=axes.get_yaxis_transform()
+        )
+    return figure
+
+
+def sweep_plot(table: pd.DataFrame, label: str) -> "Figure":
+    """Each `name` along the updates `at` which it was measured."""
+    from trainmem.report.style import FAINT, panel
+
+    points = sorted(table["at"].unique())
+    names = table.replace(np.inf, np.nan).groupby("name", sort=False)
+    with panel() as (figure, axes):
+        axes.axhline(0, color=FAINT, linewidth=0.8)
+        handles: list[Any] = []
+        for index, (_, rows) in enumerate(names):
+            rows = rows.sort_values("at")
+            places = rows["at"].map(points.index) + 0.04 * (index - (len(names) - 1) / 2)
+            ends = [(rows["mean"] - rows["low"]).clip(0), (rows["high"] - rows["mean"]).clip(0)]
+            style = f"{'os^vD<>P'[index % 8]}-"
+            handles.append(
+                axes.errorbar(places, rows["mean"], ends, fmt=style, markersize=4, capsize=2)
+            )
+        axes.set_xticks(range(len(points)), [f"{point:,}" for point in points])
+        axes.set(xlabel="branched after update", ylabel=label)
+        figure.legend(handles, [name for name, _ in names], loc="outside upper center", ncols=2)
+    return figure
+
+
+def excess_plot(
+    table: pd.DataFrame, by: str, labels: Sequence[str], margin: float, log_steps: bool = False
+) -> "Figure":
     """Curves by step, over a shaded margin. An infinite mean marks a run that has diverged."""
     from matplotlib.ticker import NullLocator
 
-    from trainmem.report.style import FAINT
+    from trainmem.report.style import FAINT, logarithmic
 
     finite = table.assign(mean=table["mean"].replace(np.inf, np.nan))
     with _curves(finite, "step", by, labels) as axes:
@@ -59,6 +102,9 @@ def excess_plot(table: pd.DataFrame, by: str, labels: Sequence[str], margin: flo
                 axes.scatter(
                     step, 1, color=line.get_color(), marker="x", transform=place, clip_on=False
                 )
+        if log_steps:
+            axes.set_xlim(0.8, 1.2 * table["step"].max())
+            logarithmic(axes, "x")
         if margin > 0:
             axes.axhspan(-margin, margin, color=FAINT, alpha=0.25, linewidth=0, zorder=0)
             if finite["mean"].abs().max() > 20 * margin:

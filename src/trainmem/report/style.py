@@ -91,6 +91,13 @@ def logarithmic(axes: Axes, which: str) -> None:
         axis.set_minor_formatter(NullFormatter())
 
 
+def as_pdf(figure: Figure, file: io.BytesIO, creator: str) -> None:
+    """With TrueType fonts, as journals ask for."""
+    settings: dict[Any, Any] = {**_SETTINGS, "pdf.fonttype": 42}
+    with matplotlib.rc_context(settings):
+        figure.savefig(file, format="pdf", metadata={"Creator": creator, "CreationDate": None})
+
+
 def data_url(figure: Figure) -> str:
     """An SVG with its text as outlines, or as text for the browser if our font lacks a letter."""
     for font_type in ("path", "none"):

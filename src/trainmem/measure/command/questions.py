@@ -1,7 +1,6 @@
 """The questions of `trainmem measure`, each as a measurement on recorded updates."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from trainmem.measure.attribution.run import Attribution
 from trainmem.measure.backflow.run import Backflow
 from trainmem.measure.curve.run import MemoryCurve
 from trainmem.measure.impact.run import Impact
+from trainmem.measure.lasting.run import compare_to_the_end
 from trainmem.measure.order.run import OrderCost
 from trainmem.measure.reading.registry import RESULTS
 from trainmem.measure.results.report import Unmeasured
@@ -21,16 +21,75 @@ from trainmem.measure.runner.driver import measure
 from trainmem.measure.runner.measurement import Histories, Measurement
 from trainmem.measure.runner.sequential import FEWEST
 from trainmem.measure.spike.run import spike
-from trainmem.measure.tapes.captured import Captured
+from trainmem.measure.tapes.captured import Branching, Captured
+from trainmem.measure.tapes.proven import Recording
+from trainmem.measure.tapes.proving.span import LeftTheCourse
+from trainmem.measure.tapes.replaying.replay import SPENT
+from trainmem.measure.tapes.window import LEAST_UPDATES, MOST_UPDATES, sizes_for, too_short
 from trainmem.state.ranks import rank_and_count
 
 _HISTORY = 3  # updates in A, in A′ and in B, as in the published protocol
 _POINTS = 12  # readings of the probe along a branch; each costs about three updates
 
 
-def answer(question: Question, captured: Captured) -> None:
-    """Write the run folder."""
-    name = question.name.replace("-", "_")
+_LIMITS = {
+    "asked": "as --updates asks",
+    "budget": "as far as --budget allows",
+    "disk": "as far as the room in --scratch allows",
+    "most": "the most that can be recorded",
+}
+
+
+def answer(question: Question, recording: Recording) -> None:
+    """Write the run folder of each branch point."""
+    recording.replay.description[SPENT] += question.spent + recording.session.observer.updates.count
+    branching = Branching(recording, keeps_eval_mode=question.is_old)
+    # The first branch of a comparison is the script's own run, and so checks itself.
+    checks_itself = question.name in ("impact", "what-if") and branching.evaluation
+    if not checks_itself or len(question.points) > 1:
+        recording.check_to_the_end()
+    if question.points[-1] + LEAST_UPDATES >= recording.tapes[-1].update:
+        raise too_short(question.points[-1], LEAST_UPDATES, recording.tapes[-1].update)
+    for point in question.points:
+        try:
+            _answer_at(question, _captured(question, recording, branching, point), point)
+        except LeftTheCourse as left:
+            recording.end_where_sound(left)
+            _answer_at(question, _captured(question, recording, branching, point), point)
+
+
+def _captured(
+    question: Question, recording: Recording, branching: Branching, point: int
+) -> Captured:
+    usual = MOST_UPDATES if question.goes_far else sizes_for(question.name)[0]
+    start = max(point, recording.session.at)
+    captured = branching.at(start, question.updates or usual, goes_far=question.goes_far)
+    capture = recording.replay.description
+    capture["from_command"] = True
+    if not question.is_old:
+        capture["window"] = {"updates": recording.session.updates, "limit": question.limit}
+    if question.goes_far:
+        capture["horizon"] = _horizon(question, recording, start, len(captured.updates))
+    return captured
+
+
+def _horizon(question: Question, recording: Recording, point: int, count: int) -> dict[str, Any]:
+    is_all = point + count == recording.tapes[-1].update
+    is_end = is_all and question.ends_with_script and not recording.cut_because
+    if is_end:
+        why = "the script's end"
+    elif is_all and recording.cut_because:
+        why = f"since {recording.cut_because.rstrip('.')}"
+    elif is_all or count == question.updates:
+        why = _LIMITS[question.limit]
+    else:
+        why = "since the later ones give the probe"
+    reason = f"Branches train from update {point:,} to {point + count:,}, {why}."
+    return {"updates": count, "is_end": is_end, "reason": reason}
+
+
+def _answer_at(question: Question, captured: Captured, point: int) -> None:
+    name, out = question.name.replace("-", "_"), question.folder(point)
     if captured.verdict.faithful == "no":
         manifest = {
             "measurement": name,
@@ -38,21 +97,24 @@ def answer(question: Question, captured: Captured) -> None:
             "versions": versions(),
         }
         if not rank_and_count()[0]:
-            Unmeasured(pd.DataFrame({"repeat": []}), manifest).save(Path(question.out))
+            Unmeasured(pd.DataFrame({"repeat": []}), manifest).save(out)
         return
     if name == "spike":
-        spike(captured.learner, captured.updates, captured.probe, out=question.out)
+        spike(captured.learner, captured.updates, captured.probe, out=out)
+        return
+    if question.goes_far and name in ("impact", "what_if"):
+        compare_to_the_end(question, captured, out)
         return
     prices = name in ("impact", "order_cost")
     measure(
         RESULTS[name],
-        _measurement(name, captured.updates),
+        _measurement(name, captured.updates, question.by),
         captured.learner,
         captured.probe,
         seeds=None,
         repeats=question.repeats or FEWEST,
         engine="loop",
-        out=question.out,
+        out=out,
         analysis=checked_margin(question.margin)
         if prices
         else checked_analysis("t", question.margin),
@@ -60,7 +122,7 @@ def answer(question: Question, captured: Captured) -> None:
     )
 
 
-def _measurement(name: str, updates: Sequence[Any]) -> Measurement:
+def _measurement(name: str, updates: Sequence[Any], by: str | None) -> Measurement:
     def shuffled(rng: np.random.Generator) -> list[Any]:
         return [updates[index] for index in rng.permutation(len(updates))]
 
@@ -79,4 +141,6 @@ def _measurement(name: str, updates: Sequence[Any]) -> Measurement:
         return OrderCost(lambda rng: {"the script's order": updates}, True, None, _POINTS)
     if name == "memory_curve":
         return MemoryCurve(histories(len(updates)))
-    return (Backflow if name == "backflow" else Attribution)(histories(_HISTORY))
+    if name == "attribute":
+        return Attribution(histories(_HISTORY), by=by or "carrier")
+    return Backflow(histories(_HISTORY))

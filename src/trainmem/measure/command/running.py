@@ -9,12 +9,13 @@ from pathlib import Path
 from trainmem.errors import warn
 from trainmem.launch import failures
 from trainmem.launch.commands import Command
-from trainmem.launch.events import Finished, Progress, Taped
+from trainmem.launch.events import Finished, Progress, RecordAgain
 from trainmem.launch.launcher import Launcher, Order
 from trainmem.launch.plans import Options, Question, RecordingPlan
 from trainmem.launch.runs import Run
-from trainmem.measure.command import ENTRY_POINT
-from trainmem.measure.tapes.window import sizes_for, too_short
+from trainmem.launch.starting_folder import copy_start
+from trainmem.measure.command import ENTRY_POINT, planning
+from trainmem.measure.tapes.window import HEAD
 from trainmem.report.text import first_few
 
 _SEED = 0  # for the generators that the script leaves unseeded, so that both runs draw alike
@@ -24,26 +25,35 @@ _SEED = 0  # for the generators that the script leaves unseeded, so that both ru
 class Request:
     command: Command
     question: Question
-    at: int
-    updates: int | None  # by default as many as the script has, up to the usual number
     options: Options
     scratch: Path | None
+    start_from: Path | None
 
 
 def measure_command(request: Request, announce: Callable[[str], None]) -> None:
-    """Leaves the result in the question's run folder."""
+    """Leaves the result of each branch point in its run folder."""
     options = replace(request.options, seed=_SEED)
     with (
         tempfile.TemporaryDirectory(prefix="trainmem-", dir=request.scratch) as name,
         closing(Launcher(ENTRY_POINT, Path(name).resolve(), options, announce)) as launcher,
     ):
-        plan = RecordingPlan(request.at, request.updates or sizes_for(request.question.name)[0])
-        changed = _run(launcher, request, "recording with a changed state, as a check", plan)
-        plan = replace(_fitted(plan, request, changed), question=request.question)
-        run = _run(launcher, request, "recording", replace(plan, changed_run=changed.folder))
+        runs = _Runs(launcher, request)
+        question = planning.continued(request.question)
+        plan = planning.wished(question)
+        head = replace(plan, most=HEAD, is_long=False) if plan.is_long else plan
+        changed = runs.changed(head)
+        plan, question = planning.fitted(plan, question, changed, launcher.scratch)
+        run = runs.measuring(plan, question, changed)
+        if plan.is_long and not run.on_all_ranks(Finished):
+            made = run.early[-1].step - plan.at if run.early else 0
+            again = run.first(RecordAgain) or RecordAgain(made, True, False)
+            plan, question = planning.inside_the_loop(plan, question, again)
+            if again.needs_whole_check:
+                changed = runs.changed(plan, "as the script may act on its results later")
+            run = runs.measuring(plan, question, changed)
         if not run.on_all_ranks(Finished):
             failures.fail(
-                "The command ended earlier in the second run than in the first, before it could be "
+                "The command ended earlier in a later run than in the first, before it could be "
                 "measured; pass a lower --at or --updates.",
                 run,
             )
@@ -53,33 +63,41 @@ def measure_command(request: Request, announce: Callable[[str], None]) -> None:
             warn(f"The runs left {first_few(litter, 3)} outside scratch.")
 
 
-def _fitted(plan: RecordingPlan, request: Request, changed: Run) -> RecordingPlan:
-    """The measurement runs inside the training loop, so it has to begin before that ends."""
-    if not changed.early:
-        failures.fail(
-            f"The command stepped no torch optimizer. {failures.why_no_step(changed)}", changed
-        )
-    recorded = changed.first(Taped)
-    if recorded and not recorded.ended:
-        return plan
-    most = recorded.tapes - 1 if recorded else 0
-    _, least = sizes_for(request.question.name)
-    updates = request.updates or max(least, min(plan.updates, most * 3 // 4))
-    if most <= updates:
-        raise too_short(plan.at, updates, changed.early[-1].step)
-    return replace(plan, updates=updates, most=most)
+class _Runs:
+    def __init__(self, launcher: Launcher, request: Request) -> None:
+        self._launcher = launcher
+        self._command = request.command
+        self._contents = None
+        self._spent = 0  # updates
+        if request.start_from:
+            self._contents, checkpoint = copy_start(
+                request.start_from, launcher.scratch, request.command
+            )
+            self._command = request.command.with_checkpoint(checkpoint)
 
+    def changed(self, plan: RecordingPlan, why: str = "as a check") -> Run:
+        run = self._run(f"recording with a changed state, {why}", plan)
+        if not run.early:
+            failures.fail(
+                f"The command stepped no torch optimizer. {failures.why_no_step(run)}", run
+            )
+        return run
 
-def _run(launcher: Launcher, request: Request, purpose: str, plan: RecordingPlan) -> Run:
-    said = {""}
+    def measuring(self, plan: RecordingPlan, question: Question, changed: Run) -> Run:
+        question = replace(question, spent=self._spent)
+        return self._run("recording", replace(plan, question=question, changed_run=changed.folder))
 
-    def is_done(run: Run) -> bool:
-        for event in run.all(Progress):
-            if event.text not in said:
-                said.add(event.text)
-                launcher.announce(f"  {event.text}")
-        return run.on_all_ranks(Finished)
+    def _run(self, purpose: str, plan: RecordingPlan) -> Run:
+        launcher, said = self._launcher, {""}
 
-    run = launcher.run(Order(purpose, request.command, None, plan, is_done))
-    failures.finished(launcher, request.command, run)
-    return run
+        def is_done(run: Run) -> bool:
+            for event in run.all(Progress):
+                if event.text not in said:
+                    said.add(event.text)
+                    launcher.announce(f"  {event.text}")
+            return run.on_all_ranks(Finished) or bool(run.first(RecordAgain))
+
+        run = launcher.run(Order(purpose, self._command, self._contents, plan, is_done))
+        failures.finished(launcher, self._command, run)
+        self._spent += len(run.early)
+        return run

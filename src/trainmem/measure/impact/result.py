@@ -5,7 +5,14 @@ from typing import Any
 import numpy as np
 from rich.filesize import decimal
 
-from trainmem.measure.results.excess import CHANCE, UNCHANGED, ExcessCurve, ExcessResult
+from trainmem.measure.results.excess import (
+    CHANCE,
+    LATER,
+    UNCHANGED,
+    UNREAD,
+    ExcessCurve,
+    ExcessResult,
+)
 from trainmem.report.page import Finding
 
 # How to tell the user to make each built-in change that saves space.
@@ -25,13 +32,28 @@ _TRIFLE = 0.01  # of the margin; a smaller cost is rounding
 _SLIGHT = 0.01  # of the checkpoint; savings that are this close count as equal
 
 
+def saving_advice(change: str, saved: int, whole: int, *, is_own: bool = False) -> str:
+    advice = f"Use {change!r}" if is_own or change not in _ADVICE else _ADVICE[change]
+    return (
+        f"{advice}: that saves {saved / whole:.0%} of the checkpoint "
+        f"({decimal(int(saved))} of {decimal(whole)})"
+    )
+
+
 class ImpactResult(ExcessResult):
     measurement, title = "impact", "Impact"
     key, reference = "change", "keeping the state"
 
     def _own_figures(self, name: str) -> dict[str, Any]:
         rows = self.frame[self.frame["change"] == name]
-        return {"bytes_saved": int(rows["bytes_saved"].min())}
+        # Nothing says that the user's data reach to the end of their training.
+        curve = self._curves[name]
+        has_passed = not curve.diverged[-1] and curve.excess.interval()[1][-1] <= self.margin()
+        is_open = self._no_verdict or curve.note in (LATER, UNREAD) or self._is_lowered(curve)
+        lasting = "no" if has_passed and not is_open else "unknown"
+        if curve.diverged[-1] and self._effect(curve) == "harmful":
+            lasting = "yes"
+        return {"lasting": lasting, "bytes_saved": int(rows["bytes_saved"].min())}
 
     @property
     def recommendation(self) -> str | None:
@@ -72,12 +94,11 @@ class ImpactResult(ExcessResult):
             saved = verdicts.loc[best, "bytes_saved"]
             larger = verdicts[verdicts["bytes_saved"] > saved + _SLIGHT * self._bytes]
             is_the_users = best in self.manifest["settings"]["own"]
-            advice = f"Use {best!r}" if is_the_users or best not in _ADVICE else _ADVICE[best]
+            advice = saving_advice(best, saved, self._bytes, is_own=is_the_users)
             needed = len(larger) and set(larger["effect"]) == {"harmful"}
             keep = "Keep the second moment. " if needed and best == "first moment dropped" else ""
             return (
-                f"{keep}{advice}: that saves {saved / self._bytes:.0%} of the checkpoint "
-                f"({decimal(saved)} of {decimal(self._bytes)}), at {self._cost([best])} "
+                f"{keep}{advice}, at {self._cost([best])} "
                 f"in the next {self.frame['step'].max()} steps."
             )
         if effects == {"harmless"}:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from trainmem.errors import InputError
+from trainmem.measure.lasting.result import LastingResult
 from trainmem.measure.order.span_result import SpanResult
 from trainmem.measure.reading.registry import RESULTS
 from trainmem.measure.reading.study import StudyResult
@@ -43,6 +44,8 @@ def load(path: str | Path, *, interval: str | None = None) -> Report:
         return SpikeResult(tables[MEASUREMENTS], manifest)
     if "stream" in manifest:
         return SpanResult(tables[MEASUREMENTS], manifest)
+    if "pairs" in manifest:
+        return LastingResult(tables[MEASUREMENTS], manifest)
     study = manifest["measurement"] == "study"
     for part in [cell["manifest"] for cell in manifest["cells"]] if study else [manifest]:
         if part["measurement"] not in RESULTS:

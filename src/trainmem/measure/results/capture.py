@@ -27,19 +27,28 @@ def with_faithfulness(findings: list[Finding], capture: Mapping[str, Any]) -> li
     return [*findings[:-1], faithfulness(capture), *findings[-1:]]
 
 
+def probe_text(capture: Mapping[str, Any]) -> str:
+    if capture.get("probe_from") == "evaluation":
+        kept, total = capture["passes"]
+        share = f"{kept} of the {total} batches of " if kept < total else ""
+        return f"The probe is {share}the script's own validation, at {capture['evaluation']}."
+    first, last = capture["probe"]
+    some = f"{capture['held_out']} of " if "held_out" in capture else ""
+    return (
+        f"The probe is the data of {some}updates {first} to {last}, on which no branch trains, "
+        "though another epoch may have."
+    )
+
+
 def _what_was_recorded(capture: Mapping[str, Any]) -> str:
     at = capture["at"]
-    first, last = capture["probe"]
     ranks = ""
     if capture["ranks"] > 1:
-        ranks = (
-            f"All {capture['ranks']} ranks replayed their own batches, and those of "
-            f"{capture['probe_ranks']} make the probe."
-        )
+        ranks = f"All {capture['ranks']} ranks replayed their own batches."
     return sentences(
         f"Branches start after update {at} and train on updates {at + 1} to "
-        f"{at + capture['updates']}. The probe is the data of updates {first} to {last}, on which "
-        "no branch trains, though an earlier epoch may have.",
+        f"{at + capture['updates']}.",
+        probe_text(capture),
         f"The loss is that at {capture['loss']}, and the predictions are the {capture['outputs']} "
         f"from {capture['predictions']}.",
         ranks,

@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -31,6 +32,29 @@ class ExcessCurve(NamedTuple):
     excess: Excess  # 0 from the first step at which the branch had diverged in some repeat
     diverged: np.ndarray  # by step, the repeats in which it had not
     note: str
+
+
+def excess_figures(
+    summary: pd.DataFrame,
+    key: str,
+    groups: list[list[str]],
+    labels: Sequence[str],
+    margin: float,
+    *,
+    log_steps: bool = False,
+) -> list[tuple[Any, str]]:
+    """With their captions. The branches of one group belong in one plot, if they fit."""
+    panels = [names[at : at + CURVES] for names in groups for at in range(0, len(names), CURVES)]
+    caption = (
+        "Above the grey margin is worse. Bands are 95% intervals. Where the curves span over 20 "
+        "margins, the axis turns logarithmic at its first tick. A curve that diverges ends in a "
+        "cross."
+    )
+    curves = summary.set_index(key)
+    return [
+        (excess_plot(curves.loc[names].reset_index(), key, labels, margin, log_steps), caption)
+        for names in panels
+    ]
 
 
 class ExcessResult(Result):
@@ -285,7 +309,7 @@ class ExcessResult(Result):
         given = self.manifest["analysis"].get("margin") is not None
         origin = (
             f"the larger of {LEAST_MARGIN:.0%} of the {self.metric} and its standard deviation "
-            "between data orders; pass margin= for your own"
+            f"between data orders; pass {self.option('margin')} for your own"
         )
         sampled = all(len(c.excess.parts) > 1 for c in self._curves.values() if len(c.excess.units))
         probe = (
@@ -307,9 +331,10 @@ class ExcessResult(Result):
         tables = [t for t in self._by_model(rows, "reference") if len(t) > 1] if len(rows) else []
         if self._no_verdict or not tables or any(np.ptp(table, axis=0).any() for table in tables):
             return []
+        cure = "" if self._is_from_command else "; draw the order from rng to learn about others"
         return [
             "Every repeat of a model gave the same reference run, so the result holds for this one "
-            "order of the data; draw the order from rng to learn about others."
+            f"order of the data{cure}."
         ]
 
     def _plotted(self) -> list[list[str]]:
@@ -317,22 +342,8 @@ class ExcessResult(Result):
         return [list(self.brief()[self.key])]
 
     def sections(self) -> list[Section]:
-        panels = [
-            names[at : at + CURVES]
-            for names in self._plotted()
-            for at in range(0, len(names), CURVES)
-        ]
         labels = (f"Excess over {self.reference}", "step", f"excess held-out {self.metric}")
-        caption = (
-            f"Paired with {self.reference}; above the grey margin is worse. Bands are 95% "
-            "intervals. Where the curves span over 20 margins, the axis turns logarithmic at its "
-            "first tick. A curve that diverges ends in a cross."
-        )
-        curves = self.summary.set_index(self.key)
-        figures = [
-            (excess_plot(curves.loc[names].reset_index(), self.key, labels, self._margin), caption)
-            for names in panels
-        ]
+        figures = excess_figures(self.summary, self.key, self._plotted(), labels, self._margin)
         text = (
             "peak and final are mean excesses, and low and high are the final one's interval. "
             "recovery is the step from which the mean stays within the margin."

@@ -18,6 +18,8 @@ FORMAT, VERSION = "trainmem-run", 1
 MANIFEST, SUMMARY, REPORT = "manifest.json", "summary.csv", "report.html"
 MEASUREMENTS, DIAGNOSTICS = "measurements.parquet", "diagnostics.parquet"
 JOURNAL = "parts/journal.json"  # present where the run can be continued
+JOURNAL_FORMAT, JOURNAL_VERSION = "trainmem-journal", 1
+PARTS = "seed-*-from-*.parquet"
 
 
 def write_data(
@@ -71,6 +73,14 @@ def read_versioned(file: Path, kind: str, newest: int) -> dict[str, Any]:
             "upgrade trainmem."
         )
     return dict(content)
+
+
+def identity_of(folder: Path) -> dict[str, Any] | None:
+    """What the work in the folder was begun with, if there is any to continue."""
+    journal = folder / JOURNAL
+    if not (journal.is_file() and any(journal.parent.rglob(PARTS))):
+        return None
+    return dict(read_versioned(journal, JOURNAL_FORMAT, JOURNAL_VERSION)["identity"])
 
 
 def check_free(

@@ -38,6 +38,10 @@ class Report(BaseResult):
     def brief(self) -> pd.DataFrame:
         """The part of the summary that is printed."""
 
+    def main_figures(self) -> tuple[pd.DataFrame, str] | None:
+        """Its main figures as `name`, `mean`, `low` and `high`, and what they are of."""
+        return None
+
     def _findings_and_cautions(self) -> tuple[list[Finding], list[str]]:
         capture = self.manifest.get("capture")
         if capture is None:
@@ -79,7 +83,10 @@ class Report(BaseResult):
 
     def to_dict(self) -> dict[str, Any]:
         findings, cautions = self._findings_and_cautions()
-        capture = {"capture": self.manifest["capture"]} if "capture" in self.manifest else {}
+        capture = {}
+        if "capture" in self.manifest:
+            recorded = dict(self.manifest["capture"])
+            capture = {"updates_spent": recorded.pop("updates_spent", None), "capture": recorded}
         return {
             "measurement": self.manifest["measurement"],
             **capture,

@@ -34,13 +34,31 @@ class ComparedRows(NamedTuple):
 class Result(Report):
     """One measurement of one set-up, over seeds and repeats."""
 
-    measurement: ClassVar[str]
+    measurement: str
     value: ClassVar[str]  # the column that is NaN where a repeat failed
     phase: ClassVar[str] = "B"  # what the findings call the training that all branches share
 
     def compared(self) -> ComparedRows:
         """The figures that `compare` sets side by side."""
         raise InputError(f"Results of {self.measurement} cannot be compared.")
+
+    def main_figures(self) -> tuple[pd.DataFrame, str] | None:
+        if type(self).compared is Result.compared:
+            return None
+        rows, keys, column, label, along = self.compared()
+        table = self.summarised(
+            rows[rows[along] == rows[along].max()] if along else rows, keys, column
+        )
+        names = table[keys].astype(str).agg(" ".join, axis=1).str.strip()
+        return table[["mean", "low", "high"]].assign(name=names), label
+
+    def option(self, name: str) -> str:
+        """As this result's user would give it."""
+        return f"--{name}" if self._is_from_command else f"{name}="
+
+    @property
+    def _is_from_command(self) -> bool:
+        return bool(self.manifest.get("capture", {}).get("from_command"))
 
     def what_would_settle(self, excesses: Sequence[Excess], margin: float, floor: float) -> str:
         """How many units or probe rows would decide all of these."""
@@ -51,7 +69,7 @@ class Result(Report):
         if None in needs:
             return (
                 "the excess is so near the margin, or so scattered, that 64 times the data would "
-                "not settle it; choose the margin= that matters to you"
+                f"not settle it; choose the {self.option('margin')} that matters to you"
             )
         units, rows = (max(factors) for factors in zip(*filter(None, needs), strict=True))
         wanted = []
@@ -61,7 +79,7 @@ class Result(Report):
             wanted.append(f"{rows * self.manifest['probe']['rows']:,} probe rows")
         cure = f"about {' and '.join(wanted)} would settle it, if the gap stays this size"
         grows = rows > 1 and "capture" in self.manifest
-        return f"{cure} (the probe grows with the recorded updates)" if grows else cure
+        return f"{cure} (the probe grows with {self.option('updates')})" if grows else cure
 
     @cached_property
     def _models(self) -> dict[int, str]:
@@ -268,6 +286,8 @@ class Result(Report):
                 "js is a squared distance, so its repeats are skewed, and its intervals cover as "
                 "little as 83% in place of 95%; use tv for verdicts."
             )
+        if self.manifest["analysis"].get("budget_ended"):
+            cautions.append("--budget ended the repeats before all was settled; raise it to go on.")
         return [*cautions, *self.own_cautions(), *self.manifest.get("remarks", [])]
 
     def own_cautions(self) -> list[str]:

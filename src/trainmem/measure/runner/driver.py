@@ -66,13 +66,8 @@ def measure(
     with global_state_preserved(), in_lockstep(together):
         job = MeasurementJob(measurement, materialised(probe), engine, metrics)
         _check_histories(job, counts)
-        identity = {
-            "measurement": measurement.name,
-            **measurement.settings(),
-            **{"repeats": repeats, "precision": precision, "engine": engine, "metrics": metrics},
-            "probe": joint_fingerprint(job.probe),
-            "torch": versions()["torch"],
-        }
+        counted = {"repeats": repeats, "precision": precision, "engine": engine, "metrics": metrics}
+        identity = identity_of(job, source, counted)
         with opened_together(out, identity) as journal:
             run = _Run(job, counts, build, journal)
 
@@ -91,6 +86,19 @@ def measure(
     for caution in result.doubts():
         warn(caution)
     return result
+
+
+def identity_of(job: MeasurementJob, source: Source, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What must be the same for a run folder to be continued."""
+    capture = source.capture if isinstance(source, Learner) else None
+    return {
+        "measurement": job.measurement.name,
+        **job.measurement.settings(),
+        **settings,
+        "probe": joint_fingerprint(job.probe),
+        "torch": versions()["torch"],
+        **({"window": capture["window"]} if capture and "window" in capture else {}),
+    }
 
 
 class _Run:

@@ -13,13 +13,17 @@ import pyarrow.parquet as pq
 
 from trainmem.errors import InputError
 from trainmem.files import to_json, write_atomically
-from trainmem.measure.results.folder import JOURNAL, check_free, read_versioned
+from trainmem.measure.results.folder import (
+    JOURNAL,
+    JOURNAL_FORMAT,
+    JOURNAL_VERSION,
+    PARTS,
+    check_free,
+    read_versioned,
+)
 from trainmem.measure.runner.seeds import FinishedBlock
 from trainmem.state import old_formats
 from trainmem.state.ranks import gathered, lockstep_rank
-
-FORMAT, VERSION = "trainmem-journal", 1
-_PARTS = "seed-*-from-*.parquet"
 
 
 class Journal:
@@ -38,13 +42,13 @@ class Journal:
 
     def flush(self) -> None:
         if self.folder is not None and self.writes:
-            header = {"format": FORMAT, "format_version": VERSION}
+            header = {"format": JOURNAL_FORMAT, "format_version": JOURNAL_VERSION}
             content = {**header, "identity": self.identity, "notes": self.notes}
             write_atomically(self.folder / JOURNAL, to_json(content))
 
     def parts(self, cell: str = "") -> list[FinishedBlock]:
         if cell not in self._parts:
-            files = self._home(cell).glob(_PARTS) if self.folder else ()
+            files = self._home(cell).glob(PARTS) if self.folder else ()
             self._parts[cell] = [_read_part(file) for file in files]
         return sorted(self._parts[cell], key=lambda part: part[:2])
 
@@ -99,7 +103,7 @@ def opened(out: str | Path | None, identity: Mapping[str, Any]) -> Iterator[Jour
     journal.identity = json.loads(to_json(identity))
     # Before anything is made in the folder, see that its files are ours.
     if file.exists():
-        read_versioned(file, FORMAT, VERSION)
+        read_versioned(file, JOURNAL_FORMAT, JOURNAL_VERSION)
     else:
         check_free(Path(out))
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -110,10 +114,10 @@ def opened(out: str | Path | None, identity: Mapping[str, Any]) -> Iterator[Jour
             f"Another run is writing to {out}; wait for it, or use another folder."
         ) from None
     with lock:
-        if not (file.exists() and any(file.parent.rglob(_PARTS))):
+        if not (file.exists() and any(file.parent.rglob(PARTS))):
             check_free(Path(out))  # without its parts, a result cannot be shown to be this run's
         else:
-            stored = old_formats.journal(read_versioned(file, FORMAT, VERSION))
+            stored = old_formats.journal(read_versioned(file, JOURNAL_FORMAT, JOURNAL_VERSION))
             if changed := differences(stored["identity"], journal.identity):
                 raise changed_since(out, "; ".join(changed))
             journal.notes = stored["notes"]

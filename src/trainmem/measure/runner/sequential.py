@@ -29,10 +29,10 @@ def until_settled(
             break
         spent = gathered(time.monotonic() - began)[0]
         affordable = count + int((budget - spent) / spent * max(1, count - done))
-        if affordable <= count:
-            break
-        count = min(look, affordable)
+        count = min(look, max(count, affordable))
         result = result_with(count, {"level": LEVEL})
         if count < look:
+            if result.is_open:
+                result.manifest["analysis"]["budget_ended"] = True
             break
     return result

@@ -5,9 +5,10 @@ from typing import Any
 
 from trainmem.errors import InputError, warn
 from trainmem.learner.learner import Learner
-from trainmem.measure.tapes.captured import Captured, Recording
+from trainmem.measure.tapes.captured import Branching, Captured, replaying
+from trainmem.measure.tapes.proven import Recording
 from trainmem.measure.tapes.session import Session
-from trainmem.measure.tapes.window import USUAL_UPDATES, check_window, too_short
+from trainmem.measure.tapes.window import USUAL_UPDATES, check_window, probe_size, too_short
 from trainmem.observe.discovery.frames import stack
 
 
@@ -18,7 +19,7 @@ class _Enough(BaseException):
 class Capture:
     def __init__(self, at: int, updates: int) -> None:
         check_window(at, updates)
-        self._session = Session(at, updates, self._leave)
+        self._session = Session(at, updates, probe_size(updates), self._leave)
         self._captured: Captured | None = None
         self._entered = False
 
@@ -42,10 +43,16 @@ class Capture:
         traceback.clear_frames(trace)  # or an older torch's `checkpoint` keeps its hooks on
         if session.error:
             raise session.error
-        session.end_of_script()
-        if len(session.recorded) <= session.updates:
+        session.finish()
+        if session.recorded <= session.updates:
             raise too_short(session.at, session.updates, session.observer.updates.count)
-        self._captured = Recording(session).captured()
+        recording = Recording(session)
+        with replaying(recording):
+            try:
+                recording.prove()
+                self._captured = Branching(recording).at(session.at, session.updates)
+            finally:
+                recording.rewind()
         if self.faithful != "yes":
             doubt = "is not" if self.faithful == "no" else "may not be"
             warn(f"The replay {doubt} the script's own step. {self.reason}")

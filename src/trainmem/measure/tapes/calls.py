@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from trainmem.measure.tapes.containers import held_tensors
-from trainmem.observe.compat.pytorch import eager
+from trainmem.observe.compat.pytorch import SharedCasts, eager
+from trainmem.observe.discovery.frames import Caller
 from trainmem.observe.places import Location
 from trainmem.state.rng import GeneratorAdapter
 from trainmem.state.values import SCALARS, fields_of, leaves, map_leaves
@@ -56,11 +57,12 @@ class Closure:
     """Stands for the closure that an optimizer's step was given."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Constant:
     value: Tensor  # on the CPU
     device: torch.device
     requires_grad: bool
+    is_spooled: bool = False
 
     def placed(self, value: Tensor | None = None) -> Tensor:
         """`value` is a private copy to use in place of the recorded one."""
@@ -82,9 +84,13 @@ class RecordedCall:
     constant: Constant | None = None
     grad: bool = False
     autocast: tuple[tuple[str, torch.dtype], ...] = ()
+    casts: int | None = None  # the autocast block whose cache of cast weights it shares
     rng: list[tuple[GeneratorAdapter, Any]] = field(default_factory=list)  # of those that it drew
     in_closure: bool = False
     sample: Tensor | None = None  # of its first result, to find where a replay goes astray
+    scalar: int | None = None  # the slot of its first result that is one real number
+    caller: Caller | None = None  # of a module that may be evaluating
+    original: "RecordedCall | None" = None  # if it is a copy
 
     @property
     def line(self) -> str:
@@ -125,11 +131,12 @@ class Player:
     def __post_init__(self) -> None:
         self.slots: dict[int, Tensor] = {}
         self._closure: list[RecordedCall] = []
+        self._casts = SharedCasts()
 
     def play(self, program: Program) -> Any:
         """Returns the result of the last call."""
         self._free, result = program.last_uses, None
-        with eager():
+        with eager(), closing(self._casts):
             for call in program.calls:
                 if call.in_closure and not self.evaluating:
                     self._closure.append(call)
@@ -145,6 +152,7 @@ class Player:
         for call in self._closure:
             result = None
             result = self._run(call)
+        self._casts.close()
         return result
 
     def _run(self, call: RecordedCall) -> Any:
@@ -170,13 +178,17 @@ class Player:
         args, kwargs = map_leaves(self._filled, call.arguments)
         if self.evaluating and kwargs.get("training") is True:  # a functional dropout
             kwargs["training"] = False
-        if self.own_rng or (self.evaluating and call.kind == "op"):
+        if self.own_rng or self.evaluating:
             for adapter, state in call.rng:
                 adapter.write(state)
+        if call.kind != "setting":
+            self._casts.go_on(call.casts, is_casting=bool(call.autocast))
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(call.grad and self._wants_gradients))
             for device, dtype in call.autocast:
-                stack.enter_context(torch.autocast(device, dtype))
+                stack.enter_context(
+                    torch.autocast(device, dtype, cache_enabled=call.casts is not None)
+                )
             return call.function(*args, **kwargs)
 
     @cached_property

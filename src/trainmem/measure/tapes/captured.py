@@ -1,6 +1,7 @@
-"""From a finished recording to a Learner, its batches and its probe, with their proof."""
+"""From a proven recording to a Learner, its batches and its probe."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +12,10 @@ from trainmem.learner.borrowing import as_in_training
 from trainmem.learner.outputs import kind_of_outputs
 from trainmem.learner.probe import is_normalised, unmasked
 from trainmem.learner.scoring import evaluating
-from trainmem.measure.tapes.calls import Player, Program
-from trainmem.measure.tapes.proving import feedback
-from trainmem.measure.tapes.proving.obstacles import find_obstacle
-from trainmem.measure.tapes.proving.rerun import Rerun
-from trainmem.measure.tapes.proving.verdict import ReplayVerdict, agreed
-from trainmem.measure.tapes.recording.cutting import cut, make_steady
+from trainmem.measure.tapes.calls import Player
+from trainmem.measure.tapes.proven import Recording
+from trainmem.measure.tapes.proving.verdict import ReplayVerdict
+from trainmem.measure.tapes.replaying import probe as probes
 from trainmem.measure.tapes.replaying.learner import Parts, ReplayLearner
 from trainmem.measure.tapes.replaying.passes import (
     PredictionSource,
@@ -24,13 +23,11 @@ from trainmem.measure.tapes.replaying.passes import (
     loss_site,
     passes_of,
 )
-from trainmem.measure.tapes.replaying.predictions import MOST_GATHERED, Predictor
-from trainmem.measure.tapes.replaying.replay import RecordedUpdate, TapeReplay
+from trainmem.measure.tapes.replaying.predictions import Predictor
+from trainmem.measure.tapes.replaying.replay import SPENT, RecordedUpdate
 from trainmem.measure.tapes.replaying.rows import allow_dealing
-from trainmem.measure.tapes.replaying.schedule import RecordedSchedule, own_schedulers, table_of
-from trainmem.measure.tapes.session import Session
+from trainmem.measure.tapes.window import LEAST_LONG, LEAST_UPDATES, probe_size, too_short
 from trainmem.observe.compat.pytorch import saves_tensors_plainly
-from trainmem.report.text import first_few, sentences
 from trainmem.state.ranks import gathered, in_lockstep, rank_and_count
 
 
@@ -40,215 +37,136 @@ class Captured:
     updates: list[RecordedUpdate]
     probe: list[RecordedUpdate]
     verdict: ReplayVerdict
+    # Within it, a branch on `updates` is the script's own run, and is checked against that.
+    as_the_script: Callable[[], AbstractContextManager[None]]
+    rates: list[float]  # of the first parameter group, if the script changes it
+    fingerprint: str  # of the course that the script took, if a replay repeats that exactly
 
 
-class Recording:
-    """The tapes of a session that has been detached."""
+@contextmanager
+def replaying(recording: Recording) -> Iterator[None]:
+    device = next(iter(recording.holdings.trained.values())).device
+    with in_lockstep(), as_in_training(device.type), saves_tensors_plainly():
+        yield
 
-    def __init__(self, session: Session) -> None:
-        assert session.recorder is not None
-        self.session = session
-        self.recorder = session.recorder
-        self.holdings = self.recorder.holdings
-        self.recorder.slots.clear()
-        self.opening, self.tapes = cut(self.recorder)
-        self.table = table_of(self.tapes, self.recorder.rates)
-        self.signatures = list(map(feedback.signature, self.tapes, self.table))
-        self.schedule = RecordedSchedule(self.holdings.optimizers, self.table)
-        self.replay = TapeReplay(self.tapes)
-        self.replay.flips = list(session.flips)
-        self.remarks: list[str] = []
 
-    def rewind(self) -> None:
-        """To the end of update `at`."""
-        self.holdings.rewind()
-        self.replay.position.updates = 0
-        self.schedule.load_state_dict({"position": 0})
-        self.schedule.apply()
-        if not self.replay.obstacle:
-            Player(own_rng=True).play(Program(self.opening))
+class Branching:
+    """Makes the branch points of one proven recording."""
 
-    def captured(self, changed_run: Sequence[feedback.Signature] | None = None) -> Captured:
-        """`changed_run` has the tapes of a second run, whose state was changed."""
-        device = next(iter(self.holdings.trained.values())).device
-        with in_lockstep(), as_in_training(device.type), saves_tensors_plainly():
+    def __init__(self, recording: Recording, *, keeps_eval_mode: bool = False) -> None:
+        self._recording = recording
+        holdings, replay = recording.holdings, recording.replay
+        parts = Parts(holdings, recording.optimizers, recording.changed)
+        roots = list(holdings.roots.values())
+        self._predictor = Predictor(replay, roots, parts.frozen, PredictionSource("", ""))
+        self._learner = parts.learner(replay, self._predictor)
+        self._remarks = list(recording.remarks)
+        evaluation = recording.session.evaluations.best
+        self.evaluation = evaluation if all(gathered(evaluation is not None)) else None
+        self._modules = [module for root in roots for module in root.modules()]
+        self._norms = probes.never_evaluated(recording.recorder, self._modules)
+        if keeps_eval_mode:
+            self._norms = []
+
+    def at(self, point: int, count: int, *, goes_far: bool = False) -> Captured:
+        """With the objects as after update `point`. One that goes far takes what updates it can."""
+        recording = self._recording
+        later = recording.updates[point - recording.session.at :]
+        holds_out = goes_far and min(count, len(later)) >= LEAST_LONG
+        needs_later = not (self.evaluation or holds_out)
+        if goes_far:
+            count = max(LEAST_UPDATES, min(count, len(later) * (3 if needs_later else 4) // 4))
+        if len(later) < count + needs_later and not recording.replay.obstacle:
+            raise too_short(point, count, recording.tapes[-1].update)
+        further = later[count : count + probe_size(count)[0]] if needs_later else []
+        recording.move_to(point)
+        updates = later[:count]
+        probe = probes.Probe(further, "updates", {"probe": [point + count + 1] * 2})
+        if not recording.replay.obstacle:
             try:
-                return self._captured(changed_run)
-            finally:
-                self.rewind()
-
-    def _captured(self, changed_run: Sequence[feedback.Signature] | None) -> Captured:
-        holdings, replay = self.holdings, self.replay
-        changed = holdings.changed()
-        optimizers = [holdings.optimizers[index] for index in sorted(self.recorder.rates.stepped)]
-        verdict = find_obstacle(self.recorder, self.opening, self.tapes)
-        replay.obstacle = verdict.reason
-        steady = make_steady(self.tapes)
-        self.rewind()
-        of_script = own_schedulers(holdings, self.table, optimizers)
-        replay.schedulers = of_script or ([self.schedule] if any(self.table) else [])
-        self.rewind()
-        updates = [RecordedUpdate.of(tape, tape.calls) for tape in self.tapes]
-        if not replay.obstacle:
-            rerun = Rerun(holdings, replay, updates, self.rewind, self.session.course)
-            verdict = self._checked(rerun, changed_run)
-            self.rewind()
-        parts = Parts(holdings, optimizers, [key for keys in gathered(changed) for key in keys])
-        predictor = Predictor(
-            replay, list(holdings.roots.values()), parts.frozen, PredictionSource("", "")
-        )
-        learner = parts.learner(replay, predictor)
-        count = self.session.updates
-        probe = updates[count:]
-        if not replay.obstacle:
-            try:
-                probe = self._prepare(learner, predictor, updates)
+                probe = self._prepared(updates, further)
             except Exception:
-                if verdict.faithful != "no":
+                if recording.verdict.faithful != "no":
                     raise
-                replay.obstacle = verdict.reason
-        if steady:
-            self.remarks.append(
-                f"A number at {first_few(dict.fromkeys(call.line for call in steady), 3)} rises or "
-                "falls steadily, so it was taken for a schedule and goes by position."
-            )
-        learner.capture = self._description(verdict, predictor, learner)
-        return Captured(learner, updates[:count], probe, verdict)
-
-    def _checked(
-        self, rerun: Rerun, changed_run: Sequence[feedback.Signature] | None
-    ) -> ReplayVerdict:
-        verdict = rerun.check()
-        if verdict.faithful == "no":
-            return verdict
-        second = self._second_check(rerun, changed_run) if changed_run else None
-        second = second or agreed(self._by_source(reran=bool(changed_run)))
-        if second.faithful != "yes":
-            return second
-        return verdict._replace(reason=sentences(verdict.reason, second.reason))
-
-    def _second_check(
-        self, rerun: Rerun, changed_run: Sequence[feedback.Signature]
-    ) -> ReplayVerdict | None:
-        """None if the two runs cannot be compared."""
-        ignored: set[str] = set()
-        while True:
-            on_this_rank = feedback.first_difference(self.signatures, changed_run, ignored)
-            differences = [difference for difference in gathered(on_this_rank) if difference]
-            if not differences:
-                break
-            index, entry = min(differences)
-            if (
-                entry.kind == "setting"
-                and entry.name not in ignored
-                and self._is_unread(entry.name, rerun)
-            ):
-                ignored.add(entry.name)  # the script only notes a value on its model
-            elif index < feedback.UNCHANGED:
-                return None
-            else:
-                return agreed(
-                    feedback.came_back(entry, self.tapes[index].update, self.session.suspects)
-                )
-        if min(len(self.signatures), len(changed_run)) <= feedback.UNCHANGED + 2:
-            return None
-        users_lines = feedback.users_own(self.recorder.escapes)
-        if suspects := [line for line in self.session.suspects if line in users_lines]:
-            self.remarks.append(
-                f"A value leaves the model at {first_few(suspects, 3)}. It changed no update in "
-                "either run, but if the script acts on it in a rare case, no branch does."
-            )
-        return ReplayVerdict(
-            "yes", "In a second run with a changed state, the script made the same calls."
+                recording.replay.obstacle = recording.verdict.reason
+            finally:
+                recording.move_back()
+        description = recording.replay.description
+        description = {**self._description(point, count, probe), SPENT: description[SPENT]}
+        self._learner.capture = recording.replay.description = description
+        return Captured(
+            self._learner,
+            updates,
+            probe.batches,
+            recording.verdict,
+            recording.as_the_script,
+            recording.rates[: point - recording.session.at + count],
+            recording.fingerprint,
         )
 
-    def _is_unread(self, name: str, rerun: Rerun) -> bool:
-        calls = [call for tape in self.tapes for call in tape.calls]
-        settings = {c: c.function for c in calls if (c.kind, c.name) == ("setting", name)}
-        for call in settings:
-            call.function = lambda value: None
-        is_unread = rerun.check().faithful == "yes"
-        if not is_unread:
-            for call, function in settings.items():
-                call.function = function
-        return is_unread
-
-    def _by_source(self, *, reran: bool) -> ReplayVerdict:
-        if not (suspects := self.session.suspects):
-            return ReplayVerdict(
-                "yes", "The script's source lets no value that leaves the model come back."
-            )
-        cure = (
-            "A second run could not tell, since two runs of the script already differ in their "
-            "data or their numbers; seed all of its generators."
-            if reran
-            else "`trainmem measure` tests that with a second run."
-        )
-        return ReplayVerdict(
-            "unknown",
-            f"A value leaves the model at {first_few(suspects, 3)}, and may come back into the "
-            f"step, where a replay would take it for a constant. {cure}",
-            suspects[0],
-        )
-
-    def _prepare(
-        self, learner: ReplayLearner, predictor: Predictor, updates: list[RecordedUpdate]
-    ) -> list[RecordedUpdate]:
-        """Find the predictions, and return the probe: one batch for each later pass."""
-        site = loss_site(self.tapes)
-        count = self.session.updates
-        for update in updates:
-            update.passes = passes_of(update.tape, self.recorder.slots.groups, site)
-        later = [
-            (update.tape, recorded_pass)
-            for update in updates[count:]
-            for recorded_pass in update.passes
-        ]
-        probe = [
-            RecordedUpdate.of(tape, recorded_pass.calls)
-            for tape, recorded_pass in later[: self.session.probe_passes]
-        ]
-        for batch, (_, recorded_pass) in zip(probe, later, strict=False):
-            batch.passes = [recorded_pass]
-        with evaluating(learner.modules.values()), predictor.reading():
-            predictor.source = find_source(
-                [batch.passes[0] for batch in probe], self.holdings.trained
-            )
-            values = later[0][1].outputs(Player(evaluating=True), predictor.source).numel()
-            predictor.ranks = max(1, MOST_GATHERED // max(gathered(values)))
-            for batch in (*probe, *(updates if rank_and_count()[1] == 1 else ())):
-                if (labels := predictor.labels(batch.passes, of_all_ranks=True)) is not None:
-                    batch["labels"] = labels
-            allow_dealing(updates[:count], lambda rows: float(predictor.loss(None, rows)))
-            outputs = unmasked(predictor.predict(None, private_copy(probe[0], learner.device)))
-            self._choose_outputs(learner, probe[0], outputs)
+    def _prepared(self, updates: list[RecordedUpdate], later: list[RecordedUpdate]) -> probes.Probe:
+        recording, predictor = self._recording, self._predictor
+        site = loss_site(recording.tapes)
+        for update in (*updates, *later):
+            update.passes = update.passes or passes_of(update.tape, recording.groups, site)
+        if self.evaluation:
+            predictor.in_training = probes.training_in(self.evaluation, self._modules)
+            probe = probes.from_evaluation(recording.recorder, self.evaluation, updates)
+        else:
+            predictor.in_training = self._norms
+            probe = probes.from_later(later, len(updates)) if later else probes.from_among(updates)
+        self._find_predictions(updates, probe.batches)
         return probe
 
-    def _choose_outputs(
-        self, learner: ReplayLearner, batch: RecordedUpdate, outputs: torch.Tensor
-    ) -> None:
+    def _find_predictions(self, updates: list[RecordedUpdate], probe: list[RecordedUpdate]) -> None:
+        learner, predictor = self._learner, self._predictor
+        trained = self._recording.holdings.trained
+        with evaluating(learner.modules.values()), predictor.reading():
+            if rank_and_count()[1] == 1:
+                # A validation has its predictions and labels in places of its own.
+                predictor.source = find_source(updates[0].passes[:1], trained)
+                self._label(updates)
+            predictor.source = find_source([batch.passes[0] for batch in probe], trained)
+            first = probe[0].passes[0].outputs(Player(evaluating=True), predictor.source)
+            predictor.limit_gathering(first)
+            self._label(probe)
+            allow_dealing(updates, lambda rows: float(predictor.loss(None, rows)))
+            outputs = unmasked(predictor.predict(None, private_copy(probe[0], learner.device)))
+            self._choose_outputs(probe[0], outputs)
+
+    def _label(self, batches: list[RecordedUpdate]) -> None:
+        for batch in batches:
+            if (labels := self._predictor.labels(batch.passes)) is not None:
+                batch["labels"] = labels
+
+    def _choose_outputs(self, batch: RecordedUpdate, outputs: torch.Tensor) -> None:
+        learner = self._learner
         if outputs.shape[-1] > 1 and is_normalised(outputs):
             learner.outputs = "probabilities"
-        else:
+        elif not learner.declares_outputs:
             kind = gathered(kind_of_outputs(learner, [batch], ()))[0]
             learner.outputs = "values" if kind.caution else kind.name
         learner.declares_outputs = True
 
-    def _description(
-        self, verdict: ReplayVerdict, predictor: Predictor, learner: ReplayLearner
-    ) -> dict[str, Any]:
-        at, count = self.session.at, self.session.updates
-        line, _ = loss_site(self.tapes)
-        ranks = rank_and_count()[1]
+    def _description(self, point: int, count: int, probe: probes.Probe) -> dict[str, Any]:
+        recording, predictor = self._recording, self._predictor
+        line, _ = loss_site(recording.tapes)
+        remarks = list(self._remarks)
+        if self._norms and not self.evaluation:
+            remarks.append(
+                "The script never puts its model in eval mode, so the probe too is normalised by "
+                "its own batches, and no running statistic is read."
+            )
         return {
-            **verdict._asdict(),
-            "at": at,
+            **recording.verdict._asdict(),
+            "at": point,
             "updates": count,
-            "probe": [at + count + 1, self.tapes[-1].update],
+            "probe_from": probe.source,
+            **probe.facts,
             "loss": line and line.line,
             "predictions": predictor.source.line or None,
-            "outputs": learner.outputs,
-            "ranks": ranks,
-            "probe_ranks": min(ranks, predictor.ranks),
-            "remarks": self.remarks,
+            "outputs": self._learner.outputs,
+            "ranks": rank_and_count()[1],
+            "probe_ranks": rank_and_count()[1],
+            "remarks": remarks,
         }

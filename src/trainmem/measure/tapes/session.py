@@ -9,26 +9,40 @@ import torch
 
 from trainmem.measure.tapes.calls import Kind
 from trainmem.measure.tapes.proving import feedback
-from trainmem.measure.tapes.proving.rerun import RerunCourse
+from trainmem.measure.tapes.proving.rerun import RerunCourse, sampled_checksums
 from trainmem.measure.tapes.recording.between import Flips
+from trainmem.measure.tapes.recording.evaluations import Evaluations, only_evaluated
 from trainmem.measure.tapes.recording.holdings import Holdings
 from trainmem.measure.tapes.recording.hooks import hook_clipping, hook_objects, hook_torch
-from trainmem.measure.tapes.recording.recorder import TapeRecorder
-from trainmem.measure.tapes.window import probe_size
+from trainmem.measure.tapes.recording.recorder import Segment, TapeRecorder
+from trainmem.measure.tapes.recording.spool import Spool
+from trainmem.measure.tapes.window import HEAD
 from trainmem.observe.compat.pytorch import eager, remove_mode
 from trainmem.observe.listener import Listener
 from trainmem.observe.observer import Observer
 from trainmem.observe.patches import Patches
 
+_MARKED = 16  # of a long recording's later updates, one in so many is compared with the replay
+
 
 class Session(Listener):
-    """`when_done` is called inside the training loop, once there is enough, and does not return."""
+    """`when_done` is called inside the training loop, once there is enough, and does not return.
 
-    def __init__(self, at: int, updates: int, when_done: Callable[[], Any]) -> None:
+    It records `updates`, and then as many more as `probe` asks for: updates, or else passes.
+    """
+
+    def __init__(
+        self, at: int, updates: int, probe: tuple[int, int], when_done: Callable[[], Any]
+    ) -> None:
         self.at = at
         self.updates = updates
-        further, self.probe_passes = probe_size(updates)
+        further, self._probe_passes = probe
         self.most = updates + further  # tapes
+        self.is_long = False  # then only its head is checked call by call
+        self.seeks_evaluation = False
+        self.evaluations = Evaluations()
+        self.spool = Spool(None)
+        self.recorded = 0  # updates
         self.changes_state = False  # for the second check
         self.observer = Observer(self, None, passes=False)
         self.recorder: TapeRecorder | None = None
@@ -45,6 +59,11 @@ class Session(Listener):
         self._hooked: set[int] = set()
         self._examined = 0  # escapes
         self._is_done = False
+        self._is_in_head = True
+        self._later_passes = 0
+        self._in_update: tuple[int | None, set[int]] = (None, set())  # its optimizers so far
+        self._in_every_update: set[int] | None = None
+        self.head = 0  # tapes
 
     def attach(self) -> None:
         self.observer.attach()
@@ -104,14 +123,6 @@ class Session(Listener):
     def on_error(self, error: Exception) -> None:
         self.error = error
 
-    @property
-    def recorded(self) -> list[int]:
-        """The numbers of the updates."""
-        segments = self.recorder.segments if self.recorder else []
-        return sorted(
-            {segment.update for segment in segments if segment.update and segment.update > self.at}
-        )
-
     def _at_boundary(self, kind: Kind) -> None:
         recorder = self._hook()
         if self.error:
@@ -145,44 +156,67 @@ class Session(Listener):
             recorder.awaits_boundary = False
 
     def _end_segment(self, recorder: TapeRecorder) -> None:
-        recorder.segments[-1].skipped = self.observer.updates.record.skipped
-        is_whole = self._is_whole(recorder)
-        count = len(self.recorded)
-        self._is_done = is_whole and (
-            count >= self.most or self._later_passes(recorder) >= self.probe_passes
-        )
-        self.close_segment(last=self._is_done)
+        segment = recorder.segments[-1]
+        segment.skipped = self.observer.updates.record.skipped
+        is_whole = self._count(segment)
+        has_probe = self.recorded > self.updates and self._later_passes >= self._probe_passes
+        self._is_done = is_whole and (self.recorded >= self.most or has_probe)
+        self._close_segment(is_whole=is_whole, last=self._is_done)
         escapes = feedback.of_the_script(recorder.escapes)
         if self.changes_state:
-            if is_whole and count == feedback.UNCHANGED:
+            if is_whole and self.recorded == feedback.UNCHANGED:
                 feedback.change_state(recorder.holdings)
         elif len(escapes) > self._examined:
             self._examined = len(escapes)
             self.suspects = feedback.may_come_back(escapes, self.outermost)
 
-    def close_segment(self, *, last: bool) -> None:
+    def _count(self, segment: Segment) -> bool:
+        """Returns whether all optimizers have now stepped that every earlier update had."""
+        update, stepped = self._in_update
+        if segment.update != update:
+            if update is not None:
+                so_far = self._in_every_update
+                self._in_every_update = stepped if so_far is None else so_far & stepped
+            self._in_update = segment.update, set()
+        self._in_update[1].update(segment.rates)
+        self.recorded = max(self.recorded, (segment.update or 0) - self.at)
+        if self.recorded > self.updates:
+            self._later_passes += sum(call.kind == "backward" for call in segment.calls)
+        return (self._in_every_update or set()) <= self._in_update[1]
+
+    def _close_segment(self, *, is_whole: bool, last: bool) -> None:
         recorder = self._hook()
+        segment = recorder.segments[-1]
         recorder.end_segment()
-        self.course.mark(recorder.holdings, last=last)
+        if self._is_in_head:
+            self.head = self.recorded
+            self._is_in_head = not (last or (self.is_long and is_whole and self.recorded >= HEAD))
+            recorder.takes_samples = self._is_in_head
+            self.course.mark(recorder.holdings, last=not self._is_in_head)
+        elif last or (is_whole and self.recorded % _MARKED == 0):
+            checksums = sampled_checksums(recorder.holdings)
+            self.course.later_marks[segment.calls[-1]] = (self.at + self.recorded, checksums)
+        self._put_away(segment)
 
-    def end_of_script(self) -> None:
-        """It has ended before the recording had all that it wanted."""
+    def _put_away(self, segment: Segment) -> None:
+        """Send its data to the spool, and drop what only an evaluation read."""
+        groups = self._hook().slots.groups
+        if any(call.caller for call in segment.calls):
+            if self.seeks_evaluation:
+                self.evaluations.look_at(segment, groups)
+            for load in only_evaluated(segment.calls, groups):
+                load.constant = None
+        elif self.seeks_evaluation and self.recorded <= 1:
+            self.evaluations.look_at(segment, groups)
+        self.spool.keep(call.constant for call in segment.calls if call.constant)
+
+    def finish(self) -> None:
+        """Also where the script has ended before the recording had all that it wanted."""
         recorder = self.recorder
-        if recorder and recorder.segments and recorder.segments[-1].update and not self._is_done:
-            self.close_segment(last=True)
-
-    def _is_whole(self, recorder: TapeRecorder) -> bool:
-        """Have all optimizers stepped that every earlier update had?"""
-        stepped: dict[int | None, set[int]] = {}
-        for segment in recorder.segments:
-            stepped.setdefault(segment.update, set()).update(segment.rates)
-        *earlier, last = stepped.values()
-        return not earlier or set.intersection(*earlier) <= last
-
-    def _later_passes(self, recorder: TapeRecorder) -> int:
-        later = [
-            segment
-            for segment in recorder.segments
-            if (segment.update or 0) > self.at + self.updates
-        ]
-        return sum(call.kind == "backward" for segment in later for call in segment.calls)
+        if not (recorder and recorder.segments):
+            return
+        if recorder.segments[-1].update and not self._is_done:
+            self._count(recorder.segments[-1])
+            self._close_segment(is_whole=True, last=True)
+        elif self.seeks_evaluation:
+            self.evaluations.look_at(recorder.segments[-1], recorder.slots.groups)

@@ -3,17 +3,24 @@
 from trainmem.errors import InputError, check_count
 from trainmem.report.text import counted
 
-USUAL_UPDATES = 32
-MOST_UPDATES = 10_000  # their batches are held in memory
+USUAL_UPDATES, LEAST_UPDATES = 32, 3
+MOST_UPDATES = 50_000  # their batches wait on disk, but their calls are held in memory
+HEAD = 48  # the first updates of a long recording, which are checked call by call
+LEAST_LONG = 64  # updates, from which a probe can be taken from among them
+# The questions that go to the script's end, and how often each is expected to train on that span.
+# `what-if` trains once more for each change.
+PASSES = {"impact": 16, "what-if": 5, "order-cost": 12, "memory-curve by part": 6}
 
 
 def sizes_for(question: str) -> tuple[int, int]:
     """The usual number of updates, and the least: one each for A, A′ and B, or a spike's course."""
-    return (64, 8) if question == "spike" else (USUAL_UPDATES, 3)
+    return (64, 8) if question == "spike" else (USUAL_UPDATES, LEAST_UPDATES)
 
 
-def probe_size(updates: int) -> tuple[int, int]:
+def probe_size(updates: int, *, is_long: bool = False) -> tuple[int, int]:
     """The probe is so many further updates, or fewer if they have so many passes."""
+    if is_long and updates >= LEAST_LONG:
+        return 0, 0
     return max(8, updates // 2), max(16, updates // 2)
 
 

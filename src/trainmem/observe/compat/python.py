@@ -6,10 +6,14 @@ import functools
 import inspect
 import linecache
 import sys
+import threading
 from collections.abc import Iterator
 from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any
+
+# Python calls this first of all once the script is over, while threads can still be started.
+END_OF_SCRIPT = (threading, "_shutdown")
 
 
 def qualified_name(code: CodeType) -> str:

@@ -229,6 +229,26 @@ def autocasts() -> tuple[tuple[str, torch.dtype], ...]:
     return tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
 
 
+class SharedCasts:
+    """Keeps autocast's cache of weights from call to call, as one `with` block around them does."""
+
+    def __init__(self) -> None:
+        self._block: int | None = None
+
+    def go_on(self, block: int | None, *, is_casting: bool) -> None:
+        if block != self._block:
+            self.close()
+            if is_casting and block is not None:
+                self._block = block
+                torch.autocast_increment_nesting()
+
+    def close(self) -> None:
+        if self._block is not None:
+            self._block = None
+            if not torch.autocast_decrement_nesting():
+                torch.clear_autocast_cache()
+
+
 def eager() -> AbstractContextManager[Any]:
     """Compiled code runs as it is written, until the block ends. This imports no compiler."""
     if "torch._dynamo" not in sys.modules:

@@ -6,6 +6,7 @@ import sys
 import sysconfig
 from pathlib import Path
 from types import FrameType
+from typing import NamedTuple
 
 from trainmem.observe.compat.python import qualified_name
 from trainmem.observe.frameworks import is_library, is_plumbing
@@ -23,6 +24,7 @@ _OUR_CODE = tuple(
         "measure/command",
     )
 )
+_SPLITS = frozenset({"train", "training", "val", "valid", "validation", "dev", "test"})
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
@@ -79,6 +81,20 @@ def users_line(lines: list[tuple[FrameType, int]] | None = None) -> Location | N
     if inside is None:
         return Location(shown)
     return Location(shown, f"{modules[inside].replace('.', '/')}.py:{lines[inside][1]}")
+
+
+class Caller(NamedTuple):
+    """Where the user's code stands, and the names of data sets that its variables hold."""
+
+    lines: tuple[tuple[str, int], ...]
+    words: frozenset[str]
+
+
+def caller() -> Caller:
+    frames = [frame for frame in stack() if is_local(module_of(frame))]
+    values = (value for frame in frames for value in frame.f_locals.values())
+    words = frozenset(value for value in values if type(value) is str and value in _SPLITS)
+    return Caller(tuple((frame.f_code.co_filename, frame.f_lineno) for frame in frames), words)
 
 
 def shown_line(filename: str, line: int) -> str:

@@ -69,7 +69,7 @@ def first_difference(
     plain: Sequence[Signature], changed: Sequence[Signature], ignored: Iterable[str] = ()
 ) -> tuple[int, SignatureEntry] | None:
     """Which tape it is in, and our side of it. `ignored` are the names of settings."""
-    left_out = {("setting", name) for name in ignored}
+    left_out = {("setting", name) for name in (*ignored, *_set_only_later(plain, changed))}
     # The last tape's tail is cut short, and the two runs may end at different ones.
     for index, pair in enumerate(zip(plain[:-1], changed[:-1], strict=False)):
         first, second = ([e for e in entries if e[:2] not in left_out] for entries in pair)
@@ -81,12 +81,26 @@ def first_difference(
     return None
 
 
-def came_back(entry: SignatureEntry, update: int, suspects: Sequence[str]) -> ReplayVerdict:
+def _set_only_later(plain: Sequence[Signature], changed: Sequence[Signature]) -> set[str]:
+    """A longer recording also sets, always alike, what the script first changes after these."""
+    values: dict[str, set[str]] = {}
+    for entry in (entry for tape in plain[: len(changed) - 1] for entry in tape):
+        if entry.kind == "setting":
+            values.setdefault(entry.name, set()).add(entry.checksum)
+    in_both = {entry.name for tape in changed for entry in tape if entry.kind == "setting"}
+    return {name for name, seen in values.items() if len(seen) == 1} - in_both
+
+
+def what_differs(entry: SignatureEntry) -> str:
     what = {"rate": "the learning rate", "data": "the data", "setting": f"`{entry.name}`"}
+    return what.get(entry.kind, "the call or a number in it")
+
+
+def came_back(entry: SignatureEntry, update: int, suspects: Sequence[str]) -> ReplayVerdict:
     through = f" It may have left at {first_few(suspects, 3)}." if suspects else ""
     return ReplayVerdict(
         "no",
-        f"After a change of state, {what.get(entry.kind, 'the call or a number in it')} at "
+        f"After a change of state, {what_differs(entry)} at "
         f"{entry.line} was different in update {update}. So a value leaves the model, as through "
         f"item(), and comes back, which a replay cannot follow.{through} Keep it as a tensor "
         "inside the model, or turn that feature off for the measurement.",

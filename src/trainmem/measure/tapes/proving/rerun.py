@@ -1,7 +1,7 @@
 """The first check: from the same state, do the tapes give the script's own weights?"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -55,6 +55,17 @@ class RerunCourse:
         default_factory=list
     )  # to the script's own results
     in_first_update: int = 0  # how many of those come before the first step
+    # Of a long recording's later updates, some: by the mark's call, its update and its checksums.
+    later_marks: dict[RecordedCall, tuple[int, dict[Key, str]]] = field(default_factory=dict)
+
+    def forget(self, marks: list[RecordedCall]) -> None:
+        """Those of the last update."""
+        if self.later_marks:
+            for mark in marks:
+                self.later_marks.pop(mark, None)
+        else:
+            del self.marks[-len(marks) :]
+            self.end = {}
 
     def mark(self, holdings: Holdings, *, last: bool = False) -> None:
         values = holdings.read()
@@ -62,6 +73,12 @@ class RerunCourse:
         if last:
             kept = [key for key in values if key.carrier in (*_SAMPLED, "optimizer", "scaler")]
             self.end = dict(zip(kept, checksums([values[key] for key in kept]), strict=True))
+
+
+def sampled_checksums(holdings: Holdings, keys: Collection[Key] | None = None) -> dict[Key, str]:
+    by_key = samples(holdings.read())
+    kept = [key for key in by_key if keys is None or key in keys]
+    return dict(zip(kept, checksums([by_key[key] for key in kept]), strict=True))
 
 
 def samples(values: dict[Key, Any]) -> Samples:
@@ -80,6 +97,7 @@ class Rerun:
     updates: Sequence[RecordedUpdate]
     rewind: Callable[[], None]
     script: RerunCourse
+    was_exact: bool = False
 
     def check(self) -> ReplayVerdict:
         try:
@@ -89,7 +107,8 @@ class Rerun:
                 raise  # the other ranks are waiting in a collective
             line = self._following(self._last).line
             return ReplayVerdict("no", f"The replay failed at {line}: {error_text(error)}.", line)
-        if all(gathered(self._is_exact(courses[0]))):
+        self.was_exact = all(gathered(self._is_exact(courses[0])))
+        if self.was_exact:
             count = len(self.updates)
             return ReplayVerdict(
                 "yes", f"Replayed, {count} updates gave the script's state bit for bit."
@@ -120,7 +139,7 @@ class Rerun:
         return course
 
     def _calls(self) -> list[RecordedCall]:
-        return [call for tape in self.replay.tapes for call in (*tape.calls, *tape.tail)]
+        return [call for u in self.updates for call in (*u.tape.calls, *u.tape.tail)]
 
     def _following(self, call: RecordedCall | None) -> RecordedCall:
         calls = self._calls()

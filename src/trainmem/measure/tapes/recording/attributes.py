@@ -1,7 +1,8 @@
 """Notice what the script itself assigns to a module's attributes, between the module's calls."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -12,11 +13,21 @@ ABSENT: Any = object()
 _NUMBERS = frozenset({bool, int, float, str, type(None)})
 
 
+class Assignment(NamedTuple):
+    places: list[Place]
+    function: Callable[..., None]  # takes a value for each
+
+
 def assign(holder: dict[Any, Any], key: Any, value: Any) -> None:
     if value is ABSENT:
         holder.pop(key, None)
     else:
         holder[key] = value
+
+
+def _assign_all(holders: list[dict[Any, Any]], key: Any, *values: Any) -> None:
+    for holder, value in zip(holders, values, strict=True):
+        assign(holder, key, value)
 
 
 class Attributes:
@@ -29,10 +40,24 @@ class Attributes:
         self._tensors: dict[Place, Tensor] = {}
         self._places: dict[int, Place] = {}  # by a tensor's id
         self.set_by_script: dict[Place, None] = {}
+        self._by_name: tuple[int, dict[Any, Assignment]] = (0, {})
         self.look()
 
     def holder(self, place: Place) -> dict[Any, Any]:
         return self._by_id[place[0]]
+
+    def set_by_name(self) -> dict[Any, Assignment]:
+        """One function for each name, since a mode is set on hundreds of modules at once."""
+        if self._by_name[0] != len(self.set_by_script):
+            places: dict[Any, list[Place]] = {}
+            for place in self.set_by_script:
+                places.setdefault(place[1], []).append(place)
+            by_name = {
+                name: Assignment(alike, partial(_assign_all, list(map(self.holder, alike)), name))
+                for name, alike in places.items()
+            }
+            self._by_name = (len(self.set_by_script), by_name)
+        return self._by_name[1]
 
     def held(self, tensor: Tensor) -> Held | None:
         place = self._places.get(id(tensor))

@@ -3,13 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from trainmem.measure.tapes.calls import RecordedCall, Steady
-from trainmem.measure.tapes.recording.attributes import ABSENT, assign
+from trainmem.measure.tapes.recording.attributes import ABSENT
 from trainmem.measure.tapes.recording.rates import Fields
 from trainmem.measure.tapes.recording.recorder import Segment, TapeRecorder
 from trainmem.measure.tapes.recording.slots import STATE
@@ -28,6 +27,10 @@ class Tape:
     tail: list[RecordedCall] = field(default_factory=list)
     rates: dict[int, Fields] = field(default_factory=dict)
     skipped: bool = False
+
+    @property
+    def marks(self) -> list[RecordedCall]:
+        return [call for call in (*self.calls, *self.tail) if call.kind == "mark"]
 
 
 def ancestors(
@@ -51,15 +54,17 @@ def cut(recorder: TapeRecorder) -> tuple[list[RecordedCall], list[Tape]]:
     segments = [segment for segment in recorder.segments if segment.update is not None]
     groups = recorder.slots.groups
     everything = [call for segment in segments for call in segment.calls]
-    kept = set(map(id, ancestors(everything, groups, _acts)))
+    kept = set(map(id, ancestors(everything, groups, acts)))
     tapes: dict[int, Tape] = {}
     for segment in segments:
         tape = tapes.setdefault(segment.update or 0, Tape(segment.update or 0))
         for call in segment.calls:
-            tape.calls += [*_settings(recorder, segment, call), call] if id(call) in kept else []
+            tape.calls += (
+                [*settings_before(recorder, segment, call), call] if id(call) in kept else []
+            )
         tape.rates = segment.rates | tape.rates
         tape.skipped |= segment.skipped
-    for_a_loss = set(map(id, ancestors(everything, groups, _trains)))
+    for_a_loss = set(map(id, ancestors(everything, groups, trains)))
     tallies = hold_tallies([tape.calls for tape in tapes.values()], groups, for_a_loss)
     recorder.holdings.add_tallies(tallies)
     opening: list[RecordedCall] = []
@@ -73,31 +78,33 @@ def cut(recorder: TapeRecorder) -> tuple[list[RecordedCall], list[Tape]]:
     return opening, list(tapes.values())
 
 
-def _acts(call: RecordedCall) -> bool:
+def acts(call: RecordedCall) -> bool:
     return STATE in call.writes or call.kind not in ("data", "op", "module")
 
 
-def _settings(recorder: TapeRecorder, segment: Segment, call: RecordedCall) -> list[RecordedCall]:
+def settings_before(
+    recorder: TapeRecorder, segment: Segment, call: RecordedCall
+) -> list[RecordedCall]:
     """Each call sets all that the script ever sets, so that tapes can come in any order."""
     if id(call) not in segment.settings:
         return []
-    values, attributes = segment.settings[id(call)], recorder.attributes
+    values = segment.settings[id(call)]
     return [
         RecordedCall(
             "setting",
-            str(place[1]),
-            partial(assign, attributes.holder(place), place[1]),
-            ((values.get(place, ABSENT),), {}),
+            str(name),
+            assign_all,
+            (tuple(values.get(place, ABSENT) for place in places), {}),
             call.location,
             in_closure=call.in_closure,
         )
-        for place in attributes.set_by_script
+        for name, (places, assign_all) in recorder.attributes.set_by_name().items()
     ]
 
 
 def _start_of_pass(calls: list[RecordedCall], groups: Mapping[int, int]) -> int:
     """An evaluation may have ended the last update early, before its `zero_grad` or its average."""
-    training = set(map(id, ancestors(calls, groups, _trains)))
+    training = set(map(id, ancestors(calls, groups, trains)))
     start = next((index for index, call in enumerate(calls) if id(call) in training), 0)
     later = set(map(id, calls[start:]))
     needed = ancestors(calls, groups, lambda call: id(call) in later)
@@ -107,7 +114,7 @@ def _start_of_pass(calls: list[RecordedCall], groups: Mapping[int, int]) -> int:
     return start
 
 
-def _trains(call: RecordedCall) -> bool:
+def trains(call: RecordedCall) -> bool:
     return call.kind in ("backward", "step") or call.in_closure
 
 

@@ -48,6 +48,7 @@ def hook_torch(recorder: TapeRecorder, patches: Patches) -> None:
     patches.around(*pytorch.MODULE_CALL, recorder.call_module)
     for kind in _subclasses(torch.autograd.Function):
         _hook_function(recorder, patches, kind)
+    patches.before(torch, "clear_autocast_cache", recorder.on_end_of_autocast)
     patches.around(torch, "save", save)
     patches.replace(torch.serialization, "save", torch.save)
     _whole(recorder, patches, nn.Module, "zero_grad", "effect")

@@ -24,7 +24,7 @@ from trainmem.measure.tapes.recording.holdings import Holdings
 from trainmem.measure.tapes.recording.rates import Fields, Rates
 from trainmem.measure.tapes.recording.slots import STATE, Slots
 from trainmem.observe.compat import pytorch
-from trainmem.observe.discovery.frames import module_of, users_line
+from trainmem.observe.discovery.frames import caller, module_of, users_line
 from trainmem.observe.frameworks import is_plumbing, package
 from trainmem.observe.places import Location
 from trainmem.state.compare import identical
@@ -60,6 +60,8 @@ class TapeRecorder(TorchFunctionMode):
         self._thread = (os.getpid(), threading.get_ident())
         self._locations: dict[tuple[Any, int], Location | None] = {}
         self._in_closure = False
+        self._autocast_blocks = 0  # that have ended
+        self.takes_samples = True
         self.is_hidden = False  # inside a call that is recorded as a whole
         self.has_stopped = False
         self.awaits_boundary = True
@@ -83,6 +85,9 @@ class TapeRecorder(TorchFunctionMode):
         self.segments[-1].calls.append(RecordedCall("mark", "mark"))
         self.segments.append(Segment())
         self.slots.next_segment()
+
+    def on_end_of_autocast(self) -> None:
+        self._autocast_blocks += 1
 
     @property
     def sees(self) -> bool:
@@ -192,14 +197,23 @@ class TapeRecorder(TorchFunctionMode):
                 known.live = True
                 known.learned = bool(learned) or call.kind != "op"
                 known.resizes = resizes or operations.selects(call.name, args, learned)
-            if results and (call.kind == "module" or results[0].grad_fn is not None):
-                call.sample = sample_of(results[0])
+            self._note_results(call, results)
             segment.calls.append(call)
         return result
+
+    def _note_results(self, call: RecordedCall, results: list[Tensor]) -> None:
+        is_sampled = results and (call.kind == "module" or results[0].grad_fn is not None)
+        if is_sampled and self.takes_samples:
+            call.sample = sample_of(results[0])
+        pairs = zip(call.results, results, strict=True)
+        call.scalar = next(
+            (slot for slot, t in pairs if t.is_floating_point() and t.numel() == 1), None
+        )
 
     def _run(self, call: RecordedCall, args: Any, kwargs: Any) -> Any:
         call.grad = torch.is_grad_enabled()
         call.autocast = pytorch.autocasts()
+        call.casts = self._autocast_blocks if torch.is_autocast_cache_enabled() else None
         call.in_closure = self._in_closure
         # Only Python code draws from the generators of NumPy and `random`.
         generators = [
@@ -231,6 +245,8 @@ class TapeRecorder(TorchFunctionMode):
             return
         if call.grad and pytorch.is_checkpointed():
             call.function = partial(_checkpointed, call.function)
+        if not (call.grad and call.module.training):
+            call.caller = caller()
         tracks = any(part.training and part._buffers for part in call.module.modules())
         if any(self.attributes.look()) or tracks:
             call.writes.add(STATE)

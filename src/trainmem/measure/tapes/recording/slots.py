@@ -1,7 +1,7 @@
 """Which of the script's tensors came from the state, and which are data."""
 
+import random
 import weakref
-from collections import deque
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -16,9 +16,8 @@ from trainmem.measure.tapes.recording.holdings import Holdings
 from trainmem.state.values import has_data, local, map_leaves
 
 STATE = 0  # the group of all tensors that share memory with the state
-_MOST_EVALUATED = (
-    2**30
-)  # bytes of the latest evaluation batches, which a loss may yet turn out to use
+_MOST_EVALUATED = 2**30  # bytes of an evaluation's batches
+_LATEST = 16  # of those always stay, since a loss may yet turn out to use them
 
 
 @dataclass
@@ -41,7 +40,8 @@ class Slots:
         self.groups: dict[int, int] = {}  # by slot; tensors of one group share their memory
         self.segment = 0
         self.strays: set[int] = set()  # slots of data that has a graph, so is no data at all
-        self._evaluated: deque[RecordedCall] = deque()
+        self._evaluated: list[list[RecordedCall]] = []  # the loads of each pass
+        self._random = random.Random(0)
         self._evaluated_bytes = 0
 
     def known(self, tensor: Tensor) -> Known | None:
@@ -145,12 +145,14 @@ class Slots:
 
     def note_evaluated(self, loads: list[RecordedCall]) -> None:
         """So that a whole validation set is never kept."""
-        self._evaluated += loads
-        self._evaluated_bytes += sum(call.constant.value.nbytes for call in loads if call.constant)
-        while self._evaluated_bytes > _MOST_EVALUATED:
-            oldest = self._evaluated.popleft()
-            self._evaluated_bytes -= oldest.constant.value.nbytes if oldest.constant else 0
-            oldest.constant = None
+        self._evaluated.append(loads)
+        self._evaluated_bytes += _size(loads)
+        while self._evaluated_bytes > _MOST_EVALUATED and len(self._evaluated) > _LATEST:
+            # Not the oldest, or a validation set that is sorted by class would lose whole classes.
+            dropped = self._evaluated.pop(self._random.randrange(len(self._evaluated) - _LATEST))
+            self._evaluated_bytes -= _size(dropped)
+            for call in dropped:
+                call.constant = None
 
     def next_segment(self) -> None:
         self.segment += 1
@@ -159,6 +161,10 @@ class Slots:
 
     def clear(self) -> None:
         self._known.clear()
+
+
+def _size(loads: list[RecordedCall]) -> int:
+    return sum(call.constant.value.nbytes for call in loads if call.constant)
 
 
 def _version(tensor: Tensor) -> int:

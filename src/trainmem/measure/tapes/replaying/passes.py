@@ -227,6 +227,7 @@ def _applying_weights(
     first: RecordedPass, trained: Collection[int], classifies: bool
 ) -> Iterator[RecordedCall]:
     from_data: set[int | None] = set()
+    is_evaluation = not any(call.grad for call in first.calls)
     for call in first.calls:
         if call.kind in ("data", "module") or from_data.intersection(call.reads):
             from_data.update(call.results)
@@ -237,7 +238,7 @@ def _applying_weights(
             )
             # A frozen model may classify what a trained prompt gave it, or only judge an image.
             is_trained = any(id(weight) in trained for weight in weights)
-            if call.grad and (is_trained or (weights and classifies)):
+            if (call.grad or is_evaluation) and (is_trained or (weights and classifies)):
                 yield call
 
 

@@ -17,7 +17,7 @@ from trainmem.measure.tapes.replaying.replay import RecordedUpdate, TapeReplay
 from trainmem.observe.compat.fsdp import reshard
 from trainmem.state.ranks import gathered, rank_and_count
 
-MOST_GATHERED = 2**24  # outputs of one probe batch; the ranks beyond that only take part
+MOST_GATHERED = 2**24  # outputs of one probe batch that a rank receives
 
 
 @dataclass
@@ -26,17 +26,30 @@ class Predictor:
     roots: Sequence[nn.Module]
     frozen: Sequence[nn.Module]  # that the Learner does not hold, and so does not put in eval mode
     source: PredictionSource
-    ranks: int = 1  # whose batches are in the probe
+    most_rows: int | None = None  # of one rank's outputs, if not all can be gathered
+    in_training: Sequence[nn.Module] = ()  # that the script itself reads in training mode
 
     @contextmanager
     def reading(self) -> Iterator[None]:
         wanted = torch.is_grad_enabled()
+        modes = [(module, module.training) for module in self.in_training]
         try:
             with evaluating(self.frozen), torch.set_grad_enabled(wanted):
+                for module in self.in_training:
+                    module.training = True
                 yield
         finally:
+            for module, mode in modes:
+                module.training = mode
             for root in self.roots:
                 reshard(root)
+
+    def limit_gathering(self, outputs: Tensor) -> None:
+        """From one batch's outputs. A gather pads every rank's part to the size of the largest."""
+        count = rank_and_count()[1]
+        values, classes = max(gathered((outputs.numel(), outputs.shape[-1])))
+        if count > 1 and values * count > MOST_GATHERED:
+            self.most_rows = max(1, MOST_GATHERED // count // classes)
 
     def _players(self, batch: RecordedUpdate) -> Iterator[tuple[RecordedPass, Player]]:
         self.replay.check(batch)
@@ -63,24 +76,26 @@ class Predictor:
                 fits = mask is not None and mask.shape == rows.shape[:-1]
                 everything = torch.ones(rows.shape[:-1], dtype=torch.bool, device=rows.device)
                 masks.append(mask.to(everything) if mask is not None and fits else everything)
-        whole = _joined(self.of_ranks(_joined(outputs, 0, classes=1)), 0, classes=1)
-        return whole, _joined(self.of_ranks(_joined(masks, False)), False)
+        rows, kept = _joined(outputs, 0, classes=1), _joined(masks, False)
+        if self.most_rows:
+            stride = -(-kept.numel() // self.most_rows)
+            rows, kept = rows.flatten(0, -2)[::stride].clone(), kept.flatten()[::stride].clone()
+        return _joined(self.of_ranks(rows), 0, classes=1), _joined(self.of_ranks(kept), False)
 
-    def labels(self, passes: Sequence[RecordedPass], *, of_all_ranks: bool) -> Tensor | None:
+    def labels(self, passes: Sequence[RecordedPass]) -> Tensor | None:
         """The measurement checks that they give the loss, before it uses them."""
+        if self.most_rows:
+            return None
         of_passes = [recorded_pass.labels(self.source) for recorded_pass in passes]
-        if of_all_ranks:
-            of_passes = [labels for some in gathered(of_passes)[: self.ranks] for labels in some]
+        of_passes = [labels for some in gathered(of_passes) for labels in some]
         known = [labels for labels in of_passes if labels is not None]
         alike = len({labels.ndim for labels in known}) == 1 and len(known) == len(of_passes)
         return _joined(known, IGNORED_LABEL) if alike and known[0].ndim else None
 
     def of_ranks(self, tensor: Tensor) -> list[Tensor]:
-        rank, count = rank_and_count()
-        if count == 1:
+        if rank_and_count()[1] == 1:
             return [tensor]
-        parts = gathered(tensor.detach().cpu() if rank < self.ranks else None)[: self.ranks]
-        return [part.to(tensor.device) for part in parts if part is not None]
+        return [part.to(tensor.device) for part in gathered(tensor.detach().cpu())]
 
 
 def _joined(parts: list[Tensor], padding: Any, classes: int = 0) -> Tensor:

@@ -1,6 +1,7 @@
 """The script's step, played from a tape."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,9 @@ from trainmem.errors import InputError
 from trainmem.measure.tapes.calls import Player, Program, RecordedCall
 from trainmem.measure.tapes.recording.between import Flip
 from trainmem.measure.tapes.recording.cutting import Tape
+from trainmem.measure.tapes.recording.spool import Spool
+
+SPENT = "updates_spent"
 
 
 class RecordedUpdate(dict[str, Any]):
@@ -20,6 +24,7 @@ class RecordedUpdate(dict[str, Any]):
     tape: Tape
     slots: list[int]  # of each tensor in self["data"]
     passes: Sequence[Any] = ()  # that a probe reads
+    is_held_out = False  # for the probe, so that it only holds its place in the schedule
     as_rows: Callable[["RecordedUpdate"], "RecordedUpdate"] | None = (
         None  # if rows can move between updates
     )
@@ -48,12 +53,24 @@ class Position:
 
 
 class TapeReplay:
-    def __init__(self, tapes: Sequence[Tape], obstacle: str = "") -> None:
+    def __init__(self, tapes: Sequence[Tape], spool: Spool) -> None:
         self.tapes = tapes
-        self.obstacle = obstacle  # why these tapes cannot be played at all
+        self.obstacle = ""  # why these tapes cannot be played at all
         self.position = Position()
         self.schedulers: Sequence[Any] = ()
         self.flips: Sequence[Flip] = ()
+        self.description: dict[str, Any] = {SPENT: 0}  # which a result's manifest takes over
+        self.after: Callable[[RecordedCall, Any], None] | None = None  # hears each call's result
+        self._own_rng = False
+        self._spool = spool
+
+    @contextmanager
+    def drawing_as_the_script(self) -> Iterator[None]:
+        before, self._own_rng = self._own_rng, True
+        try:
+            yield
+        finally:
+            self._own_rng = before
 
     @cached_property
     def _programs(self) -> dict[Tape, tuple[Program, Program]]:
@@ -77,8 +94,14 @@ class TapeReplay:
         after: Callable[[RecordedCall, Any], None] | None = None,
     ) -> None:
         self.check(batch)
-        position = self.position.updates
-        player = Player(position, batch.by_slot(), own_rng, after=after)
+        if batch.is_held_out:
+            self.skip()
+            return
+        self.description[SPENT] += 1
+        data = batch.by_slot()
+        self._spool.note_read(sum(value.nbytes for value in data.values() if not value.is_sparse))
+        own_rng = own_rng or self._own_rng
+        player = Player(self.position.updates, data, own_rng, after=after or self.after)
         player.play(self._programs[batch.tape][0])
         self._end(player)
 
