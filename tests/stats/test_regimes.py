@@ -66,7 +66,8 @@ def test_a_sticky_chain_is_one_regime_with_its_correlation_time(monkeypatch, blo
 def test_sources_that_take_turns_cancel():
     series = pooled(sources([1] * 400, [0, 1, 2, 3] * 100, np.random.default_rng(0)))
     (stretch,) = find_regimes(series)
-    assert np.prod(series.memory([stretch])) == pytest.approx(32, rel=0.35)  # the noise alone
+    variance, time = series.memory([stretch])
+    assert 32 < variance * time < 0.85 * variance  # the noise alone has 32
 
 
 def test_a_buffer_gives_rows_as_a_loop_does():
