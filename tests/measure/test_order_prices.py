@@ -33,7 +33,7 @@ def searched(costs, spread, seed=0, *, is_independent=False, margin=None, sizes=
         repeats = [orders[:at].count(name) for at, name in enumerate(orders)]
         where = {"order": orders, "repeat": repeats, "step": 1, "rows": HELD_OUT}
         prices = Prices(pd.DataFrame(where | dict.fromkeys(LOSSES, losses)), is_independent, margin)
-        order = next_order(prices, sizes, 1, None)
+        order = next_order(prices, sizes, 3, None)
     return prices, orders
 
 
@@ -42,7 +42,13 @@ def test_the_smallest_harmless_buffer_takes_few_passes():
     prices, orders = searched(costs, 0.002)
     assert SIZES[-4:] == [3200, 6400, 13_000, 20_000]
     assert (prices.effect(SCRIPT), prices.smallest_harmless(SIZES)) == ("harmful", 3200)
-    assert len(orders) <= 14
+    assert len(orders) <= 16
+
+
+def test_long_memory_is_what_the_mimic_does_not_cost():
+    assert searched({SCRIPT: 1, REGIME_MIMIC: 1}, 0.05, sizes=[])[0].long_memory is None
+    prices, _ = searched({SCRIPT: 1, REGIME_MIMIC: 0.3}, 0.01, sizes=[])
+    assert prices.long_memory == pytest.approx(0.7, abs=0.03)
 
 
 def test_one_orders_luck_is_no_cost_but_only_if_its_gradients_are_uncorrelated():

@@ -13,6 +13,7 @@ from trainmem.measure.curve.run import MemoryCurve
 from trainmem.measure.impact.run import Impact
 from trainmem.measure.lasting.run import compare_to_the_end
 from trainmem.measure.order.run import OrderCost
+from trainmem.measure.order.span import order_of_span
 from trainmem.measure.reading.registry import RESULTS
 from trainmem.measure.results.report import Unmeasured
 from trainmem.measure.results.result import checked_analysis, checked_margin
@@ -104,6 +105,17 @@ def _answer_at(question: Question, captured: Captured, point: int) -> None:
         return
     if question.goes_far and name in ("impact", "what_if"):
         compare_to_the_end(question, captured, out)
+        return
+    if question.goes_far and name == "order_cost":
+        order_of_span(
+            captured.learner,
+            captured.updates,
+            captured.probe,
+            margin=question.margin,
+            repeats=question.repeats,
+            budget=question.budget,
+            out=out,
+        )
         return
     prices = name in ("impact", "order_cost")
     measure(

@@ -13,11 +13,11 @@ def forgetting_plot(
     losses: pd.DataFrame, stretches: Sequence[Mapping[str, Any]], reshuffled: pd.Series
 ) -> "Figure":
     """`losses` has a column for each regime, by update."""
-    from trainmem.report.style import COLOURS, PANEL, panel
+    from trainmem.report.style import COLOURS, panel
 
     colours = dict(zip(losses, COLOURS, strict=False))
     first, last = losses.index[0], losses.index[-1]
-    with panel((1.5 * PANEL[0], 1.1 * PANEL[1])) as (figure, axes):
+    with panel() as (figure, axes):
         for stretch in stretches:
             if colour := colours.get(stretch["name"]):
                 start, end = stretch["first"] - 1, stretch["last"]
@@ -29,5 +29,5 @@ def forgetting_plot(
             )
         axes.set(title="The loss on each regime's rows", xlabel="update", ylabel="loss")
         axes.set_xlim(first, last + 0.05 * (last - first))
-        figure.legend(loc="outside lower center", ncols=len(colours))
+        figure.legend(loc="outside lower center", ncols=min(4, len(colours)))
     return figure

@@ -110,6 +110,15 @@ class Prices:
         low, _ = replace(excess, parts=excess.parts[:0]).interval()
         return len(excess.units) > 2 and bool(low[0] <= 0)
 
+    @property
+    def long_memory(self) -> float | None:
+        """What the script's order costs beyond its mimic, if that is more than a mimic's luck."""
+        if self.runs(REGIME_MIMIC) < 2:
+            return None
+        gaps = self.final(SCRIPT) - self._tables[REGIME_MIMIC][:, -1:, 0]
+        low, _ = Excess(gaps, gaps[:0], gaps.var(ddof=1)).interval()
+        return float(gaps.mean()) if low[0] > 0 and gaps.mean() > self.margin else None
+
     def smallest_harmless(self, sizes: list[int]) -> int | None:
         """Of the buffers that were tried. None counts that lies below a harmful one."""
         smallest = None

@@ -33,9 +33,7 @@ class RecordedRows:
     def __init__(self, loop: LoopEngine, span: Sequence[RecordedUpdate]) -> None:
         self._span = span
         # Where in the span each update stands that is trained on.
-        self.places = [
-            at for at, update in enumerate(span) if not getattr(update, "is_held_out", False)
-        ]
+        self.places = [at for at, update in enumerate(span) if not update.is_held_out]
         self.updates = [span[at] for at in self.places]
         self._layouts = _layouts(loop, self.updates)
         sizes = [layout.size for layout in self._layouts if layout]

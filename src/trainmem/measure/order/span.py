@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,6 @@ import pandas as pd
 from trainmem.files import to_json
 from trainmem.learner.borrowing import borrowed
 from trainmem.learner.engine import ScoringPlan
-from trainmem.learner.learner import Learner
 from trainmem.learner.loop import LoopEngine
 from trainmem.learner.phase import Draw, window
 from trainmem.learner.scoring import ByBatch, Scorer
@@ -39,7 +39,8 @@ from trainmem.measure.runner.description import (
 )
 from trainmem.measure.runner.journal import Journal, opened_together
 from trainmem.measure.runner.seeds import FinishedBlock
-from trainmem.measure.tapes.replaying.replay import RecordedUpdate
+from trainmem.measure.tapes.replaying.learner import ReplayLearner
+from trainmem.measure.tapes.replaying.replay import RecordedUpdate, TapeReplay
 from trainmem.state.ranks import gathered, in_lockstep
 from trainmem.state.rng import global_state_preserved, seed_for
 from trainmem.state.values import byte_count
@@ -53,7 +54,7 @@ _LEAST_RESHUFFLES = 3  # however long they take
 
 
 def order_of_span(
-    learner: Learner,
+    learner: ReplayLearner,
     span: Sequence[RecordedUpdate],
     probe: Sequence[RecordedUpdate],
     *,
@@ -77,7 +78,7 @@ def order_of_span(
             "torch": versions()["torch"],
         }
         with opened_together(out, identity) as journal:
-            passes = _Passes(loop, span, journal)
+            passes = _Passes(loop, learner.replay, span, journal)
             is_finished = passes.train(margin, repeats, deadline)
             manifest = {
                 "measurement": SpanResult.measurement,
@@ -97,7 +98,10 @@ def order_of_span(
 class _Passes:
     """Trains on one order after another. The journal keeps each pass."""
 
-    def __init__(self, loop: LoopEngine, span: Sequence[RecordedUpdate], journal: Journal) -> None:
+    def __init__(
+        self, loop: LoopEngine, replay: TapeReplay, span: Sequence[RecordedUpdate], journal: Journal
+    ) -> None:
+        self._replay = replay
         self._loop, self._journal, self._length = loop, journal, len(span)
         self._scorer = scorer_for(loop)
         self._rows = rows = RecordedRows(loop, span)
@@ -140,7 +144,7 @@ class _Passes:
         if len(regimes) == 1:
             return {}
         numbers = np.unique(np.linspace(0, len(regimes) - 1, _MOST_FOLLOWED).round().astype(int))
-        size = min(_MOST_BATCHES, max(1, self._length // (_REGIME_READINGS * len(numbers))))
+        size = min(_MOST_BATCHES, max(2, self._length // (_REGIME_READINGS * len(numbers))))
         learner, samples = self._loop.learner, {n: regimes[n][:size] for n in numbers.tolist()}
         return {
             regime_name(number): ByBatch(learner, learner.loss, batches, [1] * len(batches))
@@ -202,7 +206,8 @@ class _Passes:
         state, done, rows = self._loop.base, 0, []
         for step, scorers in self._scorers(order, repeat).items():
             plan = ScoringPlan(list(scorers.values()), [step - done], end=True)
-            table, end = self._loop.track(state, [window(phase, done, step)], draw, plan)
+            with self._replay.drawing_as_the_script() if order == SCRIPT else nullcontext():
+                table, end = self._loop.track(state, [window(phase, done, step)], draw, plan)
             assert end is not None
             state, done = end, step
             read = zip(scorers, table[0, 0], strict=True)

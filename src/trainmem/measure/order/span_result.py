@@ -25,7 +25,7 @@ from trainmem.stats.effect import Effect
 from trainmem.stats.excess import recovery
 from trainmem.stats.regimes import MOST_STRETCHES
 
-_MOST_LISTED = 6  # stretches in a sentence
+_MOST_LISTED = 8  # stretches in a sentence
 _ONLY_HERE = "harmless within these updates"
 
 
@@ -177,6 +177,7 @@ class SpanResult(Result):
             "recommendation": advised,
             "regimes": self.regimes,
             "buffer": self.buffer,
+            "long_memory": self._prices.long_memory,
             "batch": self._batch,
             "effective_batch": self.effective_batch,
             "forgotten": self.forgotten.to_dict("records"),
@@ -185,7 +186,7 @@ class SpanResult(Result):
     def findings(self) -> list[Finding]:
         answer = Finding("Is the order good enough?", self._answer(), self._losses())
         scope = "It prices the order of these rows, not their selection, from one starting state."
-        limits = Finding("What this does not show.", scope)
+        limits = Finding("What this does not show.", "", scope)
         return [answer, *self._advice(), self._memory(), *self._forgetting(), limits]
 
     def _answer(self) -> str:
@@ -288,16 +289,13 @@ class SpanResult(Result):
         prices = self._prices
         if not prices.runs(REGIME_MIMIC) or prices.effect(SCRIPT) != "harmful":
             return ""
-        cost, whole = prices.cost(REGIME_MIMIC), prices.cost(SCRIPT)
-        mimic = "The Markov mimic keeps only which regime follows which"
+        cost = prices.cost(REGIME_MIMIC)
+        mimic = "A Markov mimic, which keeps only which regime follows which,"
         if math.isinf(cost):
-            return f"{mimic}, and it diverges."
-        error = prices.excess(REGIME_MIMIC).interval()[1][0] - cost
-        if whole - cost <= max(prices.margin, error):
-            return (
-                f"{mimic}. It costs {cost:.3g}, so no longer memory is needed to explain the cost."
-            )
-        return f"{mimic}. It costs {cost:.3g}, and the other {whole - cost:.3g} is long memory."
+            return f"{mimic} diverges."
+        if rest := prices.long_memory:
+            return f"{mimic} costs {cost:.3g}. The other {rest:.3g} is long memory."
+        return f"{mimic} costs {cost:.3g}. Long memory is not shown to add to that."
 
     def _forgetting(self) -> list[Finding]:
         table = self.forgotten.assign(lost=self.forgotten["final"] - self.forgotten["learnt"])

@@ -8,7 +8,7 @@ from typing import Any
 from trainmem.measure.order.prices import buffer_sizes
 
 MOSTLY = 0.9  # of the updates; a short last batch in each epoch needs no caution
-_MIMICS = 3  # runs, where the mimic is random
+_MIMICS = 3  # runs, whose spread shows how much luck there is in an order of regimes
 
 
 def regime_name(number: int) -> str:
@@ -68,7 +68,7 @@ class StreamFacts:
     @property
     def mimics(self) -> int:
         """The runs that the mimic needs. That of one regime is a reshuffle."""
-        return _MIMICS if self.recurring else min(1, len(self.regimes) - 1)
+        return _MIMICS if len(self.regimes) > 1 else 0
 
     @property
     def buffer_sizes(self) -> list[int]:
