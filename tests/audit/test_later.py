@@ -156,4 +156,12 @@ def test_effect_is_calibrated_in_whole_audits(audit):
 def test_a_pointer_that_is_right_only_until_its_ring_wraps(audit):
     result = audit("ring.py")
     assert (result.saved_after, list(causes(result))) == (14, ["pointer"])
-    assert "audit a late one too" in audit("ring.py", steps=2).notes[0]
+    short = audit("ring.py", steps=2)
+    assert short.restored == "unknown" and "works pointer out from a number" in short.reason
+
+
+def test_a_step_that_unfreezes_is_audited_from_beyond_it(audit):
+    short = audit("stages.py", steps=2)
+    assert short.restored == "unknown" and "runs at one step only" in short.reason
+    assert audit("stages.py", steps=2, after=13).restored == "no"
+    assert audit("stages.py", "fixed", steps=2, after=13).passed

@@ -14,10 +14,12 @@ import pytest
 from trainmem.audit.inside.actions.describe import all_described
 from trainmem.audit.inside.actions.differences import Differences
 from trainmem.audit.inside.actions.outlook import Outlook
+from trainmem.launch.events import Untested
 from trainmem.launch.process.store import Snapshot
 from trainmem.observe.discovery.access_paths import Scope
 from trainmem.observe.discovery.live import Live, surveyed
 from trainmem.observe.fingerprint import take
+from trainmem.observe.flow.prospects import only_logged
 from trainmem.state.values import copied
 
 SCRIPT = """\
@@ -42,7 +44,13 @@ class Arrived(Exception):
 
 
 @pytest.fixture
-def outlook(tmp_path, monkeypatch):
+def more():
+    """What else the last call of `outlook` has found."""
+    return {}
+
+
+@pytest.fixture
+def outlook(tmp_path, monkeypatch, more):
     def run(before, moved, body, after=""):
         file = tmp_path / "job.py"
         indented = textwrap.indent(body, "    ")
@@ -64,7 +72,9 @@ def outlook(tmp_path, monkeypatch):
                 differences, None, SimpleNamespace(log=print, note=pytest.fail, send=print), 15
             )
             raise Arrived(
-                seen.of(all_described(differences)), [] if moved else seen.untested().suspects
+                seen.of(all_described(differences)),
+                Untested([]) if moved else seen.untested(),
+                only_logged(differences.live, snapshot.fingerprint, snapshot.fingerprint),
             )
 
         for resume, here in ((False, keep), (True, look)):
@@ -75,9 +85,10 @@ def outlook(tmp_path, monkeypatch):
                 error = pool.submit(exec, compile(file.read_text(), file, "exec"), vars(module))
             if not isinstance(error.exception(), Arrived):
                 raise error.exception()
-        suspects, untested = error.exception().args
+        suspects, untested, logged = error.exception().args
+        more.update(later=untested, logged=logged)
         reached = {s.path.removeprefix("job."): s.reach and s.reach.sink for s in suspects}
-        return reached, [suspect.path.removeprefix("job.") for suspect in untested]
+        return reached, [suspect.path.removeprefix("job.") for suspect in untested.suspects]
 
     return run
 
@@ -367,3 +378,60 @@ def test_a_worker_draws_from_a_generator_of_its_own(outlook, workers, sink):
     before += f"random.seed(0)\nloader = DataLoader(Rows(), num_workers={workers})"
     reached, _ = outlook(before, "resume or random.random()", "for row in loader:\n    loss *= row")
     assert reached["random"] == sink
+
+
+@pytest.mark.parametrize(
+    ("test", "then", "is_a_switch"),
+    [
+        ("step == 50", "model.requires_grad_(False)", True),
+        ("step + 1 in (30, 60)", "for p in model.parameters(): p.requires_grad = False", True),
+        ("step == 50", "model.eval()", True),
+        ("step == 50", "optimizer = torch.optim.Adam(model.parameters())", True),
+        ("step >= 50", "model.requires_grad_(False)", False),
+        ("step == 5", "model.requires_grad_(False)", False),
+        ("step % 50 == 7", "model.requires_grad_(False)", False),
+        ("step == 50", "model.eval(); print(model(torch.ones(2))); model.train()", False),
+        ("step == 50", "model.eval(); break", False),
+        ("step == 50", "optimizer.param_groups[0]['lr'] = 0.01", False),
+    ],
+)
+def test_what_is_switched_at_one_step(outlook, more, test, then, is_a_switch):
+    outlook("", "", f"if {test}:\n    {then}")
+    assert bool(more["later"].switches) == is_a_switch
+
+
+@pytest.mark.parametrize(
+    ("load", "count", "is_capped"),
+    [
+        ("size % 8", "size = min(size + 1, 8)", True),
+        ("size", "if size < 8:\n    size += 1", True),
+        ("len([0] * size) % 8", "", True),
+        ("size % len('capacity')", "size += 1", False),
+    ],
+)
+def test_a_pointer_that_is_worked_out(outlook, more, load, count, is_capped):
+    outlook(f"size = 3\nat = {load}", "", f"at = (at + 1) % 8\n{count}")
+    assert ("job.at" in more["later"].capped) == is_capped
+
+
+@pytest.mark.parametrize(
+    ("persistent", "forward", "body", "is_logged"),
+    [
+        (False, "x", "print(layer.seen.item())", True),
+        (True, "x", "print(layer.seen.item())", False),
+        (False, "x", "loss = loss * layer.seen", False),
+        (False, "x", "if layer.seen > 90:\n    break", False),
+        (False, "x if self.training else x - self.seen", "", False),
+    ],
+)
+def test_a_buffer_that_is_only_logged(outlook, more, persistent, forward, body, is_logged):
+    before = f"""
+class Layer(torch.nn.Module):
+    def forward(self, x):
+        self.seen += 1
+        return {forward}
+layer = Layer()
+layer.register_buffer("seen", torch.zeros(()), persistent={persistent})
+"""
+    outlook(before, "layer.seen += 1", f"print(layer(loss))\n{body}")
+    assert bool(more["logged"]) == is_logged

@@ -78,6 +78,7 @@ def test_watch_and_report(tmp_path):
         assert planted.trainmem(*watch, *planted.script("job", *flags)).returncode == 0
     (resume,) = json.loads(planted.trainmem("report", "out/record", "--json").stdout)["resumes"]
     assert [loss["carrier"] for loss in resume["lost"]] == ["rng", "data"]
+    assert resume["lost"][1]["path"] == resume["lost"][0]["path"]  # and not the count
     assert "calls[<text-" in str(resume)
     assert planted.leaks() == []
 

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -105,10 +106,11 @@ def watched(folder, strict=False, allowed=()):
 
     watch = Watch(folder / "record", strict=strict, allowed=allowed)
     watch.attach()
+    detach = weakref.WeakMethod(watch.detach)  # or this line would seem to read all that it holds
     try:
         yield watch
     finally:
-        watch.detach()
+        detach()()
 
 
 def apart(function, *args, **kwargs):

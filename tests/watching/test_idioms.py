@@ -236,3 +236,163 @@ def test_a_fault_though_all_was_loaded(tmp_path, kind, stop, expected, path):
     resume = verdict(tmp_path, kind, stop)
     assert resume["restored"] == expected
     assert path in str([resume["lost"], resume["not_compared"]])
+
+
+class EvaluatesAfterItsSave(Job):
+    def after_save(self):
+        print(list(torch.utils.data.DataLoader([1, 2])))
+
+
+class CountsAfterItsSave(Job):
+    def __init__(self):
+        super().__init__()
+        self.rounds = 0
+
+    def after_save(self):
+        self.rounds += 1
+
+    def backward(self):
+        self.model[2].p = self.rounds / 10
+        super().backward()
+
+
+class LogsAfterItsSave(StepsAfterItsSave):
+    def after_save(self):
+        self.optimizer.zero_grad()
+        self.shown = self.schedule.get_last_lr()
+        print(self.shown)
+
+
+class Previews(Job):
+    def __init__(self):
+        super().__init__()
+        self.previews = torch.Generator().manual_seed(0)
+
+    def update(self):
+        print(torch.rand(1, generator=self.previews))
+        super().update()
+
+
+class EncodesWithStatistics(MomentumEncoder):
+    def __init__(self):
+        super().__init__()
+        self.encoder = copy.deepcopy(self.model).requires_grad_(False)
+
+    def backward(self):
+        self.encoder[0].weight.lerp_(self.model[0].weight.detach(), 0.1)
+        self.encoder[:2](torch.eye(70))
+        Job.backward(self)
+
+
+class Tally(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", torch.zeros((), dtype=torch.long), persistent=False)
+
+    def forward(self, x):
+        self.rows += len(x)
+        return x
+
+
+class LogsABuffer(Job):
+    def __init__(self):
+        super().__init__()
+        self.model.append(Tally())
+
+    def after_save(self):
+        print(self.model[3].rows)
+
+
+@pytest.mark.parametrize(
+    ("kind", "stop", "open_path"),
+    [
+        (StepsAfterItsSave, 2, "job.schedule"),
+        (EvaluatesAfterItsSave, 2, "torch"),
+        (CountsAfterItsSave, 2, "job.rounds"),
+        (LogsAfterItsSave, 2, None),
+        (Previews, 2, None),
+        (TriesAPassThatNothingCounts, 2, "job.model"),
+        (EncodesWithStatistics, 2, "job.encoder"),
+        (LogsABuffer, 2, None),
+        (LogsABuffer, 6, None),
+    ],
+)
+def test_what_follows_a_first_save_is_read_from_the_source(tmp_path, kind, stop, open_path):
+    resume = verdict(tmp_path, kind, stop)
+    assert resume["restored"] == ("unknown" if open_path else "yes")
+    assert not open_path or open_path in resume["not_compared"][0]
+
+
+@pytest.mark.parametrize(("first", "expected"), [(2, "unknown"), (3, "yes")])
+def test_a_round_that_is_made_twice(tmp_path, first, expected):
+    def job(start):
+        with watched(tmp_path):
+            job = Job().load(tmp_path / "last.npz") if start else Job()
+            for number in range(start, 5):
+                job.update()
+                if number == 2:
+                    job.save(tmp_path / "last.npz")
+                    return
+
+    apart(job, 0)
+    apart(job, first)
+    assert Life(tmp_path / "record").to_dict()["resumes"][0]["restored"] == expected
+
+
+class Cycle:
+    def __init__(self):
+        self.rows, self.size, self.at = torch.linspace(0, 9, 560).view(8, 70).sin(), 4, 0
+
+    def __next__(self):
+        self.at = self.at % len(self.rows) + self.size
+        return self.rows[self.at - self.size : self.at].clone()
+
+
+class WrapsAtItsSave(Job):
+    def __init__(self):
+        super().__init__()
+        self.batches = Cycle()
+
+    def backward(self):
+        self.optimizer.zero_grad()
+        x = next(self.batches)
+        self.model(x).sub(x).square().mean().backward()
+
+    def load(self, path):
+        self.batches.at = 8
+        return super().load(path)
+
+
+class WrapsAndLosesItsMasks(WrapsAtItsSave):
+    def load(self, path):
+        state, self.step, _ = torch.load(path)
+        for name in self.saved:
+            getattr(self, name).load_state_dict(state[name])
+        self.batches.at = 8
+        return self
+
+
+@pytest.mark.parametrize("kind", [WrapsAtItsSave, WrapsAndLosesItsMasks])
+def test_a_fixed_order_that_wraps_at_the_save_is_no_lost_data(tmp_path, kind):
+    resume = verdict(tmp_path, kind, 2)
+    lost = [loss["carrier"] for loss in resume["lost"]]
+    assert (lost, resume["rows"]) == ([] if kind is WrapsAtItsSave else ["rng"], None)
+
+
+@pytest.mark.parametrize(("first", "expected"), [(0, "unknown"), (1, "yes")])
+def test_a_save_at_a_loaders_last_batch_ends_the_epochs_round_too(tmp_path, first, expected):
+    def job(resumes, start):
+        with watched(tmp_path):
+            job = Job().load(tmp_path / "last.npz") if resumes else Job()
+            loader = torch.utils.data.DataLoader([1, 1])
+            for _epoch in range(start, 2):
+                for _ in loader:
+                    job.update()
+                    job.step += 1
+                    if job.step % 2 == 0:
+                        job.save(tmp_path / "last.npz")
+                        return
+
+    apart(job, False, 0)
+    apart(job, True, first)
+    assert Life(tmp_path / "record").to_dict()["resumes"][0]["restored"] == expected

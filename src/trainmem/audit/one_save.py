@@ -1,15 +1,18 @@
 """Audit one save: align a reference with its resume, judge them, and move on if it shows little."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from trainmem.audit import checks
 from trainmem.audit.alignment import Aligned, OtherLayout, Task, align
 from trainmem.audit.at_the_load import audit_at_the_load
 from trainmem.audit.resize import judge_resize
 from trainmem.audit.result import AuditResult
-from trainmem.audit.unusable import SavesLast
+from trainmem.audit.unusable import NoSave, SavesLast
 from trainmem.audit.verdict import judge
+from trainmem.audit.wording import notes as wording_notes
 from trainmem.audit.wrong_save import ReadsAnOlderSave, check_wrong_save, uncompared
 from trainmem.errors import InputError
 from trainmem.launch.budget import OutOfRuns
@@ -18,6 +21,7 @@ from trainmem.launch.launcher import Launcher
 from trainmem.launch.process.copies import kind_of
 from trainmem.launch.runs import Run
 from trainmem.report.text import first_few
+from trainmem.state.decision import Evidence
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +33,7 @@ def audit_save(
 
     That is the number of updates before the training run's first. It is worked out if not given.
     """
-    if launcher.options.resize and task.signal:
-        raise InputError(
-            "A resume on another layout cannot be audited with --signal; leave it out."
-        )
+    _check_signal(launcher, task)
     try:
         aligned, resumed = align(launcher, task)
     except OtherLayout:
@@ -49,17 +50,25 @@ def audit_save(
     if offset is None:
         offset, notes = _updates_before(aligned)
     result = (judge_resize if launcher.options.resize else judge)(aligned, resumed, offset)
+    notes += wording_notes.on_the_source(resumed)
     # Only once: with --steps, each later save would bring yet later ones into view.
     later = _later_saves(aligned) if may_move_on and not task.signal else []
     if result.restored == "yes" and resumed.suspects(Untested):
         result = _with_later_save(result, aligned, resumed, offset, max(later, default=None))
     elif result.restored == "yes" and may_move_on:
-        doubt, updates = _doubt_on_later_saves(aligned.reference, resumed, later, offset)
-        result = _with_other_saves(result, aligned, doubt, offset, updates)
+        for doubt in _doubts_on_later_saves(aligned.reference, resumed, later, offset):
+            result = _with_other_saves(result, aligned, doubt, offset)
     if aligned.wrong_save:  # it comes first among the culprits
         evidence = check_wrong_save(aligned.wrong_save, offset)
         result = replace(result, evidence=[*evidence, *result.evidence])
     return replace(result, notes=[*notes, *result.notes]), aligned, offset
+
+
+def _check_signal(launcher: Launcher, task: Task) -> None:
+    if launcher.options.resize and task.signal:
+        raise InputError(
+            "A resume on another layout cannot be audited with --signal; leave it out."
+        )
 
 
 def _with_later_save(
@@ -81,17 +90,39 @@ def _with_later_save(
     return result.with_evidence(checks.untested(unmoved))
 
 
-def _doubt_on_later_saves(
+class _Doubt(NamedTuple):
+    """Why later saves may lose what the audited one does not."""
+
+    why: str
+    updates: list[int]  # of the saves in view that would show it
+    cure: str = ""  # for a doubt that is enough to withhold a yes
+    outlasts_them: bool = False  # those saves too may be right only by chance
+
+
+def _doubts_on_later_saves(
     reference: Run, resumed: Run, later: list[int], offset: int
-) -> tuple[str, list[int]]:
-    """Why they may lose what the audited one does not, if they may, and which of them to audit."""
-    if counters := sorted({path for event in resumed.all(Untested) for path in event.counters}):
-        # Two, since a pointer that wraps is right again at some saves by chance.
-        return f"No load was seen to copy {first_few(counters, 3)} from the checkpoint", later[-2:]
+) -> Iterator[_Doubt]:
+    events = resumed.all(Untested)
+    # Two saves, since a pointer that wraps is right again at some by chance.
+    if capped := sorted({path for event in events for path in event.capped}):
+        why = f"The resume works {first_few(capped, 3)} out from a number that stops growing"
+        yield _Doubt(why, later[-2:], "Save and load the value itself.", outlasts_them=True)
+    elif counters := sorted({path for event in events for path in event.counters}):
+        why = f"No load was seen to copy {first_few(counters, 3)} from the checkpoint"
+        yield _Doubt(why, later[-2:])
+    cure = "Audit a save after that with --after."
+    has_switched = len({update.structure for update in reference.early[1:]}) > 1
+    switches = (switch for event in events for switch in event.switches)
     if changed := _first_new_structure(reference):
         after_it = [update for update in later if update >= changed]
-        return f"Other weights or modes train from update {offset + changed}", after_it[-1:]
-    return "", []
+        yield _Doubt(
+            f"Other weights or modes train from update {offset + changed}",
+            after_it[-1:] or [changed],
+            cure,
+        )
+    elif lines := sorted({s.at for s in switches if s.is_ahead or not has_switched}):
+        why = f"{first_few(lines, 3)} runs at one step only, and changes what no checkpoint holds"
+        yield _Doubt(why, later[-1:] if reference.ended else [], cure)
 
 
 def _first_new_structure(reference: Run) -> int | None:
@@ -102,22 +133,31 @@ def _first_new_structure(reference: Run) -> int | None:
 
 
 def _with_other_saves(
-    result: AuditResult, aligned: Aligned, doubt: str, offset: int, later: list[int]
+    result: AuditResult, aligned: Aligned, doubt: _Doubt, offset: int
 ) -> AuditResult:
-    """The audited save is right, but `doubt` says why those after these updates may not be."""
-    advice = f"{doubt}. This save is right, but audit a late one too, with --after."
-    if not later:
-        return result.with_note(advice) if doubt else result
-    aligned.launcher.tell(f"{doubt}, so a later save is audited too")
-    for update in later:
+    if result.restored == "no":
+        return result
+    if doubt.updates:
+        aligned.launcher.tell(f"{doubt.why}, so a later save is audited too")
+    is_settled = bool(doubt.updates) and not doubt.outlasts_them
+    for update in doubt.updates:
         task = replace(aligned.task, after=update)
         try:
             other, *_ = audit_save(aligned.launcher, task, offset, may_move_on=False)
-        except OutOfRuns:
-            return result.with_note(advice)
+        except (OutOfRuns, NoSave):
+            is_settled = False
+            break
         if other.restored == "no":
             return other.with_note(f"The save after update {result.saved_after} lost nothing.")
-    return result
+        is_settled &= other.restored == "yes"
+    if is_settled:
+        return result
+    if doubt.cure and not aligned.reference.ended:
+        reason = f"This save is right, but a later one may not be. {doubt.why}. {doubt.cure}"
+        return result.with_evidence([Evidence("unknown", reason)])
+    return result.with_note(
+        f"{doubt.why}. This save is right, but audit a late one too, with --after."
+    )
 
 
 def _later_saves(aligned: Aligned) -> list[int]:

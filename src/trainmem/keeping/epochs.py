@@ -9,10 +9,11 @@ from torch.utils.data import IterableDataset
 
 from trainmem.keeping.generators import Counters, Generators, samplers_of, that_move, wrappers_of
 from trainmem.keeping.kept import EpochStart, LoaderKey, Place, States
-from trainmem.keeping.moments import site_of, users_lines
+from trainmem.keeping.moments import site_of
 from trainmem.keeping.workers import WorkerState, has_state_dict, state_of
 from trainmem.observe.compat.loaders import await_tasks
 from trainmem.observe.frameworks import is_library
+from trainmem.observe.tracking.lines import users_lines
 from trainmem.state.values import copied
 
 _RECENT = 128  # fetches; no wrapper runs further ahead, and no rank ahead of the one that saves

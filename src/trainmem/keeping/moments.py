@@ -12,21 +12,11 @@ from torch import nn
 from trainmem.keeping.kept import Statement
 from trainmem.observe.compat.compiling import UncompiledPatches
 from trainmem.observe.compat.pytorch import is_traced
-from trainmem.observe.discovery.frames import function_of, module_of, stack
-from trainmem.observe.frameworks import is_library
+from trainmem.observe.tracking.lines import Lines, moved_line, users_lines
 from trainmem.observe.tracking.thread import TrainingThread
 from trainmem.state.checksums import checksum
 
-Lines = dict[
-    str, tuple[str, int]
-]  # the file and the line of each running function, innermost first
 Site = tuple[str, ...]
-_MOST_SHIFT = 200  # lines by which an edit may have moved a statement
-
-
-def users_lines() -> Lines:
-    frames = (frame for frame in stack() if not is_library(module_of(frame)))
-    return {function_of(frame): (frame.f_code.co_filename, frame.f_lineno) for frame in frames}
 
 
 def site_of(lines: Lines) -> str:
@@ -71,10 +61,8 @@ def _next(file: str, saves_at: int, trains_at: int) -> tuple[int, int] | None:
 @functools.cache
 def lines_of(statement: Statement, file: str) -> range:
     """Where it stands in this run's script."""
-    for shift in sorted(range(-_MOST_SHIFT, _MOST_SHIFT), key=abs):
-        if linecache.getline(file, statement.first + shift) == statement.text:
-            return range(statement.first + shift, statement.last + shift + 1)
-    return range(0)
+    first = moved_line(file, statement.first, checksum(statement.text))
+    return range(first, first + statement.last - statement.first + 1) if first else range(0)
 
 
 class Passes:

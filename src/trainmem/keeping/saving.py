@@ -16,13 +16,14 @@ from trainmem import privacy
 from trainmem.keeping import snapshots
 from trainmem.keeping.kept import FirstPass, Statement
 from trainmem.keeping.loaders import Loaders
-from trainmem.keeping.moments import Lines, Passes, Site, statement_after, users_lines
+from trainmem.keeping.moments import Passes, Site, statement_after
 from trainmem.keeping.ranks import FirstRank, OtherRank
 from trainmem.keeping.shelf import Shelf, When
 from trainmem.keeping.snapshots import Snapshot
 from trainmem.keeping.values import MOST_BYTES, ValueReader
 from trainmem.observe.observer import Observer
 from trainmem.observe.places import SavePoint
+from trainmem.observe.tracking.lines import Lines, users_lines
 from trainmem.observe.tracking.passes import Pass, data_in
 from trainmem.report.text import first_few
 from trainmem.state.checkpoints.encoding import Unencodable

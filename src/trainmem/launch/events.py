@@ -6,7 +6,7 @@ from typing import Any
 from trainmem.launch.protocol import Message
 from trainmem.launch.suspect import Suspect
 from trainmem.observe.discovery.limits import PassedOver
-from trainmem.observe.places import Block, Line, Location, SavePoint, Site
+from trainmem.observe.places import Block, Line, Location, SavePoint, Site, Switch
 from trainmem.records.rows import Row
 from trainmem.state.carriers import Key
 from trainmem.state.divergence import BATCH, SKIPPED
@@ -240,11 +240,15 @@ class Untested(Message):
 
     suspects: list[Suspect]
     counters: list[str] = field(default_factory=list)  # that may be right only at this save
+    capped: list[str] = field(default_factory=list)  # of those; see `flow.later`
+    switches: list[Switch] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class NotFollowed(Message):
     """The script's source could not be followed, or not in time."""
+
+    why: str = ""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from trainmem.observe.discovery.limits import PassedOver
-from trainmem.observe.places import Block, Line, Location, Reach, SavePoint
+from trainmem.observe.places import Block, Line, Location, Reach, SavePoint, Switch
 
 BOOT = Path(__file__).parent / "boot"  # goes first on the PYTHONPATH of a command
 START_VARIABLE = "PYTHON_TRAINMEM_START"  # "module:function", for the start-up file there
@@ -35,7 +35,7 @@ OVERLAY = "overlay"  # what a changed run has written outside scratch
 DIVERTING = "diverting"  # exists once such writes go there
 SAVE_BEGAN = "save-began"  # its time is that of the audited save's start
 
-_OF_THE_OBSERVER = (Block, Line, Location, PassedOver, Reach, SavePoint)
+_OF_THE_OBSERVER = (Block, Line, Location, PassedOver, Reach, SavePoint, Switch)
 _TYPES: dict[str, type] = {kind.__name__: kind for kind in _OF_THE_OBSERVER}
 _ENCODER = json.JSONEncoder(default=lambda value: {"@": type(value).__name__, **vars(value)})
 

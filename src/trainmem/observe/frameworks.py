@@ -92,6 +92,7 @@ def blames_a_peer(error: BaseException | None) -> bool:
 # What the hooks of Lightning and `Trainer` mean.
 RETURN_THE_LOSS = ("training_step", "compute_loss")
 RETURN_THE_STATE = ("state_dict", "state", "on_save_checkpoint")
+COUNTERS = ("current_epoch", "global_step", "epoch")  # of their trainers, or of their state
 PLAIN_ARGUMENTS = ("checkpoint", "logs", "metrics", "outputs")  # to change these changes no step
 _BEFORE_TRAINING = re.compile(
     r"__\w+|setup|prepare_data|configure_\w+|create_\w+|\w+_dataloader|load_state_dict|from_state|"

@@ -43,6 +43,14 @@ class Reach:
 
 
 @dataclass(frozen=True)
+class Switch:
+    """A line that runs at one step only, and changes what no state_dict holds."""
+
+    at: str
+    is_ahead: bool  # if not, the source does not tell whether that step has passed
+
+
+@dataclass(frozen=True)
 class SavePoint:
     update: int  # the last one before the save
     passes: int  # training forward passes between that update and the save

@@ -37,14 +37,18 @@ class Resume:
     loaded_otherwise: Collection[Key] = ()  # seen to get, or to go on from, another value
     drawn_in_set_up: Collection[Key] = ()  # generators, between their load and that of an object
     drawn_otherwise: Collection[Key] = ()  # not as often since the save as after earlier saves
-    passed_more_often: Collection[
-        str
-    ] = ()  # modules whose buffers had more writes than they should
+    drawn_after_the_save: Collection[Key] = ()  # by statements that a resume skips
+    passed_more_often: Collection[str] = ()  # modules whose buffers had too many writes
+    has_unread_source: bool = False  # the statements after the save could not be followed
+    repeated_round: Key | None = None  # the counter of a loop that makes its saved round again
     moved_by_a_pass: Collection[Key] = ()  # weights that the script may change before a backward
     same_schedules: Collection[str] = ()  # schedulers that give the same rates all the same
     # Where the rest of the script would act on a value. One that it never reads is left out.
     reaches: Mapping[tuple[str, str], Reach] = field(default_factory=dict)
-    # Changed between an earlier save and its next update, and here still as it was saved.
+    beside_the_batch: Collection[str] = ()  # of those values, the ones that choose no rows
+    unread_generators: Collection[str] = ()  # the script's own, whose draws it only shows
+    at_their_end: Collection[Key] = ()  # positions that may have wrapped right after the save
+    # Changed between a save and its next update, and here still as it was saved.
     left_undone: Collection[Mismatch] = ()
     rows: RowChange | None = None  # of that update's batch, against those of the earlier life
     shuffler: str | None = None  # the generator from which the loader draws each epoch's order
@@ -66,6 +70,7 @@ class Doubt:
     carrier: str
     path: str
     moved: bool = False  # training had changed it before the save
+    may_choose_rows: bool = True
 
 
 def blamed(doubts: Collection[Doubt], *, for_a_batch: bool = False) -> list[Place]:
@@ -74,6 +79,7 @@ def blamed(doubts: Collection[Doubt], *, for_a_batch: bool = False) -> list[Plac
     if not for_a_batch:
         return places
     choosers = [doubt for doubt in doubts if doubt.carrier in ("data", "rng", "other")]
+    choosers = [doubt for doubt in choosers if doubt.may_choose_rows]
     likeliest = [doubt for doubt in choosers if doubt.moved] or choosers
     generators = [("rng", doubt.path) for doubt in likeliest if doubt.carrier == "rng"]
     return [*generators, *(("data", doubt.path) for doubt in likeliest)]

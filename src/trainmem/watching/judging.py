@@ -7,6 +7,7 @@ Only findings against a resume are made here. One that has none is a yes; see `v
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from trainmem.observe.places import Reach
 from trainmem.state.carriers import WIRING, Key
@@ -41,7 +42,15 @@ def findings_of(resume: Resume) -> tuple[list[Evidence[Place]], list[Doubt]]:
     settled = [finding for mismatch in resume.mismatches for finding in _settle(resume, mismatch)]
     settled += [finding for mismatch in resume.left_undone for finding in _undone(resume, mismatch)]
     evidence = [finding for finding in settled if isinstance(finding, Evidence)]
-    doubts = [finding for finding in settled if isinstance(finding, Doubt)]
+    doubts = [
+        replace(finding, may_choose_rows=finding.path not in resume.beside_the_batch)
+        for finding in settled
+        if isinstance(finding, Doubt)
+    ]
+    if resume.has_unread_source:
+        evidence.append(
+            not_compared(f"what the job does after its save, {WITHOUT_ITS_NEXT_UPDATE}")
+        )
     if resume.judges_the_data:
         evidence += findings_of_the_data(resume, evidence, doubts)
     if resume.loss == "differs" and not lost_in(evidence):
@@ -109,11 +118,10 @@ def _is_fresh(resume: Resume, key: Key) -> bool:
 
 
 def _undone(resume: Resume, mismatch: Mismatch) -> Findings:
-    """The job ended at its save, so only its habit shows what it would have done next."""
-    if mismatch.role == "state" or _reach(resume, mismatch):
-        yield _open(
-            mismatch, "which the job changed after its earlier save, and the resume has not"
-        )
+    """The job ended at its save, so only its habit or its source shows what came next."""
+    is_read = _reach(resume, mismatch) or resume.repeated_round in mismatch.keys
+    if mismatch.role == "state" or is_read:
+        yield _open(mismatch, "which the job changes after its save, and the resume has not")
 
 
 def _wiring(resume: Resume, mismatch: Mismatch) -> Findings:
@@ -249,6 +257,8 @@ def _generator_after_an_exit(resume: Resume, mismatch: Mismatch) -> Findings:
     (key,) = mismatch.keys
     signs = (key in resume.drawn_in_set_up, key in resume.drawn_otherwise)
     if key not in resume.came_back:
+        if mismatch.owner in resume.unread_generators:
+            return
         if _is_fresh(resume, key) or key in resume.loaded_otherwise:
             yield lost(("rng", mismatch.owner))
         else:
@@ -257,6 +267,8 @@ def _generator_after_an_exit(resume: Resume, mismatch: Mismatch) -> Findings:
         yield lost(("rng", mismatch.owner))
     elif any(signs):
         yield _open(mismatch, "which came back, but seems to have been drawn from before its time")
+    elif key in resume.drawn_after_the_save:
+        yield _open(mismatch, "which the job draws from after its save, unlike the resume")
 
 
 def _has_drawn_for_other_things(resume: Resume) -> bool:
@@ -315,7 +327,9 @@ def _carrier_of(mismatch: Mismatch) -> str:
 def _has_restarted(resume: Resume) -> bool:
     """At the end of an epoch some go back to their start, but then another goes on."""
     positions = moved_positions(resume)
-    return bool(positions) and all(_is_fresh(resume, position.keys[0]) for position in positions)
+    keys = [position.keys[0] for position in positions]
+    may_have_wrapped = any(key in resume.at_their_end for key in keys)
+    return bool(keys) and not may_have_wrapped and all(_is_fresh(resume, key) for key in keys)
 
 
 _SETTLERS = {

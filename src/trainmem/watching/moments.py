@@ -43,6 +43,9 @@ class Moment:
     # At a save. Checksums from the first update of all, by path, and landmarks, by generator.
     fresh: dict[str, str] = field(default_factory=dict)
     landmarks: dict[str, int] = field(default_factory=dict)
+    usual_writes: dict[str, float] = field(default_factory=dict)  # in one update, so far
+    # The line of each function of the user's that was running, and a checksum of its text.
+    lines: dict[str, tuple[int, str]] = field(default_factory=dict)
     # At an update. Checksums of the batch, by the variable or the loader that it was found in.
     batch: dict[str, str] = field(default_factory=dict)
     advances: dict[str, int] = field(default_factory=dict)  # each generator's, since the save

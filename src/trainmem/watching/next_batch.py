@@ -37,9 +37,15 @@ def findings_of_the_data(
     else:
         findings += _of_the_loader(resume)
     has_met_a_batch_again = resume.rows is not None and resume.rows.shift is not None
-    if generators and has_met_a_batch_again and not _names_data([*evidence, *findings]):
-        findings.append(lost(order_by(generators)))
+    # With no update to compare, a fixed order may rightly have come back to its first batch.
+    choosers = generators if resume.is_same_update else _choosers(resume, generators)
+    if choosers and has_met_a_batch_again and not _names_data([*evidence, *findings]):
+        findings.append(lost(order_by(choosers)))
     return findings
+
+
+def _choosers(resume: Resume, generators: list[str]) -> list[str]:
+    return [path for path in generators if path not in resume.beside_the_batch]
 
 
 def order_by(generators: Collection[str]) -> Place:
@@ -97,6 +103,7 @@ def _with_lost_generators(
         return []
     if places := blamed([doubt for doubt in doubts if doubt.moved], for_a_batch=True):
         return [lost(*places)]
+    generators = _choosers(resume, generators) or generators
     entries = resume.earlier.entries.values()
     if rows != "other" and any(entry.role == "position" and entry.moved for entry in entries):
         reason = "the rows of the first batch, which differs though its source is at its place"

@@ -1,14 +1,14 @@
 """Gather, inside the job, all that `judging.py` needs to know of one resume."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from trainmem.observe import frameworks
 from trainmem.observe.compat.pytorch import shuffler_of, writes_to_buffers
-from trainmem.observe.discovery.live import DEVICE_GENERATOR, TORCH_GENERATOR, Live
-from trainmem.observe.flow.prospects import prospects
+from trainmem.observe.discovery.live import DEVICE_GENERATOR, TORCH_GENERATOR, Live, global_adapters
+from trainmem.observe.flow.after_save import Skipped
+from trainmem.observe.flow.prospects import only_logged, prospects
 from trainmem.observe.forecast import gives_the_same_rates
 from trainmem.observe.places import Reach
 from trainmem.records.rows import Row, read_rows
@@ -93,7 +93,10 @@ class Examination:
         return evidence, doubts
 
     def _of_all(self, resume: Resume, at_save: Moment) -> tuple[list[Evidence[Place]], list[Doubt]]:
-        resume.mismatches = compare(resume.earlier.entries, self.now.entries)
+        saved = resume.earlier.entries
+        differing = [key for m in compare(saved, self.now.entries) for key in m.changed]
+        logged = only_logged(self.live, saved, differing, loader=self.loader, seconds=_FLOW_SECONDS)
+        resume.mismatches = compare(saved, self.now.entries | {key: saved[key] for key in logged})
         self._look_closer(resume, at_save)
         if not resume.is_same_update:
             self._look_at_habits(resume, at_save)
@@ -104,7 +107,7 @@ class Examination:
                 if 0 < (writes_between(path, at_save, resume.earlier) or 0) < writes
             ]
         unsettled = [*resume.mismatches, *resume.left_undone]
-        resume.reaches = self._reaches(resume.earlier.entries, unsettled)
+        self._follow(resume, resume.earlier.entries, unsettled)
         resume.loss = self.overlap.agreement(self.row)
         resume.is_loss_close = self.overlap.is_close(self.row)
         resume.is_loss_far = self.overlap.is_far(self.row)
@@ -115,8 +118,16 @@ class Examination:
     def _look_at_habits(self, resume: Resume, at_save: Moment) -> None:
         """The job ended at its save, so its next update cannot be compared."""
         habits = Habits(self.store, self.saved.id, at_save, self.now)
-        resume.left_undone = habits.left_undone()
         generators = [key for key in resume.came_back if key.carrier == "rng"]
+        try:
+            skipped = habits.skipped(self.live, generators, _FLOW_SECONDS)
+        except Exception:  # nothing may reach the user's job, and nothing is known to be safe
+            skipped = Skipped()
+            resume.has_unread_source = True
+        resume.left_undone = habits.left_undone(skipped)
+        resume.drawn_after_the_save = skipped.drawn
+        resume.repeated_round = skipped.counter
+        resume.at_their_end = habits.at_their_end(self.live)
         left = self.load.left_states
         resume.drawn_in_set_up = [
             key for key in generators if at_save.entries[key].checksum in left
@@ -159,9 +170,20 @@ class Examination:
         return {
             key
             for key, entry in now.items()
-            if id(self.live.parameters.get(key.path)) in self.load.targets
+            if id(self.live.parameters.get(key.path)) in self.load.targets or self._was_loaded(key)
             if key.carrier == "average" or entry.checksum in restored
         }
+
+    def _was_loaded(self, key: Key) -> bool:
+        """Of a buffer in such a copy."""
+        return key.carrier == "average" and self._loaded_buffer(key) is not None
+
+    def _loaded_buffer(self, key: Key) -> str | None:
+        """Its checksum right after the load."""
+        owner = self.live.of_kind("module").get(key.owner)
+        prefix, _, name = key.name.rpartition(".")
+        part = None if owner is None else dict(owner.named_modules()).get(prefix)
+        return self.load.buffers.get((id(part), name))
 
     def _shuffler(self) -> str | None:
         generator = None if self.loader is None else shuffler_of(self.loader)
@@ -193,7 +215,7 @@ class Examination:
         resume.mismatches = [replace(m, is_absent=m.owner not in owners) for m in mismatches]
         resume.judges_the_data = False
         self._look_closer(resume, resume.earlier)
-        resume.reaches = self._reaches(saved, resume.mismatches)
+        self._follow(resume, saved, resume.mismatches)
         evidence, doubts = findings_of(resume)
         if not is_own and _has_lost_tensors(evidence) and not self._were_replicas():
             kept = [check for check in evidence if not _has_lost_tensors([check])]
@@ -301,9 +323,7 @@ class Examination:
         if key.carrier == "rng":
             return self._generator_came_back(saved, at_save, resume.is_same_update)
         if key.carrier == "buffers" and owner is not None:
-            prefix, _, name = key.name.rpartition(".")
-            part = dict(owner.named_modules()).get(prefix)
-            as_loaded = self.load.buffers.get((id(part), name))
+            as_loaded = self._loaded_buffer(key)
             return None if as_loaded is None else as_loaded == saved.checksum
         if key.carrier == "optimizer" and saved.role == "plain" and owner is not None:
             if frameworks.is_library(type(owner).__module__):
@@ -346,7 +366,7 @@ class Examination:
             return False
         return gives_the_same_rates(scheduler, whole)
 
-    def _reaches(self, saved: Fingerprint, mismatches: list[Mismatch]) -> Mapping[Place, Reach]:
+    def _follow(self, resume: Resume, saved: Fingerprint, mismatches: list[Mismatch]) -> None:
         """A mismatch of which the source can tell nothing counts as read."""
         unsettled = [m for m in mismatches if m.standing != "harmless" and not m.is_absent]
         keys = [key for mismatch in unsettled for key in _telling_keys(mismatch)]
@@ -356,7 +376,11 @@ class Examination:
             reach = answers[key].reach if key in answers else Reach("unknown", None)
             if reach:
                 reaches[key.carrier, key.owner] = reach
-        return reaches
+        resume.reaches = reaches
+        # A library's layer may draw from a global generator unseen.
+        unread = {key.owner for key in answers if key.carrier == "rng" and not answers[key].reach}
+        resume.unread_generators = unread - global_adapters().keys()
+        resume.beside_the_batch = {key.owner for key in answers if answers[key].is_beside_the_batch}
 
 
 def _telling_keys(mismatch: Mismatch) -> list[Key]:

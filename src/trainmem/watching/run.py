@@ -218,7 +218,7 @@ class RankRun:
                 live, now, load, loader, self._updates.record.losses, self._passes
             )
             earlier = start.judge(self._store, saves, save, update, self._settings)
-        self._saves.begin(self._start, saves[save].training if save else None)
+        self._saves.begin(self._start, saves[save].training if save else None, now)
         self._survey.begin(live, now.entries, earlier)
         watching = _described(live) if is_first else None
         start.tell(watching)

@@ -12,6 +12,7 @@ from trainmem.state.checksums import checksum
 from trainmem.state.fingerprint import Fingerprint
 from trainmem.watching.budget import Budget
 from trainmem.watching.disk import Disk
+from trainmem.watching.habits import saving_lines
 from trainmem.watching.moments import LoaderPlace, Moment, weights_checksum
 from trainmem.watching.store import RankStore, SaveId, SaveNote
 from trainmem.watching.survey import RESTING, Survey
@@ -47,12 +48,19 @@ class Saves:
         self._samples: tuple[str, str] | None = None  # checksums of a few of each
         self._landmarks: dict[str, int] = {}
         self._has_gradients = False
+        self._first_writes: tuple[int, dict[str, int]] = (0, {})  # with this start's first update
 
-    def begin(self, start: int, training: str | None) -> None:
+    def begin(self, start: int, training: str | None, first: Moment) -> None:
         """`training` is that of the save that was loaded, if one was."""
         self._start = start
         self._training = str(start) if training is None else training
         self._has_saved = False
+        self._first_writes = (self._updates.count, first.writes)
+
+    def _usual_writes(self, moment: Moment, update: int) -> dict[str, float]:
+        first, writes = self._first_writes
+        shared = writes.keys() & moment.writes.keys() if update > first else ()
+        return {path: (moment.writes[path] - writes[path]) / (update - first) for path in shared}
 
     def was_saved(self, optimizer: Any) -> bool:
         return id(optimizer) in self._optimizers
@@ -67,6 +75,8 @@ class Saves:
         self._has_gradients = self._updates.is_accumulating
         moment = self._moment_at(point, optimizers)
         moment.loader = loader
+        moment.usual_writes = self._usual_writes(moment, point.update)
+        moment.lines = saving_lines()
         self._landmarks = moment.landmarks
         self.awaited = SaveId(self._start, step, point.passes if self._has_gradients else 0)
         weights = weights_checksum(moment.entries)

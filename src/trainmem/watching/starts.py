@@ -201,6 +201,8 @@ class StartJudge:
         carriers = {carrier for carrier, _ in self.verdict.lost}
         if carriers.isdisjoint(("data", "rng")) or not (change or restart):
             return
+        if change and change.shift and "data" not in carriers:
+            return  # a fixed order has begun its next epoch
         change = change or RowChange("other", 0)
         sentence = restart if restart and change.shift is None else change.sentence()
         self.verdict.rows = {**vars(change), "sentence": sentence}

@@ -1,6 +1,6 @@
 """Notes beside a result, on what the audit assumed or had to leave out."""
 
-from trainmem.launch.events import Kept
+from trainmem.launch.events import Kept, NotFollowed
 from trainmem.launch.runs import Run
 from trainmem.observe.discovery.limits import Reason
 from trainmem.report.text import first_few
@@ -41,4 +41,13 @@ def _passed_over(reference: Run) -> list[str]:
     return [
         f"These were not compared in full after the load: {first_few(values, 4)}. A loss there "
         "shows only by its effect. --debug lists every value that was passed over."
+    ]
+
+
+def on_the_source(resumed: Run) -> list[str]:
+    """Of the resume that is judged, and not of one that was set aside."""
+    return [
+        "The script's source could not be followed, to see what it reads after the compared "
+        f"updates: {event.why}"
+        for event in resumed.all(NotFollowed)[:1]
     ]

@@ -4,5 +4,5 @@ Each value of interest carries a *label*, which passes to whatever is computed f
 by it. Names are looked up among the live objects, so a call leads to the very function that would
 run. A value is harmless only if its label meets nothing but the uses that `library` lists.
 
-`prospects` asks the question, and `following.follow` is the one function that answers it.
+`prospects`, `later` and `after_save` ask, and `following.follow` is the one function that answers.
 """

@@ -96,6 +96,9 @@ def _element_of(trace: Trace, this: Value) -> Value:
         return trace.memory.any_key(this)
     if objects.is_data(item) or is_a(item, objects.LAYER_LISTS):
         return trace.memory.any_item(this)
+    if is_a(item, DataLoader):  # each epoch draws a seed for its workers, also if it has none
+        generator = attributes(item).get("generator") or torch.default_generator
+        trace.drawn.add(id(generator))
     return _used_by_a_library(trace, [item], derived([]))
 
 
@@ -215,13 +218,20 @@ def _forward(trace: Trace, module: Any, arguments: list[Value], keywords: Keywor
     this = trace.memory.with_contents(live_value(module))
     trace.reach(this.labels & trace.copies, "training")
     inputs = trace.memory.computed([*arguments, *keywords.values()])
+    learns = not trace.stepped.isdisjoint(map(id, objects.parameters_of(module)))
+    was_in_a_model = trace.is_in_a_model
+    if learns and not was_in_a_model:
+        trace.feeds_batch(inputs.labels | trace.deciders)
+    trace.is_in_a_model |= learns
     forward = objects.undecorated(stored_in(class_of(module), "forward"))
     if trace.is_read(forward):
         hooks = _used_by_a_library(trace, objects.hooks_of(module), inputs)
         result = call(trace, forward, [this, *arguments], keywords).with_labels(hooks.labels)
     else:
         result = derived([inputs, _used_by_a_library(trace, [module], inputs)])
-    learns = not trace.stepped.isdisjoint(map(id, objects.parameters_of(module)))
+    if trace.buffers:
+        trace.reach(trace.memory.inside(result) & trace.buffers, "training")
+    trace.is_in_a_model = was_in_a_model
     result = result.with_labels(trace.memory.read(module, values.MODE).labels)
     return replace(result, learned=learns or inputs.learned, trained=False)
 
@@ -327,9 +337,13 @@ def _by_name(trace: Trace, builtin: str, arguments: list[Value]) -> Value | None
 def set_attribute(trace: Trace, base: Value, name: str, value: Value, surely: bool = True) -> None:
     labels = trace.memory.inside(value) - base.labels
     is_a_variable = any(trace.reads_class(class_of(item)) for item in base.objects)
-    is_trained = any(trace.memory.read(item, name).trained for item in base.objects)
-    if is_trained or (base.trained and not is_a_variable):
-        trace.changes_training(labels)
+    old = either(trace.memory.read(item, name) for item in base.objects)
+    is_a_setting = any(is_a(item, nn.Module) for item in base.objects) and not is_a_variable
+    if name == "requires_grad" or is_a_setting:
+        trace.switches_for_good()
+    if old.trained or (base.trained and not is_a_variable):
+        trace.changes(old.labels & trace.buffers)
+        trace.changes_training(labels - (old.labels & trace.buffers))
     elif not (base.objects and all(library.only_keeps(trace, item, name) for item in base.objects)):
         trace.is_not_understood(labels)
     for item in base.objects:

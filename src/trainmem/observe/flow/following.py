@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import FrameType, FunctionType, GeneratorType
@@ -33,6 +34,7 @@ class Mark:
     is_position: bool = False  # see `arithmetic`
     is_limit: bool = False  # a number that the user chose, which may end the run where it likes
     is_copy: bool = False  # of the weights
+    is_buffer: bool = False
     is_labelled: bool = True  # if not, only the stores to it are noted
 
 
@@ -44,11 +46,12 @@ def follow(
     loader: Any = None,
     outermost: FrameType | None = None,
     seconds: float = 15,
+    read: Callable[[Trace], None] | None = None,
 ) -> dict[str, Uses]:
     """The uses of each mark, by its label. Raises NoSource, or TooLong after `seconds` of CPU time.
 
     `moving` are the variables that training changes, and `loader` feeds it, if one does. No frame
-    around `outermost` is read.
+    around `outermost` is read. `read` follows some statements in place of the rest of the script.
     """
     frames = stack()
     if outermost in frames:
@@ -63,16 +66,22 @@ def follow(
     trace.moving = {at for path in moving for at in _locations(trace, live, path)}
     locations = [_mark(trace, live, mark) for mark in marks]
 
-    for generator in live.scope.suspended.values():
-        trace.changes_training(trace.memory.inside(calls.continue_generator(trace, generator)))
-    _call_what_runs_unseen(trace, live, [*optimizers, *stepped])
-    _read_frames(trace, live, frames, loader)
-    _call_what_runs_unseen(trace, live, [*optimizers, *stepped])
+    if read:
+        read(trace)
+    else:
+        for generator in live.scope.suspended.values():
+            trace.changes_training(trace.memory.inside(calls.continue_generator(trace, generator)))
+        _call_what_runs_unseen(trace, live, [*optimizers, *stepped])
+        _read_frames(trace, live, frames, loader)
+        _call_what_runs_unseen(trace, live, [*optimizers, *stepped])
 
     for mark, marked in zip(marks, locations, strict=True):
         uses = trace.uses[mark.label]
         uses.stored_at.update(*(trace.stored_at[location] for location in marked))
         uses.files = trace.files
+        if trace.in_batches is not None and not trace.has_hidden_batches:
+            uses.feeds_batch = mark.label in trace.in_batches
+        uses.switches = trace.switches
     return {mark.label: trace.uses[mark.label] for mark in marks}
 
 
@@ -101,6 +110,8 @@ def _mark(trace: Trace, live: Live, mark: Mark) -> list[Location]:
         trace.limits |= labels
     if mark.is_copy:
         trace.copies |= labels
+    if mark.is_buffer:
+        trace.buffers |= labels
     return variables + insides
 
 
@@ -175,7 +186,9 @@ def _from_a_library(*, trained: bool = True) -> Value:
 def _framework_round(trace: Trace, live: Live, loader: Any) -> bool:
     """A framework's loop is not read. It is taken to call the user's hooks in any order."""
     if loader is not None:
-        trace.changes_training(calls.elements(trace, live_value(loader)).labels)
+        batch = calls.elements(trace, live_value(loader))
+        trace.changes_training(batch.labels)
+        trace.feeds_batch(batch.labels)
     for item in live.walk.objects:
         for name, function in _overridden_hooks(live, item).items():
             trace.also_read.add(function.__module__)

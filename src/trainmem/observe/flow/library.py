@@ -83,6 +83,10 @@ def result_of(trace: Trace, call: Call) -> Value:
     name = call.name
     if _SHOWS.fullmatch(name):  # which is also right for a logarithm
         return values.derived([trace.memory.whole(call.receiver), call.passed])
+    if name in ("requires_grad_", "add_param_group", "freeze", "unfreeze"):
+        trace.switches_for_good()
+    if name == "DataLoader" and "generator" not in call.keywords:
+        trace.drawn.add(id(torch.default_generator))  # for its workers' seed
     if name in _MAKES_A_GENERATOR:
         return Value(call.passed.labels, (Made(random.Random),))
     if not call.module and (part := _part_of_receiver(trace, call)):
@@ -173,6 +177,8 @@ def _set_mode(trace: Trace, call: Call) -> None:
     if len(modules) < len(call.receiver.objects):
         trace.reach(labels, "branch")
     is_training = call.name == "train" and all(mode.constant is True for mode in call.arguments)
+    if trace.once:
+        trace.once.modes = [] if is_training else [*trace.once.modes, trace.shown_line]
     for layer in (layer for module in modules for layer in objects.layers_of(module)):
         before = trace.memory.read(layer, MODE)
         is_usual = is_training == attributes(layer).get("training") and not call.passed.labels
@@ -199,6 +205,9 @@ def _draw(trace: Trace, call: Call) -> Labels:
         labels |= state
         if not _READS.fullmatch(call.name):
             trace.changes(state)
+            # An argument may be only its state, on the way into a file.
+            if not any(generator is item for value in call.arguments for item in value.objects):
+                trace.drawn.add(id(generator))
             trace.is_no_cache(trace.deciders)  # what is drawn once is no cache
             trace.memory.write(generator, CONTENTS, Value(trace.deciders), surely=False)
     return labels
@@ -298,7 +307,8 @@ def _call_method_of_an_object(trace: Trace, call: Call, result: Value) -> None:
     """Of a library's optimizer, scheduler, average, metric or progress bar."""
     receiver = call.receiver
     held = receiver.labels | call.held
-    trace.changes(held)
+    if call.name != "zero_grad":
+        trace.changes(held)
     if any(map(_is_a_schedule, receiver.objects)):
         trace.reach(held | trace.memory.inside(receiver), "schedule")
         trace.changes_training(call.passed.labels)

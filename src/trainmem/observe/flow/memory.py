@@ -178,4 +178,6 @@ def _initial_value(holder: Any, key: Any) -> Value:
     is_plain = (
         kind is values.Namespace or objects.is_users(kind) or package(kind.__module__) in _SETTINGS
     )
+    if key == "training" and is_a(holder, nn.Module):
+        is_plain = False  # `train` and `eval` set it
     return Value(objects=(item,), known=is_plain, trained=is_buffer or objects.is_trained(item))

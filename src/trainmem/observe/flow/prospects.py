@@ -1,11 +1,10 @@
 """Does this value matter? What the audit and the watch ask about the state that differs."""
 
 import argparse
-import ast
 import sys
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
@@ -13,12 +12,13 @@ import torch
 from torch import nn
 
 from trainmem.observe import frameworks
+from trainmem.observe.compat.pytorch import unsaved_buffers
 from trainmem.observe.discovery.access_paths import AccessPath
 from trainmem.observe.discovery.frames import is_local
 from trainmem.observe.discovery.kinds import kind_of
 from trainmem.observe.discovery.live import DEVICE_GENERATOR, Live, global_adapters
-from trainmem.observe.flow import source
 from trainmem.observe.flow.following import Mark, follow
+from trainmem.observe.flow.objects import is_users
 from trainmem.observe.flow.trace import Uses
 from trainmem.observe.flow.values import is_a
 from trainmem.observe.places import Reach
@@ -30,7 +30,7 @@ Place = tuple[str, str]  # a carrier and an owner
 
 _STARTS = (None, False, True, -1, 0, 1)  # what a position holds in a run that has not resumed
 _DAY = 86_400  # seconds; a number this near to a clock's reading is taken for one
-_IN_MODULES = ("weights", "buffers", "average")
+IN_MODULES = ("weights", "buffers", "average")
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Prospect:
     reach: Reach | None  # None if every use of it is a harmless one
     is_overwritten: bool = False  # it is a copy of the weights that the script fills anew
     is_idle: bool = False  # nothing that matters reads it, and nothing changes or saves it
+    is_beside_the_batch: bool = False  # no input of a model depends on it
     failure: Exception | None = None  # why the source could not be followed
 
 
@@ -67,7 +68,7 @@ def prospects(
             result[key] = known
             continue
         if key.owner not in live.variables:
-            mark = _mark_of_an_object(live, key, key in saved and saved[key].moved)
+            mark = mark_of_an_object(live, key, key in saved and saved[key].moved)
         elif (mark := _mark_of_a_variable(live, saved, key, saved_values)) is None:
             result[key] = Prospect(None)
         if mark:
@@ -76,103 +77,48 @@ def prospects(
         return result
     distinct = list({mark.label: mark for mark in marks.values()}.values())
     try:
-        uses = follow(live, distinct, _moving(live, saved), loader=loader, seconds=seconds)
+        uses = follow(live, distinct, moving_in(live, saved), loader=loader, seconds=seconds)
     except Exception as error:  # nothing may reach the user's job, and nothing is known to be safe
         return result | dict.fromkeys(marks, Prospect(Reach("unknown", None), failure=error))
     for key, mark in marks.items():
-        result[key] = _prospect(live, key, uses[mark.label])
+        result[key] = prospect_of(live, key, uses[mark.label])
     return result
 
 
-def unsaved_later(
-    live: Live, saved: Fingerprint, differing: Iterable[Key], *, loader: Any = None
-) -> dict[Place, Prospect]:
-    """State that had not moved by this save, moves later, acts, and is passed to no save.
+def only_logged(
+    live: Live, saved: Fingerprint, keys: Iterable[Key], *, loader: Any = None, seconds: float = 15
+) -> set[Key]:
+    """Of these buffers, those that no state_dict holds, and that the script only shows to a person.
 
-    This resume gets it right only because it starts afresh. This may raise, as `follow` does.
+    A library's layer reads its buffers unseen, so only those of the user's own classes count.
     """
-    left_out = {key[:2] for key in differing} | {key[:2] for key in saved if saved[key].moved}
-    left_out |= {key[:2] for key in saved if saved[key].role == "cache"}
-    keys = {key[:2]: key for key in saved if key[:2] not in left_out}
-    moving = _moving(live, saved)
-    variables = [
-        Mark(_label(key), variable.access_paths, is_copy=key.carrier == "average")
-        for key in keys.values()
-        if (variable := live.variables.get(key.owner)) and variable.users
-        if not any(_is_a_librarys(live, path, is_constant=True) for path in variable.access_paths)
-    ]
-    # A label hides its value, and most of these are settings that choose the path. So look first.
-    unlabelled = [replace(mark, is_labelled=False) for mark in variables]
-    stores = follow(live, unlabelled, moving, loader=loader)
-    marks = {
-        mark.label: mark
-        for mark in variables
-        if mark.is_copy or _starts_from_a_literal(mark.access_paths[0], stores[mark.label])
-    }
-    for key in keys.values():
-        is_object = key.carrier in ("rng", *_IN_MODULES) and key.owner not in live.variables
-        if is_object and (mark := _mark_of_an_object(live, key, has_moved=False)):
-            marks[mark.label] = mark
-    uses = follow(live, list(marks.values()), moving, loader=loader) if marks else {}
-    result = {}
-    for place, key in keys.items():
-        use = uses.get(_label(key))
-        if use and use.changes and not use.is_saved:
-            result[place] = _prospect(live, key, use)
-    return {place: prospect for place, prospect in result.items() if prospect.reach}
+    marks = {}
+    for key in keys:
+        module: Any = live.objects.get(key.owner)
+        if key.carrier != "buffers" or not is_a(module, nn.Module):
+            continue
+        if (buffer := dict(unsaved_buffers(module)).get(key.name)) is None:
+            continue
+        layer = module.get_submodule(key.name.rpartition(".")[0])
+        if all(is_users(kind) or kind in nn.Module.__mro__ for kind in type(layer).__mro__):
+            marks[key] = Mark(key.path, objects=[buffer], is_buffer=True)
+    if not marks:
+        return set()
+    try:
+        uses = follow(
+            live, list(marks.values()), moving_in(live, saved), loader=loader, seconds=seconds
+        )
+    except Exception:  # then nothing is known to be harmless
+        return set()
+    # If the reading has not even met the code that changes it, it has missed that layer.
+    return {key for key in marks if uses[key.path].changes and uses[key.path].reach is None}
 
 
-def right_by_chance(
-    live: Live, saved: Fingerprint, differing: Iterable[Key], *, loader: Any = None
-) -> list[str]:
-    """The paths of counters that are right now, and that no load is seen to copy back.
-
-    A ring's pointer may be worked out from its size, or be at 0 just now. This may raise.
-    """
-    left_out = set(differing)
-    marks = {
-        key: Mark(_label(key), variable.access_paths, is_labelled=False)
-        for key, entry in saved.items()
-        if entry.whole_number is not None and key not in left_out
-        if (variable := live.variables.get(key.owner)) and variable.users
-    }
-    uses = follow(live, list(marks.values()), _moving(live, saved), loader=loader) if marks else {}
-    paths = []
-    for key, mark in marks.items():
-        in_the_loop, elsewhere = _assignments(mark.access_paths[0], uses[mark.label])
-        if uses[mark.label].stored_at:
-            is_never_set = not saved[key].moved and all(map(_is_literal, elsewhere))
-            is_at_a_wrap = is_never_set and any(map(_wraps, in_the_loop))
-            if is_at_a_wrap or any(map(_is_worked_out, elsewhere)):
-                paths.append(key.owner)
-    return paths
-
-
-def _wraps(node: ast.expr) -> bool:
-    return any(isinstance(part, ast.Mod) for part in ast.walk(node))
-
-
-def _is_worked_out(node: ast.expr) -> bool:
-    """In a way that may hold for only a part of the run, unlike `epoch * len(loader)`."""
-    is_capped = isinstance(node, ast.Call) and source.last_name(node.func) in ("len", "min", "max")
-    return is_capped or _wraps(node)
-
-
-def _assignments(access_path: AccessPath, uses: Uses) -> tuple[list[ast.expr], list[ast.expr]]:
-    """What is assigned to this name in the rest of the run, and what elsewhere."""
-    name = str(access_path[-1][1])
-    pairs = [pair for file in uses.files for pair in source.assignments_to(name, file)]
-    return (
-        [value for line, value in pairs if line in uses.stored_at],
-        [value for line, value in pairs if line not in uses.stored_at],
-    )
-
-
-def _label(key: Key) -> str:
+def label_of(key: Key) -> str:
     return f"{key.carrier}:{key.owner}"
 
 
-def _moving(live: Live, saved: Fingerprint) -> list[AccessPath]:
+def moving_in(live: Live, saved: Fingerprint) -> list[AccessPath]:
     unmoved = {key.owner for key, entry in saved.items() if not entry.moved}
     return [
         access_path
@@ -182,12 +128,12 @@ def _moving(live: Live, saved: Fingerprint) -> list[AccessPath]:
     ]
 
 
-def _prospect(live: Live, key: Key, uses: Uses) -> Prospect:
+def prospect_of(live: Live, key: Key, uses: Uses) -> Prospect:
     if key.owner in live.variables and uses.is_only_filled and _may_be_a_cache(live, key, uses):
         return Prospect(None)  # it is filled again as it was
-    return Prospect(
-        uses.reach, uses.is_overwritten, not (uses.reach or uses.changes or uses.is_saved)
-    )
+    is_idle = not (uses.reach or uses.changes or uses.is_saved)
+    is_beside = uses.feeds_batch is False and "unknown" not in uses.sinks
+    return Prospect(uses.reach, uses.is_overwritten, is_idle, is_beside)
 
 
 def _may_be_a_cache(live: Live, key: Key, uses: Uses) -> bool:
@@ -209,7 +155,7 @@ def _mark_of_a_variable(
     if saved_values is not None:
         # One name may lead to the loaded checkpoint's stale copy, while another is right.
         access_paths = live.paths_that_differ(key.owner, saved_values[key])
-    if all(_is_a_librarys(live, path, is_constant=not entry.moved) for path in access_paths):
+    if all(is_a_librarys(live, path, is_constant=not entry.moved) for path in access_paths):
         return None
     value = live.scope.get(access_paths[0])
     is_start = entry.checksum in checksums(_STARTS) and type(value) is not float
@@ -222,7 +168,7 @@ def _mark_of_a_variable(
         # If the saved run had itself resumed, its position is that of its own checkpoint.
         is_start |= offset > 0 and _is_a_counters_value(value, saved)
     return Mark(
-        _label(key),
+        label_of(key),
         access_paths,
         offset=offset,
         is_position=is_start and not entry.moved,
@@ -263,7 +209,7 @@ def _known_of_torch(live: Live, key: Key) -> Prospect | None:
     return None
 
 
-def _mark_of_an_object(live: Live, key: Key, has_moved: bool) -> Mark | None:
+def mark_of_an_object(live: Live, key: Key, has_moved: bool) -> Mark | None:
     if key.carrier == "rng":
         shared = global_adapters().get(key.owner)
         generator = shared.generator if shared else live.objects.get(key.owner)
@@ -271,24 +217,24 @@ def _mark_of_an_object(live: Live, key: Key, has_moved: bool) -> Mark | None:
             return None
         # The source does not say on which device torch draws.
         if key.owner == DEVICE_GENERATOR and has_moved:
-            return Mark(_label(key), objects=[generator, torch.default_generator])
-        return Mark(_label(key), objects=[generator])
+            return Mark(label_of(key), objects=[generator, torch.default_generator])
+        return Mark(label_of(key), objects=[generator])
     owner = live.objects.get(key.owner)
-    if (key.carrier in _IN_MODULES or key.slot == "requires_grad") and isinstance(owner, nn.Module):
+    if (key.carrier in IN_MODULES or key.slot == "requires_grad") and isinstance(owner, nn.Module):
         prefixes = [prefix for path, prefix in live.layout.copied_modules if path == key.owner]
         if key.carrier != "average" or not prefixes:
             prefixes = [""]
-        return Mark(_label(key), objects=list(map(owner.get_submodule, prefixes)), is_copy=True)
+        return Mark(label_of(key), objects=list(map(owner.get_submodule, prefixes)), is_copy=True)
     # An optimizer of the user's own may count its calls, for instance, only to print them.
     is_attribute = key.carrier == "optimizer" and not key.name and key.slot != "state"
     if is_attribute and is_local(type(owner).__module__):
         (entry,) = (entry for entry in live.layout.entries if entry.path == key.owner)
         paths = [(*start, ("attribute", key.slot)) for start in entry.access_paths]
-        return Mark(f"{_label(key)}.{key.slot}", paths)
+        return Mark(f"{label_of(key)}.{key.slot}", paths)
     return None
 
 
-def _is_a_librarys(live: Live, access_path: AccessPath, *, is_constant: bool) -> bool:
+def is_a_librarys(live: Live, access_path: AccessPath, *, is_constant: bool) -> bool:
     """Is this a library's own affair, such as its count of batches in this process?
 
     So is a constant in any installed code, where it may be the path that was loaded.
@@ -313,21 +259,3 @@ def _is_a_clock(value: Any) -> bool:
     readings = (time.time(), time.monotonic(), time.perf_counter())
     # A machine that has just started reads small numbers, which a loss may equal.
     return type(value) is float and any(max(now - _DAY, now / 2) < value <= now for now in readings)
-
-
-def _starts_from_a_literal(access_path: AccessPath, uses: Uses) -> bool:
-    """Does the loop change it, and is it otherwise only ever set to something like 0 or inf?
-
-    If it is set in another way, a resume may well work it out again from the step.
-    """
-    if not uses.stored_at:
-        return False
-    _, values = _assignments(access_path, uses)
-    if not values:
-        return access_path[-1][0] != "name"  # a dataclass's field, or an entry of a dict
-    return all(map(_is_literal, values))
-
-
-def _is_literal(node: ast.expr) -> bool:
-    names = (part.id for part in ast.walk(node) if isinstance(part, ast.Name))
-    return all(name in ("float", "math", "np", "torch", "deque", "set", "dict") for name in names)

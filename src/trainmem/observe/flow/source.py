@@ -3,7 +3,7 @@
 import ast
 import functools
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import CodeType
 
 Body = list[ast.stmt]
@@ -68,7 +68,7 @@ def block_at(statement: ast.stmt, line: int) -> Body | None:
     return next((block for block in blocks if index_at(block, line) is not None), None)
 
 
-def nodes_of(body: Body) -> Iterator[ast.AST]:
+def nodes_of(body: Sequence[ast.AST]) -> Iterator[ast.AST]:
     """All that lies in these statements, apart from the insides of further functions."""
     pending: list[ast.AST] = list(body)
     while pending:
@@ -92,6 +92,17 @@ def assignments_to(name: str, file: str) -> Iterator[tuple[int, ast.expr]]:
                 for part, value in _unpacked(target, node.value):
                     if last_name(part) == name:
                         yield node.lineno, value
+
+
+def grows_up_to_a_limit(name: str, file: str) -> bool:
+    """As in `if size < capacity: size += 1`."""
+    for node in ast.walk(tree_of(file)):
+        test = node.test if isinstance(node, ast.If) else None
+        if isinstance(test, ast.Compare) and last_name(test.left) == name:
+            counted = (line.target for line in nodes_of([node]) if isinstance(line, ast.AugAssign))
+            if isinstance(test.ops[0], ast.Lt) and name in map(last_name, counted):
+                return True
+    return False
 
 
 def _unpacked(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, ast.expr]]:

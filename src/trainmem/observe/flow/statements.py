@@ -8,15 +8,17 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from trainmem.observe import frameworks
 from trainmem.observe.discovery.access_paths import MISSING
 from trainmem.observe.flow import arithmetic, calls, library, objects, source, values
 from trainmem.observe.flow.expressions import assign, evaluate, function, not_understood, operand
 from trainmem.observe.flow.memory import State
 from trainmem.observe.flow.source import Body
-from trainmem.observe.flow.trace import Activation, TooLong, Trace
+from trainmem.observe.flow.trace import Activation, Once, TooLong, Trace
 from trainmem.observe.flow.values import NO_LABELS, NOTHING, Labels, Value, derived, either
+from trainmem.observe.places import Switch
 
 Path = Callable[[], bool]  # follows some statements, and says whether their end is reached
 _MOST_ROUNDS = 12  # of a loop; in each, a label moves on by at least one variable
@@ -39,6 +41,7 @@ def read_function(
 def read_frame(trace: Trace, frame: FrameType, returned: Value | None) -> Value:
     """From its line on. `returned` is from the user's function that this line waits for."""
     if frame.f_code.co_name in ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>"):
+        trace.has_hidden_batches |= frame.f_code.co_name == "<genexpr>"
         return NOTHING  # the frame around it has it as a part of its line
     body = source.body_of(frame.f_code)
     declarations: Body = [node for node in body if isinstance(node, ast.Global | ast.Nonlocal)]
@@ -47,6 +50,11 @@ def read_frame(trace: Trace, frame: FrameType, returned: Value | None) -> Value:
         return _run(trace, declarations) and _resume(trace, body, frame.f_lineno, returned)
 
     return _activate(trace, frame, trace.names_of(frame), rest)
+
+
+def read_statements(trace: Trace, frame: FrameType, body: Body) -> None:
+    """With the variables of this running frame."""
+    _activate(trace, frame, trace.names_of(frame), partial(_run, trace, body))
 
 
 def _activate(trace: Trace, code: Any, names: values.Namespace, body: Path) -> Value:
@@ -170,6 +178,7 @@ def _beginning_of_a_round(
         return lambda: evaluate(trace, loop.test).labels - limits
     # A running iterator is out of reach. What it yields is checked by the batches' checksums.
     iterable = derived([]) if is_running else evaluate(trace, loop.iter)
+    trace.has_hidden_batches |= is_running and not source.has_call_of(loop.iter, "range")
     counter = source.counter_of(loop) if is_running else None
     count = evaluate(trace, counter) if counter else NOTHING
     now = next((item for item in count.objects if type(item) is int), None)
@@ -218,8 +227,45 @@ def _if(trace: Trace, node: ast.If) -> bool:
     if truth is not None:
         return _run(trace, node.body if truth else node.orelse)
     paths: list[Path] = [partial(_run, trace, body) for body in (node.body, node.orelse)]
+    if not trace.once and (once := _at_one_step(trace, node.test)):
+        paths[0] = partial(_run_once, trace, node.body, once)
     limits = trace.limits if _ends_the_run(trace, node.body[-1]) else NO_LABELS
     return one_of(trace, paths, test.labels - trace.copies - limits)
+
+
+def _at_one_step(trace: Trace, test: ast.expr) -> Once | None:
+    """For a test such as `step == 12` or `epoch in stages`, unlike `step % 10 == 0`."""
+    is_a_conjunction = isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And)
+    for part in test.values if is_a_conjunction else [test]:  # type: ignore[attr-defined]
+        if not (isinstance(part, ast.Compare) and isinstance(part.ops[0], ast.Eq | ast.In)):
+            continue
+        if any(isinstance(node, ast.Mod) for node in ast.walk(part)):
+            continue
+        start = len(trace.memory.reads)
+        counter = evaluate(trace, part.left)
+        counts = [
+            trace.memory.initial[at] for at in trace.moving.intersection(trace.memory.reads[start:])
+        ]
+        is_counting = any(type(item) is int for count in counts for item in count.objects)
+        is_a_frameworks = (
+            isinstance(part.left, ast.Attribute) and part.left.attr in frameworks.COUNTERS
+        )
+        if counter.restarts or not (counter.above is not None or is_counting or is_a_frameworks):
+            continue
+        limit = evaluate(trace, part.comparators[0]).constant
+        if type(limit) is int and limit <= 1:
+            continue  # no save comes before the first update
+        return Once(is_ahead=counter.above is not None and type(limit) is int)
+    return None
+
+
+def _run_once(trace: Trace, body: Body, once: Once) -> bool:
+    trace.once = once
+    goes_on = _run(trace, body)
+    trace.once = None
+    if goes_on:
+        trace.switches += [Switch(line, once.is_ahead) for line in (*once.lasting, *once.modes)]
+    return goes_on
 
 
 def _ends_the_run(trace: Trace, statement: ast.stmt) -> bool:
@@ -275,8 +321,16 @@ def _assignment(trace: Trace, node: ast.Assign | ast.AnnAssign) -> None:
         map(trace.memory.initial.__getitem__, trace.memory.reads[start:])
     )
     for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+        if trace.once and trace.once.is_ahead and _holds_a_stage(evaluate(trace, target)):
+            trace.switches_for_good()
         assign(trace, target, value)
     trace.read_here = NO_LABELS
+
+
+def _holds_a_stage(value: Value) -> bool:
+    """An optimizer, a scheduler or a loader, unlike a layer or a weight that a loop goes over."""
+    parts = (item for item in value.objects if not values.is_a(item, (nn.Module, Tensor)))
+    return any(map(objects.is_trained, parts))
 
 
 def _augmented_assignment(trace: Trace, node: ast.AugAssign) -> None:

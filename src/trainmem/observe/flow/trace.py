@@ -14,7 +14,7 @@ from trainmem.observe.discovery.frames import is_local, shown_line
 from trainmem.observe.flow import objects, source, values
 from trainmem.observe.flow.memory import Location, Memory, State
 from trainmem.observe.flow.values import NO_LABELS, Labels, Namespace, Value
-from trainmem.observe.places import Reach, Sink
+from trainmem.observe.places import Reach, Sink, Switch
 
 
 class TooLong(Exception):
@@ -28,6 +28,7 @@ class Uses:
     sinks: dict[Sink, str | None] = field(default_factory=dict)  # each with its first line
     is_met: bool = False  # of a marked line: the reading came across it
     is_saved: bool = False
+    feeds_batch: bool | None = None  # a model's inputs depend on it; None if that is not seen
     changes: bool = False  # in place, or it may hold another value when the script saves
     is_overwritten: bool = False  # it is a copy of the weights, and is filled anew
     is_looked_up: bool = False  # it is tested for being there, as a cache is
@@ -35,6 +36,7 @@ class Uses:
     stores_fill: set[bool] = field(default_factory=set)
     stored_at: set[int] = field(default_factory=set)  # lines
     files: set[str] = field(default_factory=set)  # all that were read
+    switches: list[Switch] = field(default_factory=list)  # likewise
 
     @property
     def reach(self) -> Reach | None:
@@ -45,6 +47,15 @@ class Uses:
     @property
     def is_only_filled(self) -> bool:
         return self.stores_fill == {True}
+
+
+@dataclass
+class Once:
+    """The lines of such a branch that change what no state_dict holds."""
+
+    is_ahead: bool
+    lasting: list[str] = field(default_factory=list)
+    modes: list[str] = field(default_factory=list)  # an evaluation sets those back
 
 
 @dataclass
@@ -71,6 +82,8 @@ class Trace:
         self.positions = NO_LABELS  # see `arithmetic`
         self.limits = NO_LABELS  # see `Mark`
         self.copies = NO_LABELS  # of the weights, so that any use of one counts
+        self.buffers = NO_LABELS  # which count once a module's output depends on them
+        self.begins_at: tuple[str, int] | None = None  # a line, before which nothing is noted
         self.stepped: set[int] = set()  # the ids of the parameters that some optimizer holds
         self.moving: set[Location] = set()  # the variables that training changes
         self.marked_lines: dict[tuple[str, int], tuple[str, bool]] = {}  # see `Mark`
@@ -83,6 +96,8 @@ class Trace:
         self.deciders = NO_LABELS  # they decide whether the current line runs
         self.read_here = NO_LABELS  # by the value that is being stored, as in `n = n + 1`
         self.is_in_a_worker = False  # of a DataLoader, which seeds the global generators anew
+        self.is_in_a_model = False
+        self.once: Once | None = None  # inside a branch that runs at one step only
         self._running: dict[CodeType, Namespace] = {}
         self._closures: dict[FunctionType, Namespace] = {}
         self._reachable: dict[int, list[Any]] = {}
@@ -90,6 +105,10 @@ class Trace:
         self.uses: dict[str, Uses] = defaultdict(Uses)  # by label
         self.stored_at: dict[Location, set[int]] = defaultdict(set)
         self.files: set[str] = set()
+        self.drawn: set[int] = set()  # the ids of generators
+        self.in_batches: Labels | None = None  # those of the inputs of outermost modules
+        self.has_hidden_batches = False  # they may come from an iterator that is out of reach
+        self.switches: list[Switch] = []
 
     @property
     def names(self) -> Namespace:
@@ -97,6 +116,10 @@ class Trace:
 
     def visit(self, node: ast.expr | ast.stmt) -> None:
         self.line = node.lineno
+        if self.begins_at and self.begins_at == (self.names.file, self.line):
+            self.uses.clear()
+            self.stored_at.clear()
+            self.drawn.clear()
         if time.thread_time() > self._deadline:
             raise TooLong("The script has too much code to follow.")
 
@@ -158,9 +181,16 @@ class Trace:
     def reach(self, labels: Labels, sink: Sink) -> None:
         for uses in self.uses_of(labels):
             if sink not in uses.sinks:
-                uses.sinks[sink] = (
-                    shown_line(self.names.file, self.line) if self.names.file else None
-                )
+                uses.sinks[sink] = self.shown_line if self.names.file else None
+
+    @property
+    def shown_line(self) -> str:
+        return shown_line(self.names.file, self.line)
+
+    def switches_for_good(self) -> None:
+        """The current line freezes weights, or changes another thing that no state_dict holds."""
+        if self.once:
+            self.once.lasting.append(self.shown_line)
 
     def changes_training(self, labels: Labels) -> None:
         """The current line does, with values that have these labels."""
@@ -170,6 +200,9 @@ class Trace:
     def is_not_understood(self, labels: Labels) -> None:
         """The current line may do anything, with values that have these labels."""
         self.reach(labels | self.deciders, "unknown")
+
+    def feeds_batch(self, labels: Labels) -> None:
+        self.in_batches = labels | (self.in_batches or NO_LABELS)
 
     def changes(self, labels: Labels) -> None:
         for uses in self.uses_of(labels):

@@ -1,5 +1,6 @@
 """Trace the lines that run between a save, or a load, and the next forward pass."""
 
+import linecache
 import sys
 from collections import Counter, deque
 from collections.abc import Callable, Collection
@@ -8,10 +9,25 @@ from typing import Any
 
 from trainmem.observe.compat.python import frame_variables
 from trainmem.observe.discovery.frames import function_of, is_local, module_of, stack
-from trainmem.observe.frameworks import is_hook
+from trainmem.observe.frameworks import is_hook, is_library
 from trainmem.observe.places import Line
+from trainmem.state.checksums import checksum
 
 _KEPT = 2000  # of the last lines; two runs merge far fewer lines before their next pass
+_MOST_SHIFT = 200  # lines by which an edit may have moved a statement
+# The file and the line of each running function, innermost first.
+Lines = dict[str, tuple[str, int]]
+
+
+def users_lines() -> Lines:
+    frames = (frame for frame in stack() if not is_library(module_of(frame)))
+    return {function_of(frame): (frame.f_code.co_filename, frame.f_lineno) for frame in frames}
+
+
+def moved_line(file: str, line: int, text_checksum: str) -> int | None:
+    """Where that line of an earlier run stands in this run's script."""
+    near = (line + shift for shift in sorted(range(-_MOST_SHIFT, _MOST_SHIFT), key=abs))
+    return next((at for at in near if checksum(linecache.getline(file, at)) == text_checksum), None)
 
 
 class Tracer:

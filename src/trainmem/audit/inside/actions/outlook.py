@@ -10,7 +10,8 @@ from trainmem.launch.events import NotFollowed, Untested
 from trainmem.launch.process.channel import Channel
 from trainmem.launch.suspect import Suspect
 from trainmem.observe.discovery.access_paths import attributes
-from trainmem.observe.flow.prospects import Prospect, prospects, right_by_chance, unsaved_later
+from trainmem.observe.flow.later import later_doubts, unsaved_later
+from trainmem.observe.flow.prospects import Prospect, prospects
 from trainmem.privacy import error_text, traceback_text
 from trainmem.state.carriers import Key
 from trainmem.state.compare import relative_distance
@@ -47,9 +48,7 @@ class Outlook:
             saved_values=self._differences.snapshot.values,
         )
         for failure in {prospect.failure for prospect in by_key.values() if prospect.failure}:
-            self._channel.send(NotFollowed())
-            if self._seconds:
-                self._tell(failure)
+            self._tell(failure)
         suspects = [_with_prospects(suspect, keys[suspect.name], by_key) for suspect in suspects]
         return [replace(suspect, shuffles=self._shuffles(suspect)) for suspect in suspects]
 
@@ -65,9 +64,11 @@ class Outlook:
     def untested(self) -> Untested:
         live = self._differences.live
         differing = [key for keys in self._differences.keys.values() for key in keys]
+        if not self._seconds:  # an earlier resume has failed at it
+            return Untested([])
         try:
             by_place = unsaved_later(live, self._saved, differing, loader=self._loader)
-            counters = right_by_chance(live, self._saved, differing, loader=self._loader)
+            doubts = later_doubts(live, self._saved, differing, loader=self._loader)
         except Exception as error:  # the comparison of the runs does not depend on this
             self._tell(error)
             return Untested([])
@@ -78,7 +79,7 @@ class Outlook:
             suspects.append(
                 replace(suspect, reach=prospect.reach, overwritten=prospect.is_overwritten)
             )
-        return Untested(suspects, counters)
+        return Untested(suspects, doubts.counters, doubts.capped, doubts.switches)
 
     def _is_rounding(self, key: Key) -> bool:
         right, resumed = self._differences.pair(key)
@@ -86,10 +87,7 @@ class Outlook:
 
     def _tell(self, error: Exception) -> None:
         self._channel.log(traceback_text(error))
-        self._channel.note(
-            "The script's source could not be followed, to see what it reads after the "
-            f"compared updates: {error_text(error)}"
-        )
+        self._channel.send(NotFollowed(error_text(error)))
 
 
 def _with_prospects(suspect: Suspect, keys: list[Key], by_key: Mapping[Key, Prospect]) -> Suspect:

@@ -34,6 +34,7 @@ from trainmem.observe.discovery.frames import users_line
 from trainmem.observe.discovery.layout import Layout, survey
 from trainmem.observe.discovery.live import Live, surveyed
 from trainmem.observe.fingerprint import take
+from trainmem.observe.flow.prospects import only_logged
 from trainmem.observe.frameworks import rebuilds_buckets
 from trainmem.observe.places import Line, SavePoint
 from trainmem.observe.tracking.lines import Tracer
@@ -113,6 +114,7 @@ class Reference(_Training):
         self.graft()
         live = surveyed(inputs)
         live.layout.grown = caches.grown_since(self._shapes_at_start, live)
+        live.layout.grown += self._only_logged(live)
         self.process.observer.updates.record.caches = caches.places_of_grown(live)
         self.averages.add(live.layout)
         self.keep(live)
@@ -120,6 +122,15 @@ class Reference(_Training):
         self._weights.begin(module, inputs)
         self._weights.keep_inputs()
         return inputs
+
+    def _only_logged(self, live: Live) -> list[tuple[str, str]]:
+        """Such buffers are left out of the comparison, as those are that grow on demand."""
+        if not caches.unsaved_shapes(live):
+            return []
+        now = take(live, self._at_start, carriers=("buffers", "other"))
+        moved = [key for key, entry in now.items() if entry.moved]
+        loader = live.objects.get(self.feeding_loader(live) or "")
+        return [(key.owner, key.name) for key in only_logged(live, now, moved, loader=loader)]
 
     def after_update(self, number: int, record: UpdateRecord) -> None:
         super().after_update(number, record)
