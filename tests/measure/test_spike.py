@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -110,7 +111,8 @@ def test_a_jump_in_the_rate_is_no_batchs_fault():
 
 
 def test_runs_without_a_spike_blame_nothing():
-    assert sum(bool(tm.spike(*setting(seed)).culprits) for seed in range(40)) <= 2
+    results = (tm.spike(*setting(seed)).to_dict() for seed in range(40))
+    assert sum(result["cause"] != "none" for result in results) <= 2
 
 
 def test_too_few_updates_are_refused():
@@ -118,9 +120,35 @@ def test_too_few_updates_are_refused():
         tm.spike(*setting(count=5))
 
 
-def test_no_remedy_is_recommended_that_leaves_the_steps_small_for_long():
+def test_going_on_is_not_recommended_while_it_leaves_the_steps_small():
     learner, batches, probe = setting()
     batches[11][0] *= 50
     result = tm.spike(learner, batches, probe)
-    result.frame.loc[result.frame["branch"] == "reset the first moment", "held_out"] = 0.0
-    assert type(result)(result.frame, result.manifest).recommendation == "skip"
+    assert result.recommendation == "skip" and "swollen" in result.findings()[-2].detail
+
+
+def test_the_rows_of_a_bad_batch_are_named_though_its_tensors_look_ordinary():
+    learner, batches, probe = setting()
+    batches[11][1][[3, 17]] += 30
+    (culprit,) = tm.spike(learner, batches, probe).culprits
+    assert (culprit["update"], culprit["rows"]["rows"]) == (BEFORE + 12, [3, 17])
+
+
+def test_a_jump_of_the_training_loss_alone_is_explained_and_needs_no_remedy():
+    learner, batches, probe = setting()
+    batches[11][2] += 100
+    result = tm.spike(learner, batches, probe)
+    assert (blamed(result), result.recommendation) == ([BEFORE + 12], "go on")
+
+
+def test_damage_that_is_not_finite_is_not_ranked():
+    learner, batches, probe = setting(count=20)
+    batches[11][0][0] = torch.nan
+    result = tm.spike(learner, batches, probe)
+    assert blamed(result) == [BEFORE + 12] and "Mostly" not in str(result) and result.page().html()
+
+
+def test_a_result_that_a_release_stored_still_opens():
+    result = tm.load(Path(__file__).parents[1] / "results" / "fixtures" / "spike-1")
+    assert (blamed(result), result.recommendation) == ([BEFORE + 10], "skip")
+    assert "skip that batch" in " ".join(str(result).split()) and result.page().html()

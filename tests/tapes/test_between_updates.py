@@ -64,6 +64,16 @@ def test_a_tally_is_branched_with_the_state():
     assert before.any() and torch.equal(*run.learner.extras["tallies"].values(), before)
 
 
+def test_the_tapes_of_a_tally_do_not_depend_on_where_the_recording_ends():
+    def calls(updates):
+        with tm.capture(at=3, updates=updates) as run:
+            train(nn.Linear(4, 3), revive)
+        return [[call.name for call in tape.calls + tape.tail] for tape in run.learner.replay.tapes]
+
+    short = calls(2)[:-1]
+    assert short == calls(12)[: len(short)]
+
+
 def test_two_optimizers_that_take_turns_are_not_taken_for_one():
     model = nn.Linear(4, 3)
     optimizers = [torch.optim.Adam(model.parameters())]

@@ -1,14 +1,20 @@
-"""When a rise in the held-out loss is a spike, and not the usual jitter of training."""
+"""When a rise of the loss within a few dozen updates is a spike, and not the usual jitter."""
 
 from typing import NamedTuple
 
 import numpy as np
+
+from trainmem.stats.jumps import as_plotted
 
 _CALM = 8  # readings before a rise, whose median is the level that it starts from
 # A spike is all of these. Jitter has heavy tails: five of its standard deviations are common.
 _TIMES_THE_JITTER = 10
 _TIMES_THE_SCATTER = 2  # of the training loss from batch to batch, or nobody would see it
 _LEAST_RISE = 0.1  # of the level
+# By how many updates are averaged: the standard errors at which the training loss has jumped.
+_JUMP = {1: 7.0, 4: 5.5, 8: 5.0}
+_LEAST_CALM = 5
+_LEAST_JUMP = 0.03  # of the level
 
 
 class Spike(NamedTuple):
@@ -56,6 +62,45 @@ def find_spike(held_out: np.ndarray, training: np.ndarray) -> Spike | None:
             threshold = max(calm, seen)
             break
     return rises(held_out, threshold)
+
+
+def find_jump(training: np.ndarray, *, lasting: bool = False) -> Spike | None:
+    """The first jump of the training loss, whose reading i + 1 is that of update i.
+
+    NaN stands for an update that was left out. A `lasting` jump is one of several updates.
+    """
+    played = np.flatnonzero(~np.isnan(training))
+    values = training[played]
+    finite = np.isfinite(values)
+    if finite.sum() <= _LEAST_CALM:
+        return None
+    curve = np.full(len(values), np.inf)
+    curve[finite], is_logarithm = as_plotted(values[finite])
+    steps = np.abs(np.diff(curve[finite]))
+    noise = float(np.sqrt(np.mean(steps[steps <= 4 * np.median(steps)] ** 2) / 2))
+    scores = np.zeros(len(curve))
+    for at in range(_LEAST_CALM, len(curve)):
+        calm = curve[max(0, at - 2 * _CALM) : at]
+        level = float(np.median(calm))
+        least = _LEAST_JUMP * (1 if is_logarithm else abs(level))
+        for width, needed in _JUMP.items():
+            after = curve[at : at + width]
+            if len(after) == width and (width > 1 or not lasting) and np.isfinite(level):
+                error = noise * np.sqrt(1 / width + 1 / len(calm))
+                # A mean places the onset best, and the median says that it is no single value.
+                height = min(after.mean(), np.median(after) + error) - level
+                scores[at] = max(scores[at], height / max(needed * error, least, 1e-300))
+    if not (scores > 1).any():
+        return None
+    first = int((scores > 1).argmax())
+    level = float(np.median(curve[max(0, first - 2 * _CALM) : first]))
+    near = curve[first : first + _CALM]
+    onset = first + int((near - level >= min(3 * noise, (near.max() - level) / 2)).argmax())
+    peak = onset + int(values[onset:].argmax())
+    level = float(np.median(values[max(0, onset - 2 * _CALM) : onset]))
+    reading, top = int(played[onset]) + 1, int(played[peak]) + 1
+    height = float(values[peak] - level)
+    return Spike(reading, reading, top, level, height, float(np.median(values[onset:][:4])) - level)
 
 
 def outlying(values: np.ndarray, calm: int) -> np.ndarray:

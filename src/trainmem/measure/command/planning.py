@@ -40,6 +40,8 @@ def wished(question: Question) -> RecordingPlan:
     updates = question.updates or usual or window.sizes_for(question.name)[0]
     probe = window.probe_size(updates, is_long=question.goes_far)
     is_long = question.goes_far or last > first
+    if question.name == "spike":
+        updates, is_long = updates + window.PAST_A_SPIKE, True
     return RecordingPlan(first, last - first + updates, probe, is_long, question.tries)
 
 
@@ -58,6 +60,10 @@ def fitted(
         if most is not None and most <= updates:
             raise window.too_short(plan.at, updates, made)
         return replace(plan, updates=updates, most=most), replace(question, updates=updates)
+    if question.name == "spike":
+        affordable = int(question.budget / max(taped.seconds, 1e-6) / window.SPIKE_PASSES)
+        least = plan.updates - window.PAST_A_SPIKE
+        return replace(plan, updates=max(least, min(plan.updates, affordable))), question
     if question.updates or not question.goes_far:
         return plan, replace(question, limit="asked")
     stored = (_begun_with(question) or {}).get("window")

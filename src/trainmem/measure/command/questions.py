@@ -21,12 +21,18 @@ from trainmem.measure.runner.description import versions
 from trainmem.measure.runner.driver import measure
 from trainmem.measure.runner.measurement import Histories, Measurement
 from trainmem.measure.runner.sequential import FEWEST
-from trainmem.measure.spike.run import spike
+from trainmem.measure.spike.run import explain_spike
 from trainmem.measure.tapes.captured import Branching, Captured
 from trainmem.measure.tapes.proven import Recording
 from trainmem.measure.tapes.proving.span import LeftTheCourse
 from trainmem.measure.tapes.replaying.replay import SPENT
-from trainmem.measure.tapes.window import LEAST_UPDATES, MOST_UPDATES, sizes_for, too_short
+from trainmem.measure.tapes.window import (
+    LEAST_UPDATES,
+    MOST_UPDATES,
+    probe_size,
+    sizes_for,
+    too_short,
+)
 from trainmem.state.ranks import rank_and_count
 
 _HISTORY = 3  # updates in A, in A′ and in B, as in the published protocol
@@ -64,14 +70,30 @@ def _captured(
 ) -> Captured:
     usual = MOST_UPDATES if question.goes_far else sizes_for(question.name)[0]
     start = max(point, recording.session.at)
-    captured = branching.at(start, question.updates or usual, goes_far=question.goes_far)
+    count = question.updates or usual
+    if question.name == "spike":
+        count = _past_a_spike(question, recording, start)
+    captured = branching.at(start, count, goes_far=question.goes_far)
     capture = recording.replay.description
+    if question.name == "spike" and recording.cut_because:
+        capture["remarks"].append(
+            f"No branch goes further, since {recording.cut_because.rstrip('.')}."
+        )
     capture["from_command"] = True
     if not question.is_old:
         capture["window"] = {"updates": recording.session.updates, "limit": question.limit}
     if question.goes_far:
         capture["horizon"] = _horizon(question, recording, start, len(captured.updates))
     return captured
+
+
+def _past_a_spike(question: Question, recording: Recording, point: int) -> int:
+    """All the updates that there are, but for a few that may have to be the probe."""
+    there, wished = recording.tapes[-1].update - point, recording.session.updates
+    count = min(wished - (point - recording.session.at), there - probe_size(0)[0])
+    if question.updates and not recording.cut_because:
+        return max(count, question.updates)
+    return max(count, sizes_for("spike")[1])
 
 
 def _horizon(question: Question, recording: Recording, point: int, count: int) -> dict[str, Any]:
@@ -101,7 +123,8 @@ def _answer_at(question: Question, captured: Captured, point: int) -> None:
             Unmeasured(pd.DataFrame({"repeat": []}), manifest).save(out)
         return
     if name == "spike":
-        spike(captured.learner, captured.updates, captured.probe, out=out)
+        count = question.updates or sizes_for(name)[0]
+        explain_spike(captured.learner, captured.updates, captured.probe, out, count)
         return
     if question.goes_far and name in ("impact", "what_if"):
         compare_to_the_end(question, captured, out)

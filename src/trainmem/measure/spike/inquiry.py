@@ -1,45 +1,35 @@
-"""Find the updates that cause a spike, where its damage is, and what cures it."""
+"""Find a spike, and prove its cause: with that taken away, a rerun has no spike."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from trainmem.learner.phase import groups_of
+from trainmem.measure.changes.parsing import parsed
 from trainmem.measure.spike.courses import BranchCourse, Intervention, Window
-from trainmem.measure.spike.result import AS_IT_IS, CLIP, HOLD, ROLL_BACK, SKIP
-from trainmem.state.carriers import Key
-from trainmem.state.optimizers import FIRST_MOMENTS, SECOND_MOMENTS
-from trainmem.state.ranks import gathered
-from trainmem.state.snapshot import State
-from trainmem.state.values import copied, local, map_leaves, tensors
-from trainmem.stats.spikes import Spike, find_spike, outlying, rises
+from trainmem.measure.spike.culprits import LOOK_BACK, CulpritSearch
+from trainmem.measure.spike.names import AS_IT_IS, HOLD, KEEP_STATE, ONE_MODE, SKIP
+from trainmem.measure.spike.script_edits import edits_near
+from trainmem.measure.spike.staleness import Staleness
+from trainmem.stats.spikes import Spike, find_jump, find_spike, rises
 
-MOST_CULPRITS = 6
-_RANKED = 4  # suspects that are each left out alone
-_LOOK_BACK = 8  # updates before the onset; a first moment has all but forgotten earlier ones
-_AFTERMATH = 3  # updates that must follow, or leaving one out only ends the window sooner
+LOWER_RATES = ("lr*0.3", "lr*0.1", "lr*0.03")
 _JUMP = 1.5  # of the rate, from one update to the next
-_UNUSUAL = 4  # robust deviations of a batch's loss or gradient
-_PARTS = {"first moment": FIRST_MOMENTS, "second moment": SECOND_MOMENTS}
+_CHANGED, _LEAST_CHANGED = 14, 4  # batches that show whether the data stay changed
+_GOLDEN = (math.sqrt(5) - 1) / 2
+_SMALLER_BETA2 = (0.95, 0.9)
 
 
-def held_out(course: BranchCourse) -> np.ndarray:
-    return course.probe.mean(axis=1)
+def changed(text: str) -> Intervention:
+    return Intervention(settings=parsed(text).settings)
 
 
-def _times_as_large(damaged: State, clean: State, keys: list[Key]) -> float:
-    """The geometric mean over its values, since a few huge ones would make a plain mean."""
-    damaged_tensors, clean_tensors = (
-        tensors([state[k] for k in keys if k in clean]) for state in (damaged, clean)
-    )
-    total, count = 0.0, 0
-    for one, other in zip(damaged_tensors, clean_tensors, strict=True):
-        logs = local(one).float().abs().log() - local(other).float().abs().log()
-        total += float(logs.nan_to_num(0, 0, 0).sum())
-        count += int(logs.isfinite().sum())
-    return math.exp(sum(gathered(total)) / max(1, sum(gathered(count))))
+def shuffled(start: int, end: int) -> Intervention:
+    """Evenly, since whole batches in a random order may still come in runs."""
+    order = start + np.argsort(np.arange(1, end - start + 1) * _GOLDEN % 1)
+    return Intervention(order=dict(enumerate(order.tolist(), start)))
 
 
 @dataclass
@@ -48,153 +38,161 @@ class Inquiry:
 
     window: Window
     courses: dict[str, BranchCourse] = field(default_factory=dict)  # to show, by name
-    spike: Spike | None = None
+    cause: str = "none"
+    facts: dict[str, Any] = field(default_factory=dict)  # of the cause. "at" is an update's index
+    cures: dict[str, Intervention] = field(default_factory=dict)  # that the cause suggests
+    ruled_out: dict[str, str] = field(default_factory=dict)  # why, by cause
     culprits: list[int] = field(default_factory=list)
-    without: dict[frozenset[int], BranchCourse] = field(default_factory=dict)
-    excess: dict[str, float] = field(default_factory=dict)  # a moment's size, over that without
-    jump: int | None = None  # the update at which the rate jumps
-    cause: str = "none"  # or "batches", "rate", "instability" or "unknown"
 
     def run(self) -> None:
-        self.original = self.courses[AS_IT_IS] = self.window.run(Intervention())
-        self.spike = find_spike(held_out(self.original), self.original.loss)
-        if self.spike is None:
+        window = self.window
+        self._staleness = Staleness(window)
+        window.before_step = self._staleness.note
+        self.original = self.courses[AS_IT_IS] = window.run(Intervention())
+        window.before_step = lambda optimizer: None
+        self.of_held_out = find_spike(self.original.held_out, self.original.loss)
+        self._lasting = find_jump(self.original.loss, lasting=True)
+        spike = self.of_held_out or self._lasting or find_jump(self.original.loss)
+        if spike is None:
             return
-        self._start = max(0, self.spike.onset - 1 - _LOOK_BACK)
-        self._state = self.window.run(Intervention(keep=[self._start], stops=True)).states[
-            self._start
-        ]
-        self._search(self.spike)
-        if self.culprits:  # what rose before them was drift
-            self.spike = self.spike._replace(onset=max(self.spike.onset, self.culprits[0] + 1))
-        self._remedies(self.spike)
+        self.spike = spike
+        onset = min(spike.onset, (self._lasting or spike).onset)
+        self.start = max(0, onset - 1 - LOOK_BACK)
+        self.state = window.states(Intervention(keep=[self.start]))[self.start]
+        self._near = range(self.start, min(spike.crossing + 1, window.count))
+        self.search = CulpritSearch(window, self.original, spike, self._rerun, self.left)
+        # A cure for a later cause would also hide an earlier one, as a lower rate hides most.
+        proofs = (self._script, self._data, self._batches_or_jump, self._steps)
+        self.cause = next(filter(None, (prove() for prove in proofs)), "unknown")
+        self.ruled_out.pop(self.cause, None)
 
     def _rerun(self, plan: Intervention) -> BranchCourse:
-        return self.window.run(plan, self._start, self._state, self.original)
+        return self.window.run(plan, self.start, self.state, self.original)
 
-    def _left_out(self, updates: list[int]) -> BranchCourse:
-        if (key := frozenset(updates)) not in self.without:
-            self.without[key] = self._rerun(Intervention(skip=key))
-        return self.without[key]
+    def left(self, course: BranchCourse) -> Spike | None:
+        """The spike that a course still has within the window."""
+        count = self.window.count
+        if self.of_held_out:
+            return rises(course.held_out[: count + 1], self.spike.threshold)
+        if jump := find_jump(course.loss[:count], lasting=self._lasting is not None):
+            return jump
+        # A jump that was just significant is not gone for being a little lower.
+        span = course.loss[self.spike.onset - 1 :][:4]
+        span = span[~np.isnan(span)]
+        is_up = len(span) and np.median(span) > self.spike.level + self.spike.threshold / 2
+        return self.spike if self._lasting and is_up else None
 
-    def _left(self, course: BranchCourse) -> Spike | None:
-        assert self.spike is not None
-        return rises(held_out(course), self.spike.threshold)
+    def _is_cure(self, plan: Intervention) -> bool:
+        """From the window's start, since what builds up slowly may be too far gone later."""
+        return self.left(self.window.run(plan)) is None
 
-    def _suspects(self, course: BranchCourse, spike: Spike) -> list[tuple[int, float]]:
-        """With how unusual each is, the likeliest first. Later updates are only its victims."""
-        first = max(self._start, spike.onset - 1 - _LOOK_BACK)
-        calm = self.spike.onset - 1 if self.spike else 0
-        unusual = np.fmax(*(outlying(curve, calm) for curve in (course.gradient, course.loss)))
-        moves = outlying(course.gradient, calm)
-        played = ~np.isnan(course.rate) | np.isinf(course.gradient)  # a scaler may have skipped it
-        recent = [at for at in range(first, min(spike.crossing + 1, len(played))) if played[at]]
+    def _script(self) -> str | None:
+        if self.window.replay:
+            self.ruled_out["mode"] = "no module changes its mode there"
+            self.ruled_out["state reset"] = "the script resets nothing there"
+        for edit in edits_near(self.window, self._near):
+            if self.left(self._rerun(Intervention(edit=edit.undone))) is None:
+                self.facts = edit.facts
+                name = ONE_MODE if edit.cause == "mode" else KEEP_STATE
+                self.cures[name] = Intervention(edit=edit.mended)
+                return edit.cause
+            line = edit.facts["line"] or "the script"
+            self.ruled_out[edit.cause] = f"the spike stays without what {line} does"
+        return None
 
-        def rank(at: int) -> tuple[bool, bool, float]:
-            is_huge = at < spike.crossing and moves[at] > _UNUSUAL
-            return is_huge, at < spike.onset, unusual[at] + 2 * (at == spike.onset - 1)
+    def _data(self) -> str | None:
+        window, jump = self.window, self._lasting
+        self.ruled_out["data"] = "the batches do not get harder for good"
+        if jump is None or window.count - jump.onset < _LEAST_CHANGED:
+            return None
+        at = jump.onset - 1
+        first = max(0, at - _CHANGED)
+        window.loop.load(window.loop.base)
+        losses = [
+            window.losses_on(batches).mean() for batches in window.updates[first : at + _CHANGED]
+        ]
+        before, after = losses[: at - first], losses[at - first :]
+        harder = np.quantile(after, 0.25, method="lower") - np.median(before)
+        later = self.original.loss[at : at + _CHANGED]
+        seen = np.quantile(later, 0.25, method="lower") - jump.level
+        if not harder > max(seen / 2, float(np.std(before))):
+            return None
+        mixed = window.run(shuffled(0, window.count))
+        if find_jump(mixed.loss, lasting=True):
+            self.ruled_out["data"] = "the batches get harder, but the jump stays if they are mixed"
+            return None
+        self.spike, self.of_held_out = jump, None
+        self.facts = {"at": at, "before": np.median(before), "after": np.median(after)}
+        return "data"
 
-        return [(at, float(unusual[at])) for at in sorted(recent, key=rank, reverse=True)]
+    def _batches_or_jump(self) -> str | None:
+        self.culprits = self.search.one()
+        if not self.culprits and self._rate_jump():
+            return "rate"
+        self.culprits = self.culprits or self.search.several()
+        if not self.culprits:
+            self.ruled_out["batches"] = "leaving out those that stand out does not remove it"
+            if self.search.innocent:
+                self.ruled_out["batches"] = "those that stand out are ordinary for an earlier state"
+            return None
+        self.courses[SKIP] = self.search.left_out(self.culprits)
+        self.cures[SKIP] = Intervention(skip=self.culprits)
+        # What rose before them was drift.
+        self.spike = self.spike._replace(onset=max(self.spike.onset, self.culprits[0] + 1))
+        return "batches"
 
-    def _search(self, spike: Spike) -> None:
-        suspects = self._suspects(self.original, spike)[:_RANKED]
-        cures = [(at, size) for at, size in suspects if self._removes([at])]
-        self.jump = self._rate_jump(spike)
-        unusual = [at for at, size in cures if size > _UNUSUAL]
-        if unusual:
-            self.culprits = unusual[:1]
-        elif self.jump is not None and self._is_cured_by_the_old_rate(self.jump):
-            self.cause = "rate"
-            return
-        elif len(cures) > 1:  # any small change avoids it, so no batch is special
-            self.cause = "instability"
-            return
-        else:
-            self.culprits = [cures[0][0]] if cures else self._least_set(spike)
-        self.cause = "batches" if self.culprits else "unknown"
-
-    def _removes(self, updates: list[int]) -> bool:
-        is_judged = max(updates) + _AFTERMATH < len(self.window.updates)
-        return self._left(self._left_out(updates)) is None and is_judged
-
-    def _least_set(self, spike: Spike) -> list[int]:
-        """Leave out what stands out at each rise that remains, then put back what is not needed."""
-        chosen: list[int] = []
-        course = self.original
-        while (left := self._left(course)) is not None:
-            standing_out = [at for at, size in self._suspects(course, left) if size > _UNUSUAL]
-            if not standing_out or len(chosen) == MOST_CULPRITS:
-                return []
-            chosen.append(standing_out[0])
-            course = self._left_out(chosen)
-        for update in list(chosen):
-            if (rest := [other for other in chosen if other != update]) and self._removes(rest):
-                chosen = rest
-        return sorted(chosen) if self._removes(chosen) else []
-
-    def _rate_jump(self, spike: Spike) -> int | None:
+    def _rate_jump(self) -> bool:
         rates = self.original.rate
-        recent = range(max(1, self._start), min(spike.crossing + 1, len(rates)))
-        return next((at for at in recent if rates[at] > _JUMP * rates[at - 1] > 0), None)
+        self.ruled_out["rate"] = "it does not rise there"
+        at = next((at for at in self._near if at and rates[at] > _JUMP * rates[at - 1] > 0), None)
+        return at is not None and self._holding_cures(at - 1, at)
 
-    def _is_cured_by_the_old_rate(self, jump: int) -> bool:
+    def _holding_cures(self, before: int, after: int) -> bool:
         rates = self.original.rate
-        factors = {
-            at: min(1.0, rates[jump - 1] / rates[at])
-            for at in range(jump, len(rates))
-            if rates[at] > 0
-        }
-        self.courses[HOLD] = self._rerun(Intervention(rates=factors))
-        return self._left(self.courses[HOLD]) is None
+        plan = Intervention(most_rate=float(rates[before]))
+        if not self._is_cure(plan):
+            self.ruled_out["rate"] = "it rises, but the spike stays if it is held"
+            return False
+        self.cures[HOLD] = plan
+        self.facts = {"at": after, "before": rates[before], "after": rates[after], "cure": HOLD}
+        self.facts["is_jump"] = after == before + 1
+        return True
 
-    def _remedies(self, spike: Spike) -> None:
-        count = len(self.window.updates)
-        noticed = min(spike.peak, spike.onset + _LOOK_BACK, count)
-        after = self.culprits[-1] + 1 if self.culprits else None
-        # One more pass over the spike itself gives the states that the other branches start from.
-        kept = self._kept(Intervention(keep=[noticed, *([after] if after else [])]))
-        calm = self.original.gradient[: max(1, spike.onset - 1)]
-        self.clip = 1.5 * float(np.median(calm))
-        self.noticed = noticed
-        if self.culprits:
-            self.courses[SKIP] = self._left_out(self.culprits)
-        first = self.culprits[0] if self.culprits else spike.onset - 1
-        if noticed < count:
-            self.courses[ROLL_BACK] = self._rerun(
-                Intervention(skip=range(first, max(noticed, after or 0)))
-            )
-        self.courses[CLIP] = self._rerun(Intervention(clip=self.clip))
-        if noticed < count:
-            for name, keys in self._parts(kept[noticed]):
-                zeroed = {
-                    key: map_leaves(lambda x: x.zero_(), copied(kept[noticed][key])) for key in keys
-                }
-                state = State({**kept[noticed], **zeroed})
-                self.courses[f"reset the {name}"] = self.window.run(
-                    Intervention(), noticed, state, self.original
-                )
-        if after:
-            self._transplants(
-                after, kept[after], self._kept(Intervention(self.culprits, keep=[after]))[after]
-            )
+    def _steps(self) -> str | None:
+        """The steps have grown too large: by the rate, or by what divides them."""
+        rates, onset = self.original.rate, self.spike.onset - 1
+        is_warming_up = onset > 1 and bool((np.diff(rates[: onset + 1]) > 0).all())
+        if is_warming_up and self._holding_cures(0, onset):
+            return "rate"
+        # A larger ε shortens the steps too, so it proves little while the rate is on its way up.
+        if not is_warming_up and self._second_moment():
+            return "second moment"
+        for text in LOWER_RATES:
+            if self._is_cure(changed(text)):
+                self.facts = {"at": onset, "before": rates[0], "after": rates[onset], "cure": text}
+                return "rate" if is_warming_up else "instability"
+        self.ruled_out["instability"] = f"it comes even with {LOWER_RATES[-1]}"
+        return None
 
-    def _kept(self, plan: Intervention) -> dict[int, State]:
-        return self._rerun(replace(plan, stops=True)).states
-
-    def _parts(self, state: State) -> Iterator[tuple[str, list[Key]]]:
-        for name, slots in _PARTS.items():
-            if keys := [key for key in state.only("optimizer") if key.slot in slots]:
-                yield name, keys
-
-    def _transplants(self, reading: int, damaged: State, clean: State) -> None:
-        """The run without the culprits, but with one part of the state as they left it."""
-        parts: dict[str, list[Any]] = {"weights": list(damaged.only(("weights", "buffers")))}
-        parts |= self._parts(damaged)
-        for name, keys in parts.items():
-            if name in _PARTS:
-                self.excess[name] = _times_as_large(damaged, clean, keys)
-            # Without the second moment that divides it, the first would do far more than it did.
-            scale = parts.get("second moment", []) if name == "first moment" else []
-            state = clean.take_keys([*keys, *scale], source=damaged)
-            course = self.window.run(Intervention(), reading, state, self.courses[SKIP])
-            self.courses[f"damage in the {name}"] = course
+    def _second_moment(self) -> bool:
+        layer = self._staleness.stalest(self.spike.onset - 1, self.spike.peak - 1)
+        self.ruled_out["second moment"] = "no layer's gradient outgrows one"
+        if layer is None:
+            return False
+        group = groups_of(self.window.loop.learner.optimizers)[0]
+        texts = []
+        if group.get("betas") or group.get("alpha"):
+            beta2 = group["betas"][1] if group.get("betas") else group["alpha"]
+            texts += [f"beta2={value}" for value in _SMALLER_BETA2 if value < beta2][:1]
+        if type(group.get("eps")) is float:
+            # An ε acts once it is as large as the root of the moment, to which it is added.
+            least = 10.0 ** math.ceil(math.log10(max(layer["root"], 2 * group["eps"], 1e-30)))
+            texts += [f"eps={least:g}", f"eps={10 * least:g}"]
+        cures = [text for text in texts if self._is_cure(changed(text))]
+        if not cures:
+            self.ruled_out["second moment"] = "neither a larger eps nor a smaller beta2 removes it"
+            return False
+        self.cures |= {text: changed(text) for text in cures}
+        others = self.window.run(shuffled(0, self.window.count))
+        self.facts = layer | {"cures": cures, "with_any_batch": self.left(others) is not None}
+        return True

@@ -1,37 +1,22 @@
-"""The result of `spike`: the culprits, where their damage lives, and the remedy."""
+"""The result of `spike`: its cause, where a culprit's damage lives, and the remedy that holds."""
 
 import math
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from trainmem.measure.results.report import Report
 from trainmem.measure.results.result import number
+from trainmem.measure.spike import names
+from trainmem.measure.spike.causes import at_line, cause_finding, figure
+from trainmem.measure.spike.names import AS_IT_IS, DAMAGE, ENDING, SKIP, SWOLLEN, WITHOUT
+from trainmem.measure.spike.old_format import with_trials
 from trainmem.report.page import Finding, Section
 from trainmem.report.text import counted, listed, sentences
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-AS_IT_IS, SKIP, CLIP, ROLL_BACK, HOLD = "go on", "skip", "clip", "roll back", "hold the rate"
-# The cheapest first. The last four need a checkpoint from before the spike.
-_REMEDIES = (
-    AS_IT_IS,
-    "reset the first moment",
-    "reset the second moment",
-    SKIP,
-    HOLD,
-    ROLL_BACK,
-    CLIP,
-)
-_KEEP_THE_SECOND_MOMENT = _REMEDIES[:2]
-_DAMAGE, _WITHOUT = "damage in the ", "without update "
-_ENDING = 3  # readings whose mean is a branch's final loss
-_ALIKE = 0.05  # of the level; remedies that end this close count as equally good
-_SWOLLEN = 3  # times a moment's size without the culprits
-_ODD = 0.4  # in the logarithm: a tensor's statistic stands out from half as much again
+_WELL_PAST = 100  # updates after the spike's onset
 
 
 def _harm(row: dict[str, Any]) -> str:
@@ -47,68 +32,73 @@ def _harm(row: dict[str, Any]) -> str:
 class SpikeResult(Report):
     measurement, title = "spike", "A loss spike"
 
-    @property
-    def _about(self) -> dict[str, Any]:
-        return dict(self.manifest["spike"])
+    def __init__(self, frame: pd.DataFrame, manifest: dict[str, Any]) -> None:
+        about = manifest["spike"]
+        if about["cause"] != "none" and "trials" not in about:
+            frame, about = with_trials(frame, about)
+        super().__init__(frame, {**manifest, "spike": about})
+        self._about: dict[str, Any] = about
 
     @property
     def culprits(self) -> list[dict[str, Any]]:
         return list(self._about["culprits"]) if self._holds else []
 
-    @cached_property
-    def _curves(self) -> pd.DataFrame:
-        """The held-out loss by update and branch. One that is not finite is infinite."""
-        return self.frame.pivot(index="update", columns="branch", values="held_out").fillna(np.inf)
+    @property
+    def recommendation(self) -> str | None:
+        """The mildest remedy that held from every start, and ended as well as any."""
+        return self._about.get("recommendation") if self._holds else None
+
+    def _course(self, branch: str) -> pd.DataFrame:
+        return self.frame[self.frame["branch"] == branch].set_index("update")
 
     @cached_property
     def _original(self) -> pd.DataFrame:
-        return self.frame[self.frame["branch"] == AS_IT_IS].set_index("update")
+        return self._course(AS_IT_IS)
 
-    @property
-    def _margin(self) -> float:
-        about = self._about
-        return float(max(_ALIKE * abs(about["level"]), about["threshold"] / 5))
+    def _branches(self, prefix: str) -> list[str]:
+        return [name for name in self.frame["branch"].unique() if name.startswith(prefix)]
+
+    @cached_property
+    def trials(self) -> pd.DataFrame:
+        """Each remedy from each `start`: its held-out loss at the end and at its worst."""
+        rows = []
+        for trial in self._about.get("trials", ()):
+            course = self._course(names.trial_name(trial["remedy"], trial["start"]))
+            readings = course["held_out"].dropna()
+            final, worst = readings.tail(ENDING).mean(), readings.loc[self._about["onset"] :].max()
+            rows.append({**trial, "final": final, "worst": worst})
+        columns = ["remedy", "start", "final", "worst", "spikes_at", "holds"]
+        return pd.DataFrame(rows, columns=columns).astype({"spikes_at": "Int64"})
 
     @cached_property
     def summary(self) -> pd.DataFrame:
-        """Each remedy's held-out loss at the end of the window, and at its worst."""
-        names = [name for name in _REMEDIES if name in self._curves]
-        curves = self._curves[names]
-        worst = curves.loc[self._about.get("onset", 0) :].max()
-        table = {"remedy": names, "final": curves.tail(_ENDING).mean(), "worst": worst}
-        return pd.DataFrame(table).reset_index(drop=True)
+        """Each remedy's held-out loss from its worst start, and from how many starts it `held`."""
+        if self.trials.empty:
+            readings = self._original["held_out"]
+            row = (AS_IT_IS, readings.tail(ENDING).mean(), readings.max(), 1, 1)
+            return pd.DataFrame([row], columns=["remedy", "final", "worst", "held", "starts"])
+        return self.trials.groupby("remedy", sort=False, as_index=False).agg(
+            final=("final", "max"),
+            worst=("worst", "max"),
+            held=("holds", "sum"),
+            starts=("holds", "size"),
+        )
 
     def brief(self) -> pd.DataFrame:
         return self.summary
 
-    @property
-    def recommendation(self) -> str | None:
-        """The cheapest remedy that ends as well as any."""
-        if self._about["cause"] == "none" or not self._holds:
-            return None
-        table = self.summary
-        if self._stays_slow:
-            table = table[~table["remedy"].isin(_KEEP_THE_SECOND_MOMENT)]
-        good = table["final"] <= table["final"].min() + self._margin
-        return str(table.loc[good, "remedy"].iloc[0])
-
-    @property
-    def _stays_slow(self) -> bool:
-        """Is the second moment still swollen at the end? The window's losses hardly show that."""
-        times, decay = (self._about[name].get("second moment") for name in ("excess", "decay"))
-        if not (times and decay):
-            return False
-        later = self._curves.index[-1] - self._about["culprits"][-1]["update"]
-        return bool(1 + (times - 1) * decay**later > _SWOLLEN)
-
     @cached_property
     def influence(self) -> pd.DataFrame:
         """For recent updates, the share of the spike's area that goes if one alone is left out."""
-        names = [name for name in self._curves if name.startswith(_WITHOUT)]
-        level = self._about.get("level", 0)
-        areas = (self._curves.loc[self._about.get("onset", 0) :] - level).clip(0, 1e30).sum()
+        about = self._about
+
+        def area(branch: str) -> float:
+            curve = self._course(branch).loc[about["onset"] :, about["curve"]]
+            return float((curve - about["level"]).clip(0, 1e30).sum())
+
         rows = [
-            (int(name.removeprefix(_WITHOUT)), 1 - areas[name] / areas[AS_IT_IS]) for name in names
+            (int(name.removeprefix(WITHOUT)), 1 - area(name) / (area(AS_IT_IS) or math.inf))
+            for name in self._branches(WITHOUT)
         ]
         table = pd.DataFrame(rows, columns=["update", "removes"])
         table = table.join(self._original[["loss", "gradient_norm"]], on="update")
@@ -118,146 +108,62 @@ class SpikeResult(Report):
     def damage(self) -> pd.DataFrame:
         """What each part of the state does alone, and for how many updates that `lasts`."""
         rows = []
-        for name in (name for name in self._curves if name.startswith(_DAMAGE)):
-            start = self._about["culprits"][-1]["update"]
-            excess = (self._curves[name] - self._curves[SKIP]).loc[start:].to_numpy()
-            above = np.flatnonzero(excess > self._margin)
+        for name in self._branches(DAMAGE):
+            start, clean = self._about["culprits"][-1]["update"], self._course(SKIP)["held_out"]
+            excess = (self._course(name)["held_out"] - clean).loc[start:].to_numpy()
+            above = np.flatnonzero(excess > max(self._about["margin"], 0.05 * abs(clean.median())))
             lasts = math.inf if len(excess) - 1 in above else above[-1] + 1 if len(above) else 0
-            rows.append((name.removeprefix(_DAMAGE), excess.max(), excess[-_ENDING:].mean(), lasts))
+            rows.append((name.removeprefix(DAMAGE), excess.max(), excess[-ENDING:].mean(), lasts))
         table = pd.DataFrame(rows, columns=["state", "peak", "final", "lasts"])
         return table.sort_values("peak", ascending=False, ignore_index=True)
 
     def findings(self) -> list[Finding]:
-        limits = Finding(
-            "What this does not show.",
-            "",
-            f"Each figure is one rerun, and ends at update {self._curves.index[-1]}. A spike is a "
-            "rise of the held-out loss beyond its own jitter, beyond the training loss's scatter "
-            "and beyond a tenth of its level.",
-        )
         if self._about["cause"] == "none":
-            return [self._no_spike(), limits]
-        return [
-            self._spike(),
-            self._cause(),
-            *self._others(),
-            *self._where(),
-            self._advice(),
-            limits,
-        ]
-
-    def _no_spike(self) -> Finding:
-        losses, first = self._original["loss"], self._about["first"]
-        detail = f"The held-out loss has none in updates {first} to {losses.index[-1]}."
-        if losses.max() > 3 * abs(losses.median()):
-            detail += (
-                f" Update {losses.idxmax()} has a training loss of {losses.max():.3g}, against "
-                f"{losses.median():.3g} as a rule, but it did the model no lasting harm."
+            first, last = self._about["first"], self._original.index[-1]
+            detail = (
+                f"In updates {first} to {last}, neither the training loss nor the held-out loss "
+                "rises beyond its own jitter. If your log has one there, check that the script "
+                "draws the same batches, and begin ten updates before it."
             )
-        return Finding("Is there a spike?", "No.", detail)
+            return [Finding("Is there a spike?", "No.", detail)]
+        cause = cause_finding(
+            self._about, self._original, self.manifest.get("capture", {}).get("ranks", 1)
+        )
+        return [self._spike(), cause, *self._where(), self._advice(), self._limits()]
 
     def _spike(self) -> Finding:
         about = self._about
-        top = self._curves.loc[about["peak"], AS_IT_IS]
+        top = self._original.loc[about["peak"], about["curve"]]
         how = f"peaks at {top:.3g}" if math.isfinite(top) else "is no longer finite"
-        end = self._curves[AS_IT_IS].iloc[-1]
+        curve = "held-out" if about["curve"] == "held_out" else "training"
         detail = (
-            f"The held-out loss starts at {about['level']:.3g}, and {how} after update "
+            f"The {curve} loss leaves a level of {about['level']:.3g}, and {how} at update "
             f"{about['peak']}."
         )
-        ending = f"It is {end:.3g} at the end." if math.isfinite(end) else ""
-        return Finding(
-            "Is there a spike?", f"Yes, from update {about['onset']}.", sentences(detail, ending)
-        )
-
-    def _cause(self) -> Finding:
-        about, question = self._about, "What caused it?"
-        rate = "The learning rate did not jump."
-        if jump := about["jump"]:
-            before, after = self._original.loc[[jump - 1, jump], "rate"]
-            rate = f"The learning rate went from {before:.3g} to {after:.3g} at update {jump}."
-        if about["cause"] == "rate":
-            return Finding(
-                question, "No batch is at fault.", f"{rate} At the old rate there is no spike."
-            )
-        if about["cause"] == "instability":
-            detail = (
-                "No batch stands out, and leaving out any of several avoids the spike, so training "
-                "is on the edge of stability; lower the rate."
-            )
-            return Finding(question, "No batch is at fault.", f"{detail} {rate}")
-        if about["cause"] == "unknown":
-            detail = (
-                "Leaving out the updates that stand out does not remove it. The rate may be too "
-                "high, or the data may have changed for good; if it began at the window's edge, "
-                "widen that."
-            )
-            return Finding(question, "No batch is shown to be at fault.", f"{detail} {rate}")
-        numbers = [str(culprit["update"]) for culprit in self.culprits]
-        several = len(numbers) > 1
-        answer = f"The {'batches of updates' if several else 'batch of update'} {listed(numbers)}."
-        lines = [
-            f"Without {'them' if several else 'it'} there is no spike.",
-            *map(self._data, self.culprits),
-        ]
-        return Finding(question, answer, "\n".join([*lines, rate] if jump else lines))
-
-    def _data(self, culprit: dict[str, Any]) -> str:
-        update, calm = culprit["update"], self._original.loc[: self._about["onset"] - 1]
-        figures = [
-            f"a {name} of {self._original.loc[update, column]:.3g} (as a rule "
-            f"{calm[column].median():.3g})"
-            for column, name in (("loss", "loss"), ("gradient_norm", "gradient norm"))
-        ]
-        text = f"Update {update} has {listed(figures)}."
-        if not culprit["data"]:
-            return text
-        first = culprit["data"][0]
-        values = ", ".join(
-            "nan" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
-            for value in first["begins"]
-        )
-        shape = "×".join(map(str, first["shape"]))
-        rank = (
-            f" on rank {first['rank']}"
-            if self.manifest.get("capture", {}).get("ranks", 1) > 1
-            else ""
-        )
-        value = "not finite" if first["value"] is None else f"{first['value']:.3g}"
-        odd = f"stands out ({first['statistic']} {value}, as a rule {first['usual']:.3g})"
-        how = odd if first["unusual"] > _ODD else "looks like the others, so check its labels"
-        return (
-            f"{text} Its {shape} {first['dtype']} tensor{rank} {how}. Row {first['row']} begins "
-            f"{values}."
-        )
-
-    def _others(self) -> list[Finding]:
-        blamed = [culprit["update"] for culprit in self.culprits]
-        table = self.influence[~self.influence["update"].isin(blamed)]
-        shares = [
-            f"{row.update} "
-            f"({f'removes {row.removes:.0%}' if row.removes >= 0 else 'makes it worse'})"
-            for row in table.itertuples()
-        ]
-        question = "What does leaving out another recent update do?"
-        return [Finding(question, "", f"By influence: {listed(shares)}.")] if shares else []
+        return Finding("Is there a spike?", f"Yes, from update {about['onset']}.", detail)
 
     def _where(self) -> list[Finding]:
-        if not len(self.damage):
-            return []
+        question, damage = "Where does the damage live?", self.damage
+        if not damage["lasts"].any():
+            return [Finding(question, "It did the model no harm.", "")] if len(damage) else []
+        if len(ruined := damage.loc[np.isinf(damage["peak"]), "state"]):
+            parts = listed([f"the {state}" for state in sorted(ruined, reverse=True)])
+            return [
+                Finding(question, f"In {parts}.", "No later update makes the loss finite again.")
+            ]
         lines = [
             f"The {row['state']}: {sentences(_harm(row), self._fading(row['state']))}"
-            for row in self.damage.to_dict("records")
+            for row in damage.to_dict("records")
         ]
-        left = self.damage[self.damage["lasts"] == math.inf].sort_values("final", ascending=False)
-        answer = f"Mostly in the {(worst := self.damage['state'].iloc[0])}."
+        left = damage[damage["lasts"] == math.inf].sort_values("final", ascending=False)
+        answer = f"Mostly in the {(worst := damage['state'].iloc[0])}."
         if len(left) and left["state"].iloc[0] != worst:
             answer += f" What is left at the end comes from the {left['state'].iloc[0]}."
-        return [Finding("Where does the damage live?", answer, "\n".join(lines))]
+        return [Finding(question, answer, "\n".join(lines))]
 
     def _fading(self, moment: str) -> str:
         times, decay = (self._about[name].get(moment) for name in ("excess", "decay"))
-        if not times or times < _SWOLLEN:
+        if not times or times < SWOLLEN:
             return ""
         text = f"Its typical value is {times:,.0f} times that without the culprit"
         if decay:
@@ -266,38 +172,71 @@ class SpikeResult(Report):
         slower = " Until then the steps are smaller." if moment == "second moment" and decay else ""
         return f"{text}.{slower}"
 
-    def _advice(self) -> Finding:
-        about = self._about
+    def _action(self, remedy: str) -> str:
+        about, facts = self._about, self._about["facts"]
         blamed = [culprit["update"] for culprit in self.culprits]
-        first = blamed[0] if blamed else about["onset"]
-        back = (
-            "Go back to a checkpoint before update "
-            f"{about['jump'] if self.recommendation == HOLD else first}, and"
-        )
-        answers = {
-            AS_IT_IS: "Go on: it recovers by itself.",
-            SKIP: f"{back} skip {'those batches' if blamed[1:] else 'that batch'}.",
-            HOLD: f"{back} keep the rate as it was.",
-            ROLL_BACK: f"{back} take up the data after update {max([about['noticed'], *blamed])}.",
-            CLIP: f"{back} clip the gradient's norm at {about['clip'] or math.nan:.3g}.",
+        if remedy == names.ONE_MODE:
+            return f"Call train() again after the eval(){at_line(facts['eval_line'])}."
+        if remedy == names.SHUFFLE:
+            return (
+                "Shuffle the data across its sources; `trainmem measure order-cost` says how far."
+            )
+        if remedy == names.KEEP_STATE:
+            if facts["of"] == "optimizer":
+                return f"Do not reset the optimizer's state{at_line(facts['line'])}."
+            return f"Leave out the change of the weights{at_line(facts['line'])}."
+        actions = {
+            SKIP: f"skip {'those batches' if blamed[1:] else 'that batch'}",
+            names.HOLD: f"keep the rate at {figure(facts.get('before'))} or below",
+            names.ROLL_BACK: f"take up the data after update {max([about['noticed'], *blamed])}",
+            names.CLIP: f"clip the gradient's norm at {figure(about['clip'])}",
         }
-        best = self.recommendation or AS_IT_IS
+        name, _, factor = remedy.partition("*")
+        action = f"train at {factor} times the rate" if name == "lr" else f"set {remedy}"
+        if remedy.startswith("reset"):
+            return f"{remedy.capitalize()} after update {about['noticed']}, and go on."
+        starts = self.trials.loc[self.trials["remedy"] == remedy, "start"]
+        before = blamed[0] if remedy == SKIP else starts.max() + 1
+        return f"Go back to a checkpoint before update {before}, and {actions.get(remedy, action)}."
+
+    def _advice(self) -> Finding:
+        question, best = "What should I do?", self.recommendation
         finals = self.summary.set_index("remedy")["final"]
-        if not finals[best] <= about["level"] + about["threshold"]:
-            answer = "None of the remedies brings the loss back; go back further, at a lower rate."
-        else:
-            answer = answers.get(
-                best, f"{best.capitalize()} after update {about['noticed']}, and go on."
+        going_on = f"Going on ends at {figure(finals[AS_IT_IS])}."
+        if not math.isfinite(finals[AS_IT_IS]):
+            going_on = "Going on, the loss is not finite."
+        if best is None:
+            tried = self.trials[self.trials["remedy"] != AS_IT_IS].dropna(subset="spikes_at")
+            detail = going_on
+            if len(tried):
+                longest = tried.loc[tried["spikes_at"].idxmax()]
+                detail += (
+                    f" '{longest['remedy']}' lasts longest, until update {longest['spikes_at']}."
+                )
+            return Finding(question, "No remedy held. Go back further, at a lower rate.", detail)
+        if best == AS_IT_IS:
+            other = (
+                f" Without the culprit it ends at {figure(finals[SKIP])}." if SKIP in finals else ""
             )
+            return Finding(question, "Go on: it recovers by itself.", going_on + other)
+        starts = list(map(str, self.trials.loc[self.trials["remedy"] == best, "start"]))
+        begun = f" Begun after updates {listed(starts)}, it held each time." if starts[1:] else ""
+        detail = f"That ends at a held-out loss of {figure(finals[best])}.{begun} {going_on}"
+        if self._about["stays_slow"]:
+            detail += " It would also keep a swollen second moment, which slows training."
+        if best == names.SHUFFLE:
+            detail += " Those figures favour whichever source is most like the probe."
+        return Finding(question, self._action(best), detail)
+
+    def _limits(self) -> Finding:
+        last = int(self.frame["update"].max())
+        past = last - self._about["onset"]
         detail = (
-            f"Of the remedies that end within {self._margin:.2g} of the best, '{best}' is the "
-            f"cheapest. It ends at {finals[best]:.3g}, and going on at {finals[AS_IT_IS]:.3g}."
+            f"Remedies were followed to update {last}, {counted(past, 'update')} past the spike."
         )
-        if self._stays_slow:
-            detail += (
-                " Those that keep the swollen second moment are ruled out, as they slow training."
-            )
-        return Finding("What should I do?", answer, detail)
+        if past < _WELL_PAST:
+            detail += " One that only puts it off would pass for a cure."
+        return Finding("What this does not show.", "", detail)
 
     def cautions(self) -> list[str]:
         return list(self.manifest["cautions"])
@@ -314,51 +253,39 @@ class SpikeResult(Report):
         return {
             **super().to_dict(),
             **{name: about.get(name) for name in ("cause", "onset", "peak", "replays")},
+            "evidence": about.get("facts", {}),
+            "ruled_out": about.get("ruled_out", {}),
             "culprits": self.culprits,
             "recommendation": self.recommendation,
-            **{name: getattr(self, name).to_dict("records") for name in ("influence", "damage")},
+            **{
+                name: getattr(self, name).to_dict("records")
+                for name in ("influence", "damage", "trials")
+            },
         }
 
-    def _figure(self) -> "Figure":
-        from trainmem.report.style import FAINT, INK, logarithmic, panel
-
-        shown = self._curves[list(self.summary["remedy"])].replace(np.inf, np.nan)
-        with panel((7.5, 4.2)) as (figure, axes):
-            for name, curve in shown.items():
-                style: dict[str, Any] = {"color": INK} if name == AS_IT_IS else {}
-                is_main = name in (AS_IT_IS, self.recommendation)
-                axes.plot(
-                    curve, label=name, linewidth=2.2 if is_main else 1, zorder=2 + is_main, **style
-                )
-            for culprit in self.culprits:
-                axes.axvline(culprit["update"], color=FAINT, linestyle=":")
-            # A remedy that blows up would flatten the spike itself.
-            low, high = shown.min(axis=None), shown[AS_IT_IS].max()
-            if 0 < 5 * low < high:
-                axes.set_ylim(low / 1.2, min(shown.max(axis=None), 10 * high) * 1.2)
-                logarithmic(axes, "y")
-            elif high > low:
-                axes.set_ylim(
-                    low - (high - low) / 10,
-                    min(shown.max(axis=None), 2 * high - low) + (high - low) / 10,
-                )
-            axes.locator_params(axis="x", integer=True)
-            axes.set(xlabel="update", ylabel="held-out loss", title="The spike and its remedies")
-            figure.legend(loc="outside right upper")
-        return figure
-
     def sections(self) -> list[Section]:
-        caption = (
-            "Black is the run as it is, and the other thick line the recommended remedy. Dotted "
-            "lines are culprits."
+        from trainmem.measure.spike.plots import remedies_plot, sign_plots
+
+        about, firsts = self._about, self.trials.drop_duplicates("remedy")
+        marks = [culprit["update"] for culprit in self.culprits]
+        marks += [about["facts"]["update"]] if about.get("facts") else []
+        courses = {
+            row.remedy: self._course(names.trial_name(row.remedy, row.start))
+            for row in firsts.itertuples()
+        }
+        curve = about.get("curve", "held_out")
+        figure = remedies_plot(
+            courses or {AS_IT_IS: self._original}, curve, self.recommendation, marks
         )
+        caption = "Black is the run as it is. The other thick line is the recommended remedy."
+        signs = [(sign, "") for sign in sign_plots(self._original, marks)]
         data = [
             {"update": culprit["update"], **tensor}
             for culprit in self.culprits
             for tensor in culprit["data"]
         ]
         tables = {
-            "Remedies": self.summary,
+            "Remedies": self.trials,
             "Where the damage lives": self.damage,
             "Recent updates": self.influence,
             "The culprits' data": pd.DataFrame(data).drop(
@@ -366,4 +293,8 @@ class SpikeResult(Report):
             ),
         }
         shown = [Section(title, table=table) for title, table in tables.items() if len(table)]
-        return [Section("The picture", "", [(self._figure(), caption)]), *shown]
+        pictures = [
+            Section("The picture", "", [(figure, caption)]),
+            Section("The run as it is", "", signs),
+        ]
+        return [*pictures, *shown]

@@ -1,13 +1,12 @@
-"""`tm.spike`: which batch caused a loss spike, how long it acts, and what to do."""
+"""`tm.spike`: what caused a loss spike, and which remedy holds."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from torch import Tensor
 
 from trainmem.errors import InputError
 from trainmem.files import to_json
@@ -18,27 +17,27 @@ from trainmem.learner.learner import Learner
 from trainmem.learner.probe import materialised
 from trainmem.measure.runner.description import describe, versions
 from trainmem.measure.runner.work import built
+from trainmem.measure.spike.batches import bad_rows, described_data
 from trainmem.measure.spike.courses import BranchCourse, Window
-from trainmem.measure.spike.inquiry import Inquiry, held_out
+from trainmem.measure.spike.damage import transplants
+from trainmem.measure.spike.inquiry import Inquiry
+from trainmem.measure.spike.names import WITHOUT, stays_slow, trial_name
+from trainmem.measure.spike.remedies import Remedies
 from trainmem.measure.spike.result import SpikeResult
-from trainmem.state.compare import dtype_name
 from trainmem.state.optimizers import innermost
-from trainmem.state.ranks import gathered, in_lockstep, lockstep_rank
+from trainmem.state.ranks import in_lockstep, lockstep_rank
 from trainmem.state.rng import global_state_preserved
-from trainmem.state.values import tensors
 
 LEAST_UPDATES = 8
-_SHOWN = 12  # values of the most unusual row
-_MOST_TENSORS = 6
 
 
 def spike(
     source: Any, updates: Iterable[Any], probe: Any, *, out: str | Path | None = None
 ) -> SpikeResult:
-    """Find a loss spike among some updates, name the batches at fault, and compare the remedies.
+    """Find a loss spike among some updates, prove its cause, and try remedies.
 
-    A culprit is an update without which the held-out loss does not spike. That is tested by
-    training again without it.
+    A cause is named only if a rerun without it has no spike. A remedy is recommended only if it
+    holds from several starts to the last update, so give updates until well past the spike.
 
     Args:
         source: A `Learner` as it is some updates before the spike, or `build(seed)` for one.
@@ -61,6 +60,17 @@ def spike(
         >>> [each["update"] for each in tm.spike(learner, batches[:24], batches[24:]).culprits]
         [12]
     """
+    return explain_spike(source, updates, probe, out)
+
+
+def explain_spike(
+    source: Any,
+    updates: Iterable[Any],
+    probe: Any,
+    out: str | Path | None,
+    count: int | None = None,
+) -> SpikeResult:
+    """The spike is looked for in the first `count` updates, and remedies are tried on all."""
     batches = listed(updates, "updates")
     with global_state_preserved():
         learner = source if isinstance(source, Learner) else _built(source)
@@ -68,8 +78,9 @@ def spike(
         grouped = [batches[at : at + size] for at in range(0, len(batches) - size + 1, size)]
         if len(grouped) < LEAST_UPDATES:
             raise InputError(f"A spike takes at least {LEAST_UPDATES} updates, not {len(grouped)}.")
+        count = min(count or len(grouped), len(grouped))
         with in_lockstep(learner.on_all_ranks):
-            result = _explained(learner, grouped, materialised(probe))
+            result = _explained(learner, grouped, count, materialised(probe))
             if out is not None and not lockstep_rank():
                 result.save(out)
     return result
@@ -83,7 +94,9 @@ def _built(build: Any) -> Learner:
     return built(build, 0)
 
 
-def _explained(learner: Learner, updates: list[list[Any]], probe: list[Any]) -> SpikeResult:
+def _explained(
+    learner: Learner, updates: list[list[Any]], count: int, probe: list[Any]
+) -> SpikeResult:
     before = _updates_before(learner, updates[0][0])
     first = (before or 0) + 1
     with borrowed(learner, probe, None, updates[0][:1]) as loop:
@@ -91,25 +104,14 @@ def _explained(learner: Learner, updates: list[list[Any]], probe: list[Any]) -> 
             raise InputError(
                 "The loss could not be computed on the probe; give it labelled batches."
             )
-        inquiry = Inquiry(Window(loop, updates))
+        inquiry = Inquiry(Window(loop, updates, count))
         inquiry.run()
+        about: dict[str, Any] = {"first": first, "cause": inquiry.cause, "culprits": []}
+        if inquiry.cause != "none":
+            about |= _about_the_cause(inquiry, first)
+            about |= _about_remedies(inquiry, first, about)
+        about["replays"] = inquiry.window.replayed / len(updates)
         described = describe(loop)
-    spike = inquiry.spike
-    about: dict[str, Any] = {
-        "first": first,
-        "cause": inquiry.cause,
-        "replays": inquiry.window.replayed / len(updates),
-        "culprits": [{"update": first + at, "data": _data(updates, at)} for at in inquiry.culprits],
-        "jump": None if inquiry.jump is None else first + inquiry.jump,
-    }
-    courses = dict(inquiry.courses)
-    if spike:
-        about |= {"onset": first + spike.onset - 1, "peak": first + spike.peak - 1}
-        about |= {"level": spike.level, "threshold": spike.threshold, "clip": inquiry.clip}
-        about |= {"excess": inquiry.excess, "decay": _decays(learner)}
-        about["noticed"] = first + inquiry.noticed - 1
-        alone = {min(key): course for key, course in inquiry.without.items() if len(key) == 1}
-        courses |= {f"without update {first + at}": course for at, course in alone.items()}
     unknown = "The optimizer keeps no count, so updates are counted from the first that was given."
     manifest = {
         "measurement": "spike",
@@ -119,8 +121,69 @@ def _explained(learner: Learner, updates: list[list[Any]], probe: list[Any]) -> 
         "cautions": [unknown] if before is None else [],
         **({"capture": learner.capture} if learner.capture else {}),
     }
-    frame = pd.concat([_table(name, course, first) for name, course in courses.items()])
+    frame = pd.concat([_table(name, course, first) for name, course in inquiry.courses.items()])
     return SpikeResult(frame.reset_index(drop=True), json.loads(to_json(manifest)))
+
+
+def _about_the_cause(inquiry: Inquiry, first: int) -> dict[str, Any]:
+    """This adds the courses that show the culprits' influence and damage."""
+    spike, window, facts = inquiry.spike, inquiry.window, dict(inquiry.facts)
+    if "at" in facts:
+        facts["update"] = first + facts.pop("at")
+    for updates, course in inquiry.search.without.items():
+        if len(updates) == 1:
+            inquiry.courses[f"{WITHOUT}{first + min(updates)}"] = course
+    excess: dict[str, float] = {}
+    if inquiry.culprits:
+        courses, excess = transplants(inquiry)
+        inquiry.courses |= courses
+    ordinary = int(
+        np.argsort(inquiry.original.loss[: max(1, spike.onset - 1)])[(spike.onset - 1) // 2]
+    )
+    culprits = [
+        {
+            "update": first + at,
+            "data": described_data(window.updates[: window.count], at),
+            "rows": bad_rows(window, at, ordinary),
+        }
+        for at in inquiry.culprits
+    ]
+    return {
+        "curve": "held_out" if inquiry.of_held_out else "loss",
+        "onset": first + spike.onset - 1,
+        "peak": first + spike.peak - 1,
+        "level": spike.level,
+        "facts": facts,
+        "ruled_out": inquiry.ruled_out,
+        "culprits": culprits,
+        "excess": excess,
+        "decay": _decays(window.loop.learner),
+    }
+
+
+def _about_remedies(inquiry: Inquiry, first: int, about: dict[str, Any]) -> dict[str, Any]:
+    """This adds the course of each trial."""
+    remedies = Remedies(inquiry)
+    later = len(inquiry.window.updates) - 1 - max(inquiry.culprits, default=0)
+    is_slow = stays_slow(about, later)
+    recommendation = remedies.recommend(stays_slow=is_slow)
+    trials = []
+    for trial in remedies.trials:
+        start = first - 1 + trial.start
+        inquiry.courses[trial_name(trial.remedy, start)] = trial.course
+        spikes_at = None if trial.spikes_at is None else first + trial.spikes_at
+        holds = remedies.holds(trial)
+        trials.append(
+            {"remedy": trial.remedy, "start": start, "spikes_at": spikes_at, "holds": holds}
+        )
+    return {
+        "trials": trials,
+        "recommendation": recommendation,
+        "stays_slow": is_slow,
+        "margin": remedies.margin,
+        "clip": float(f"{remedies.clip:.2g}"),
+        "noticed": first + remedies.noticed - 1,
+    }
 
 
 def _decays(learner: Learner) -> dict[str, float]:
@@ -155,58 +218,8 @@ def _table(name: str, course: BranchCourse, first: int) -> pd.DataFrame:
     return pd.DataFrame(
         {
             "branch": name,
-            "update": first - 1 + np.arange(len(course.probe)),
-            "held_out": held_out(course),
+            "update": first - 1 + np.arange(len(course.held_out)),
+            "held_out": course.held_out,
             **{column: np.append(np.nan, values) for column, values in columns.items()},
         }
     )
-
-
-def _data(updates: Sequence[Sequence[Any]], index: int) -> list[dict[str, Any]]:
-    """Its tensors beside those of the other updates, the most unusual first, from any rank."""
-
-    def tensors_of(batches: Sequence[Any]) -> list[Tensor]:
-        held = [batch["data"] if hasattr(batch, "tape") else batch for batch in batches]
-        return [tensor for tensor in tensors(held) if tensor.numel()]
-
-    others = [tensors_of(batches) for at, batches in enumerate(updates) if at != index]
-    described = [
-        _described(place, tensor, [other[place] for other in others if place < len(other)])
-        for place, tensor in enumerate(tensors_of(updates[index]))
-    ]
-    of_ranks = gathered(described)
-    every = [{**entry, "rank": rank} for rank, some in enumerate(of_ranks) for entry in some]
-    return sorted(every, key=lambda entry: -entry["unusual"])[:_MOST_TENSORS]
-
-
-def _figure(tensor: Tensor) -> float:
-    """Of numbers, their root mean square. Of tokens or classes, how many are distinct."""
-    if tensor.is_floating_point():
-        return float(tensor.detach().cpu().double().square().mean().sqrt())
-    return float(len(tensor.unique()))
-
-
-def _described(place: int, tensor: Tensor, others: list[Tensor]) -> dict[str, Any]:
-    figure = _figure(tensor)
-    usual = float(np.median([_figure(other) for other in others])) if others else figure
-    ratio = np.log(max(figure, 1e-30) / max(usual, 1e-30))
-    rows = tensor.detach().cpu().reshape(len(tensor) if tensor.ndim > 1 else 1, -1)
-    sizes = [
-        abs(
-            np.nan_to_num(_figure(row), nan=np.inf)
-            - (usual if tensor.is_floating_point() else rows.shape[1])
-        )
-        for row in rows
-    ]
-    row = int(np.argmax(sizes))
-    return {
-        "tensor": place,
-        "dtype": dtype_name(tensor),
-        "shape": list(tensor.shape),
-        "statistic": "root mean square" if tensor.is_floating_point() else "distinct values",
-        "value": figure,
-        "usual": usual,
-        "unusual": float(np.nan_to_num(abs(ratio), nan=1e3, posinf=1e3)),
-        "row": row,
-        "begins": rows[row, :_SHOWN].tolist(),
-    }

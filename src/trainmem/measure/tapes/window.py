@@ -10,6 +10,10 @@ LEAST_LONG = 64  # updates, from which a probe can be taken from among them
 # The questions that go to the script's end, and how often each is expected to train on that span.
 # `what-if` trains once more for each change.
 PASSES = {"impact": 16, "what-if": 5, "order-cost": 12, "memory-curve by part": 6}
+PAST_A_SPIKE, SPIKE_PASSES = (
+    300,
+    8,
+)  # further updates for its remedies, and about how many are tried
 
 
 def sizes_for(question: str) -> tuple[int, int]:

@@ -55,6 +55,11 @@ def cut(recorder: TapeRecorder) -> tuple[list[RecordedCall], list[Tape]]:
     groups = recorder.slots.groups
     everything = [call for segment in segments for call in segment.calls]
     kept = set(map(id, ancestors(everything, groups, acts)))
+    for_a_loss = set(map(id, ancestors(everything, groups, trains)))
+    numbered = [(segment.update or 0, call) for segment in segments for call in segment.calls]
+    if tallies := hold_tallies(numbered, groups, kept, for_a_loss):
+        recorder.holdings.add_tallies(tallies)
+        kept = set(map(id, ancestors(everything, groups, acts)))
     tapes: dict[int, Tape] = {}
     for segment in segments:
         tape = tapes.setdefault(segment.update or 0, Tape(segment.update or 0))
@@ -64,9 +69,6 @@ def cut(recorder: TapeRecorder) -> tuple[list[RecordedCall], list[Tape]]:
             )
         tape.rates = segment.rates | tape.rates
         tape.skipped |= segment.skipped
-    for_a_loss = set(map(id, ancestors(everything, groups, trains)))
-    tallies = hold_tallies([tape.calls for tape in tapes.values()], groups, for_a_loss)
-    recorder.holdings.add_tallies(tallies)
     opening: list[RecordedCall] = []
     earlier = opening
     for tape in tapes.values():

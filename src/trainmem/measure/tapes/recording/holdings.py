@@ -87,9 +87,8 @@ class Holdings:
         self._slots.update((id(tensor), tensor) for tensor in slots)
 
     def add_tallies(self, tallies: dict[str, Tensor]) -> None:
-        if tallies:
-            self.tallies = {"tallies": tallies}
-            self._keep(adapter_for(tallies, "other", "tallies"))
+        self.tallies = {"tallies": tallies}
+        self._keep(adapter_for(tallies, "other", "tallies"))
 
     def is_state(self, tensor: Tensor) -> bool:
         is_known = id(tensor) in self._state or id(tensor) in self._slots

@@ -19,38 +19,37 @@ class Tallies(dict[str, Tensor]):
 
 
 def hold_tallies(
-    by_update: Sequence[list[RecordedCall]],
+    calls: Sequence[tuple[int, RecordedCall]],
     groups: Mapping[int, int],
+    needed: Collection[int],
     for_a_loss: Collection[int],
 ) -> Tallies:
     """Rewrite the calls to look each tally up in the result, which has its value at the start.
 
-    `for_a_loss` has the ids of the calls that a loss needs. What those read is not touched.
+    Each call comes with its update. `needed` has the ids of those on which the state depends, and
+    `for_a_loss` of those on which a loss does. What the latter read is no tally.
     """
-    holder, calls = Tallies(), [call for some in by_update for call in some]
-    updates: dict[int, set[int]] = {}  # by a slot's group, those that use it
-    for index, some in enumerate(by_update):
-        for slot in (slot for call in some for slot in call.reads):
-            updates.setdefault(groups[slot], set()).add(index)
-    for load in calls:
+    updates: dict[int, set[int]] = {}  # by a slot's group, those that need it
+    for update, call in calls:
+        for slot in call.reads if id(call) in needed else ():
+            updates.setdefault(groups[slot], set()).add(update)
+    tallies = Tallies()
+    for _, load in calls:
         first = load.results[0] if load.constant else None
         if not (load.constant and first and len(updates.get(first, ())) > 1):
             continue
-        users = [call for call in calls if any(groups[slot] == first for slot in call.reads)]
-        writers = [call for call in users if first in call.writes]
-        slots = {first, *(slot for call in writers for slot in call.results if slot)}
-        has_views = any(groups[s] == first and s not in slots for c in users for s in c.reads)
-        if has_views or any(id(call) in for_a_loss for call in users):
+        users = [call for _, call in calls if any(groups[slot] == first for slot in call.reads)]
+        if any(id(call) in for_a_loss for call in users):
             continue
-        held = Held(holder, f"tally {len(holder)} at {load.line}")
-        holder[held.key] = load.constant.placed()
-        for some in by_update:
-            some[:] = [call for call in some if call is not load]
+        held = Held(tallies, f"tally {len(tallies)} at {load.line}")
+        tallies[held.key] = load.constant.placed()
+        whole = {first}  # its slots, apart from those of its views
         for call in users:
-            _read_from(held, slots, call)
-        for call in writers:
-            call.writes = {STATE}
-    return holder
+            if first in call.writes:
+                call.writes = {STATE}
+                whole.update(filter(None, call.results) if call.reads[0] in whole else ())
+            _read_from(held, whole, call)
+    return tallies
 
 
 def _read_from(held: Held, slots: Collection[int], call: RecordedCall) -> None:
