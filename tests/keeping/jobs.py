@@ -4,6 +4,7 @@ Each saves after update 13, which is in mid-epoch, or else at an epoch's end.
 """
 
 import itertools
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -28,6 +29,9 @@ from torch.utils.data import (
     DistributedSampler,
     WeightedRandomSampler,
 )
+
+import trainmem as tm
+from trainmem.watching.job import Watch
 
 
 def by_steps(loader):
@@ -76,6 +80,27 @@ def stream():
 
 def stream_with_state():
     return by_steps(loader_of(StreamWithState()))
+
+
+def stream_of_a_file():
+    (file := Path("rows.txt")).write_text("row\n" * run.rows)
+    dataset = StreamWithState()
+    dataset.shards = [str(file.absolute())]
+    return by_steps(loader_of(dataset))
+
+
+def watched_twice():
+    """As a script is that turns keeping on, under a command that only watches."""
+    tm.watch("record")
+    tm.watch("record", keep="rng,data")
+    return plain()
+
+
+def watched_again():
+    (earlier := Watch(Path("earlier"), strict=False)).attach()
+    earlier.keep(["rng", "data"])
+    earlier.detach()
+    return watched_twice()
 
 
 def stream_with_broken_state():

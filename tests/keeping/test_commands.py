@@ -61,3 +61,16 @@ def test_under_a_framework(framework):
     train = [sys.executable, SCRIPT, "{dir}", framework]
     result = tm.audit_resume(train, train, keep="rng,data", repair=False)
     assert result.passed and "--keep has put back" in str(result), str(result)
+
+
+@pytest.mark.slow
+def test_draws_after_a_save_get_no_yes_from_either_command(tmp_path):
+    train = [sys.executable, SCRIPT, "{dir}", "plain", "evaluates"]
+    result = tm.audit_resume(train, train, keep="rng,data,seen", repair=False)
+    assert (result.restored, result.passed) == ("unknown", False) and "Evaluate first" in str(
+        result
+    )
+    watch = [sys.executable, "-m", "trainmem", "watch", "--keep", "rng,data,seen"]
+    watch += ["--record", tmp_path / "record", "--", sys.executable, SCRIPT, tmp_path, *train[3:]]
+    subprocess.run([*watch, "stop"], check=True)
+    assert "draws from after its save" in subprocess.run(watch, capture_output=True).stderr.decode()

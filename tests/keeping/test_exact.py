@@ -1,6 +1,7 @@
 """With --keep, a job that saves only its weights and moments ends on the uninterrupted weights."""
 
 import json
+import random
 import re
 import shutil
 import subprocess
@@ -8,10 +9,12 @@ import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from trainmem.keeping.finding import Finder
+from trainmem.keeping.generators import Generators
 from trainmem.keeping.kept import Kept, Values
 from trainmem.keeping.shelf import Shelf, Unusable
 from trainmem.keeping.snapshots import naming_weights
@@ -27,6 +30,7 @@ IN_PROCESS_OR_NOT = [
     "sampler_that_draws_late",
     "stream",
     "stream_with_state",
+    "stream_of_a_file",
     "loader_for_each_epoch",
     "begun_before_the_load",
     "peeks",
@@ -152,7 +156,8 @@ def test_two_saves_of_the_same_weights_are_told_apart_by_their_files(tmp_path):
 
 
 def test_nothing_is_put_back_that_may_not_fit(tmp_path):
-    outputs(tmp_path, *([job, job, KEEP, {"stop": True}] for job in ("plain", "stream", "cycles")))
+    jobs = ("plain", "stream", "cycles", "stream_of_a_file")
+    outputs(tmp_path, *([job, job, KEEP, {"stop": True}] for job in jobs))
     for name in ("damaged", "newer"):
         shutil.copytree(tmp_path / "plain", tmp_path / name)
     (file,) = tmp_path.glob("damaged/kept/*/rank-0.save.zip")
@@ -169,6 +174,7 @@ def test_nothing_is_put_back_that_may_not_fit(tmp_path):
         ("cycles", "cycles", {}, "itertools.cycle"),
         ("stream", "stream", {"rows": 44}, "does not begin as it did"),
         ("stream", "stream", {"workers": 1}, "depends on its workers"),
+        ("stream_of_a_file", "stream_of_a_file", {"rows": 44}, "the files behind a stream"),
     ]
     plan = [
         [folder, job, keep, options | {"resume": True}]
@@ -209,6 +215,23 @@ def test_what_a_resume_reads_and_says(tmp_path):
     assert resumed == first[13:] and "their augmentations differ" in printed[3]
     assert "finds no value named no.such" in printed[4]
     assert "leaves out the weights, moments or large values in " in printed[4]
+
+
+def test_a_second_watch_in_one_process_keeps(tmp_path):
+    jobs = ("watched_twice", "watched_again")
+    options = ({"workers": 1}, {"workers": 1, "resume": True})
+    printed = outputs(tmp_path, *([job, job, "", life] for job in jobs for life in options))
+    assert len(set(map(weights, printed))) == 1
+
+
+def test_a_global_state_is_read_anew_after_any_draw():
+    generators = Generators()
+    draws = (np.random.normal, np.random.rand, random.random, lambda: random.gauss(0, 1), int)
+    with generators.preserved():
+        for draw in (*draws, *(draw for draw in draws for _ in range(3))):
+            draw()
+            np.testing.assert_equal(generators.read()["numpy"], np.random.get_state())
+            assert generators.read()["random"] == random.getstate()
 
 
 def test_state_of_format_1_is_put_back(tmp_path):

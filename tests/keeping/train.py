@@ -48,6 +48,8 @@ def plain(loader, warms_up=True):
                 torch.save([model.state_dict(), optimizer.state_dict(), done], FOLDER / "last.pt")
                 if "stop" in sys.argv:
                     sys.exit()
+                if "evaluates" in sys.argv:
+                    print(model(torch.rand(2, 3)))
             if done == UPDATES:
                 break
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from trainmem.audit import checks
 from trainmem.audit.alignment import Aligned, merge_lines
+from trainmem.audit.ending_at_the_save import check_ending
 from trainmem.audit.judging import curves
 from trainmem.audit.judging.divergence import BitForBit, Unrepeated, in_length, update_of
 from trainmem.audit.judging.noise import WithinNoise, window_of
@@ -52,6 +53,8 @@ def judge(aligned: Aligned, resumed: Run, offset: int) -> AuditResult:
             reason = launcher.why_no_run("the script was seen to repeat")
             result = _from_two_runs(result, aligned, resumed, reason)
     result = result.with_evidence(checks.doubts(aligned.reference, resumed, repeat))
+    if launcher.options.keep and result.restored != "no" and not aligned.interrupted:
+        result = result.with_evidence(check_ending(aligned, resumed, result.verdict == "exact"))
     return result if result.restored == "no" else replace(result, lost_at=None)
 
 

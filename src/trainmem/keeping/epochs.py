@@ -7,7 +7,14 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from trainmem.keeping.generators import Counters, Generators, samplers_of, that_move, wrappers_of
+from trainmem.keeping.generators import (
+    Counters,
+    Generators,
+    files_behind,
+    samplers_of,
+    that_move,
+    wrappers_of,
+)
 from trainmem.keeping.kept import EpochStart, LoaderKey, Place, States
 from trainmem.keeping.moments import site_of
 from trainmem.keeping.workers import WorkerState, has_state_dict, state_of
@@ -33,6 +40,8 @@ class Epoch:
         self.workers = loader.num_workers
         self.is_stream = isinstance(loader.dataset, IterableDataset)
         self.stream = weakref.ref(loader.dataset) if has_state_dict(loader.dataset) else None
+        if self.stream and not feed.newest:  # another stream shows a change as it is read again
+            feed.files = files_behind(loader.dataset)
         samplers = samplers_of(loader)
         self.generators = Generators(*samplers, loader.generator, loader.dataset, loader.collate_fn)
         self.counters = Counters([*samplers, *wrappers_of(loader), loader.dataset])
@@ -95,6 +104,7 @@ class Feed:
         self.trained_on: Epoch | None = None
         self.length: int | None = None  # the batches after which the script has left an epoch
         self.idle_sites: set[str] = set()
+        self.files: set[str] = set()
         self.lead = 0
         self.first_fetches = 1
         self.is_inherited = False  # those two are known from the run that saved
@@ -212,6 +222,7 @@ class Mark:
             held_states=self.held_states,
             attributes=self._moving(self.attributes),
             stream_state=self.stream_state,
+            files=sorted(feed.files),
         )
 
     def _moving(self, attributes: dict[str, Any]) -> dict[str, Any]:

@@ -69,9 +69,9 @@ class Finder:
             raise Unusable(f"rank {min(missing)} has kept nothing of this save")
         for rank in range(ranks) if ranks <= _MOST_CHECKED else (0, self._rank):
             shelf.check(save, rank)
-        has_gone_on = shelf.file(save, self._rank, "update").exists()
-        kept = shelf.read(save, self._rank, "update" if has_gone_on else "save")
-        kept.has_gone_on = has_gone_on
+        latest = shelf.moments(save, self._rank)[-1]
+        kept = shelf.read(save, self._rank, latest)
+        kept.has_gone_on = latest == "update"
         if kept.is_early:
             self._add_shared_values(kept, shelf.read(save, 0, "save"))
         return kept

@@ -5,8 +5,9 @@ import sys
 import weakref
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from itertools import islice
+from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -15,8 +16,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from trainmem.keeping.kept import States
+from trainmem.observe.compat.raw_states import NumpyReader
 from trainmem.observe.discovery.access_paths import attributes, variables
 from trainmem.observe.discovery.frames import is_local, stack
+from trainmem.state.checksums import checksum
 from trainmem.state.compare import identical
 from trainmem.state.rng import GENERATORS, GeneratorAdapter, preserved
 from trainmem.state.values import SCALARS, copied
@@ -37,15 +40,17 @@ class Generators:
         self._adapters = {
             name: GeneratorAdapter(generator, name) for name, generator in self._generators.items()
         }
+        self._numpy = NumpyReader()
 
     def read(self, *, with_global: bool = True) -> States:
         return {
-            name: adapter.read()[adapter.key]
+            name: self._numpy.read() if name == "numpy" else adapter.read()[adapter.key]
             for name, adapter in self._adapters.items()
             if with_global or name not in GLOBAL
         }
 
     def write(self, states: States) -> None:
+        self._numpy = NumpyReader()  # this may change only its spare number
         for name, adapter in self._adapters.items():
             if name in states:
                 adapter.write({adapter.key: states[name]})
@@ -57,21 +62,38 @@ class Generators:
 def _generators_in(holders: Iterable[Any]) -> dict[str, Any]:
     """By their holder's type and their own name, which stay the same behind another wrapper."""
     generators: dict[str, Any] = {}
+    counts: Counter[str] = Counter()
+    for name, value in _reached_from(holders):
+        has_state = not issubclass(type(value), random.SystemRandom)
+        if issubclass(type(value), GENERATORS) and has_state:
+            counts[name] += 1
+            generators[f"{name} {counts[name]}"] = value
+    return generators
+
+
+def files_behind(dataset: Any) -> set[str]:
+    """A checksum of the name and the size of each of the first files that it names."""
+    files = set()
+    paths = (value for _, value in _reached_from([dataset]) if issubclass(type(value), str | Path))
+    for path in map(Path, islice(paths, _MOST_OBJECTS)):
+        with suppress(OSError, ValueError):  # it is only a text
+            if path.is_file():
+                files.add(checksum([path.name, path.stat().st_size]))
+    return files
+
+
+def _reached_from(holders: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     seen = set(map(id, GLOBAL.values()))
     pending = deque(("", holder) for holder in holders)
-    counts: Counter[str] = Counter()
     while pending and len(seen) < _MOST_OBJECTS:
         name, value = pending.popleft()
-        if id(value) in seen or issubclass(type(value), _LEAVES):
+        if id(value) in seen:
             continue
-        seen.add(id(value))
-        if issubclass(type(value), GENERATORS):
-            if not issubclass(type(value), random.SystemRandom):  # which has no state
-                counts[name] += 1
-                generators[f"{name} {counts[name]}"] = value
-        else:
-            pending += _parts(name, value)
-    return generators
+        yield name, value
+        if not issubclass(type(value), _LEAVES):
+            seen.add(id(value))
+            if not issubclass(type(value), GENERATORS):
+                pending += _parts(name, value)
 
 
 def _parts(name: str, value: Any) -> list[tuple[str, Any]]:

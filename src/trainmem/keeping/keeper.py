@@ -49,22 +49,18 @@ class Keeper(Listener):
         self._speak = say
         self._said: set[str] = set()
         self._loaders = Loaders(observer.thread)
-        self._restorer: Restorer | None = None
+        self._on_set: Callable[[Any], None] = Listener().after_loading
+        self._restorer = Restorer(
+            words, shelf, observer, self._loaders, self._say, lambda target: self._on_set(target)
+        )
         self._saver: Saver | None = None
         self._pid = 0  # of the process that `_saver` belongs to
         self._passes = 0  # in the first update
-        self._has_loaded = False
         self.has_just_placed_the_loaders = False  # true only through a resume's first update
 
     def attach(self, listener: Listener) -> None:
-        self._restorer = self._loaders.resumer = Restorer(
-            self._words,
-            self._shelf,
-            self._observer,
-            self._loaders,
-            self._say,
-            listener.after_loading,
-        )
+        self._on_set = listener.after_loading
+        self._loaders.resumer = self._restorer
         self._loaders.install()
         patches = self._observer.patches
         for name in _MOMENTS:
@@ -79,25 +75,19 @@ class Keeper(Listener):
     # Loads
 
     def before_reading(self, source: Any) -> None:
-        if self._restorer:
+        if self._loaders.resumer:
             path = path_of(source)
             self._restorer.note_read(Path(path) if path else None)
 
     def after_loading(self, target: Any) -> None:
-        if self._restorer and (kind := kind_of(target)) in ("module", "optimizer"):
-            self._has_loaded = True
+        if self._loaders.resumer and (kind := kind_of(target)) in ("module", "optimizer"):
             self._restorer.after_loading(is_optimizer=kind == "optimizer")
 
     def _build_optimizer(self, original: Any, /, *args: Any, **kwargs: Any) -> None:
         """The weights may have been loaded before it."""
         original(*args, **kwargs)
         thread = self._observer.thread
-        if (
-            self._restorer
-            and self._has_loaded
-            and thread.is_current()
-            and not thread.nesting.inside
-        ):
+        if self._restorer.has_loaded and thread.is_current() and not thread.nesting.inside:
             with thread.unobserved():
                 self._restorer.seek()
 
@@ -110,7 +100,7 @@ class Keeper(Listener):
         if is_first:
             self._passes += 1
             self._begin()
-        if self._restorer:
+        if self._loaders.resumer:
             self._restorer.before_backward()
         self._loaders.on_backward(is_first=is_first)
 
@@ -121,7 +111,7 @@ class Keeper(Listener):
             self._saver = Saver(
                 self._words, self._shelf, self._requests, self._observer, self._loaders, self._say
             )
-            if not self._has_loaded:
+            if not self._restorer.has_loaded:
                 self._saver.note_initial_weights()
             atexit.register(self._end)
             # A process of `multiprocessing` ends without `atexit`.
@@ -134,12 +124,12 @@ class Keeper(Listener):
         number = self._updates.count
         restorer = self._restorer
         if number <= 2:
-            self._loaders.learn_leads(number, self._passes, has_loaded=self._has_loaded)
-        self.has_just_placed_the_loaders = bool(restorer and number == 1 and restorer.has_placed)
-        if restorer and number == 1:
+            self._loaders.learn_leads(number, self._passes, has_loaded=restorer.has_loaded)
+        self.has_just_placed_the_loaders = number == 1 and restorer.has_placed
+        if number == 1:
             self._tell(restorer)
-        if restorer and restorer.is_done:
-            self._restorer = None
+        if self._loaders.resumer and restorer.is_done:
+            restorer.end()
             self._loaders.end_resume()
         if self._saver:
             self._saver.on_update(number)

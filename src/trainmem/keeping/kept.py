@@ -62,6 +62,7 @@ class Place:
     attributes: dict[str, Any]  # of its samplers, now
     idle_sites: list[str]  # from which it was read without training, as for its statistics
     stream_state: Any = None  # from the `state_dict` of a stream in the main process
+    files: list[str] = field(default_factory=list)  # checksums of those behind such a stream
 
 
 @dataclass

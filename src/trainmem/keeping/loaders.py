@@ -199,11 +199,15 @@ class Loaders:
 
     def _next(self, original: Any, iterator: Any) -> Any:
         epoch = self._epochs.get(iterator)
-        if epoch is None or not self._sees():
-            if epoch and not self._thread.finished and not self._thread.nesting.in_observer:
+        if epoch is None:
+            return original(iterator)  # any stamp is that of a later watch in this process
+        if not self._sees():
+            if not self._thread.finished and not self._thread.nesting.in_observer:
                 self.obstacle = "a DataLoader is read on another thread"
             data = original(iterator)
             return data.batch if type(data) is Stamped else data
+        if not (self.resumer or self.after_fetch):
+            return self._fetch(original, iterator)
         fetch = partial(self._fetch, original, iterator)
         try:
             return self.resumer.fetch(iterator, epoch, fetch) if self.resumer else fetch()
@@ -240,6 +244,9 @@ class Loaders:
         if not self._fetched_from:
             return
         fetched_from, self._fetched_from = list(self._fetched_from), {}
+        if len(fetched_from) == 1 and not is_first:  # as in nearly every update
+            self._passed[fetched_from[0]] = fetched_from[0].fetched
+            return
         with_gradients = [epoch for epoch in fetched_from if epoch.feed.key.with_gradients]
         *others, last = with_gradients or fetched_from
         running = [epoch for epoch in others if epoch.is_running or epoch.feed.key in self.feeding]

@@ -71,6 +71,8 @@ class Replay:
             place.left_after,
         )
         feed.is_inherited = True
+        if not place.is_over:  # a stream that the script has loaded may name a further file
+            feed.files = set(place.files)
         feed.idle_sites.update(place.idle_sites)
         feed.moving |= place.start.attributes.keys() | place.attributes.keys()
         torch_loaders.stop_workers(loader, torch_loaders.running_iterator(loader))

@@ -33,7 +33,7 @@ _MOST_FILES = 20  # of those that were read
 
 
 class Restorer:
-    """It lives until the first update. `on_set` hears of each global generator that it sets."""
+    """It acts until the first update. `on_set` hears of each global generator that it sets."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class Restorer:
         self._scripts_own: States = {}  # the generators, before any was set
         self._has_trained = False
         self._is_in_the_statement = False
-        self._has_loaded = False
+        self.has_loaded = False
         self._has_loaded_optimizer = False
         self._detours: dict[LoaderKey, Place] = {}  # where a script that skips by itself is heading
 
@@ -76,7 +76,7 @@ class Restorer:
             self._files = [*self._files[-_MOST_FILES:], file]
 
     def after_loading(self, *, is_optimizer: bool) -> None:
-        self._has_loaded = True
+        self.has_loaded = True
         self._has_loaded_optimizer |= is_optimizer
         self.seek()
 
@@ -89,7 +89,7 @@ class Restorer:
             self._finder = Finder(self._shelf, *rank_and_count())
             self._save = None
         save = self._finder.save_of(self._updates.built, self._files)
-        if save in self._finder.initial and not (self._has_loaded or self._files):
+        if save in self._finder.initial and not (self.has_loaded or self._files):
             save = None
         if save == self._save:
             return
@@ -157,6 +157,9 @@ class Restorer:
         self._scripts_own = self._scripts_own or Generators().read()
         is_in_mid_epoch = bool(place.trained) and not place.is_over
         if "data" not in self._words and (is_in_mid_epoch or "rng" not in self._words):
+            return start()
+        if is_in_mid_epoch and not epoch.feed.files >= set(place.files):
+            self._give_up("the files behind a stream have changed")
             return start()
         if is_in_mid_epoch and epoch.is_stream and epoch.workers != place.workers:
             self._give_up(
@@ -301,6 +304,10 @@ class Restorer:
     @property
     def is_done(self) -> bool:
         return not self._detours and all(replay.is_done for replay in self._replays.values())
+
+    def end(self) -> None:
+        self._kept = self._present.values = None
+        self._replays = {}
 
     @property
     def has_trouble_of_its_own(self) -> bool:

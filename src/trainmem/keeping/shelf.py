@@ -50,9 +50,13 @@ class Unusable(Exception):
 
 
 class Shelf:
-    """`most` is the number of saves whose state stays."""
+    """`most` is the number of saves whose state stays.
 
-    def __init__(self, folder: Path, most: int | None) -> None:
+    With `ends_at_saves` it reads as if the job had never lived until the update after a save.
+    """
+
+    def __init__(self, folder: Path, most: int | None, *, ends_at_saves: bool = False) -> None:
+        self._ends_at_saves = ends_at_saves
         self.folder = folder
         self._most = most
 
@@ -124,12 +128,13 @@ class Shelf:
         return about
 
     def check(self, save: str, rank: int) -> None:
-        for when in self._moments(save, rank):
+        for when in self.moments(save, rank):
             for name in ("about.json", "tree.json", "tensors.bin"):
                 self._member(save, rank, when, name)
 
-    def _moments(self, save: str, rank: int) -> list[When]:
-        return ["save", "update"] if self.file(save, rank, "update").exists() else ["save"]
+    def moments(self, save: str, rank: int) -> list[When]:
+        has_gone_on = not self._ends_at_saves and self.file(save, rank, "update").exists()
+        return ["save", "update"] if has_gone_on else ["save"]
 
     def read(self, save: str, rank: int, when: When) -> Kept:
         stored = json.loads(self._member(save, rank, when, "tree.json"))

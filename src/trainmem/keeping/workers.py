@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from trainmem.keeping.generators import Generators
 from trainmem.keeping.kept import States
+from trainmem.observe.compat.raw_states import bytes_of
 from trainmem.privacy import error_text
 
 
@@ -30,11 +32,24 @@ class Stamped(NamedTuple):
 
 
 def state_of(stamp: bytes) -> WorkerState:
-    return WorkerState(*pickle.loads(stamp))
+    packed, stream_state = pickle.loads(stamp)
+    return WorkerState({name: _unpacked(*pair) for name, pair in packed.items()}, stream_state)
 
 
 def stamp_of(state: Any) -> bytes:
-    return pickle.dumps(tuple(state))
+    states, stream_state = state
+    return pickle.dumps(({name: _packed(part) for name, part in states.items()}, stream_state))
+
+
+def _packed(state: Any) -> tuple[bool, bytes]:
+    """To pickle a tensor takes a hundred times as long as to copy its bytes."""
+    if type(state) is torch.Tensor:
+        return True, bytes_of(state)
+    return False, pickle.dumps(state)
+
+
+def _unpacked(is_tensor: bool, data: bytes) -> Any:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8) if is_tensor else pickle.loads(data)
 
 
 def has_state_dict(dataset: Any) -> bool:
@@ -49,6 +64,8 @@ class _InWorker:
         self._initialize = loader.worker_init_fn
         self._collate = loader.collate_fn
         self._stamps = stamps
+        self._last_states: States = {}
+        self._packed: dict[str, tuple[bool, bytes]] = {}
 
     def initialize(self, worker: int) -> None:
         if self._initialize:
@@ -71,13 +88,24 @@ class _InWorker:
 
     def collate(self, rows: Any) -> Stamped:
         batch = self._collate(rows)
-        states = self._generators.read()
+        packed = self._packed_states()
         if self._stream is not None:
             try:
-                return Stamped(batch, self._worker, stamp_of((states, self._stream.state_dict())))
+                return Stamped(
+                    batch, self._worker, pickle.dumps((packed, self._stream.state_dict()))
+                )
             except Exception:  # the script never asked for it, so the stream is read again instead
                 self._stream = None
-        return Stamped(batch, self._worker, stamp_of((states, None)))
+        return Stamped(batch, self._worker, pickle.dumps((packed, None)))
+
+    def _packed_states(self) -> dict[str, tuple[bool, bytes]]:
+        """Most workers leave most generators alone."""
+        for name, state in self._generators.read().items():
+            last = self._last_states.get(name)
+            if not (state is last or (name == "random" and state == last)):
+                self._last_states[name] = state
+                self._packed[name] = _packed(state)
+        return self._packed
 
 
 @contextmanager

@@ -93,6 +93,8 @@ class ResumingPlan(Message):
 class ResumePlan(ResumingPlan):
     """The resume as it is."""
 
+    ends_at_save: bool = False  # for --keep: as if the job had ended right there
+
 
 @dataclass(frozen=True)
 class ChoicePlan(ResumingPlan):

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainmem import privacy
 from trainmem.observe.compat.fsdp import as_sharded
@@ -28,6 +28,9 @@ from trainmem.watching.run import RankRun
 from trainmem.watching.store import KEPT, KEPT_FINGERPRINTS
 from trainmem.watching.telling import mark, say
 
+if TYPE_CHECKING:
+    from trainmem.keeping.keeper import Keeper
+
 _PASSES_WITHOUT_AN_OPTIMIZER = 50
 _MOST_WARM_UP_PASSES = 32
 _NO_OPTIMIZER = (
@@ -40,9 +43,7 @@ _UNSEEN_GRAPH = "The steps are captured in a graph whose replays cannot be seen 
 class Watch(Listener):
     """Decides which moments matter. `RankRun` reads and records them."""
 
-    def __init__(
-        self, record: Path, *, strict: bool, allowed: Sequence[str] = (), kept: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, record: Path, *, strict: bool, allowed: Sequence[str] = ()) -> None:
         self.observer = Observer(self, None, passes=False)
         self._thread = self.observer.thread
         self._updates = self.observer.updates
@@ -57,21 +58,30 @@ class Watch(Listener):
         self._load = LoadNotes()
         self._has_said_no_optimizer = False
         self._pid = 0  # of the process that `_run` belongs to
-        self._keeper = None
-        if kept:  # a plain watch need not import it
-            from trainmem.keeping.keeper import Keeper
-            from trainmem.keeping.shelf import Shelf
-
-            shelf = Shelf(record / KEPT, most=KEPT_FINGERPRINTS)
-            self._keeper = Keeper(kept, shelf, shelf.folder / "request", self.observer, say)
+        self._keeper: Keeper | None = None
+        self._kept: Sequence[str] = ()
 
     def attach(self) -> None:
         self.observer.attach()
         self._loaders.install(self.observer.patches)
-        if self._keeper:
-            self._keeper.attach(self)
         hold_handlers_back(self.observer.patches, self._thread)
         atexit.register(self.finish)
+
+    def keep(self, kept: Sequence[str]) -> None:
+        """Once it is attached. A script may ask for that, though its command has not."""
+        if set(kept) <= set(self._kept):
+            return
+        if self._keeper or self._updates.count or self._load.targets:
+            say(f"keep={','.join(kept)!r} is ignored, since this job's watch has already begun.")
+            return
+        # A plain watch need not import these.
+        from trainmem.keeping.keeper import Keeper
+        from trainmem.keeping.shelf import Shelf
+
+        self._kept = kept
+        shelf = Shelf(self._record / KEPT, most=KEPT_FINGERPRINTS)
+        self._keeper = Keeper(kept, shelf, shelf.folder / "request", self.observer, say)
+        self._keeper.attach(self)
 
     def detach(self) -> None:
         self.finish()

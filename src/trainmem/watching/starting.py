@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from trainmem.errors import InputError
 from trainmem.files import check_writable
@@ -22,7 +23,9 @@ from trainmem.watching import (
     STRICT_VARIABLE,
 )
 
-_watched: list[Path] = []
+_records: list[Path] = []  # of each call; only the first is written to
+_watches: list[Any] = []  # at most one
+_waiting = Patches()  # one for all calls, so that they act in their order
 
 
 def _check_record(record: Path) -> None:
@@ -58,22 +61,25 @@ def watch(
     """
     allowed = parse_allowed(allow)
     kept = parse_kept(keep)
-    if _watched:
-        return
-    _watched.append(Path(record).absolute())
+    _records.append(Path(record).absolute())
+    is_first = len(_records) == 1
 
     def attach(_: object) -> None:
         drawn = random.getstate()  # some libraries draw as they are imported
         try:
             from trainmem.watching.job import Watch
 
-            _check_record(_watched[0])
-            Watch(_watched[0], strict=strict, allowed=allowed, kept=kept).attach()
+            if is_first:
+                _check_record(_records[0])
+                _watches.append(Watch(_records[0], strict=strict, allowed=allowed))
+                _watches[0].attach()
+            for running in _watches:
+                running.keep(kept)
         except Exception as error:
             print(f"trainmem: The job goes on unwatched: {error}", file=sys.stderr)
         random.setstate(drawn)
 
-    Patches().after_import("torch", attach)
+    _waiting.after_import("torch", attach)
 
 
 def watch_as_told() -> None:

@@ -14,7 +14,7 @@ from trainmem.audit.inside.sync.after_load import AfterLoad
 from trainmem.audit.inside.sync.after_save import AfterSave
 from trainmem.audit.inside.watcher import Watcher
 from trainmem.launch.events import Watching
-from trainmem.launch.plans import Launch, is_diverted
+from trainmem.launch.plans import Launch, ResumePlan, is_diverted
 from trainmem.launch.process.channel import Channel
 from trainmem.launch.process.guard import Guard
 from trainmem.launch.process.imports import ImportReport
@@ -61,9 +61,11 @@ def _keep(launch: Launch, watcher: Watcher, channel: Channel) -> None:
     from trainmem.keeping.keeper import Keeper
     from trainmem.keeping.shelf import Shelf
 
-    shelf = Shelf(Path(launch.scratch, "kept"), most=None)
+    ends_at_save = isinstance(launch.plan, ResumePlan) and launch.plan.ends_at_save
+    shelf = Shelf(Path(launch.scratch, "kept"), most=None, ends_at_saves=ends_at_save)
     requests = None if is_diverted(launch.plan) else launch.file("keep-request")
-    Keeper(launch.options.keep, shelf, requests, watcher.observer, channel.note).attach(watcher)
+    say = channel.log if ends_at_save else channel.note
+    Keeper(launch.options.keep, shelf, requests, watcher.observer, say).attach(watcher)
 
 
 def _note_compile(channel: Channel) -> None:

@@ -1,0 +1,37 @@
+"""Read generators' states at each batch, for which their usual getters are too slow."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+_MT19937 = ctypes.c_char * (4 * 625)  # its words, and the position among them
+
+
+def bytes_of(state: Tensor) -> bytes:
+    """Of a new state of one of torch's generators, which lies on the host."""
+    return ctypes.string_at(state.data_ptr(), state.numel())
+
+
+class NumpyReader:
+    """Gives the very same global state again while nothing has drawn, which its raw bytes show."""
+
+    def __init__(self) -> None:
+        self._bits: Any = None  # this keeps `_memory` valid
+        self._memory: Any = None
+        self._raw: bytes | None = None
+        self._state: Any = None
+
+    def read(self) -> Any:
+        bits = np.random.mtrand._rand._bit_generator
+        if type(bits) is not np.random.MT19937:
+            return np.random.get_state(legacy=False)
+        if bits is not self._bits:
+            self._bits, self._memory = bits, _MT19937.from_address(bits.ctypes.state_address)
+        if (raw := self._memory.raw) != self._raw:
+            self._state = np.random.get_state()
+            # A spare normal number is handed out with no change to those bytes.
+            has_a_spare = self._state[3]
+            self._raw = None if has_a_spare else raw
+        return self._state
