@@ -57,7 +57,7 @@ def test_an_unfinished_run_of_a_release_continues(tmp_path, unbroken, fixture, n
     continued = tm.load(folder / "run")
     assert part.read_bytes() == stored
     if name == "command-impact":  # a new folder would go to the script's end
-        assert continued.frame.groupby("repeat").size().tolist() == [len(pd.read_parquet(part))] * 9
+        assert continued.frame.groupby("repeat").size().tolist() == [63] * 9
         assert continued.frame["excess"].notna().all() and continued.recommendation
         return
     whole = unbroken(name)

@@ -1,36 +1,16 @@
 """`trainmem measure`, on scripts that know nothing of it."""
 
-import json
 import runpy
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from audit.launchers import torchrun
-from typer.testing import CliRunner
 
 import trainmem as tm
-from trainmem.cli import app
 
 SCRIPTS = Path(__file__).parent / "scripts"
 LOOP = SCRIPTS / "loop.py"
-
-
-@pytest.fixture
-def measure(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
-    monkeypatch.setattr("trainmem.cli.measure.end_cleanly_on_signals", lambda: None)
-
-    def run(asked, *words, ranks=1):
-        command = map(str, [*(torchrun(ranks) if ranks > 1 else [sys.executable]), *words])
-        done = CliRunner().invoke(app, ["measure", *asked.split(), "--json", "--", *command])
-        return done.exit_code, json.loads(done.stdout) if done.stdout else done.stderr
-
-    return run
 
 
 def line_of(text):
@@ -63,6 +43,13 @@ def test_feedback_gives_no_finding_and_names_both_lines(measure):
         ("impact --at 1 --updates 2", "at least 3"),
         ("impact --at 1 --updates 1000000", "At most 50,000"),
         ("impact --at 1 --budget 0", "budget"),
+        ("impact --at 1,x", "several as in 20,500,2000"),
+        ("what-if --at 1", "needs a change"),
+        ("what-if --at 1 --try lr*", "followed by one number"),
+        ("backflow --at 1 --try lr*2", "goes with what-if or impact"),
+        ("impact --at 1 --by slot", "goes with attribute or memory-curve"),
+        ("attribute --at 1 --by row", "layer"),
+        ("impact --at 0 --from summary.csv", "has to read it there"),
         ("impact --at 1 --out .", "already holds a summary.csv"),
     ],
 )

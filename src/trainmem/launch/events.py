@@ -438,7 +438,6 @@ class RecordAgain(Message):
     """A long recording has to be measured inside the loop, or needs a longer second run."""
 
     tapes: int
-    ended: bool
     needs_whole_check: bool
 
 

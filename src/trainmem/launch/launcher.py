@@ -18,7 +18,7 @@ from trainmem.launch.budget import OutOfRuns, default_budget, forecast_of_runs, 
 from trainmem.launch.commands import DIR, Command
 from trainmem.launch.debug import keep_run
 from trainmem.launch.environment import invocation, seed_for
-from trainmem.launch.events import Note, Refused, Synced, Unconfined
+from trainmem.launch.events import Note, Progress, Refused, Synced, Unconfined
 from trainmem.launch.job import Job
 from trainmem.launch.plans import Launch, Options, Plan, RehearsalPlan, ResumingPlan, is_diverted
 from trainmem.launch.process.copies import copy_folder
@@ -211,7 +211,8 @@ class Launcher:
             run = jobs[0].run
             self._warm.prepare(order.command, run)
             seen = run.updates or run.early
-            if time.monotonic() - announced > _PROGRESS and seen and seen[-1].step != last:
+            is_news = seen and seen[-1].step != last and not run.first(Progress)
+            if time.monotonic() - announced > _PROGRESS and is_news:
                 last = seen[-1].step
                 self.announce(f"  at update {last}")
                 announced = time.monotonic()

@@ -157,6 +157,7 @@ class RecordingPlan(Message):
     updates: int
     probe: tuple[int, int] = (0, 0)  # further updates, or else passes
     is_long: bool = False
+    is_checked: bool = False  # the changed run went as far as it has to
     tries: list[str] = field(default_factory=list)  # to check against the optimizer
     most: int | None = None  # that can be recorded before the script ends
     question: Question | None = None

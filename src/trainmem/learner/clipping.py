@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from trainmem.state.optimizers import held_parameters
+from trainmem.state.optimizers import before_each_step, held_parameters
 
 
 @contextmanager
@@ -25,21 +25,9 @@ def clipped_at(most: float, optimizers: Sequence[Any]) -> Iterator[None]:
             scale = getattr(optimizer, "grad_scale", None)  # a fused step unscales by itself
             original(held_parameters(optimizer), most * (1 if scale is None else float(scale)))
 
-    def before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
-        closure = kwargs.get("closure") or next(iter(args[1:]), None)
-        if closure is None:
-            return clip_if_needed(optimizer)
-
-        def clipping_closure() -> Any:
-            loss = closure()
-            clip_if_needed(optimizer)
-            return loss
-
-        return args[:1], {"closure": clipping_closure}
-
     with ExitStack() as stack:
         nn.utils.clip_grad_norm_ = clip
         stack.callback(setattr, nn.utils, "clip_grad_norm_", original)
         for optimizer in optimizers:
-            stack.enter_context(optimizer.register_step_pre_hook(before_step))
+            stack.enter_context(before_each_step(optimizer, clip_if_needed))
         yield

@@ -121,6 +121,7 @@ def curve_plot(
     labels: Sequence[str],
     floor: float = 0.0,
     log: bool = False,
+    log_x: bool = False,
 ) -> "Figure":
     """`mean` against `x`, between `low` and `high`. `labels` are the title, x and y labels."""
     from trainmem.report.style import logarithmic
@@ -129,6 +130,9 @@ def curve_plot(
         if log:  # a band that reaches 0 would fill the axis
             axes.set_ylim(table["mean"].min() / 3, max(table["mean"].max() * 3, floor))
             logarithmic(axes, "y")
+        if log_x:
+            axes.set_xlim(0.8, 1.2 * table[x].max())
+            logarithmic(axes, "x")
     return axes.figure.figure
 
 

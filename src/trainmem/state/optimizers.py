@@ -1,7 +1,8 @@
 """The state of an optimizer: slots by parameter name, hyperparameters, a wrapper's attributes."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -44,6 +45,26 @@ def with_modes(optimizer: Any) -> list[Any]:
     if hasattr(optimizer, "eval") and hasattr(optimizer, "train"):
         return [optimizer]
     return [layer for inner in wrapped(optimizer).values() for layer in with_modes(inner)]
+
+
+def before_each_step(
+    optimizer: Any, function: Callable[[Any], None]
+) -> AbstractContextManager[Any]:
+    """Until the block ends, call it once the gradients are there, which may be in a closure."""
+
+    def before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
+        closure = kwargs.get("closure") or next(iter(args[1:]), None)
+        if closure is None:
+            return function(optimizer)
+
+        def followed_closure() -> Any:
+            loss = closure()
+            function(optimizer)
+            return loss
+
+        return args[:1], {"closure": followed_closure}
+
+    return optimizer.register_step_pre_hook(before_step)
 
 
 def is_stock(optimizer: Any) -> bool:

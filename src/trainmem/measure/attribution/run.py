@@ -91,7 +91,10 @@ class Attribution(Measurement):
         by: str = "carrier",
         depth: int | None = None,
         orders: int = 8,
+        networks: Sequence[str] = (),
     ) -> None:
+        """`networks` are the model's children, if each is a network of the user's own."""
+        self.networks = networks
         check_choice("split", by, ("carrier", "slot", "layer"))
         check_count("depth", 1 if depth is None else depth)
         check_count("orders", orders, 4)
@@ -115,7 +118,8 @@ class Attribution(Measurement):
         if self.by == "layer" and key.carrier in _USUALLY_DIFFER and key.name:
             layer = key.name.split(".")[:-1] or [key.name]
             return key.carrier, ".".join(layer[: self.depth])
-        return label(key), ""
+        named = (name for name in self.networks if key.name.startswith(f"{name}."))
+        return label(key), next(named, "") if key.carrier in _USUALLY_DIFFER else ""
 
     def rows(self, run: Branches) -> list[Row]:
         a, a_prime = run.diverge()
@@ -131,7 +135,7 @@ class Attribution(Measurement):
         game = _Game(run, a, a_prime, list(players.values()))
         shares = game.exact() if len(players) <= EXACT_PLAYERS else game.sampled(self.orders)
         shown = {self._player(key): None for key in (*a, *a_prime) if _worth_listing(key)}
-        if self.by == "carrier":
+        if self.by == "carrier" and not self.networks:
             shown = {("weights", ""): None, ("buffers", ""): None, ("optimizer", ""): None, **shown}
         order = sorted({**shown, **players}, key=lambda p: CARRIERS.index(p[0].partition(".")[0]))
         rows: list[Row] = []

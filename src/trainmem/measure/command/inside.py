@@ -160,11 +160,11 @@ class _Inside(Session):
         entries = json.loads(stored.read_text()) if stored.exists() else []
         changed_run = [[SignatureEntry(*entry) for entry in tape] for tape in entries]
         recording = Recording(self)
-        again = events.RecordAgain(len(recording.tapes), ended, needs_whole_check=False)
+        again = events.RecordAgain(len(recording.tapes), needs_whole_check=False)
         with replaying(recording):
             if (
-                self._plan.most is None
-                and self.is_long
+                self.is_long
+                and not self._plan.is_checked
                 and recording.needs_whole_check(changed_run)
             ):
                 self._channel.halt(replace(again, needs_whole_check=True))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainmem.launch.events import RecordAgain, Taped
+from trainmem.launch.events import Taped
 from trainmem.launch.plans import Question, RecordingPlan
 from trainmem.launch.runs import Run
 from trainmem.measure.results import folder
@@ -36,7 +36,8 @@ def continued(question: Question) -> Question:
 
 def wished(question: Question) -> RecordingPlan:
     first, last = question.points[0], question.points[-1]
-    usual = window.MOST_UPDATES - (last - first) if question.goes_far else None
+    most = window.LONGEST_MEMORY if question.by else window.MOST_UPDATES - (last - first)
+    usual = most if question.goes_far else None
     updates = question.updates or usual or window.sizes_for(question.name)[0]
     probe = window.probe_size(updates, is_long=question.goes_far)
     is_long = question.goes_far or last > first
@@ -86,12 +87,3 @@ def _limits(plan: RecordingPlan, question: Question, taped: Taped, scratch: Path
     return {
         name: max(int(count), offsets[-1] + window.LEAST_LONG) for name, count in limits.items()
     }
-
-
-def inside_the_loop(
-    plan: RecordingPlan, question: Question, again: RecordAgain
-) -> tuple[RecordingPlan, Question]:
-    """Now that its length is known, a recording can stop one update before the script does."""
-    if not again.ended:
-        return replace(plan, most=again.tapes), question
-    return replace(plan, most=again.tapes - 1), replace(question, ends_with_script=True)

@@ -1,6 +1,5 @@
 """The questions of `trainmem measure`, each as a measurement on recorded updates."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import pandas as pd
 from trainmem.launch.plans import Question
 from trainmem.measure.attribution.run import Attribution
 from trainmem.measure.backflow.run import Backflow
+from trainmem.measure.curve.by_part import CurveByPart
 from trainmem.measure.curve.run import MemoryCurve
 from trainmem.measure.impact.run import Impact
 from trainmem.measure.lasting.run import compare_to_the_end
@@ -101,7 +101,7 @@ def _horizon(question: Question, recording: Recording, point: int, count: int) -
     is_end = is_all and question.ends_with_script and not recording.cut_because
     if is_end:
         why = "the script's end"
-    elif is_all and recording.cut_because:
+    elif recording.cut_because and count != question.updates:
         why = f"since {recording.cut_because.rstrip('.')}"
     elif is_all or count == question.updates:
         why = _LIMITS[question.limit]
@@ -141,9 +141,10 @@ def _answer_at(question: Question, captured: Captured, point: int) -> None:
         )
         return
     prices = name in ("impact", "order_cost")
+    measurement = _measurement(name, captured, question)
     measure(
-        RESULTS[name],
-        _measurement(name, captured.updates, question.by),
+        RESULTS[measurement.name],
+        measurement,
         captured.learner,
         captured.probe,
         seeds=None,
@@ -157,7 +158,9 @@ def _answer_at(question: Question, captured: Captured, point: int) -> None:
     )
 
 
-def _measurement(name: str, updates: Sequence[Any], by: str | None) -> Measurement:
+def _measurement(name: str, captured: Captured, question: Question) -> Measurement:
+    updates, by = captured.updates, question.by
+
     def shuffled(rng: np.random.Generator) -> list[Any]:
         return [updates[index] for index in rng.permutation(len(updates))]
 
@@ -174,8 +177,11 @@ def _measurement(name: str, updates: Sequence[Any], by: str | None) -> Measureme
         return Impact(shuffled, points=_POINTS)
     if name == "order_cost":
         return OrderCost(lambda rng: {"the script's order": updates}, True, None, _POINTS)
+    if name == "memory_curve" and by:
+        return CurveByPart(shuffled, by)
     if name == "memory_curve":
         return MemoryCurve(histories(len(updates)))
     if name == "attribute":
-        return Attribution(histories(_HISTORY), by=by or "carrier")
+        networks = () if question.is_old else captured.learner.networks
+        return Attribution(histories(_HISTORY), by=by or "carrier", networks=networks)
     return Backflow(histories(_HISTORY))

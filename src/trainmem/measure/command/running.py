@@ -44,12 +44,17 @@ def measure_command(request: Request, announce: Callable[[str], None]) -> None:
         changed = runs.changed(head)
         plan, question = planning.fitted(plan, question, changed, launcher.scratch)
         run = runs.measuring(plan, question, changed)
-        if plan.is_long and not run.on_all_ranks(Finished):
-            made = run.early[-1].step - plan.at if run.early else 0
-            again = run.first(RecordAgain) or RecordAgain(made, True, False)
-            plan, question = planning.inside_the_loop(plan, question, again)
-            if again.needs_whole_check:
-                changed = runs.changed(plan, "as the script may act on its results later")
+        while plan.is_long and run.early and not run.on_all_ranks(Finished):
+            if (again := run.first(RecordAgain)) and again.needs_whole_check:
+                whole = replace(plan, most=again.tapes)
+                changed = runs.changed(whole, "since the script may act on its results later")
+                plan = replace(plan, is_checked=True)
+            elif plan.most is None:
+                # Its length is now known, so it can be measured one update before it ends.
+                plan = replace(plan, most=run.early[-1].step - plan.at - 1)
+                question = replace(question, ends_with_script=True)
+            else:
+                break
             run = runs.measuring(plan, question, changed)
         if not run.on_all_ranks(Finished):
             failures.fail(

@@ -17,6 +17,7 @@ from trainmem.learner.phase import Phase, window
 from trainmem.measure.changes.state import DATA
 from trainmem.measure.impact.run import Impact
 from trainmem.measure.lasting.result import LOSSES, UNCHANGED_RUN, LastingResult, tables_of
+from trainmem.measure.paired import scorer_for
 from trainmem.measure.results.excess import LATER, UNCHANGED
 from trainmem.measure.results.result import checked_margin
 from trainmem.measure.runner.assembly import assemble
@@ -26,14 +27,17 @@ from trainmem.measure.runner.journal import Journal, changed_since, opened_toget
 from trainmem.measure.runner.measurement import Branches
 from trainmem.measure.runner.seeds import FinishedBlock, MeasurementJob, SeedRun, seed_run
 from trainmem.measure.tapes.captured import Captured
+from trainmem.measure.tapes.recording.evaluations import spread
 from trainmem.state.ranks import gathered
 from trainmem.state.rng import global_state_preserved
 from trainmem.state.snapshot import State
+from trainmem.stats.excess import PARTS
 from trainmem.stats.pairs import MOST_ORDERS, Chance
 
 _CONTROL_UPDATES = 10
 _MAY_FADE_AT = 64  # updates, after which a change that has not shown is followed no further
 _ORDER_MATTERS = 0.02  # of the final loss, by which a reshuffled run may differ from the script's
+_SAMPLED = 4  # along the way, one in so many of a large probe's batches is read
 _BLOCKS = 32  # where the order matters, updates move only within one of so many
 _STILL_HIGH = 1 / 3  # of its highest rate, above which a falling schedule is not at its end
 
@@ -95,6 +99,9 @@ class _Trial:
         self._seed, self._journal, self._loop = seed, journal, seed.loop
         self._began = time.monotonic()
         self._is_cut_short = False
+        sample = spread(captured.probe, max(PARTS, len(captured.probe) // _SAMPLED))
+        is_fewer = len(sample) < len(captured.probe)
+        self._sample = [scorer_for(self._loop, sample)] if is_fewer else changes.scorers
         self.steps = readings(len(captured.updates))
         self.runs: dict[str, list[np.ndarray]] = {UNCHANGED_RUN: []}  # each order's losses
         if parts := journal.parts():
@@ -187,10 +194,18 @@ class _Trial:
     def _losses(
         self, run: Branches, state: State, phase: Phase, key: str, steps: Sequence[int]
     ) -> tuple[np.ndarray, State]:
-        plan = ScoringPlan(self._changes.scorers, steps, end=True)
-        table, end = run.track(state, [window(phase, 0, steps[-1])], key, plan)
-        assert end is not None
-        return table[0, :, 0], end
+        """At these steps of the phase. Only the branch's last reading takes the whole probe."""
+        tables, done = [], 0
+        has_end = steps[-1] == len(phase)
+        parts = [(self._sample, steps[:-1]), (self._changes.scorers, steps[-1:])]
+        for scorers, some in parts if has_end else [(self._sample, steps)]:
+            if some:
+                plan = ScoringPlan(scorers, [step - done for step in some], end=True)
+                table, end = run.track(state, [window(phase, done, some[-1])], key, plan)
+                assert end is not None
+                tables.append(table[0, :, 0])
+                state, done = end, some[-1]
+        return np.vstack(tables), state
 
     def _keep(self, name: str, order: int, losses: np.ndarray, **about: Any) -> None:
         self._loop.frozen.check()

@@ -2,6 +2,7 @@
 
 from trainmem.measure.attribution.result import AttributionResult
 from trainmem.measure.backflow.result import BackflowResult
+from trainmem.measure.curve.by_part_result import CurveByPartResult
 from trainmem.measure.curve.result import CurveResult
 from trainmem.measure.impact.result import ImpactResult
 from trainmem.measure.order.result import OrderResult
@@ -14,6 +15,7 @@ _KINDS: list[type[Result]] = [
     BackflowResult,
     AttributionResult,
     CurveResult,
+    CurveByPartResult,
     TomographyResult,
     SwitchResult,
     ImpactResult,

@@ -17,7 +17,9 @@ def faithfulness(capture: Mapping[str, Any]) -> Finding:
     detail = capture["reason"]
     if capture["faithful"] != "no":
         detail += f"\n{_what_was_recorded(capture)}"
-    return Finding("Is the replay the script's own step?", _ANSWERS[capture["faithful"]], detail)
+    answer = _ANSWERS[capture["faithful"]]
+    is_method = capture["faithful"] == "yes"
+    return Finding("Is the replay the script's own step?", answer, detail, is_method)
 
 
 def with_faithfulness(findings: list[Finding], capture: Mapping[str, Any]) -> list[Finding]:

@@ -5,6 +5,7 @@ from trainmem.report.text import counted
 
 USUAL_UPDATES, LEAST_UPDATES = 32, 3
 MOST_UPDATES = 50_000  # their batches wait on disk, but their calls are held in memory
+LONGEST_MEMORY = 2100  # updates: three half-lives of the usual second moment
 HEAD = 48  # the first updates of a long recording, which are checked call by call
 LEAST_LONG = 64  # updates, from which a probe can be taken from among them
 # The questions that go to the script's end, and how often each is expected to train on that span.

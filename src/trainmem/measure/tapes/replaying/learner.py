@@ -19,6 +19,7 @@ from trainmem.state.rng import global_generators
 
 class ReplayLearner(Learner):
     replay: TapeReplay
+    networks: Sequence[str] = ()  # the names of the trained ones, if there are several
 
     @property
     def inventory(self) -> Inventory:
@@ -105,6 +106,7 @@ class Parts:
             copy_frozen=not frozen.isdisjoint(self._changed),
         )
         learner.replay = replay
+        learner.networks = list(self.models) if len(self.models) > 1 else ()
         learner.on_all_ranks = True
         # The tapes do their own casting. This tells the controls how much rounding to expect.
         learner.autocast = next((dtype for call in calls for _, dtype in call.autocast), None)

@@ -20,7 +20,7 @@ from trainmem.measure.tapes.window import probe_size
 from trainmem.observe.discovery.frames import is_local
 from trainmem.state.ranks import gathered
 
-_SHARE = 16  # a probe has at most this part of the data that a branch trains on,
+_SHARE = 4  # a probe has at most this part of the data that a branch trains on,
 _LEAST = 16  # or else as much as this many updates have
 _MOST_HELD_OUT = 64
 _EVAL_MODE = re.compile(rb"\.eval\(|\.train\([^)]")
