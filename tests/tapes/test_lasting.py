@@ -18,7 +18,7 @@ from trainmem.cli import app
 
 SCRIPT = Path(__file__).parent / "scripts" / "long_run.py"
 LOOP = SCRIPT.with_name("loop.py")
-IN_THE_SCRIPT = {"lr*8": "lr=8", "lr*0.1": "lr=0.1", "beta2=0.99": "beta2=0.99"}
+IN_THE_SCRIPT = {"lr*8": "lr=8", "lr*0.1": "lr=0.1", "beta2=0.99899": "beta2=0.99899"}
 
 
 def final_loss(*words):
@@ -47,7 +47,7 @@ def test_each_change_ends_where_the_script_itself_would(measure):
     assert (result["horizon"]["updates"], result["horizon"]["is_end"]) == (160, True)
     expected = {"none": final_loss()} | {c: final_loss(word) for c, word in IN_THE_SCRIPT.items()}
     assert first_order("run").to_dict() == pytest.approx(expected, rel=1e-6)
-    effects = {"lr*8": "helpful", "lr*0.1": "harmful", "beta2=0.99": "harmless"}
+    effects = {"lr*8": "helpful", "lr*0.1": "harmful", "beta2=0.99899": "harmless"}
     assert by_change(result, "effect") == effects and result["recommendation"] == "lr*8"
     assert list(by_change(result, "lasting").values()) == ["yes", "yes", "no"]
     branches = tm.load("run").frame.groupby(["change", "repeat"]).ngroups

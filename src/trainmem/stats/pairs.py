@@ -21,6 +21,7 @@ FinalEffect = Literal["harmful", "helpful", "unclear", "harmless"]
 MOST_ORDERS = 4  # unless more are asked for
 _LEVEL = 0.96  # so that 95% are covered, wherever the orders stop
 _FREEDOM = 4  # that the readings of one pair of unchanged runs are worth
+_LEAST_FACTOR = 4.0  # for a change, whose own was 0.2 to 8 in benchmarks/pairs_calibration.py
 _LATE = 3  # readings, which stand for the end where the probe has no parts
 _GROSS = 10  # margins, and as many spreads: the scatter of such a blow-up says nothing
 _FADED = 0.1  # of the margin
@@ -64,15 +65,17 @@ class Chance:
         squares = np.concatenate([gap[:, 0] ** 2 for gap in self._gaps])
         variances = np.concatenate([_probe_variance(gap) for gap in self._gaps])
         known = variances > 0
-        return max(1.0, float(np.mean(squares[known] / variances[known]))) if known.any() else 1.0
+        return float(np.mean(squares[known] / variances[known])) if known.any() else 0.0
 
-    def _expected(self, gaps: Sequence[np.ndarray]) -> tuple[np.ndarray, float]:
+    def _expected(self, gaps: Sequence[np.ndarray], least: float) -> tuple[np.ndarray, float]:
         """The variance of such a gap between orders, by reading, and its degrees of freedom."""
         count = len(gaps[0])
         if not self._gaps:
             return np.full(count, math.nan), 1
         if self._parts > 1:
-            variance = self._factor * np.mean([_probe_variance(gap) for gap in gaps], axis=0)
+            variance = max(least, self._factor) * np.mean(
+                [_probe_variance(gap) for gap in gaps], axis=0
+            )
             return variance, 1 / (1 / (_FREEDOM * len(self._gaps)) + 1 / (self._parts - 1))
         squares = np.mean([gap[:, 0] ** 2 for gap in self._gaps], axis=0)
         unpaired = np.maximum(squares, squares[-_LATE:].mean())[:count]
@@ -85,7 +88,7 @@ class Chance:
         """The standard deviation of the final loss between data orders."""
         if not self._gaps:
             return math.nan
-        expected, freedom = self._expected(self._gaps)
+        expected, freedom = self._expected(self._gaps, 1.0)
         finals = [0.0, *(gap[-1, 0] for gap in self._gaps)]
         seen = len(self._gaps) * np.var(finals, ddof=1)
         return math.sqrt((freedom * expected[-1] / 2 + seen) / (freedom + len(self._gaps)))
@@ -107,7 +110,7 @@ class Chance:
             return Interval(*np.full((3, len(changed[0])), math.nan))
         wholes = np.array([gap[:, 0] for gap in gaps])
         mean, count = wholes.mean(axis=0), orders or len(gaps)
-        expected, freedom = self._expected(gaps)
+        expected, freedom = self._expected(gaps, _LEAST_FACTOR)
         squares = ((wholes - mean) ** 2).sum(axis=0)
         variance = (freedom * expected + squares) / (freedom + len(gaps) - 1) / count
         if self.probe_is_a_sample and self._parts > 1:

@@ -51,7 +51,7 @@ class Changes(Impact):
 def readings(updates: int) -> list[int]:
     """Few, since each costs a pass over the probe: for the transient, and then for the end."""
     early = [
-        step for step in (1, 4, 16, *(_MAY_FADE_AT * 4**n for n in range(5))) if 3 * step < updates
+        step for step in (1, 4, 16, *(_MAY_FADE_AT * 4**n for n in range(5))) if 2 * step < updates
     ]
     return sorted({*early, *(-(-updates * quarter // 4) for quarter in (2, 3, 4))})
 

@@ -37,7 +37,7 @@ class Captured:
     updates: list[RecordedUpdate]
     probe: list[RecordedUpdate]
     verdict: ReplayVerdict
-    # Within it, a branch on `updates` is the script's own run, and is checked against that.
+    # Within it, a branch on `updates` is the script's run, and is checked unless some are held out.
     as_the_script: Callable[[], AbstractContextManager[None]]
     rates: list[float]  # of the first parameter group, if the script changes it
     fingerprint: str  # of the course that the script took, if a replay repeats that exactly
@@ -72,7 +72,7 @@ class Branching:
         """With the objects as after update `point`. One that goes far takes what updates it can."""
         recording = self._recording
         later = recording.updates[point - recording.session.at :]
-        holds_out = goes_far and min(count, len(later)) >= LEAST_LONG
+        holds_out = goes_far and not self.evaluation and min(count, len(later)) >= LEAST_LONG
         needs_later = not (self.evaluation or holds_out)
         if goes_far:
             count = max(LEAST_UPDATES, min(count, len(later) * (3 if needs_later else 4) // 4))
@@ -99,7 +99,7 @@ class Branching:
             updates,
             probe.batches,
             recording.verdict,
-            recording.as_the_script,
+            recording.replay.drawing_as_the_script if holds_out else recording.as_the_script,
             recording.rates[: point - recording.session.at + count],
             recording.fingerprint,
         )
