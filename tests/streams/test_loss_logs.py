@@ -140,6 +140,14 @@ def test_a_jump_of_a_few_times_the_noise_is_seen_on_a_falling_curve(added, kind,
     assert event.kind == kind and first <= event.step <= last
 
 
+def test_a_spike_that_is_long_and_wild_does_not_hide_itself():
+    rng = np.random.default_rng(0)
+    height = np.interp(STEPS[:340], [8, 25, 100, 205, 228, 340], [0, 3, 0, 0, 3, 1])
+    loss = 3 * np.exp(height + (0.05 + 0.4 * (height > 0)) * rng.normal(size=340))
+    first, second = (event.first_sign for event in tm.stream(loss).events)
+    assert 8 <= first < 25 and 205 <= second < 228
+
+
 def test_a_rise_is_seen_far_below_the_first_losses():
     logarithm = np.interp(STEPS, [0, 500, 540, 1200], [0, -15, -8, -8])
     result = tm.stream(np.exp(logarithm + 0.2 * np.random.default_rng(0).normal(size=1200)))

@@ -19,6 +19,7 @@ _CLIP = 2.7  # times the scatter; what lies beyond is left out of it
 # Times the scatter. One value must clear more than a mean, since batches have heavy tails.
 _HIGH_VALUE, _HIGH_MEAN, _BACK = 10.0, 6.5, 2.0
 _LEAST_CHANGE = 0.01  # of the level
+_MULTIPLE = float(np.log(3))
 _SOON = 50  # values
 _STAIR = 3  # a drop is so many times what the curve does on either side of it
 
@@ -48,11 +49,14 @@ def jumps_in(values: np.ndarray) -> list[Jump]:
 
     grain = _grain(values, is_logarithm)
     scales = [_Scale(curve, is_logarithm, grain, width) for width in _widths(len(curve))]
-    for scale in scales:
-        for start, end in scale.excursions():
-            jump = _upward(values, curve, start, end, scale.width)
+    excursions = [(scale.width, scale.excursions()) for scale in scales]
+    if is_logarithm:
+        excursions.append((_GROUP, _outbreaks(curve)))
+    for width, spans in excursions:
+        for start, end in spans:
+            jump = _upward(values, curve, start, end, width)
             if jump.kind == "spike" or not _is_growth(curve, start):
-                take(jump, scale.width)
+                take(jump, width)
     for scale in scales:
         for start in scale.drops():
             reach = max(8, 2 * scale.width)
@@ -99,8 +103,7 @@ class _Scale:
     def __init__(self, curve: np.ndarray, is_logarithm: bool, grain: float, width: int) -> None:
         self.curve, self.width = curve, width
         means = curve[: len(curve) // width * width].reshape(-1, width).mean(axis=1)
-        earlier = np.pad(means[:-1], (_BEFORE, 0), mode="edge")
-        levels = local_median(earlier, _BEFORE)[_BEFORE // 2 :][: len(means)]
+        levels = _median_before(means)
         change = means - levels
         surprise, scatter = _surprise_and_scatter(change)
         scatter = np.maximum(scatter, grain / 2)
@@ -131,7 +134,7 @@ class _Scale:
             start = first
             if width > 1:
                 low = max(end, first - 3 * width)
-                start = low + _split(curve[low : first + width], level + change / 2)
+                start = low + best_split(curve[low : first + width], level + change / 2)
             while width == 1 and start > max(end, 1) and curve[start - 1] > limit + scatter:
                 start -= 1
             back = _back(curve, first + width, limit, max(width, 3))
@@ -146,13 +149,38 @@ class _Scale:
             low = (int(block) - 2) * width
             if change > 0:
                 continue
-            start = low + _split(-curve[low : low + 4 * width], -(level + change / 2))
+            start = low + best_split(-curve[low : low + 4 * width], -(level + change / 2))
             if start < 3 * reach or start + 2 * reach > len(curve):
                 continue
             around = curve[start - 2 * reach : start + 2 * reach].reshape(4, reach)
             before, at, after = np.diff(np.median(around, axis=1))
             if at < change / 2 and -at > _STAIR * max(abs(before), abs(after)):
                 yield start
+
+
+def _outbreaks(curve: np.ndarray) -> Iterator[tuple[int, int | None]]:
+    """Where it multiplies. A long, wild spike is its own neighbourhood, so this looks only back."""
+    blocks = curve[: len(curve) // _GROUP * _GROUP].reshape(-1, _GROUP)
+    if len(blocks) < 2:
+        return
+    medians = np.median(blocks, axis=1)
+    levels = _median_before(medians)
+    scatters = _median_before(np.median(np.abs(blocks - medians[:, None]), axis=1)) / 0.675
+    wandering = np.quantile(np.abs(medians - levels), 0.25) / 0.319  # at its calmest
+    needed = np.maximum(max(_MULTIPLE, _HIGH_MEAN * wandering), 2 * _BACK * scatters)
+    end = 0
+    for block in np.flatnonzero(medians - levels > needed):
+        first = int(block) * _GROUP
+        if first >= end:
+            limit, low = levels[block] + _MULTIPLE / 4, max(end, first - 3 * _GROUP)
+            back = _back(curve, first + _GROUP, limit, _GROUP)
+            yield low + best_split(curve[low : first + _GROUP], limit), back
+            end = back or first + _BEFORE * _GROUP
+
+
+def _median_before(blocks: np.ndarray) -> np.ndarray:
+    earlier = np.pad(blocks[:-1], (_BEFORE, 0), mode="edge")
+    return local_median(earlier, _BEFORE)[_BEFORE // 2 :][: len(blocks)]
 
 
 def _surprise_and_scatter(change: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -172,7 +200,7 @@ def _surprise_and_scatter(change: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return groups.ravel()[:count], scatter.repeat(_GROUP)[:count]
 
 
-def _split(stretch: np.ndarray, middle: float) -> int:
+def best_split(stretch: np.ndarray, middle: float) -> int:
     """The index that best parts the values below `middle` from later ones above it."""
     return int(np.cumsum((stretch - middle)[::-1])[::-1].argmax())
 

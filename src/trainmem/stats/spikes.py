@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainmem.stats.jumps import as_plotted
+from trainmem.stats.jumps import as_plotted, best_split
 
 _CALM = 8  # readings before a rise, whose median is the level that it starts from
 # A spike is all of these. Jitter has heavy tails: five of its standard deviations are common.
@@ -94,8 +94,8 @@ def find_jump(training: np.ndarray, *, lasting: bool = False) -> Spike | None:
         return None
     first = int((scores > 1).argmax())
     level = float(np.median(curve[max(0, first - 2 * _CALM) : first]))
-    near = curve[first : first + _CALM]
-    onset = first + int((near - level >= min(3 * noise, (near.max() - level) / 2)).argmax())
+    near = np.minimum(curve[first : first + _CALM + 4], curve[finite].max() + 10 * noise)
+    onset = first + best_split(near[: near.argmax() + 1], (level + near.max()) / 2)
     peak = onset + int(values[onset:].argmax())
     level = float(np.median(values[max(0, onset - 2 * _CALM) : onset]))
     reading, top = int(played[onset]) + 1, int(played[peak]) + 1

@@ -26,6 +26,7 @@ from trainmem.stats.spikes import rises, spread
 _ALIKE = 0.02  # of the best final loss; remedies that end this close count as equally good
 _LEAD = 3  # updates before the first sign, for the latest start
 _CLIP = 1.5  # times the usual norm
+_SETTLING = 16  # updates
 _BRIEF = 2  # updates; a jump of the training loss that is no longer is one odd batch
 # These put right what the script does wrong, so the level at which they end is the right one.
 _MENDS = (SKIP, ONE_MODE, KEEP_STATE, SHUFFLE)
@@ -129,12 +130,14 @@ class Remedies:
         inquiry, onsets = self._inquiry, []
         read = np.flatnonzero(~np.isnan(course.held_out))
         # These two change what is trained on, so the loss may step as they begin.
-        if name not in (SHUFFLE, ONE_MODE):
+        is_settling = name in (SHUFFLE, ONE_MODE)
+        if not is_settling:
             if left := inquiry.left(course):
                 onsets.append(left.onset - 1)
             later = rises(course.held_out[read], inquiry.spike.threshold)
             if inquiry.of_held_out and later:
                 onsets.append(int(read[later.onset]) - 1)
+        start += _SETTLING if is_settling else 0
         played = start + np.flatnonzero(np.isfinite(course.loss[start:]))
         for jump in jumps_in(course.loss[played]):
             if jump.kind != "drop" and (jump.end or len(played)) - jump.first_sign > _BRIEF:

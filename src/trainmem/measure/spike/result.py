@@ -196,7 +196,8 @@ class SpikeResult(Report):
         if remedy.startswith("reset"):
             return f"{remedy.capitalize()} after update {about['noticed']}, and go on."
         starts = self.trials.loc[self.trials["remedy"] == remedy, "start"]
-        before = blamed[0] if remedy == SKIP else starts.max() + 1
+        # Not the latest start: a resume that draws other batches may be too far gone by then.
+        before = blamed[0] if remedy == SKIP else int(starts.median()) + 1
         return f"Go back to a checkpoint before update {before}, and {actions.get(remedy, action)}."
 
     def _advice(self) -> Finding:
@@ -206,14 +207,7 @@ class SpikeResult(Report):
         if not math.isfinite(finals[AS_IT_IS]):
             going_on = "Going on, the loss is not finite."
         if best is None:
-            tried = self.trials[self.trials["remedy"] != AS_IT_IS].dropna(subset="spikes_at")
-            detail = going_on
-            if len(tried):
-                longest = tried.loc[tried["spikes_at"].idxmax()]
-                detail += (
-                    f" '{longest['remedy']}' lasts longest, until update {longest['spikes_at']}."
-                )
-            return Finding(question, "No remedy held. Go back further, at a lower rate.", detail)
+            return self._without_a_remedy(going_on)
         if best == AS_IT_IS:
             other = (
                 f" Without the culprit it ends at {figure(finals[SKIP])}." if SKIP in finals else ""
@@ -227,6 +221,19 @@ class SpikeResult(Report):
         if best == names.SHUFFLE:
             detail += " Those figures favour whichever source is most like the probe."
         return Finding(question, self._action(best), detail)
+
+    def _without_a_remedy(self, going_on: str) -> Finding:
+        tried = self.trials[self.trials["remedy"] != AS_IT_IS]
+        answer, detail = "No remedy held. Go back further, and measure from there.", ""
+        if tried["holds"].any():
+            name = tried.groupby("remedy", sort=False)["holds"].sum().idxmax()
+            starts = tried.loc[tried["holds"] & (tried["remedy"] == name), "start"]
+            answer = "No remedy held from every start. Go back further, and measure from there."
+            detail = f"'{name}' held only if begun after update {' or '.join(map(str, starts))}."
+        elif len(tried := tried.dropna(subset="spikes_at")):
+            longest = tried.loc[tried["spikes_at"].idxmax()]
+            detail = f"'{longest['remedy']}' lasts longest, until update {longest['spikes_at']}."
+        return Finding("What should I do?", answer, sentences(detail, going_on))
 
     def _limits(self) -> Finding:
         last = int(self.frame["update"].max())

@@ -150,7 +150,8 @@ def _about_the_cause(inquiry: Inquiry, first: int) -> dict[str, Any]:
     ]
     return {
         "curve": "held_out" if inquiry.of_held_out else "loss",
-        "onset": first + spike.onset - 1,
+        # The reading after an update also has what the script did before the next one.
+        "onset": max(first + spike.onset - 1, facts["update"] if "line" in facts else 0),
         "peak": first + spike.peak - 1,
         "level": spike.level,
         "facts": facts,
