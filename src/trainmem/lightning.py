@@ -39,6 +39,11 @@ class MeasureCallback(Callback):
     The loss is the module's `training_step`. The schedulers, scaler, precision, clipping and
     accumulation are read from the trainer. The keywords go to the `Learner`, and replace those.
 
+    `training_step` runs after the batch transfer hooks, with `self.log` and the loggers muted. A
+    `loss`, `predict` or `step` of yours gets the batches as the histories give them. Without
+    `step`, a module that overrides `optimizer_step`, `backward`, `configure_gradient_clipping` or
+    `lr_scheduler_step` is refused.
+
     Args:
         monitor: What to measure, and how often.
         loss: `loss(model, batch)`, a scalar.

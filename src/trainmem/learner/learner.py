@@ -35,6 +35,20 @@ UNSET: Any = _Default("not given")  # for an option whose None is a choice too
 class Learner:
     """The user's own objects, and how they take one step on a batch.
 
+    The model is the part whose predictions are compared. The probe runs in eval mode, without
+    gradients or autocast, and one logit is a Bernoulli distribution. An optimizer with `train()`
+    and `eval()` is probed at its evaluation weights, and a reset starts from those. A fixed teacher
+    is just called in `loss`; one that follows the student is an `average`.
+
+    Batches need no label if the loss needs none. Their tensors, also in tuples, lists and dicts,
+    are copied to the model's device for each use. Gradients that are left at the end of A carry
+    into B. With `step`, still name the objects that it changes. Leave out a scheduler that steps by
+    epoch.
+
+    The state of `data` is its `state_dict`, or else its attributes that are data or generators, and
+    `loss` or `step` may write to it. If it has a generator of its own, every repeat gets the same
+    batches.
+
     Args:
         model: A `torch.nn.Module`. Steps run in the modes that its modules are in now.
         optimizer: One optimizer, or a list of them.
@@ -46,7 +60,8 @@ class Learner:
             they are values where the loss shows that they are no logits.
         scheduler: One or a list, stepped after each update.
         scaler: A `GradScaler`.
-        average: An `AveragedModel`, or an object with `update(model)` or `update()`.
+        average: An `AveragedModel`, or an object with `update(model)`, `update(parameters)` or
+            `update()`, as `ema_pytorch.EMA` has.
         extras: Further state by name: objects with `state_dict`, and random generators.
         clip: The largest gradient norm.
         accumulate: Batches in one update.
@@ -135,6 +150,11 @@ class Learner:
         data_factory: Callable[[], Any] | None = None,
     ) -> "Learner":
         """Load a checkpoint into `model`, and rebuild its optimizer.
+
+        Parameter groups are rebuilt by name if names were saved, and else as the only way to deal
+        out the model's parameters, in order, so that all shapes fit. If there are several ways, or
+        training sorted the parameters, pass the built optimizer. It warns if a saved scheduler is
+        left out, or gives another rate than the file.
 
         Args:
             path: A torch, Lightning or `save_state` file; or the folder of a `Trainer`, of

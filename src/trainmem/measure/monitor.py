@@ -19,6 +19,9 @@ class Monitor:
     Call it after each update, as `monitor(learner, step)`, and log the dict that it returns. At
     other steps the dict is empty. `result` is the latest result in full.
 
+    A figure without a verdict is left out of the dict. Tensors keep their addresses, and
+    generators, the modules' metrics and lists, and records are as they would have been.
+
     Args:
         histories: `histories(rng)` returns three lists of batches: A, A′ and B.
         probe: The held-out batches, or a `Dataset`, that predictions are compared on.

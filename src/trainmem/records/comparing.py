@@ -15,6 +15,20 @@ def diff(
 ) -> Diff:
     """Where two checkpoints differ, by carrier; or at which step and rank two records diverge.
 
+    A file's format is told by its first bytes. Large tensors are memory-mapped or read one at a
+    time. Shards read as one model, and names that differ only by a wrapper (`module.`,
+    `_orig_mod.`, FSDP's, PEFT's) or an outer key are matched. In a folder, a file that needs pickle
+    or has another format is compared byte for byte, so two `Trainer` runs differ in
+    `training_args.bin`, which holds the output path. A file that is empty or all zeros is `unread`.
+    With `allow_pickle`, OmegaConf values are compared unresolved.
+
+    Records are compared at the steps at which both have checksums; a watched job and a `Recorder`
+    by a sample of the weights. One carrier is named as first if a resume did not restore it, if it
+    is an input to the update, or if it differs alone. A generator that neither run draws from does
+    not count, unless a module owns it. Nor does a float, flag or text among a module's attributes,
+    where frameworks keep timers and paths. Records of format 1 lack the keys of dicts, the content
+    of objects, modules' attributes and generators, and parameters outside the model.
+
     Args:
         a: A checkpoint file or folder, or a record.
         b: Another of the same kind.

@@ -33,6 +33,12 @@ _STILL = ("weights", "optimizer", "average", WIRING)
 class Recorder:
     """Appends one line a step to the record in `folder`. It never changes the run.
 
+    Checksums cover every element, except that large optimizer and gradient tensors are sampled at
+    about 4,096. A difference that the sample misses shows in the weights of the next step. In a
+    batch they cover the keys of dicts, the fields of a dataclass, and the tensors and arrays of any
+    other object. A tensor whose memory was freed, as FSDP does with gathered weights, counts by its
+    dtype and shape.
+
     Args:
         folder: The record. An existing one is continued. In a process group, give every rank
             the same folder.

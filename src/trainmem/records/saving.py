@@ -89,6 +89,10 @@ def restore_state(path: str | Path, learner: "Learner", *, data: Any = None) -> 
 
     A file that does not fit `learner` is refused before anything is changed.
 
+    Optimizer state and gradients go to the device of their parameter. If only rank 0 saved and
+    nothing is sharded, the other ranks restore its file, with a warning that they get its
+    generators. On more ranks than saved, the new ones are seeded anew.
+
     Args:
         path: The file that was written.
         learner: Objects that are built as the saved ones were.

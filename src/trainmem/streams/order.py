@@ -1,4 +1,7 @@
-"""How many steps back the next state depends: Pearson's test, calibrated by Monte Carlo."""
+"""How many steps back the next state depends: Pearson's test, calibrated by Monte Carlo.
+
+The calibration by sequences is exact for one run. With several, their lengths are not held fixed.
+"""
 
 from dataclasses import dataclass
 

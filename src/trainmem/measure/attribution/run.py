@@ -41,6 +41,10 @@ def attribute(
     The worth of a set of carriers is the distance after B between branch A, and branch A with
     those carriers taken from A′. A share is a Shapley value: exact for up to 6 players that differ.
 
+    Up to 64 players are sampled, anew for each repeat, so the intervals hold the `sampling_error`.
+    One branch's `exp_avg` over the other's `exp_avg_sq` can blow up, so a split by slot is flagged
+    unreliable if a mixed state moves over 3 times as far as either branch.
+
     Args:
         source: A function `build(seed)` that returns a trained `Learner`, or one `Learner`.
         histories: `histories(rng)` returns three lists of batches: A, A′ and B.

@@ -50,6 +50,11 @@ def backflow(
 
     D1 and D2 are the distances between the branches' predictions before and after B.
 
+    "equalize" and "transplant" take the hidden state from branch A, so they are not symmetric in A
+    and A′. D1 is taken before the edit, but under "transplant" after it, where it must be 0. A
+    reset of any carrier but the optimizer goes back to how it was handed over. Seeds that give the
+    same state count as one model, and probe rows are never units of an interval.
+
     Args:
         source: A function `build(seed)` that returns a trained `Learner`, or one `Learner`.
         histories: `histories(rng)` returns three lists of batches: A, A′ and B.

@@ -38,6 +38,12 @@ def memory_curve(
     B's length is the horizon. The influence at a lag is the distance that hidden state causes in
     that one step: the branches get the same weights before each, so only what A left can act.
 
+    `half_life` has no interval if the influence leaves the exponential by over 15% beyond its
+    noise, within five half-lives. If not even the start fits, it is the lag from which the curve
+    stays below half. It is None if the influence comes late, comes back, or starts within twice the
+    noise floor. `summary` has each curve's peak, its final value and its total back-flow, the sum
+    of its rises.
+
     Args:
         source: A function `build(seed)` that returns a trained `Learner`, or one `Learner`.
         histories: `histories(rng)` returns three lists of batches: A, A′ and B.

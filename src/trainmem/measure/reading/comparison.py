@@ -31,6 +31,10 @@ def compare(results: Mapping[Any, "Result | str | Path"]) -> "ResultComparison":
     Each is set against the first. Two results are paired where they have the same seeds, or for
     single checkpoints the same repeats, since those drew the same batches.
 
+    Pairing takes at least half of the smaller one's seeds in common; otherwise the interval is
+    Welch's. The intervals hold together at 95% (Bonferroni), and treat the probe as fixed. Curves
+    are compared by their half-life, and at the last step that all of them have.
+
     Args:
         results: Two or more results, or run folders, by name. A study's `cells` will do.
 

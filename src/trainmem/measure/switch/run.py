@@ -49,6 +49,15 @@ def switch(
 ) -> SwitchResult:
     """Train on new data under each way of treating the optimizer, and compare held-out losses.
 
+    Keeping and resetting are each also tried with a warm-up, so that a reset is not credited with
+    the warm-up's effect. Final losses are compared pair by pair, with intervals that hold together
+    (Bonferroni) and include the probe's sampling error (`loss_part_0` and so on in `frame`).
+
+    Each of the `contrasts` gets the `effect` that `impact` would give it, at the last step only,
+    since a warm-up is slower at first by design. A choice is ruled out if it diverged, or if it is
+    harmful against another that is harmless against it on both tasks. The simplest choice wins a
+    tie.
+
     Args:
         source: A `Learner`, or a function `build(seed)` that returns a trained one.
         data: `data(rng)` returns the new phase's batches, in an order drawn from `rng`. If it

@@ -35,6 +35,15 @@ def tomography(
 ) -> TomographyResult:
     """Train on every sequence of `slots` histories, and split the predictions' variation by lag.
 
+    With m histories and T slots, that takes m + m² + … + mᵀ phases. The effects are ANOVA terms of
+    the probe's probabilities, as root mean squares. `order_effects` is the distance between XY and
+    YX in the last two slots. `depth` is the fewest last slots that predict a left-out sequence with
+    R² ≥ 0.95.
+
+    With `sample` the terms are fitted by least squares, which makes small ones too large. A table
+    of over 2²⁴ values is folded into that many by a count sketch, which at the default budget moves
+    a term by about 1% at most.
+
     Args:
         source: A function `build(seed)` that returns a trained `Learner`, or one `Learner`.
         histories: A dict from names to lists of batches, or `histories(rng)` that returns one.

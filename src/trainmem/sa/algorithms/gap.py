@@ -99,6 +99,8 @@ def gradient_gap(
     They differ when the noise depends on x. The gap is how the mean loss at x changes when only
     the noise moves to x ± delta, on runs that share their random draws.
 
+    The gap is averaged over the noise's classes. For a finite source, `by_class` has each one's.
+
     Args:
         loss: The loss `loss(x, z)`.
         noise: The source of Z.

@@ -82,6 +82,15 @@ def minimize(
     The search follows one run of the noise. If the noise has several closed classes, the result
     holds for one of them, and `message` and a warning say so.
 
+    In d dimensions, a step of "spsa" takes 2 values, along a random ±1 direction, and one of
+    "kiefer-wolfowitz" 2d, along each coordinate. "one-point" (Flaxman–Kalai–McMahan, less a
+    baseline) takes 1, or 2 after a long move. "gradient-learning" (a single-point variant of
+    Mukherjee–Wu–Zhou) fits a plane to 4d + 1.
+
+    All are first-order methods for noisy functions: on a smooth, badly conditioned one,
+    `scipy.optimize` is far quicker. The default settling time leaves 1% of the noise's start, and
+    so a bias of about 1% of the gradient gap.
+
     Args:
         fun: `fun(x, *args)`, or with noise `fun(x, z, *args)`.
         x0: The start: a number or a vector.

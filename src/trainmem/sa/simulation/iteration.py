@@ -178,6 +178,10 @@ def simulate(
 ) -> Simulation:
     """Run x(n+1) = x(n) + a(n)·(h(x(n), Z(n)) + M(n+1)) many times.
 
+    x is a float if `x0` is a number, and an array otherwise. For a vector, `h` is faster if it
+    returns a tuple. Momentum keeps the limit, and acts as a step of a/(1 − β). Step sizes that
+    break the Robbins–Monro conditions give a warning.
+
     Args:
         h: The update `h(x, z)`, such as minus a gradient. It returns the shape of x, and must not
             change x.

@@ -127,6 +127,8 @@ def mimic(noise: Noise, x: Any = 0.0, *, order: int = 1, seed: int = 0) -> Noise
     It pools all runs, so it blends groups of runs that behave differently; `predict` keeps them
     apart.
 
+    A mimic of order k covers updates that read at most k + 1 consecutive symbols.
+
     Args:
         noise: The source.
         x: Where x is held, for noise that depends on it.

@@ -55,6 +55,16 @@ def predict(
     Each closed class of the noise has its own limit ODE. Where theory gives no probabilities for
     the limits, a simulation estimates them. It never repeats the runs of `simulate` or `compare`.
 
+    If the noise settles into one of a continuum of distributions, `limits` is empty and `continuum`
+    holds a sample of them. If the mean field jumps, as for a quantile, the limit of a number is
+    where it changes sign, and that of a vector is not predicted. Noise with no formula is estimated
+    from paths, and gets no ODE if it also depends on x.
+
+    For a constant step and a finite source that ignores x, the covariance solves a linear system of
+    up to 2,500 unknowns. That is exact if h is linear in x, and otherwise holds to first order in
+    the step. All other cases follow the Lyapunov equation with the noise's long-run covariance, and
+    have no shift. The finding says when a condition for that fails by more than about 20%.
+
     Args:
         h: The update `h(x, z)`, such as minus a gradient.
         noise: The source of Z, such as `sa.markov(matrix)`.
@@ -101,6 +111,11 @@ def compare(
     compile: bool = True,
 ) -> TheoryComparison:
     """Show `predict` beside `simulate`, under the true noise and under its Markov mimic.
+
+    `observed` is the share of runs that ended at a limit: within three times the distance that they
+    moved over the last nine tenths of their steps. The JSON has their variance in
+    `observed_spread`. The tracking error is the root mean square distance between 8 runs and their
+    ODE, restarted from each run at up to 12 points along it.
 
     Args:
         h: The update `h(x, z)`, such as minus a gradient.
