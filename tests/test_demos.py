@@ -32,7 +32,9 @@ def test_the_watch_demo_shows_the_lost_moments_in_the_jobs_log(tmp_path):
     done = studies.trainmem("demo", "--watch", "--out", tmp_path)
     faulty, corrected = done.stdout.split("corrected.py lacks line")
     assert done.exit_code == 0 and "Lost: optimizer" in faulty
-    assert "all state came back" in corrected
+    corrected, kept = corrected.split("forgetful.py does not restore")
+    assert "all state came back" in corrected and "--keep" not in corrected
+    assert "all state came back" in kept and "Put back" in kept
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """A small language model as it is trained on a GPU: fp16, a scaler, dropout and fused AdamW.
 
-python transformer.py --out DIR [--resume] [--lose-moments]. Without a GPU it runs on the CPU.
+python transformer.py --out DIR [--resume] [--lose-moments] [--lose-generators]
+Without a GPU it runs on the CPU.
 """
 
 import argparse
@@ -13,6 +14,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--out", type=Path, required=True)
 parser.add_argument("--resume", action="store_true")
 parser.add_argument("--lose-moments", action="store_true")
+parser.add_argument("--lose-generators", action="store_true")
 args = parser.parse_args()
 
 on_gpu = torch.cuda.is_available()
@@ -35,7 +37,8 @@ if args.resume:
         saved["optimizer"]["state"] = {}
     for name, part in parts.items():
         part.load_state_dict(saved[name])
-    generators.set_rng_state(saved["rng"])
+    if not args.lose_generators:
+        generators.set_rng_state(saved["rng"])
     done = saved["update"]
 
 for update in range(done + 1, len(text) + 1):

@@ -14,6 +14,7 @@ from trainmem.cli.common import check_out, described, show, working, write_out
 from trainmem.errors import InputError
 
 _FAULT = "= in_half_precision("
+_GENERATOR = "torch.set_rng_state("
 
 
 def demo_audit(out: Path, as_json: bool) -> None:
@@ -42,12 +43,14 @@ def demo_audit(out: Path, as_json: bool) -> None:
 def demo_watch(out: Path, as_json: bool) -> None:
     with working():
         scripts = _write_scripts(out)
+        scripts |= _write_forgetful_script(out)
     fields: dict[str, Any] = {}
-    for label, (name, introduction) in zip(("faulty", "corrected"), scripts.items(), strict=True):
+    jobs = {"faulty": "", "corrected": "", "kept": "--keep rng "}
+    for (label, option), (name, introduction) in zip(jobs.items(), scripts.items(), strict=True):
         typer.echo(introduction, err=as_json)
         with working():
             job = Path(tempfile.mkdtemp(prefix=f"{label}-", dir=out)).name  # a new job each time
-        watch = f"watch --record {job}/record -- python {name} --out {job}"
+        watch = f"watch {option}--record {job}/record -- python {name} --out {job}"
         for command in (watch, f"{watch} --resume"):
             typer.echo(f"$ trainmem {command}", err=as_json)
             typer.echo(_trainmem(command, out).stderr, err=as_json, nl=False)
@@ -56,7 +59,7 @@ def demo_watch(out: Path, as_json: bool) -> None:
         typer.echo(f"Report: {fields[label]['report']}\n", err=as_json)
     show("To watch your own job, see trainmem watch --help.", fields, as_json)
     answers = [[resume["restored"] for resume in life["resumes"]] for life in fields.values()]
-    raise typer.Exit(int(answers != [["no"], ["yes"]]))
+    raise typer.Exit(int(answers != [["no"], ["yes"], ["yes"]]))
 
 
 def demo_measure(out: Path, as_json: bool) -> None:
@@ -101,6 +104,15 @@ def _write_scripts(out: Path) -> dict[str, str]:
     return {
         "train.py": f"{out / 'train.py'} saves a checkpoint with a fault.",
         "corrected.py": f"{out / 'corrected.py'} lacks line {number}, {lines[number - 1].strip()}",
+    }
+
+
+def _write_forgetful_script(out: Path) -> dict[str, str]:
+    lines = (out / "corrected.py").read_text().splitlines(keepends=True)
+    _write_script(out / "forgetful.py", "".join(line for line in lines if _GENERATOR not in line))
+    return {
+        "forgetful.py": f"{out / 'forgetful.py'} does not restore its generator. With --keep its "
+        "resume is exact all the same."
     }
 
 
