@@ -34,7 +34,7 @@ def test_the_watch_demo_shows_the_lost_moments_in_the_jobs_log(tmp_path):
     assert done.exit_code == 0 and "Lost: optimizer" in faulty
     corrected, kept = corrected.split("forgetful.py does not restore")
     assert "all state came back" in corrected and "--keep" not in corrected
-    assert "all state came back" in kept and "Put back" in kept
+    assert "all state came back" in kept and "has put back the generators" in kept
 
 
 @pytest.mark.slow
