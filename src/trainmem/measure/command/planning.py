@@ -43,7 +43,7 @@ def wished(question: Question) -> RecordingPlan:
     is_long = question.goes_far or last > first
     if question.name == "spike":
         updates, is_long = updates + window.PAST_A_SPIKE, True
-    return RecordingPlan(first, last - first + updates, probe, is_long, question.tries)
+    return RecordingPlan(first, last - first + updates, probe, is_long, tries=question.tries)
 
 
 def fitted(

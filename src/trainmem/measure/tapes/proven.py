@@ -45,6 +45,7 @@ class Recording:
         self.remarks: list[str] = []
         self.cut_because = ""  # why the tapes end before the recording did
         self._is_exact = False
+        self._unlike = "their data or their numbers"  # where two unchanged runs differ
         self._point = session.at
 
     @property
@@ -194,6 +195,7 @@ class Recording:
             ):
                 ignored.add(entry.name)  # the script only notes a value on its model
             elif index < feedback.UNCHANGED:
+                self._unlike = f"{feedback.what_differs(entry)} at {entry.line}"
                 return None
             elif index >= self._head:
                 follows = f"{feedback.what_differs(entry)} at {entry.line}"
@@ -232,8 +234,8 @@ class Recording:
                 "yes", "The script's source lets no value that leaves the model come back."
             )
         cure = (
-            "A second run could not tell, since two runs of the script already differ in their "
-            "data or their numbers; seed all of its generators."
+            "A second run could not tell, since two runs of the script already differ in "
+            f"{self._unlike}; seed all of its generators."
             if reran
             else "`trainmem measure` tests that with a second run."
         )

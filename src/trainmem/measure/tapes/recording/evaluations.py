@@ -80,7 +80,9 @@ class Evaluations:
         trained_on = {id(part) for call in training for part in (call, call.constant) if part}
         forms = _forms(calls)
         makers = {slot: at for at, call in enumerate(calls) for slot in call.results}
-        for wanted in self._wanted:
+        # A script may smooth its labels in training, and validate on the plain loss.
+        others = [form for form in forms.values() if _named_losses(form) == [form] != [("module",)]]
+        for wanted in dict.fromkeys([*self._wanted, *others]):
             passes = []
             for slot in (slot for slot, form in forms.items() if form == wanted):
                 needed = _needed(calls, makers, slot, groups)
