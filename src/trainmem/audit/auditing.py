@@ -60,6 +60,21 @@ def audit_resume(
 ) -> AuditResult:
     """Does a script's resume restore all of its state, and if not, what is lost? Runs its code.
 
+    Updates count from 1 at the start of training, or with `start_from` from the optimizer's own
+    step count. Those that a scaler skipped count, and optimizers that step in turn make one. With
+    `seed`, resumes get another seed than training, as a new process would, so that it hides no
+    fault. With `signal`, the script must draw the same random numbers in every run. `thorough`
+    undoes what the saving lines did to the state, apart from an evaluation's draws.
+
+    A plain variable takes the carrier that it first changes, and an average is known by following
+    the weights; names are never evidence. A culprit's `stage` is None if its value cannot be
+    matched in the checkpoint, as in a plain pickle, which is never run. Its `effect` is "unclear"
+    on under 10 updates, and "repeats data" on other batches.
+
+    In `damage`, `weights` is an L2 distance, and `in_updates` is that over the median of the
+    reference's second to fifth updates after the save. `predictions` is the distance on the first
+    batch after the save: total variation under a cross-entropy, and otherwise root mean square.
+
     Args:
         train: The command that trains and saves under `{dir}`, as a string or a list of words.
         resume: The command that continues from the checkpoint under `{dir}`, or from

@@ -2,6 +2,11 @@
 
 The *rehearsal* is diverted like the changed run, and goes as far. So a file that appears or changes
 outside scratch meanwhile was written past the diversion, or by another job.
+
+It lists the working folder and the paths that the command, or the running code's variables and
+strings, name directly or through the environment. Hidden folders that nothing names are skipped,
+and `listing` has the bounds. A file is taken for a log if another job writes to it too, or if the
+script's printed output goes there.
 """
 
 import json

@@ -56,6 +56,15 @@ def stream(
     searched for a divergence, spikes, drops and cycles, and gets its trend, autocorrelation time,
     effective sample size and an error bar.
 
+    Without `column` it takes `state`, the only column left, or the training loss. A tuple in a list
+    is one state of several parts. With `time`, the rows of one step are merged, as Lightning's
+    `CSVLogger` needs. A bin includes its upper edge. With `done`, a state that only ever ends
+    episodes is absorbing, and other endings go to a state `(end)`.
+
+    A missing label breaks the sequence there, and so does a JSON line that was cut short. Labels
+    sort as numbers if all are numbers. For labels that matplotlib's font lacks, such as Chinese,
+    set its `font.family` before `plot()`.
+
     Args:
         data: A file (CSV, TSV, Parquet, JSON, JSON Lines, .xlsx, .npy), what a script
             printed, a record, a checkpoint of `Trainer`, TensorBoard's events, a data frame, a
