@@ -7,7 +7,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from trainmem import privacy
 from trainmem.observe.compat import python, pytorch
+from trainmem.observe.discovery.access_paths import label
 from trainmem.observe.patches import Patches
 
 
@@ -88,3 +90,10 @@ def test_a_loaders_iterator():
     assert not pytorch.has_yielded(iterator)
     next(iterator)
     assert pytorch.has_yielded(iterator)
+
+
+def test_lightnings_loader_is_named_by_its_public_property():
+    steps = ("fit_loop", "_combined_loader", "_iterables", "generator")
+    privacy.allow(steps)
+    way = ("__main__", ("name", "trainer"), *(("attribute", step) for step in steps))
+    assert label(way) == "trainer.train_dataloader.generator"

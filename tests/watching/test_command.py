@@ -16,10 +16,10 @@ pytestmark = pytest.mark.slow
 JOB = Path(__file__).with_name("jobs.py")
 
 
-def watch(folder, *words, strict=False, allow="", launcher=(sys.executable,), status=0):
+def watch(folder, *words, strict=False, allow="", launcher=(sys.executable,), status=0, job=JOB):
     options = ["--record", folder / "record", *(["--strict"] if strict else [])]
     options += ["--allow", allow] if allow else []
-    command = [sys.executable, "-m", "trainmem", "watch", *options, "--", *launcher, JOB, folder]
+    command = [sys.executable, "-m", "trainmem", "watch", *options, "--", *launcher, job, folder]
     settings = {**os.environ, **dict([OWN_STORE.split("=")]), "STATUS": str(status)}
     return subprocess.run(
         [*map(str, command), *words], capture_output=True, text=True, env=settings
@@ -64,6 +64,15 @@ def test_a_rank_that_saves_nothing_is_checked_too(tmp_path):
     *_, resized = Life(tmp_path / "record").to_dict()["resumes"]
     assert [loss["carrier"] for loss in resized["lost"]] == ["schedule"]
     assert "number of ranks was 2" in resized["not_compared"][0]
+
+
+def test_tensor_parallelism_on_plain_tensors_is_no_loss(tmp_path):
+    job = JOB.with_name("split_layer.py")
+    watch(tmp_path, launcher=torchrun(2)[1:], job=job)
+    watch(tmp_path, "resume", launcher=torchrun(2)[1:], job=job)
+    watch(tmp_path, "resume", job=job)
+    resumes = Life(tmp_path / "record").to_dict()["resumes"]
+    assert [resume["restored"] for resume in resumes] == ["unknown", "unknown"]
 
 
 @needs_fsdp

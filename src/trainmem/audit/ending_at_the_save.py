@@ -25,18 +25,20 @@ def check_ending(aligned: Aligned, resumed: Run, is_exact: bool) -> list[AuditEv
     plan = replace(aligned.resume_plan(), ends_at_save=True)
     launcher = aligned.launcher
     try:
-        if aligned.checkpoint.is_symlink():  # it is now that of the second training run
-            resumed = launcher.run(aligned.resume("resuming again", aligned.resume_plan(), enough))
         run = launcher.run(
             aligned.resume("resuming as if the job had ended at its save", plan, enough)
         )
+        if not has_no_later:  # the second training run has replaced what the first resume was given
+            resumed = launcher.run(aligned.resume("resuming again", aligned.resume_plan(), enough))
     except OutOfRuns:
         return [Evidence("unknown", ran_out(launcher.budget, "an exit at the save was tried"))]
     known = resumed.suspects(Compared)
     generators = [
         suspect
         for name, suspect in run.suspects(Compared).items()
-        if suspect.carrier == "rng" and name not in known
+        if suspect.carrier == "rng"
+        and name not in known
+        and (suspect.reach or suspect.standing == "lost")
     ]
     if has_no_later:
         differs = judge.divergence(run) is not None

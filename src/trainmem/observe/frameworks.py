@@ -106,6 +106,11 @@ def runs_a_loop(module: str) -> bool:
     return package(module) in _LOOPS
 
 
+def public_path(path: str) -> str:
+    """As a user would write it, where only private attributes lead to the value."""
+    return path.replace("fit_loop._combined_loader._iterables", "train_dataloader")
+
+
 def is_hook(function: str) -> bool:
     return function.startswith("on_")
 

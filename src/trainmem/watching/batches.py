@@ -29,6 +29,7 @@ class Batch:
     data: dict[str, list[Any]]  # by the variable or the loader that it was found in
     indices: str  # a checksum of those of its rows, if a DataLoader chose them
     seconds: float  # that looking for it took
+    epoch: int = 0  # of that DataLoader
 
     def checksums(self) -> dict[str, str]:
         """This waits for the device."""
@@ -63,7 +64,7 @@ class Batches:
                         self._in_variables[name] = data
         self._seconds += time.perf_counter() - began
 
-    def take(self, from_loader: list[Any], indices: str) -> Batch:
+    def take(self, from_loader: list[Any], indices: str, epoch: int) -> Batch:
         """`from_loader` holds a DataLoader's last batch, if that has been kept."""
         batch: dict[str, Any] = self._in_variables
         self._in_variables = {}
@@ -72,7 +73,7 @@ class Batches:
             leaves = contents_of(from_loader, enters_objects=True)
             batch = {FROM_THE_LOADER: list(filter(_is_data, leaves))}
         seconds, self._seconds = self._seconds, 0.0
-        return Batch(batch, indices, seconds)
+        return Batch(batch, indices, seconds, epoch)
 
 
 def _is_cheap(leaf: Any) -> bool:

@@ -28,12 +28,33 @@ class WatchCost:
         return WatchCost(**{name: value + vars(other)[name] for name, value in vars(self).items()})
 
 
+class _Stride:
+    """At which updates some work is done, so that it keeps to its share."""
+
+    def __init__(self) -> None:
+        self._stride = 1  # a power of two, so that two lives of a job choose the same updates
+        self._seconds = 0.0
+        self._times = 0
+
+    def is_due(self, step: int) -> bool:
+        return not step % self._stride
+
+    def note(self, seconds: float, seconds_an_update: float) -> None:
+        self._seconds += seconds
+        self._times += 1
+        self._stride = 1
+        while self._stride < _LONGEST_STRIDE:
+            if self._seconds / self._times <= _SAMPLING_SHARE * seconds_an_update * self._stride:
+                break
+            self._stride *= 2
+
+
 class Budget:
     def __init__(self) -> None:
         self.cost = WatchCost()
         self._began = time.perf_counter()
-        self._stride = 1  # a power of two, so that two lives of a job sample the same updates
-        self._sampling_seconds = 0.0
+        self._sampling = _Stride()
+        self._reading_gradients = _Stride()
         self._searching_seconds = 0.0
         self._last_search_seconds = 0.0
 
@@ -45,18 +66,21 @@ class Budget:
         return time.perf_counter() - self._began
 
     def samples(self, step: int) -> bool:
-        return not step % self._stride
+        return self._sampling.is_due(step)
 
     def sampled(self, seconds: float) -> None:
         self.cost.sampled_updates += 1
-        self._sampling_seconds += seconds
-        one_sample = self._sampling_seconds / self.cost.sampled_updates
-        one_update = self.job_seconds / max(1, self.cost.updates)
-        self._stride = 1
-        while self._stride < _LONGEST_STRIDE:
-            if one_sample <= _SAMPLING_SHARE * one_update * self._stride:
-                break
-            self._stride *= 2
+        self._sampling.note(seconds, self._seconds_an_update)
+
+    def reads_gradients(self, step: int) -> bool:
+        return self._reading_gradients.is_due(step)
+
+    def has_read_gradients(self, seconds: float) -> None:
+        self._reading_gradients.note(seconds, self._seconds_an_update)
+
+    @property
+    def _seconds_an_update(self) -> float:
+        return self.job_seconds / max(1, self.cost.updates)
 
     def affords_a_second_fingerprint(self, seconds_so_far: float) -> bool:
         return seconds_so_far <= _FREE_SECONDS + _WHOLE_SHARE * self.job_seconds

@@ -208,7 +208,8 @@ class Watch(Listener):
             mark(LOOKED)
         self._loaders.on_update()
         self._loaders.was_put_back = bool(self._keeper and self._keeper.has_just_placed_the_loaders)
-        batch = self._batches.take(self._loaders.take_batch(), self._loaders.take_indices())
+        loaders = self._loaders
+        batch = self._batches.take(loaders.take_batch(), loaders.take_indices(), loaders.epochs)
         if run.has_read_resting_state or self._updates.count == 1:
             with _reading():
                 run.finish_awaited_update(optimizer, self._load, self._loaders, batch)

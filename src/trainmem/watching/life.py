@@ -13,8 +13,10 @@ import pandas as pd
 from trainmem.records import log
 from trainmem.report.base import BaseResult
 from trainmem.report.page import Finding, Page, Section
-from trainmem.report.text import counted, sentences
+from trainmem.report.text import counted, first_few, sentences
+from trainmem.watching.moments import GRADIENT_NORM, OVER_SECOND_MOMENT
 from trainmem.watching.store import RankStore, RankVerdict, SaveId, SaveNote
+from trainmem.watching.suspicions import SIGNS, LossJump, jumps_of
 from trainmem.watching.verdicts import JobVerdict
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 _MOST_POINTS = 2000  # of one start's curve
 _MOST_TOLD = 5  # resumes; the table has all
+_SUSPICIONS = "Each is a suspicion. To prove it, fill in the checkpoint's path and your command."
 
 
 class _Span(NamedTuple):
@@ -67,14 +70,15 @@ class Life(BaseResult):
 
     @cached_property
     def _rows(self) -> pd.DataFrame:
-        rows = [
-            (row["start"], row["step"], row.get("loss"), next(iter(row.get("lr") or ()), None))
-            for row in self._record.rows
-        ]
-        table = pd.DataFrame(rows, columns=["start", "step", "loss", "lr"])
-        return table.assign(
-            loss=pd.to_numeric(table["loss"], "coerce"), lr=table["lr"].astype(float)
-        )
+        rows = self._record.rows
+        table = pd.DataFrame(rows, columns=["start", "step", "loss", *SIGNS])
+        numbers = {name: pd.to_numeric(table[name], "coerce") for name in ("loss", *SIGNS)}
+        rates = pd.Series([next(iter(row.get("lr") or ()), None) for row in rows], dtype=float)
+        return table.assign(**numbers, lr=rates)
+
+    @cached_property
+    def jumps(self) -> list[LossJump]:
+        return jumps_of(self._rows, self.saves)
 
     @cached_property
     def _spans(self) -> dict[int, _Span]:
@@ -111,10 +115,26 @@ class Life(BaseResult):
         for outcome in sorted(worst_first[:_MOST_TOLD], key=lambda job: job.start):
             answer, *rest = outcome.lines()
             findings.append(Finding(f"Start {outcome.start}.", answer, "\n".join(rest)))
+        if self.jumps:
+            findings.append(self._of_the_jumps())
         if self.cost.job_seconds:
             findings.append(self._of_the_cost())
         torn = self._record.torn
         return findings, [f"{counted(torn, 'line')} of the record was cut short."] if torn else []
+
+    def _of_the_jumps(self) -> Finding:
+        """The highest one. The page has a table of all."""
+        jump = max(self.jumps, key=lambda jump: jump.peak - jump.level)
+        steps = first_few([f"{jump.step:,}" for jump in self.jumps], _MOST_TOLD)
+        detail = sentences(
+            f"At update {jump.step:,} it went from {jump.level:.3g} to {jump.peak:.3g}.",
+            f"Suspected: {'; '.join(jump.suspects)}."
+            if jump.suspects
+            else "Nothing that the watch records changed there, so suspect the data.",
+            "To prove the cause:",
+        )
+        answer = f"Yes, at {'updates' if self.jumps[1:] else 'update'} {steps}."
+        return Finding("Does the loss jump?", answer, f"{detail}\n    {jump.command}")
 
     def _of_the_cost(self) -> Finding:
         cost = self.cost
@@ -175,6 +195,7 @@ class Life(BaseResult):
             "started_over": [outcome.start for outcome in self.outcomes if not outcome.is_resume],
             "updates": self.updates,
             "repeated_updates": self.repeated,
+            "jumps": [vars(jump) for jump in self.jumps],
             "cost": vars(self.cost),
             "findings": [vars(finding) for finding in findings],
             "cautions": cautions,
@@ -184,18 +205,35 @@ class Life(BaseResult):
         caption = (
             "Each start has its own colour, so overlaps are updates done twice. Ticks at the "
             "bottom are saves. An upright line is a resume: red if it lost state, dotted if "
-            "unknown."
+            "unknown. A numbered triangle is a jump."
         )
         columns = {"loss": "loss on the first rank", "lr": "learning rate"}
+        captions = {"loss": caption, "lr": "Of the first parameter group."}
+        if self.jumps:
+            columns |= {GRADIENT_NORM: "gradient norm", OVER_SECOND_MOMENT: "√mean(g²/v)"}
         figures = [
-            (
-                self._curve(column, name),
-                caption if column == "loss" else "Of the first parameter group.",
-            )
+            (self._curve(column, name), captions.get(column, "On a sample, after any clipping."))
             for column, name in columns.items()
             if self._rows[column].notna().any()
         ]
-        return [Section("Loss and rate", "", figures), Section("Starts", table=self._starts())]
+        jumps = [Section("Jumps", _SUSPICIONS, table=self._jumps())] if self.jumps else []
+        return [
+            Section("Loss and rate", "", figures),
+            *jumps,
+            Section("Starts", table=self._starts()),
+        ]
+
+    def _jumps(self) -> pd.DataFrame:
+        return pd.DataFrame(
+            {
+                "jump": number,
+                "update": jump.step,
+                "loss": f"{jump.kind} from {jump.level:.3g} to {jump.peak:.3g}",
+                "what changed": "; ".join(jump.suspects) or "nothing that is recorded",
+                "proof": jump.command,
+            }
+            for number, jump in enumerate(self.jumps, 1)
+        )
 
     def _starts(self) -> pd.DataFrame:
         outcomes = {outcome.start: outcome for outcome in self.resumes}
@@ -223,6 +261,7 @@ class Life(BaseResult):
 
         with panel() as (figure, axes):
             for _, rows in self._rows.groupby("start"):
+                rows = rows[["step", column]].dropna()
                 means = rows.groupby(np.arange(len(rows)) // (1 + len(rows) // _MOST_POINTS)).mean()
                 axes.plot(
                     means["step"], means[column], linewidth=1, marker="." if len(rows) < 3 else ""
@@ -235,5 +274,15 @@ class Life(BaseResult):
             for outcome in (resume for resume in self.resumes if resume.step is not None):
                 colour, style = styles[outcome.restored]
                 axes.axvline(outcome.step or 0, color=colour, linestyle=style, linewidth=0.8)
+            for number, jump in enumerate(self.jumps, 1):
+                axes.text(
+                    jump.step,
+                    1,
+                    f"{number}\n▼",
+                    ha="center",
+                    va="bottom",
+                    fontsize="small",
+                    transform=axes.get_xaxis_transform(),
+                )
             axes.set(xlabel="update", ylabel=name)
         return figure

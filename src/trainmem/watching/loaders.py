@@ -65,6 +65,8 @@ class Loaders:
         self._fetched_from: _Epoch | None = None
         self._feeding: _Epoch | None = None
         self._batch: Any = _NOTHING
+        self._last_yielded = 0
+        self.epochs = 0  # that have fed training
         self.keeps_batch = True
         self.was_put_back = False
 
@@ -141,9 +143,14 @@ class Loaders:
 
     def on_update(self) -> None:
         """The loader that gave the last batch before an update is the one that feeds training."""
-        if self._fetched_from is not self._feeding and self._fetched_from:
+        if self._fetched_from is None:
+            return
+        yielded = self._fetched_from.yielded
+        if self._fetched_from is not self._feeding:
             self._learn_length()
             self._feeding = self._fetched_from
+        self.epochs += not self.epochs or yielded < self._last_yielded
+        self._last_yielded = yielded
 
     def _learn_length(self) -> None:
         earlier, later = self._feeding, self._fetched_from

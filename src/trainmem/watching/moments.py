@@ -10,6 +10,13 @@ from trainmem.state.fingerprint import Entry, Fingerprint
 
 FROM_THE_LOADER = "a DataLoader"  # in `Moment.batch`, and no variable's name
 ROW_INDICES = "the rows' indices"  # in `Row.batch`, beside that and the variables
+# The columns of a row that tell the causes of a jump apart.
+GRADIENT_NORM = "gradient_norm"
+OVER_SECOND_MOMENT = "gradient_over_v"  # the root of the mean of g²/v, in the weight with the most
+IN_EVAL_MODE = "in_eval_mode"  # modules
+OPTIMIZER_STEPS = "optimizer_steps"
+LOSS_SCALE = "scale"
+EPOCH = "epoch"  # counted in this process
 
 
 class Names(NamedTuple):

@@ -19,7 +19,8 @@ from trainmem.state.divergence import BUFFERS_SAMPLE, RATES_SAMPLE, SLOTS_SAMPLE
 from trainmem.state.sampling import spread
 from trainmem.state.values import tensors
 from trainmem.watching.disk import Disk
-from trainmem.watching.moments import ROW_INDICES
+from trainmem.watching.moments import OPTIMIZER_STEPS, ROW_INDICES
+from trainmem.watching.signs import GradientSample
 from trainmem.watching.transfers import Transfer
 
 _MOST_RATES = 8
@@ -42,11 +43,14 @@ class PendingRow:
     generators: dict[str, str] = field(default_factory=dict)
     batch: dict[str, list[Tensor]] = field(default_factory=dict)  # samples, by their source
     indices: str = ""
+    signs: dict[str, Any] = field(default_factory=dict)
+    gradients: GradientSample | None = None
 
     def tensors(self) -> list[Tensor]:
-        rates = [rate for rate in self.rates if isinstance(rate, Tensor)]
+        numbers = [n for n in (*self.rates, *self.signs.values()) if isinstance(n, Tensor)]
+        numbers += self.gradients.tensors() if self.gradients else []
         groups = (*self.samples.values(), *self.copies.values(), *self.batch.values())
-        return [*self.losses, *rates, *(tensor for group in groups for tensor in group)]
+        return [*self.losses, *numbers, *(tensor for group in groups for tensor in group)]
 
 
 def rates_now(optimizer: Any) -> list[Any]:
@@ -165,6 +169,12 @@ class RowQueue:
         for path, group in reading.copies.items():
             self._sampler.see_copy(path, checksum(on_host(group)))
         columns = {"loss": loss if math.isfinite(loss) else None}
+        for name, number in zip(reading.signs, on_host([*reading.signs.values()]), strict=True):
+            if math.isfinite(number := float(number)):
+                columns[name] = int(number) if number.is_integer() else number
+        if reading.gradients:
+            steps = columns.get(OPTIMIZER_STEPS) or reading.step
+            columns |= reading.gradients.signs(on_host(reading.gradients.tensors()), steps)
         batch = {name: checksum(on_host(group)) for name, group in reading.batch.items()}
         if reading.indices:
             batch[ROW_INDICES] = reading.indices

@@ -30,6 +30,7 @@ from trainmem.watching.moments import LoaderPlace, Moment, weights_checksum
 from trainmem.watching.resumes import has_moments
 from trainmem.watching.rows import PendingRow, RowQueue, Sampler, rates_now
 from trainmem.watching.saves import Saves
+from trainmem.watching.signs import Signs, gradient_sample
 from trainmem.watching.starts import Passes, ResumedUpdate, StartJudge
 from trainmem.watching.store import RankStore, RankVerdict, SaveId, SaveNote
 from trainmem.watching.survey import MOVING, RESTING, Survey
@@ -72,6 +73,7 @@ class RankRun:
         self._disk = Disk()
         self._budget = Budget()
         self._sampler = Sampler()
+        self._signs = Signs()
         self._rows = RowQueue(self._sampler, self._disk, self._on_row, self._writer.write)
         self._survey = Survey(self._sampler, generators, self._budget)
         self._saves = Saves(
@@ -188,6 +190,7 @@ class RankRun:
         self, optimizer: Any, live: Live, now: Moment, load: LoadNotes, loader: Any, batch: Batch
     ) -> None:
         is_first = self._updates.count == 1
+        self._signs.follow(live)
         self._rows.flush(_PATIENCE)
         self._disk.wait(_PATIENCE)
         saves = self._known_saves()
@@ -256,6 +259,11 @@ class RankRun:
             self._seconds_at_start = self._thread.seconds_so_far()
         reading = PendingRow(step, self._start, self._updates.record.losses, rates_now(optimizer))
         reading.indices = batch.indices
+        reading.signs = self._signs.read(optimizer, self._updates.loss_scale, batch.epoch)
+        if step <= self._sampled_until or budget.reads_gradients(step):
+            began = time.perf_counter()
+            reading.gradients = gradient_sample(optimizer)
+            budget.has_read_gradients(2 * (time.perf_counter() - began))  # with its sums, later
         if not (is_sampled or self._samples(step)):
             self._rows.add(reading)
             return

@@ -63,7 +63,7 @@ def _keep(launch: Launch, watcher: Watcher, channel: Channel) -> None:
 
     ends_at_save = isinstance(launch.plan, ResumePlan) and launch.plan.ends_at_save
     shelf = Shelf(Path(launch.scratch, "kept"), most=None, ends_at_saves=ends_at_save)
-    requests = None if is_diverted(launch.plan) else launch.file("keep-request")
+    requests = None if is_diverted(launch.plan) or ends_at_save else launch.file("keep-request")
     say = channel.log if ends_at_save else channel.note
     Keeper(launch.options.keep, shelf, requests, watcher.observer, say).attach(watcher)
 

@@ -99,6 +99,11 @@ def overflow_flags(scaler: Any, optimizer: Any) -> list[Tensor]:
     return list(state.get("found_inf_per_device", {}).values())
 
 
+def scale_of(scaler: Any) -> Tensor | None:
+    """Its `get_scale` would wait for the device."""
+    return vars(scaler).get("_scale")
+
+
 def direct_tensors(
     modules: list[nn.Module], left_out: Collection[tuple[int, str]] = ()
 ) -> tuple[list[Any], list[Any]]:

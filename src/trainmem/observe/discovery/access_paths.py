@@ -17,7 +17,7 @@ from trainmem import privacy
 from trainmem.observe.compat.python import frame_variables, set_local
 from trainmem.observe.discovery.frames import function_of, is_installed, is_main, module_of, stack
 from trainmem.observe.discovery.idle_globals import IdleGlobals
-from trainmem.observe.frameworks import CALL_MACHINERY, is_library, package
+from trainmem.observe.frameworks import CALL_MACHINERY, is_library, package, public_path
 
 # An "entry" is a dict's value by its position, for keys that no other process has, such as tensors.
 Step = tuple[Literal["name", "attribute", "item", "entry"], Any]
@@ -229,4 +229,4 @@ def label(access_path: AccessPath) -> str:
             path += f".{privacy.shown_name(key, after=path)}"
         else:
             path = f"{path}.{key}".lstrip(".")
-    return path
+    return public_path(path)

@@ -46,6 +46,7 @@ class UpdateTracker:
         self.record = UpdateRecord()
         self._stepped: set[int] = set()  # the first parameter of each optimizer in this update
         self._scaled: tuple[Any, Any] = (None, None)  # the last loss, with its scale and without
+        self.loss_scale: Tensor | None = None  # of the last scaler that scaled a loss
         self._started = False
         self._steps = 0  # of any optimizer
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -112,6 +113,7 @@ class UpdateTracker:
 
     def scale(self, original: Any, scaler: Any, outputs: Any) -> Any:
         self._scaled = (original(scaler, outputs), outputs)
+        self.loss_scale = pytorch.scale_of(scaler)
         return self._scaled[0]
 
     def backward(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
