@@ -106,6 +106,20 @@ def all_kinds(folder, rank):
     for kind in ("ddp", *SHARDED):
         _one_kind(kind, folder / kind, last)
     _measure_on_rank_0(folder, rank)
+    if FSDP_ON_CPU:
+        _save_in_mid_accumulation(folder, rank)
+
+
+def _save_in_mid_accumulation(folder, rank):
+    learner, said = build("fsdp"), []
+    for reduces in (False, True):
+        learner.model.set_requires_gradient_sync(reduces)
+        learner.model(torch.randn(6, 3)).sum().backward()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", tm.TrainmemWarning)
+            alone(tm.save_state, folder / "accumulating", learner)
+        said.append(" ".join(str(warning.message) for warning in caught))
+    (folder / f"accumulating-{rank}.json").write_text(json.dumps(said))
 
 
 def _measure_on_rank_0(folder, rank):

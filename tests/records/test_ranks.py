@@ -48,6 +48,12 @@ def test_a_fault_is_blamed_on_the_rank_where_it_begins(run, kind):
 
 
 @toys.needs_fsdp
+def test_a_save_warns_of_gradients_that_fsdp_holds_back(run):
+    held_back, reduced = json.loads((run[0] / "accumulating-1.json").read_text())
+    assert "set_requires_gradient_sync(False)" in held_back and not reduced
+
+
+@toys.needs_fsdp
 def test_a_distributed_checkpoint_equals_the_same_state_saved_otherwise(run, tmp_path):
     sharded, state = run[0] / "fsdp/dcp", torch.load(run[0] / "fsdp/dcp.pt")
     dcp.save(state, checkpoint_id=tmp_path / "one")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trainmem.errors import InputError, warn
+from trainmem.observe.compat.fsdp import holds_back_gradients
 from trainmem.records.placement import Placement
 from trainmem.records.ranks import distributing, holds_shards, is_bookkeeping, wrapper_attributes
 from trainmem.report.text import counted
@@ -58,6 +59,11 @@ def save_state(path: str | Path, learner: "Learner", *, data: Any = None, **valu
         {'step': 10}
     """
     path, inventory = Path(path), _inventory(learner)
+    if holds_back_gradients(inventory.model):
+        warn(
+            "The gradients that fully_shard holds back under set_requires_gradient_sync(False) are "
+            "not saved, so a resume would lose those batches; save after the optimizer's step."
+        )
     wrappers = distributing(inventory.optimizers)
     state = read_all([*_adapters(inventory, data), *generator_adapters(inventory.generators)])
     state = {key: value for key, value in state.items() if not is_bookkeeping(key, wrappers)}

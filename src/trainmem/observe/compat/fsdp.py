@@ -51,6 +51,17 @@ def parameter_groups(module: Any) -> list[Any]:
     return _groups(module._get_fsdp_state()) if hasattr(type(module), "_get_fsdp_state") else []
 
 
+def holds_back_gradients(root: Any) -> bool:
+    """Until they are reduced, gradients lie beside the gathered parameters, and not in `.grad`."""
+    return any(
+        vars(parameter).get("unsharded_accumulated_grad") is not None
+        or getattr(vars(parameter).get("_unsharded_param"), "grad", None) is not None
+        for module in root.modules()
+        for group in parameter_groups(module)
+        for parameter in group.fsdp_params
+    )
+
+
 def reshard(root: Any) -> None:
     """Drop the gathered parameters, which a change to the shards would not reach."""
     if _REGISTRY in sys.modules:
