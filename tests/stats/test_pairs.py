@@ -29,7 +29,7 @@ def run(seed, shift=0.0, parts=16):
     return np.column_stack([values.mean(1), np.where(np.arange(16) < parts, values, np.nan)])
 
 
-@pytest.mark.parametrize("parts", [16, 0])
+@pytest.mark.parametrize("parts", [16, 2, 0])
 def test_plain_cases(parts):
     chance = Chance([run(0, parts=parts), run(1, parts=parts)])
     shifts = {0.0: "harmless", 0.2: "harmful", -0.2: "helpful", 0.02: "unclear", np.nan: "harmful"}

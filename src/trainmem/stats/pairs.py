@@ -22,6 +22,7 @@ MOST_ORDERS = 4  # unless more are asked for
 _LEVEL = 0.96  # so that 95% are covered, wherever the orders stop
 _FREEDOM = 4  # that the readings of one pair of unchanged runs are worth
 _LEAST_FACTOR = 4.0  # for a change, whose own was 0.2 to 8 in benchmarks/pairs_calibration.py
+_LEAST_PARTS = 6  # fewer say too little of a distance
 _LATE = 3  # readings, which stand for the end where the probe has no parts
 _GROSS = 10  # margins, and as many spreads: the scatter of such a blow-up says nothing
 _FADED = 0.1  # of the margin
@@ -57,7 +58,8 @@ class Chance:
 
     @cached_property
     def _parts(self) -> int:
-        return int(np.isfinite(self.unchanged[0][0, 1:]).sum())
+        parts = int(np.isfinite(self.unchanged[0][0, 1:]).sum())
+        return parts if parts >= _LEAST_PARTS else 0
 
     @cached_property
     def _factor(self) -> float:
@@ -72,7 +74,7 @@ class Chance:
         count = len(gaps[0])
         if not self._gaps:
             return np.full(count, math.nan), 1
-        if self._parts > 1:
+        if self._parts:
             variance = max(least, self._factor) * np.mean(
                 [_probe_variance(gap) for gap in gaps], axis=0
             )
@@ -113,7 +115,7 @@ class Chance:
         expected, freedom = self._expected(gaps, _LEAST_FACTOR)
         squares = ((wholes - mean) ** 2).sum(axis=0)
         variance = (freedom * expected + squares) / (freedom + len(gaps) - 1) / count
-        if self.probe_is_a_sample and self._parts > 1:
+        if self.probe_is_a_sample and self._parts:
             variance += _probe_variance(np.mean(gaps, axis=0))
         half = stdtrit(freedom + count - 1, (1 + _LEVEL) / 2) * np.sqrt(variance) + self.floor
         return Interval(np.where(np.isnan(mean), math.inf, mean), mean - half, mean + half)

@@ -143,6 +143,9 @@ class Branching:
         learner = self._learner
         if outputs.shape[-1] > 1 and is_normalised(outputs):
             learner.outputs = "probabilities"
+        elif self.evaluation:
+            is_classified = "labels" in batch or batch.passes[0].has_class_loss
+            learner.outputs = "logits" if gathered(is_classified)[0] else "values"
         elif not learner.declares_outputs:
             kind = gathered(kind_of_outputs(learner, [batch], ()))[0]
             learner.outputs = "values" if kind.caution else kind.name

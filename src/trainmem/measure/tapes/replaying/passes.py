@@ -48,6 +48,10 @@ class RecordedPass:
     def shapes(self) -> tuple[torch.Size, ...]:
         return tuple(call.constant.value.shape for call in self.calls if call.constant)
 
+    @property
+    def has_class_loss(self) -> bool:
+        return any(call.name in _CLASS_LOSSES for call in self.calls)
+
     @cached_property
     def _differentiates(self) -> bool:
         """As a gradient penalty does."""
