@@ -2,7 +2,8 @@
 
 While the two lives agree bit for bit, any clear gap counts. Once rounding has set them apart, the
 gap between their losses grows by itself, to any size. Then only a jump of it counts, and a change
-in what rounding does not reach: rates, batches and generators. This imports no torch.
+in what rounding does not reach: rates, batches and generators. A scaler or ReduceLROnPlateau
+can pass rounding on to the rates, which then do not count. This imports no torch.
 """
 
 from collections import deque

@@ -46,6 +46,15 @@ def watch(
     Call it on every rank, before the checkpoint is loaded. Without `keep` it never changes the run.
     An error in it costs one warning.
 
+    It is off in data workers, and in the processes that a training process starts. A rank that
+    takes no part in a save is judged by what it shares with the first rank, and by its own repeated
+    updates. Under accumulation, the last batch of each update stands for it.
+
+    A resume that repeats no updates is unknown if its save fell inside a shuffled epoch, if a
+    variable that training reads has moved since the load, or if it skips what the job does after a
+    save, such as a scheduler's step. So is one that passes over a newer save because it sorts them
+    as text.
+
     Args:
         record: The folder, which all ranks and all restarts of the job share.
         strict: End the job, with exit status 4, if a resume has lost state, or if the record
