@@ -435,3 +435,9 @@ layer.register_buffer("seen", torch.zeros(()), persistent={persistent})
 """
     outlook(before, "layer.seen += 1", f"print(layer(loss))\n{body}")
     assert bool(more["logged"]) == is_logged
+
+
+def test_a_source_that_cannot_be_followed_is_no_caution_of_the_run_itself(outlook, monkeypatch):
+    """The audit may set this resume aside. The fixture fails on any note."""
+    monkeypatch.setattr("trainmem.observe.flow.statements._MOST_ROUNDS", 0)
+    assert outlook("", LOST, "print(x)")[0]["x"] == "unknown"
