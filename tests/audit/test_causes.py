@@ -165,6 +165,7 @@ def test_from_an_existing_checkpoint(audit, tmp_path, monkeypatch):
     result = audit(RESUMABLE, start_from=checkpoint, steps=4)
     assert (result.verdict, result.saved_after, result.compared) == ("exact", 14, 4)
     assert checkpoint.read_bytes() == before
+    assert "a fault that every load repeats" in " ".join(result.notes)
 
 
 def _only_once(save):

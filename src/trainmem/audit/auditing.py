@@ -84,7 +84,8 @@ def audit_resume(
         start_from: A checkpoint, or a folder, that `{dir}` starts with. The resume command then
             does the training too, and `train` may be None.
         cwd: The commands' working folder. `"{dir}"` serves a script with a fixed output path.
-        seed: Seed the global generators before the script starts.
+        seed: Seed the global generators before the script starts. It also sets `PYTHONHASHSEED`,
+            and answers `torch.seed()` and `default_rng()` with fixed seeds.
         deterministic: Turn on PyTorch's deterministic kernels.
         thorough: Also test whether saving changes the run, and a second resume.
         timeout: Seconds without an update, after which a command counts as hung.
@@ -160,6 +161,11 @@ def audit_resume(
         warm = resuming if fork else None
         with closing(Launcher(ENTRY_POINT, folder, options, announce, warm)) as launcher:
             result = replace(_audit(launcher, task), settings=settings, allow=allowed)
+    if start_from and result.restored == "yes":
+        result = result.with_note(
+            "With --from, both runs began with a load, so a fault that every load repeats, such as "
+            "a parameter left frozen, cannot show. Audit a short run with --train too."
+        )
     for hint in likely_typos(allowed, [culprit.path for culprit in result.culprits]):
         result = result.with_note(hint)
     result = privacy.masked_data(result)
