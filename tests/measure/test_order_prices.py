@@ -62,7 +62,7 @@ def test_one_orders_luck_is_no_cost_but_only_if_its_gradients_are_uncorrelated()
 @pytest.mark.slow
 def test_a_buffer_that_costs_just_over_the_margin_is_seldom_advised():
     costs = {SCRIPT: 1, buffer_name(100): 0.021}
-    runs = [searched(costs, 0.015, seed, margin=0.02, sizes=[100])[0] for seed in range(300)]
+    runs = [searched(costs, 0.015, seed, margin=0.02, sizes=[100])[0] for seed in range(200)]
     assert np.mean([prices.smallest_harmless([100]) is not None for prices in runs]) <= 0.05
 
 

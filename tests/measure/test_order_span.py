@@ -129,7 +129,7 @@ def test_a_spent_budget_is_said_and_no_buffer_is_guessed(in_shards):
     [
         (0, True, "harmless", "Yes"),
         (20, True, "unclear", "--at 0"),
-        (0, False, "unclear", "--budget"),
+        (0, False, "unclear", "a new --out"),
     ],
 )
 def test_only_a_span_that_covers_the_run_is_harmless(at, is_end, effect, says):
@@ -168,11 +168,46 @@ def test_a_sticky_chain_has_its_effective_batch_and_the_excess_that_theory_gives
         assert result.verdicts["final"][0] == pytest.approx(excess, rel=0.3)
 
 
+def test_a_short_window_inside_one_shard_does_not_speak_for_the_stream(in_shards):
+    learner, updates, probe = in_shards
+    result = tm.order_cost(learner, updates[:6], probe[:1], margin=1, repeats=2, points=1)
+    assert result.findings()[0].answer.startswith("Within the recorded updates it is, but")
+
+
+def test_a_resume_does_not_pass_for_the_whole_run():
+    model, _, loss = mean_finder()
+    parts = model, torch.optim.SGD(model.parameters(), 0.05, momentum=0.5), loss
+    fit(*parts, ROWS[:80].split(8))
+    result = order_of_span(*recorded(parts, mixed(ROWS).split(24), PROBE))
+    assert result.verdicts[["effect", "note"]].iloc[0].tolist() == [
+        "unclear",
+        "harmless within these updates",
+    ]
+
+
+def test_rows_that_cannot_be_shown_to_move_stay_together_and_that_is_said():
+    def loss(model, rows):
+        errors = (model(torch.ones(1)) - rows[:, 1:] - rows[:, :1]).square()
+        return errors.sum(1) @ (torch.arange(8.0) / 28)
+
+    model, optimizer, _ = mean_finder(3)
+    result = order_of_span(
+        *recorded((model, optimizer, loss), mixed(ROWS)[:160].split(8), ROWS[:16].split(8))
+    )
+    assert result.to_dict()[
+        "batch"
+    ] == 8 and "100% of the updates the rows could not be moved" in str(result).replace("\n  ", " ")
+    assert not str(result).startswith("Is the order good enough? Yes")
+
+
 def test_like_rows_within_a_batch_shrink_it_though_no_batch_follows_from_the_last():
     rows = torch.randn(400, 16, generator=torch.Generator().manual_seed(0)).repeat_interleave(4, 0)
     learner, updates, probe = recorded(mean_finder(16), rows.split(16), rows[:32].split(16))
     with borrowed(learner, probe, None, updates[:1]) as loop:
+        before = learner.capture["updates_spent"]
         noise = examine_stream(loop, RecordedRows(loop, updates))
+    # One pass, and at most 16 updates to settle and 128 to compare with.
+    assert learner.capture["updates_spent"] - before <= len(updates) + 16 + 128
     assert (noise["correlated"], noise["clumped"]) == pytest.approx((1, 4), rel=0.2)
 
 

@@ -127,3 +127,25 @@ def test_leaving_an_update_out_equals_the_scripts_own_skip(measure, shared):
     own = runpy.run_path(script)["train"]("decoy", [110])
     course = tm.load("run").frame.query("branch == 'skip' and update > 110")
     assert course["loss"].tolist() == [own[update] for update in range(111, 141)]
+
+
+@pytest.mark.slow
+def test_sorted_shards_get_a_buffer_that_cures_the_script_itself(measure, monkeypatch):
+    def final(buffer):
+        monkeypatch.setattr("sys.argv", ["shards.py", str(buffer)])
+        return runpy.run_path(str(SCRIPTS / "shards.py"))["final"]
+
+    asked = "order-cost --at 0 --margin 0.1 --repeats 4"
+    status, result = measure(asked, SCRIPTS / "shards.py", 1)
+    assert (status, result["verdicts"][0]["effect"]) == (0, "harmful")
+    assert [row["last"] for row in result["regimes"]] == pytest.approx([40, 80, 120], abs=1)
+    assert final(result["buffer"]) - final(960) < 0.1 < final(1) - final(960)
+    _, result = measure(asked, SCRIPTS / "shards.py", 960)
+    assert (result["verdicts"][0]["effect"], len(result["regimes"])) == ("harmless", 1)
+
+
+@pytest.mark.slow
+def test_two_ranks_make_one_batch_of_independent_rows(measure):
+    status, result = measure("order-cost --at 0 --updates 16 --repeats 2", LOOP, "ddp", ranks=2)
+    assert (status, len(result["regimes"]), result["batch"]) == (0, 1, 32)
+    assert result["effective_batch"] > 16

@@ -26,9 +26,9 @@ _SETTLING = (
 _MIXED = 128  # batches, whose variance is that of independent rows
 
 
-def gradient_sketch(gradients: Iterable[Tensor], seed: int = 0) -> np.ndarray:
+def gradient_sketch(gradients: Iterable[Tensor]) -> np.ndarray:
     flat = [local(gradient).detach().to_dense().flatten() for gradient in gradients]
-    return sketch(torch.cat(flat), SKETCH, seed)
+    return sketch(torch.cat(flat), SKETCH)
 
 
 def examine_stream(loop: LoopEngine, rows: RecordedRows) -> dict[str, Any]:
@@ -86,11 +86,11 @@ def _sketches(loop: LoopEngine, state: State, batches: Sequence[Any]) -> Iterato
 
     def after_backward(backward: Any, /, *args: Any, **kwargs: Any) -> None:
         backward(*args, **kwargs)
-        for number, core in enumerate(cores):
+        for core in cores:
             weights = held_parameters(core)
             if id(core) not in stepped and any(weight.grad is not None for weight in weights):
                 gradients = (torch.zeros_like(w) if w.grad is None else w.grad for w in weights)
-                latest[number] = gradient_sketch(gradients, seed=number)
+                latest[id(core)] = gradient_sketch(gradients)
 
     patches = Patches()
     with ExitStack() as stack:

@@ -70,6 +70,11 @@ class OrderResult(ExcessResult):
         effects, best = [row["effect"] for row in rows], self.recommendation
         if effects == ["harmless"] and rows[0]["note"] == WHOLE_UPDATES:
             return "The order of the updates is; which rows share an update was not tested."
+        if effects == ["harmless"] and "capture" in self.manifest:
+            return (
+                "Within the recorded updates it is, but they may all be of one class or source. "
+                "`trainmem measure order-cost --at 0`, with a new --out, covers the run."
+            )
         if len(rows) == 1:
             return {
                 "harmless": "Yes: shuffling better would gain nothing that matters.",

@@ -41,11 +41,12 @@ from trainmem.measure.runner.journal import Journal, opened_together
 from trainmem.measure.runner.seeds import FinishedBlock
 from trainmem.measure.tapes.replaying.learner import ReplayLearner
 from trainmem.measure.tapes.replaying.replay import RecordedUpdate, TapeReplay
+from trainmem.state.optimizers import step_count
 from trainmem.state.ranks import gathered, in_lockstep
 from trainmem.state.rng import global_state_preserved, seed_for
 from trainmem.state.values import byte_count
 from trainmem.stats.orders import buffer_order, markov_order
-from trainmem.stats.regimes import Stretch, regime_of_steps
+from trainmem.stats.regimes import MOST_STRETCHES, Stretch, regime_of_steps
 
 _MOST_READINGS = 16  # of the probe, along the script's order and each reshuffle
 _REGIME_READINGS, _MOST_FOLLOWED, _MOST_BATCHES = 32, 8, 8  # for what is forgotten
@@ -95,6 +96,18 @@ def order_of_span(
     return result
 
 
+def _begins_early(loop: LoopEngine, first: int, length: int) -> bool:
+    """Is what came before the span too short to be a regime? A resume may hide how long it was."""
+    loop.load(loop.base)
+    learner = loop.learner
+    counts = [step_count(optimizer) or 0 for optimizer in learner.optimizers]
+    counts += [getattr(scheduler, "last_epoch", 0) for scheduler in learner.schedulers]
+    earlier = max(first - 1, *counts)
+    if not earlier and loop.base.only("optimizer.momentum_buffer"):
+        return False
+    return earlier <= max(1, length // MOST_STRETCHES)
+
+
 class _Passes:
     """Trains on one order after another. The journal keeps each pass."""
 
@@ -124,9 +137,8 @@ class _Passes:
             for stretch, start, stop in zip(self._stretches, edges, edges[1:], strict=False)
         ]
         batch = int(np.median(rows.sizes))
-        counts = [int(count) for count in self._loop.base.only("optimizer.step").values()]
-        group = self._loop.learner.optimizers[0].param_groups[0]
-        momentum = float((group.get("betas") or [group.get("momentum")])[0] or 0)
+        groups = [optimizer.param_groups[0] for optimizer in self._loop.learner.optimizers]
+        momentum = max(float((g.get("betas") or [g.get("momentum")])[0] or 0) for g in groups)
         return StreamFacts(
             regimes=regimes,
             correlated=noise["correlated"],
@@ -135,7 +147,7 @@ class _Passes:
             rows=rows.count + batch * (len(span) - len(rows.updates)),
             movable=rows.movable,
             is_ragged=rows.is_ragged,
-            earlier=max(gathered(max([first - 1, *counts]))),
+            begins_early=all(gathered(_begins_early(self._loop, first, len(span)))),
             horizon=1 / (1 - momentum) if momentum < 1 else 1.0,
         )
 

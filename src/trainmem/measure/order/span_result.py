@@ -23,7 +23,6 @@ from trainmem.report.plots import excess_plot
 from trainmem.report.text import counted, first_few, listed, sentences
 from trainmem.stats.effect import Effect
 from trainmem.stats.excess import recovery
-from trainmem.stats.regimes import MOST_STRETCHES
 
 _MOST_LISTED = 8  # stretches in a sentence
 _ONLY_HERE = "harmless within these updates"
@@ -82,6 +81,10 @@ class SpanResult(Result):
         return self._prices.smallest_harmless(stream.buffer_sizes) or whole
 
     @property
+    def _correlated(self) -> float | None:
+        return None if self._stream.correlated is None else max(1.0, self._stream.correlated)
+
+    @property
     def _batch(self) -> int:
         return int(self._stream.batch * self.manifest["capture"]["ranks"])
 
@@ -90,14 +93,9 @@ class SpanResult(Result):
         return bool(self.manifest["capture"].get("horizon", {}).get("is_end"))
 
     @property
-    def _begins_early(self) -> bool:
-        """What came before is too short to be a regime."""
-        return self._stream.earlier <= max(1, self._stream.length // MOST_STRETCHES)
-
-    @property
     def _is_typical(self) -> bool:
         """Only a span that covers the run is known to be like the whole stream."""
-        return self._begins_early and self._reaches_the_end
+        return self._stream.begins_early and self._reaches_the_end
 
     def _effect(self, order: str) -> Effect:
         effect = self._prices.effect(order)
@@ -132,7 +130,7 @@ class SpanResult(Result):
             row |= {"low": last["low"], "high": last["high"], "runs": last["n"]}
             row |= {"peak": means.max(), "peak_step": steps[means.argmax()]}
             row["recovery"] = recovery(steps, means, self._prices.margin)
-            row["correlated"] = self._stream.correlated if name == SCRIPT else None
+            row["correlated"] = self._correlated if name == SCRIPT else None
             rows.append({**row, "mimic": name == REGIME_MIMIC, "note": self._note(name)})
         return pd.DataFrame(rows)
 
@@ -220,7 +218,8 @@ class SpanResult(Result):
 
     def _advice(self) -> list[Finding]:
         answer, detail = "", ""
-        if size := self._buffer_here:
+        is_wanted = self._is_typical or self._prices.effect(SCRIPT) == "harmful"
+        if is_wanted and (size := self._buffer_here):
             answer, detail = self._buffer_advice(size)
         elif self._prices.effect(SCRIPT) == "unclear" and not math.isnan(self._prices.margin):
             high = self.verdicts["high"].iloc[0]
@@ -228,15 +227,19 @@ class SpanResult(Result):
             if math.isfinite(high):
                 answer = f"The cost is at most {high:.3g}. If that could matter, shuffle all rows."
                 detail = "For a verdict, pass the --margin that you would mind."
-        wanted = []
-        if not self._begins_early:
-            wanted.append("--at 0 on a run that starts afresh")
-        if not self._reaches_the_end:
-            wanted.append("a higher --budget and no --updates")
-        if wanted:
-            whole = f"To cover the whole stream, measure with {', and with '.join(wanted)}."
-            answer, detail = (answer, sentences(detail, whole)) if answer else (whole, "")
+        if not self._is_typical:
+            answer = answer or "Measure the whole run."
+            detail = sentences(detail, self._how_to_cover())
         return [Finding("What should I do?", answer, detail)] if answer else []
+
+    def _how_to_cover(self) -> str:
+        start, end = "", ""
+        if not self._stream.begins_early:
+            start = "To cover its start, pass --at 0 with a command that does not resume."
+        if not self._reaches_the_end:
+            reason = self.manifest["capture"].get("horizon", {}).get("reason", "")
+            end = sentences(reason, "To go further, lift that limit, and pass a new --out.")
+        return sentences(start, end)
 
     def _buffer_advice(self, size: int) -> tuple[str, str]:
         stream, prices = self._stream, self._prices
@@ -252,10 +255,11 @@ class SpanResult(Result):
             return "Shuffle better.", sentences(cure, smaller)
         if size == stream.rows:
             return f"Shuffle all {rows}: no smaller buffer is shown to be harmless.", smaller
-        share = f"That is {size / stream.rows:.0%} of the run's rows, and the smallest size"
+        share = f"Of the run's {stream.rows:,} rows, that is the fewest"
+        verb = "Pass" if prices.effect(SCRIPT) == "harmful" else "To be safe, pass"
         return (
-            f"Pass the stream through a shuffle buffer of {rows}.",
-            sentences(f"{share} that is shown to be harmless.", smaller),
+            f"{verb} the stream through a shuffle buffer of {rows}.",
+            sentences(f"{share} that are shown to be harmless.", smaller),
         )
 
     def _memory(self) -> Finding:
@@ -266,6 +270,8 @@ class SpanResult(Result):
         recur = "none recurs"
         if names := stream.recurring:
             recur = f"{listed(names)} {'recurs' if len(names) == 1 else 'recur'}"
+        if names == stream.names:
+            recur = "all recur"
         stretches = [f"{r['name']} {r['first']}–{r['last']}" for r in stream.regimes]
         where = f"By update: {first_few(stretches, _MOST_LISTED)}."
         answer = f"It has {len(stream.names)} regimes, and {recur}."
@@ -273,12 +279,12 @@ class SpanResult(Result):
 
     def _within(self) -> str:
         stream = self._stream
-        if stream.correlated is None:
+        if self._correlated is None:
             return "Within a regime the gradients do not vary, or are not finite."
         horizon = "the optimizer has no momentum"
         if stream.horizon > 1:
             horizon = f"momentum averages over {stream.horizon:.0f}"
-        updates, effective = _rounded(max(1.0, stream.correlated)), _rounded(self.effective_batch)
+        updates, effective = _rounded(self._correlated), _rounded(self.effective_batch)
         return (
             f"Within a regime, a batch of {self._batch:,} rows acts like {effective} independent "
             f"ones. Gradients stay correlated for {updates} updates (1 is the least), and "

@@ -28,7 +28,7 @@ class StreamFacts:
     rows: int
     movable: float  # the share of the updates whose rows can part
     is_ragged: bool  # do their shapes keep many rows from meeting?
-    earlier: int  # updates before the span, also those before a resume
+    begins_early: bool  # is the span at the start of the run?
     horizon: float  # updates over which the optimizer's momentum averages
 
     @property

@@ -171,7 +171,7 @@ def _possible_layouts(alike: Sequence[RecordedUpdate]) -> Iterator[RowLayout]:
 def _possible_columns(rows: int, places: list[int], shape: torch.Size) -> list[Column]:
     if rows in shape:
         return [Column(places, axis) for axis, size in enumerate(shape) if size == rows]
-    if not shape[0] or shape[0] % rows:
+    if not shape[0] or shape[0] % rows or (rows == 1 and len(shape) > 1):
         return []
     return [Column(places), Column(places, before=shape[0] // rows)]  # as after `view(-1)`
 
