@@ -4,7 +4,7 @@ import random
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Exports load on first use, so that importing the package loads neither torch nor numba.
 # A target is "module" or "module:name".

@@ -15,10 +15,12 @@ from trainmem.launch.protocol import BOOT, START_VARIABLE
 from trainmem.state.allowing import parse_allowed
 from trainmem.watching import (
     ALLOW_VARIABLE,
+    EVENTS_VARIABLE,
     KEEP_VARIABLE,
     RECORD_VARIABLE,
     ROOT_VARIABLE,
     STRICT_VARIABLE,
+    TO_THE_LOG,
     TRAINER_VARIABLE,
 )
 
@@ -41,6 +43,10 @@ def watch(
         list[str] | None,
         Option(metavar="WHAT", help="Store these beside each save, and put them back: rng,data."),
     ] = None,
+    events: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Append a JSON line for each resume and jump; - for the log."),
+    ] = None,
 ) -> None:
     """Run a real job as it is, and check each of its resumes, with no rerun.
 
@@ -58,6 +64,7 @@ def watch(
     with reporting_errors():
         environment[ALLOW_VARIABLE] = os.fsencode(",".join(parse_allowed(allow or ()))).hex()
         environment[KEEP_VARIABLE] = os.fsencode(",".join(parse_kept(keep or ()))).hex()
+        environment[EVENTS_VARIABLE] = os.fsencode(_destination(events)).hex()
         try:
             if not strict:
                 _become(command, environment)
@@ -73,6 +80,15 @@ def watch(
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
     raise typer.Exit(status)
+
+
+def _destination(events: str | None) -> str:
+    if not events or events == TO_THE_LOG:
+        return events or ""
+    file = Path(events).absolute()
+    if file.is_dir() or not file.parent.is_dir():
+        raise InputError(f"--events takes a file in a folder that exists, or -, and not {events}.")
+    return str(file)
 
 
 def _become(command: list[str], environment: dict[str, str]) -> None:

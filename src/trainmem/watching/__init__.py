@@ -5,6 +5,8 @@ RECORD_VARIABLE = "PYTHON_TRAINMEM_RECORD"
 STRICT_VARIABLE = "PYTHON_TRAINMEM_STRICT"  # a folder, for the marks below
 ALLOW_VARIABLE = "PYTHON_TRAINMEM_ALLOW"  # in hexadecimal, since a launcher may use a shell
 KEEP_VARIABLE = "PYTHON_TRAINMEM_KEEP"  # likewise
+EVENTS_VARIABLE = "PYTHON_TRAINMEM_EVENTS"  # likewise: a file, or else
+TO_THE_LOG = "-"
 ROOT_VARIABLE = "PYTHON_TRAINMEM_ROOT"  # the process that the command became
 TRAINER_VARIABLE = "PYTHON_TRAINMEM_TRAINER"  # one that trains, or starts a loader's workers
 

@@ -30,6 +30,7 @@ from trainmem.watching.telling import mark, say
 
 if TYPE_CHECKING:
     from trainmem.keeping.keeper import Keeper
+    from trainmem.watching.events import Events
 
 _PASSES_WITHOUT_AN_OPTIMIZER = 50
 _MOST_WARM_UP_PASSES = 32
@@ -60,6 +61,7 @@ class Watch(Listener):
         self._pid = 0  # of the process that `_run` belongs to
         self._keeper: Keeper | None = None
         self._kept: Sequence[str] = ()
+        self.events: Events | None = None
 
     def attach(self) -> None:
         self.observer.attach()
@@ -176,6 +178,7 @@ class Watch(Listener):
             self._generators,
             strict=self._strict,
             allowed=self._allowed,
+            events=self.events,
         )
         self._claim(self._run)
         self._children.release()  # a launcher may try a pass, and then start the ranks

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -36,6 +36,9 @@ from trainmem.watching.store import RankStore, RankVerdict, SaveId, SaveNote
 from trainmem.watching.survey import MOVING, RESTING, Survey
 from trainmem.watching.telling import Teller, say
 
+if TYPE_CHECKING:
+    from trainmem.watching.events import Events
+
 _MOST_ROW_BYTES = 2**25  # on the first rank, whose losses the report shows
 _MOST_ROW_BYTES_ELSEWHERE = 2**22
 _MOST_NAMED = 5  # objects, in the first line
@@ -60,7 +63,9 @@ class RankRun:
         *,
         strict: bool,
         allowed: Sequence[str],
+        events: "Events | None",
     ) -> None:
+        self._jumps = None if rank else events
         self._ranks = ranks
         self._allowed = allowed
         self._thread = observer.thread
@@ -74,12 +79,12 @@ class RankRun:
         self._budget = Budget()
         self._sampler = Sampler()
         self._signs = Signs()
-        self._rows = RowQueue(self._sampler, self._disk, self._on_row, self._writer.write)
+        self._rows = RowQueue(self._sampler, self._disk, self._on_row, self._write)
         self._survey = Survey(self._sampler, generators, self._budget)
         self._saves = Saves(
             self._store, ranks, self._disk, self._survey, self._updates, self._budget
         )
-        self._teller = Teller(self._store, ranks, self._disk, strict=strict)
+        self._teller = Teller(self._store, ranks, self._disk, strict=strict, events=events)
         self._start = 0
         self._first_start = 0  # of this process
         self._has_noted_the_start = False
@@ -282,6 +287,11 @@ class RankRun:
         if self._disk.error:
             raise self._disk.error
 
+    def _write(self, rows: list[Row]) -> None:
+        self._writer.write(rows)
+        if self._jumps:
+            self._jumps.see(rows)
+
     def _on_row(self, row: Row) -> None:
         if self._current:
             self._current.see(row)
@@ -327,6 +337,8 @@ class RankRun:
     def finish(self) -> None:
         if self._updates.count:
             self._rows.flush(1)
+            if self._jumps:
+                self._disk.submit(self._jumps.look)
             self._keep_cost()
             if self._current:
                 self._current.finish()

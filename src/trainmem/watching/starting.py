@@ -17,6 +17,7 @@ from trainmem.records import log
 from trainmem.state.allowing import parse_allowed
 from trainmem.watching import (
     ALLOW_VARIABLE,
+    EVENTS_VARIABLE,
     KEEP_VARIABLE,
     RECORD_VARIABLE,
     ROOT_VARIABLE,
@@ -100,11 +101,25 @@ def watch_as_told() -> None:
     record = Path(os.environ[RECORD_VARIABLE])
     if os.environ.get(ROOT_VARIABLE) == str(os.getpid()):
         atexit.register(_say_if_nothing_trained, record, _size_of_starts(record))
-    allow, keep = (
+    allow, keep, events = (
         os.fsdecode(bytes.fromhex(os.environ.get(name, "")))
-        for name in (ALLOW_VARIABLE, KEEP_VARIABLE)
+        for name in (ALLOW_VARIABLE, KEEP_VARIABLE, EVENTS_VARIABLE)
     )
     watch(record, strict=STRICT_VARIABLE in os.environ, allow=allow, keep=keep)
+    if events:
+        _waiting.after_import("torch", lambda _: _write_events(events, record))
+
+
+def _write_events(destination: str, record: Path) -> None:
+    drawn = random.getstate()
+    try:
+        from trainmem.watching.events import Events  # which needs SciPy, as nothing else here does
+
+        for running in _watches:
+            running.events = Events(destination, record)
+    except Exception as error:
+        print(f"trainmem: The job goes on without --events: {error}", file=sys.stderr)
+    random.setstate(drawn)
 
 
 def _size_of_starts(record: Path) -> int:

@@ -7,12 +7,16 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trainmem.report.text import counted, ranks_text
 from trainmem.watching import ENDED, STRICT_STATUS, STRICT_VARIABLE
 from trainmem.watching.disk import Disk, start_unlisted
 from trainmem.watching.store import RankStore, RankVerdict
 from trainmem.watching.verdicts import JobVerdict
+
+if TYPE_CHECKING:
+    from trainmem.watching.events import Events
 
 _PATIENCE = 90  # seconds for the other ranks; NFS may hide a new file for 60
 _LONGEST_PAUSE = 2  # seconds between two looks for them
@@ -40,7 +44,16 @@ def mark(name: str) -> None:
 class Teller:
     """A rank that has lost state speaks by itself. The first rank says the rest, for all."""
 
-    def __init__(self, store: RankStore, ranks: int, disk: Disk, *, strict: bool) -> None:
+    def __init__(
+        self,
+        store: RankStore,
+        ranks: int,
+        disk: Disk,
+        *,
+        strict: bool,
+        events: "Events | None" = None,
+    ) -> None:
+        self._events = events
         self._store = store
         self._ranks = ranks
         self._disk = disk
@@ -73,7 +86,13 @@ class Teller:
         if verdict.lost:
             self._speak_of_a_failure(start, verdict, may_end=may_end)
         elif not self._store.was_told(start) and self._store.claim(start, "parted"):
-            say(*JobVerdict(start, {self._store.rank: verdict}, is_whole=False).lines())
+            self._say(JobVerdict(start, {self._store.rank: verdict}, is_whole=False))
+
+    def _say(self, verdict: JobVerdict) -> None:
+        say(*verdict.lines())
+        if self._events:
+            self._disk.submit(self._events.tell_verdict, verdict)
+            self._disk.wait(_LAST_WAIT)  # a strict watch may end the job at once
 
     def keep(self, start: int, verdict: RankVerdict) -> None:
         self._disk.submit(self._store.keep_verdict, start, replace(verdict))
@@ -84,7 +103,7 @@ class Teller:
         if verdict.lost:
             carriers = "+".join(sorted({carrier for carrier, _ in verdict.lost}))
             if self._ranks == 1 or self._store.claim(start, carriers):
-                say(*of_this_rank.lines())
+                self._say(of_this_rank)
         if ends:
             self._end(start, of_this_rank)
 
@@ -133,7 +152,7 @@ class Teller:
         if has_spoken and len(losers) > 1:
             say(f"In all, state was lost on {ranks_text(losers, self._ranks)}.")
         elif not has_spoken and any(verdict.is_judged for verdict in job.verdicts.values()):
-            say(*job.lines())
+            self._say(job)
 
     def before_save(self) -> None:
         """A strict watch lets no rank save until it is known that no other has lost state."""
