@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import trainmem as tm
+from trainmem.stats.spikes import find_spike
 
 BEFORE = 60
 
@@ -113,6 +114,14 @@ def test_a_jump_in_the_rate_is_no_batchs_fault():
 def test_runs_without_a_spike_blame_nothing():
     results = (tm.spike(*setting(seed)).to_dict() for seed in range(40))
     assert sum(result["cause"] != "none" for result in results) <= 2
+
+
+def test_a_wild_spike_that_fills_the_window_does_not_excuse_a_smaller_one():
+    rng = np.random.default_rng(0)
+    height = np.interp(np.arange(48), [9, 30], [0, 3])
+    held_out, training = 3.3 * np.exp(height + (0.03 + 0.1 * height) * rng.normal(size=(2, 48)))
+    spike = find_spike(held_out, training[1:])
+    assert spike.threshold < 3.3 and spike.level == pytest.approx(3.3, rel=0.1)
 
 
 def test_too_few_updates_are_refused():

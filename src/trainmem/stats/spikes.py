@@ -11,6 +11,7 @@ _CALM = 8  # readings before a rise, whose median is the level that it starts fr
 _TIMES_THE_JITTER = 10
 _TIMES_THE_SCATTER = 2  # of the training loss from batch to batch, or nobody would see it
 _LEAST_RISE = 0.1  # of the level
+_MOST_UNSEEN = 0.5  # of the level
 # By how many updates are averaged: the standard errors at which the training loss has jumped.
 _JUMP = {1: 7.0, 4: 5.5, 8: 5.0}
 _LEAST_CALM = 5
@@ -61,7 +62,15 @@ def find_spike(held_out: np.ndarray, training: np.ndarray) -> Spike | None:
         if max(calm, seen) < threshold and rises(held_out[: end + 4], max(calm, seen)):
             threshold = max(calm, seen)
             break
-    return rises(held_out, threshold)
+    spike = rises(held_out, threshold)
+    # If it is still so high that a branch could double its loss unseen, judge by what came before.
+    while spike and spike.onset > _LEAST_CALM:
+        jitter = _TIMES_THE_JITTER * spread(held_out[: spike.onset])
+        lower = max(jitter, _MOST_UNSEEN * abs(spike.level))
+        if lower >= spike.threshold:
+            break
+        spike = rises(held_out, lower)
+    return spike
 
 
 def find_jump(training: np.ndarray, *, lasting: bool = False) -> Spike | None:

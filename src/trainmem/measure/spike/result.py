@@ -292,7 +292,7 @@ class SpikeResult(Report):
             for tensor in culprit["data"]
         ]
         tables = {
-            "Remedies": self.trials,
+            "Remedies": self.trials.astype({"spikes_at": "string"}).fillna({"spikes_at": ""}),
             "Where the damage lives": self.damage,
             "Recent updates": self.influence,
             "The culprits' data": pd.DataFrame(data).drop(
