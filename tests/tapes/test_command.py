@@ -113,10 +113,12 @@ def test_one_ranks_fault_ends_all_ranks(measure):
 @pytest.mark.parametrize("words", [["trainer"], ["lightning"], ["lightning", "2"]], ids=" ".join)
 def test_a_frameworks_step_is_faithful(measure, words):
     status, result = measure(
-        "impact --at 3 --updates 6 --repeats 2", SCRIPTS / "frameworks.py", *words
+        "what-if --at 3 --try lr*0.01 --repeats 1", SCRIPTS / "frameworks.py", *words
     )
     assert status == 0, result
     assert result["capture"]["outputs"] == "logits" and "bit for bit" in result["capture"]["reason"]
+    assert result["capture"]["probe_from"] == "evaluation" and result["horizon"]["is_end"]
+    assert result["horizon"]["updates"] >= 68 and result["verdicts"][0]["final"] > 0
     assert not any("placebo" in caution for caution in result["cautions"])
 
 

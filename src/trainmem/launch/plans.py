@@ -140,6 +140,7 @@ class Question(Message):
     by: str | None
     updates: int | None = None  # for each branch to train on, if not all that can be recorded
     goes_far: bool = False
+    is_continued: bool = False
     is_old: bool = False  # it goes on with a folder that has only the short window as its probe
     limit: str = ""  # what ends a long recording, unless the script does
     ends_with_script: bool = False

@@ -23,7 +23,8 @@ def lightning(ranks="1"):
             return loss
 
         def validation_step(self, batch):
-            self.log("held out", self.net(batch).mean(), sync_dist=True)
+            loss = nn.functional.cross_entropy(self.net(batch), batch[:, :3].argmax(1))
+            self.log("held out", loss, sync_dist=True)
 
         def configure_optimizers(self):
             optimizer = torch.optim.AdamW(self.parameters(), 0.01)
@@ -32,7 +33,7 @@ def lightning(ranks="1"):
     loader = torch.utils.data.DataLoader(torch.randn(128, 6), 8, shuffle=True)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
     trainer = L.Trainer(
-        max_steps=200, accelerator="cpu", devices=int(ranks), accumulate_grad_batches=2, **quiet
+        max_steps=72, accelerator="cpu", devices=int(ranks), accumulate_grad_batches=2, **quiet
     )
     trainer.fit(Module(), loader, loader)
 
@@ -51,16 +52,20 @@ def trainer():
 
     arguments = hf.TrainingArguments(
         tempfile.mkdtemp(),
-        max_steps=200,
+        max_steps=72,
         learning_rate=0.01,
         gradient_accumulation_steps=2,
         gradient_checkpointing=True,
         logging_steps=2,
-        save_steps=4,
+        save_steps=30,
+        eval_strategy="steps",
+        eval_steps=60,
         use_cpu=True,
         remove_unused_columns=False,
     )
-    hf.Trainer(model, arguments, data_collator=collate, train_dataset=rows).train()
+    hf.Trainer(
+        model, arguments, data_collator=collate, train_dataset=rows[64:], eval_dataset=rows[:64]
+    ).train()
 
 
 if __name__ == "__main__":

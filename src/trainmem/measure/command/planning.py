@@ -31,7 +31,8 @@ def continued(question: Question) -> Question:
     """A folder is continued in the way in which it was begun."""
     identity = _begun_with(question)
     is_old = identity is not None and "window" not in identity
-    return replace(question, is_old=is_old, goes_far=bool(passes_of(question)) and not is_old)
+    goes_far = bool(passes_of(question)) and not is_old
+    return replace(question, is_continued=identity is not None, is_old=is_old, goes_far=goes_far)
 
 
 def wished(question: Question) -> RecordingPlan:

@@ -53,7 +53,7 @@ def answer(question: Question, recording: Recording) -> None:
     branching = Branching(recording, keeps_eval_mode=question.is_old)
     # The first branch of a comparison is the script's own run, and so checks itself.
     checks_itself = question.name in ("impact", "what-if") and branching.evaluation
-    if not checks_itself or len(question.points) > 1:
+    if not checks_itself or question.is_continued or len(question.points) > 1:
         recording.check_to_the_end()
     if question.points[-1] + LEAST_UPDATES >= recording.tapes[-1].update:
         raise too_short(question.points[-1], LEAST_UPDATES, recording.tapes[-1].update)

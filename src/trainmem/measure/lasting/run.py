@@ -63,7 +63,7 @@ def compare_to_the_end(question: Question, captured: Captured, out: Path) -> Non
     )
     job = MeasurementJob(changes, captured.probe, "loop")
     name = question.name.replace("-", "_")
-    settings = {"measurement": name, "repeats": question.repeats, "steps": len(captured.updates)}
+    settings = {"measurement": name, "steps": len(captured.updates)}
     with (
         global_state_preserved(),
         opened_together(out, identity_of(job, captured.learner, settings)) as journal,
@@ -104,15 +104,18 @@ class _Trial:
         self._sample = [scorer_for(self._loop, sample)] if is_fewer else changes.scorers
         self.steps = readings(len(captured.updates))
         self.runs: dict[str, list[np.ndarray]] = {UNCHANGED_RUN: []}  # each order's losses
-        if parts := journal.parts():
-            self._check_the_same(parts[0])
+        if (parts := journal.parts()) and self._goes_on_from(parts[0]):
             self.runs = tables_of(pd.concat([part.frame for part in parts]))
         journal.notes.setdefault("engine", {"name": "loop", "reason": "a replay", "threads": None})
 
-    def _check_the_same(self, first: FinishedBlock) -> None:
+    def _goes_on_from(self, first: FinishedBlock) -> bool:
+        assert self._journal.folder is not None
         if first.facts["recording"] != self._captured.fingerprint:
-            assert self._journal.folder is not None
             raise changed_since(self._journal.folder, "the script now trains to other weights")
+        if first.facts["model"] == self._seed.facts["model"]:
+            return True
+        self._journal.drop(0)  # under noise it has come to another state, and no pair would match
+        return False
 
     @property
     def _chance(self) -> Chance:
@@ -133,11 +136,13 @@ class _Trial:
                     self._train_changed(name, order)
 
     def _is_wanted(self, name: str, order: int) -> bool:
-        if self._question.repeats or not order:
+        if not order:
             return True
         runs = self.runs[name]
-        if len(runs[0]) < len(self.steps) or not self._chance.wants_another(runs):
+        if len(runs[0]) < len(self.steps):  # it has faded
             return False
+        if self._question.repeats or not self._chance.wants_another(runs):
+            return bool(self._question.repeats)
         spent = gathered(time.monotonic() - self._began)[0]
         self._is_cut_short |= spent > self._question.budget
         return not self._is_cut_short

@@ -84,13 +84,12 @@ class Branching:
         probe = probes.Probe(further, "updates", {"probe": [point + count + 1] * 2})
         if not recording.replay.obstacle:
             try:
-                probe = self._prepared(updates, further)
+                with recording.holdings.preserved():  # reading the probe may move a buffer
+                    probe = self._prepared(updates, further)
             except Exception:
                 if recording.verdict.faithful != "no":
                     raise
                 recording.replay.obstacle = recording.verdict.reason
-            finally:
-                recording.move_back()
         description = recording.replay.description
         description = {**self._description(point, count, probe), SPENT: description[SPENT]}
         self._learner.capture = recording.replay.description = description

@@ -76,7 +76,7 @@ class Recording:
 
     def move_to(self, point: int) -> None:
         """To the end of that update, as the script made it."""
-        if point < self._point or self._point == self.session.at:
+        if point < self._point:
             self.rewind()
         first = self.session.at
         if not self.replay.obstacle:
@@ -84,11 +84,6 @@ class Recording:
                 for update in self.updates[self._point - first : point - first]:
                     self.replay.step(None, private_copy(update, torch.device("cpu")))
         self._point = point
-
-    def move_back(self) -> None:
-        """After a reading of the probe, which may have moved a buffer."""
-        if self._point == self.session.at:
-            self.rewind()
 
     def as_the_script(self) -> AbstractContextManager[None]:
         """Under noise no long course repeats, so only the first updates can be checked."""

@@ -1,6 +1,7 @@
 """The objects that hold a script's state, and their values where the recording began."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -139,6 +140,17 @@ class Holdings:
     def changed_without_a_copy(self) -> list[Key]:
         kept = self._not_copied.items()
         return [key for key, (weight, before) in kept if tensor_checksum(weight) != before]
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        with as_sharded():
+            before = capture(self._adapters, Place("cpu").copy)
+        try:
+            yield
+        finally:
+            for root in self.roots.values():
+                reshard(root)
+            restore(reversed(self._adapters), before)
 
     def rewind(self) -> None:
         for name, root in self.roots.items():

@@ -101,7 +101,11 @@ def never_evaluated(recorder: TapeRecorder, modules: Sequence[nn.Module]) -> lis
     )
     if not norms or was_set or has_trainer:
         return []
-    local = [module for name, module in list(sys.modules.items()) if is_local(name)]
-    files = [Path(vars(module).get("__file__") or "") for module in local]
-    is_spelled = any(file.is_file() and _EVAL_MODE.search(file.read_bytes()) for file in files)
+    is_spelled = any(_EVAL_MODE.search(file.read_bytes()) for file in _local_files())
     return [] if is_spelled else norms
+
+
+def _local_files() -> list[Path]:
+    local = [module for name, module in list(sys.modules.items()) if is_local(name)]
+    files = [Path(getattr(module, "__file__", None) or "") for module in local]
+    return [file for file in files if file.is_file()]
