@@ -19,8 +19,8 @@ def diff(
     time. Shards read as one model, and names that differ only by a wrapper (`module.`,
     `_orig_mod.`, FSDP's, PEFT's) or an outer key are matched. In a folder, a file that needs pickle
     or has another format is compared byte for byte, so two `Trainer` runs differ in
-    `training_args.bin`, which holds the output path. A file that is empty or all zeros is `unread`.
-    With `allow_pickle`, OmegaConf values are compared unresolved.
+    `training_args.bin`, which holds the output path. A checkpoint file that is empty or all zeros
+    is `unread`. With `allow_pickle`, OmegaConf values are compared unresolved.
 
     Records are compared at the steps at which both have checksums; a watched job and a `Recorder`
     by a sample of the weights. One carrier is named as first if a resume did not restore it, if it
