@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from trainmem.measure.results.report import Report
 
 QUESTIONS = ("backflow", "attribute", "memory-curve", "impact", "what-if", "order-cost", "spike")
+_BUDGET = 600
 _STATUS = {"no": 1, "unknown": 3, "yes": 0}  # the worst first
 
 
@@ -45,7 +46,7 @@ def measure(
     ] = None,
     budget: Annotated[
         float, Option(metavar="SECONDS", help="Go as far, and repeat as often, as fits in so long.")
-    ] = 600,
+    ] = _BUDGET,
     margin: Annotated[float | None, Option(help="The size of an effect that matters.")] = None,
     cwd: Annotated[
         str,
@@ -79,7 +80,7 @@ def measure(
         from trainmem.measure.reading.loading import load
         from trainmem.measure.reading.side_by_side import SideBySide
         from trainmem.measure.results import folder
-        from trainmem.measure.tapes.window import check_window, sizes_for
+        from trainmem.measure.tapes.window import PASSES, check_window, sizes_for
         from trainmem.stats.arguments import check_positive
 
         name = question.lower().replace("_", "-")
@@ -95,7 +96,9 @@ def measure(
         for place in (scratch, None if "{dir}" in cwd else Path(cwd)):
             if place and not place.is_dir():
                 raise InputError(f"There is no folder {place}; check the path.")
-        further = [value for value in (tries, by, start_from) if value]
+        further: list[object] = [value for value in (tries, by, start_from) if value]
+        if name in PASSES and budget != _BUDGET:  # it decides how far they go
+            further.append(budget)
         asked = repr((command, updates, repeats, cwd, *further)).encode()
         where = "-".join(map(str, points))
         out = out or Path("runs", f"{name}-at-{where}-{zlib.crc32(asked):08x}")

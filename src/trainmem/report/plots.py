@@ -89,7 +89,7 @@ def excess_plot(
     table: pd.DataFrame, by: str, labels: Sequence[str], margin: float, log_steps: bool = False
 ) -> "Figure":
     """Curves by step, over a shaded margin. An infinite mean marks a run that has diverged."""
-    from matplotlib.ticker import NullLocator
+    from matplotlib.ticker import NullLocator, SymmetricalLogLocator
 
     from trainmem.report.style import FAINT, logarithmic
 
@@ -109,6 +109,10 @@ def excess_plot(
             axes.axhspan(-margin, margin, color=FAINT, alpha=0.25, linewidth=0, zorder=0)
             if finite["mean"].abs().max() > 20 * margin:
                 axes.set_yscale("symlog", linthresh=10 ** np.ceil(np.log10(margin)))
+                scale: Any = axes.yaxis.get_transform()
+                is_narrow = finite["mean"].abs().max() < 30 * scale.linthresh
+                subs = (1, 3) if is_narrow else (1,)
+                axes.yaxis.set_major_locator(SymmetricalLogLocator(scale, subs=subs))
                 axes.yaxis.set_major_formatter("{x:g}")
                 axes.yaxis.set_minor_locator(NullLocator())
     return axes.figure.figure

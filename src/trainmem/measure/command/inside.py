@@ -25,6 +25,7 @@ from trainmem.measure.changes.parsing import parsed
 from trainmem.measure.command.own_rule import OwnRule
 from trainmem.measure.tapes.proving.feedback import SignatureEntry, signature
 from trainmem.measure.tapes.recording.cutting import cut
+from trainmem.measure.tapes.recording.recorder import TapeRecorder
 from trainmem.measure.tapes.recording.spool import Spool
 from trainmem.measure.tapes.replaying.schedule import table_of
 from trainmem.measure.tapes.session import Session
@@ -74,6 +75,11 @@ class _Inside(Session):
             patches.before(*END_OF_SCRIPT, self._at_end_of_script)
             if torch.distributed.is_available():
                 patches.before(torch.distributed, "destroy_process_group", self._at_end_of_script)
+
+    def _begin(self, recorder: TapeRecorder) -> None:
+        # Here every optimizer is seen as it is built, so there is no need to search before that.
+        if self.observer.updates.built:
+            super()._begin(recorder)
 
     def before_backward(self, loss: Any) -> None:
         if not self.observer.updates.count and self._own_rule.is_shown_by(loss):

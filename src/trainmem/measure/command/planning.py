@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trainmem.errors import InputError
 from trainmem.launch.events import Taped
 from trainmem.launch.plans import Question, RecordingPlan
 from trainmem.launch.runs import Run
@@ -30,6 +31,12 @@ def _begun_with(question: Question) -> dict[str, Any] | None:
 def continued(question: Question) -> Question:
     """A folder is continued in the way in which it was begun."""
     identity = _begun_with(question)
+    begun = (identity or {}).get("window") or {}
+    if begun.get("limit") == "budget" and question.budget != begun["budget"]:
+        raise InputError(
+            f"{question.out} holds a run that went as far as --budget {begun['budget']:g} allowed; "
+            "pass that to continue it, or use another folder."
+        )
     is_old = identity is not None and "window" not in identity
     goes_far = bool(passes_of(question)) and not is_old
     return replace(question, is_continued=identity is not None, is_old=is_old, goes_far=goes_far)

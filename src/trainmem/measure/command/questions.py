@@ -82,6 +82,8 @@ def _captured(
     capture["from_command"] = True
     if not question.is_old:
         capture["window"] = {"updates": recording.session.updates, "limit": question.limit}
+        if question.limit == "budget":
+            capture["window"]["budget"] = question.budget
     if question.goes_far:
         capture["horizon"] = _horizon(question, recording, start, len(captured.updates))
     return captured

@@ -230,6 +230,9 @@ class LastingResult(Result):
         if row["note"]:
             return "the unchanged run diverges at times too, so lower the learning rate"
         orders = self._chance.orders_to_settle(self._runs[row["change"]], _MOST_ADVISED)
+        if orders is None and row["high"] - row["low"] > self.margin():
+            more = 4 * row["orders"]
+            return f"the effect is near the margin, and --repeats {more} would halve its interval"
         if orders is None:
             return (
                 "the effect is too near the margin to settle; pass the --margin that matters to you"

@@ -85,7 +85,9 @@ class SideBySide(BaseResult):
         if table is None:
             return super()._figure()
         points = {n: r.manifest.get("capture", {}).get("at") for n, r in self._results.items()}
-        if None not in points.values() and len(set(points.values())) == len(points):
+        sizes = {r.manifest.get("learner", {}).get("parameters") for r in self._results.values()}
+        is_a_sweep = len(sizes) == 1 and len(set(points.values()) - {None}) == len(points)
+        if is_a_sweep:
             return sweep_plot(table.assign(at=table["result"].map(points)), label)
         table = table.sort_values("name", kind="stable")
         return interval_plot(table.assign(name=table["name"] + ": " + table["result"]), "", label)
