@@ -105,7 +105,7 @@ def test_after_and_steps_and_a_page_that_keeps_text_as_text(audit, tmp_path):
     assert (diverged.saved_after, diverged.compared, diverged.first_step) == (10, 3, 11)
     assert diverged.damage.curve[-1]["update"] == 13
     page = diverged.report(tmp_path / "report.html").read_text()
-    assert "<script>" not in page
+    assert "<script>" not in page and page.count('class="marked"') == 2  # the save and the load
     for text in ("&lt;script&gt;", "trainer.opt.state", "The proof", "image/svg", "Did not pass"):
         assert text in page
     labels = [line.get_label() for line in diverged.plot().axes[0].lines[:2]]

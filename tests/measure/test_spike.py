@@ -71,7 +71,7 @@ def test_each_course_is_that_of_plain_pytorch(spoiled):
 
 def test_the_second_moment_stays_swollen_for_longest(spoiled):
     assert set(spoiled[0].damage["state"]) == {"weights", "first moment", "second moment"}
-    lines = spoiled[0].findings()[-3].detail.splitlines()
+    lines = spoiled[0].findings()[-2].method.splitlines()
     updates = {
         line.split(":")[0]: int(line.split("twice in ")[1].split()[0].replace(",", ""))
         for line in lines
@@ -133,7 +133,7 @@ def test_going_on_is_not_recommended_while_it_leaves_the_steps_small():
     learner, batches, probe = setting()
     batches[11][0] *= 50
     result = tm.spike(learner, batches, probe)
-    assert result.recommendation == "skip" and "swollen" in result.findings()[-2].detail
+    assert result.recommendation == "skip" and "swollen" in result.findings()[2].detail
 
 
 def test_the_rows_of_a_bad_batch_are_named_though_its_tensors_look_ordinary():

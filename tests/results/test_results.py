@@ -38,6 +38,11 @@ MEASUREMENTS = {
 }
 
 
+def assert_fits_a_screen(result):
+    lines = str(result).splitlines()
+    assert len(lines) <= 24 and max(map(len, lines)) <= 100, result
+
+
 @pytest.mark.parametrize(("seeds", "repeats"), [(2, 2), (1, 1)])
 @pytest.mark.parametrize("name", MEASUREMENTS)
 def test_a_round_trip(tmp_path, name, seeds, repeats):
@@ -45,7 +50,10 @@ def test_a_round_trip(tmp_path, name, seeds, repeats):
     loaded = tm.load(result.save(tmp_path))
     pd.testing.assert_frame_equal(loaded.summary, result.summary)
     assert str(loaded) == str(result) and "nan" not in str(result)
-    assert json.loads(to_json(result.to_dict()))["measurement"] == name
+    assert_fits_a_screen(result)
+    fields = json.loads(to_json(result.to_dict()))
+    assert fields["measurement"] == name
+    assert fields["findings"][-1]["question"] == "What this does not show." not in str(result)
     assert {"unit", "n", "mean", "low", "high"} <= set(pd.read_csv(tmp_path / "summary.csv"))
     figure = result.plot()
     assert figure._repr_png_().startswith(b"\x89PNG")
@@ -54,9 +62,11 @@ def test_a_round_trip(tmp_path, name, seeds, repeats):
     assert mine.get_title("left") == figure.axes[0].get_title("left") and mine.has_data()
     page = (tmp_path / "report.html").read_text()
     assert (
-        page.index("What this does not show")
+        page.index('class="finding answer"')
         < page.index("<img")
         < page.index("<table")
+        < page.index("<details>")
+        < page.index("What this does not show")
         < page.index("Settings")
     )
     assert "<script" not in page and not re.search(r'(src|href)="(?!data:)', page)
@@ -83,6 +93,7 @@ def test_each_kind_can_be_compared(name):
     assert both.summary.query("result == 'sgd'")["mean"].equals(first.summary["mean"])
     assert both.contrasts["paired"].all() and both.contrasts["mean"].abs().max() > 0
     assert "nan" not in str(both) and json.loads(to_json(both.to_dict()))["measurement"] == name
+    assert_fits_a_screen(both)
     assert both.plot(ax=(mine := Figure().subplots())) is mine.figure and mine.has_data()
 
 

@@ -52,6 +52,7 @@ def test_observed_values_agree_with_predicted_ones(name):
     assert all(part in text for part, text in zip(expected, outcome.cautions, strict=True))
     if name in KNOWN:
         np.testing.assert_allclose(table.predicted, KNOWN[name], atol=1e-5)
+    assert len(str(outcome).splitlines()) <= 24
     assert outcome.plot().axes[0].has_data()
 
 

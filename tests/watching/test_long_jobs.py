@@ -72,9 +72,10 @@ def test_over_its_budget_it_leaves_things_out_and_says_so(tmp_path, monkeypatch)
     run(tmp_path, "rng", resume=40, until=42)
     life = Life(tmp_path / "record")
     assert [resume["restored"] for resume in life.to_dict()["resumes"]] == ["yes", "no"]
-    text = " ".join(str(life).split())
-    assert "sampled the state at 21 of 46 updates" in text and "After 10 saves it took no" in text
-    assert "of 10 saves it read the state where it had found it before" in text
+    assert "After 10 saves it took no" in " ".join(str(life).split())
+    method = life.to_dict()["findings"][-1]["method"]
+    assert "sampled the state at 21 of 46 updates" in method
+    assert "of 10 saves it read the state where it had found it before" in method
 
 
 def test_a_distributed_save_is_noted_once_and_one_that_fails_is_not_written(tmp_path):

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypedDict
 
 from trainmem.keeping.choice import KEEPABLE, parse_kept, paths_in
 from trainmem.launch.suspect import Stage
+from trainmem.report.page import Excerpt
 from trainmem.state.allowing import NOISE, allows_loss, allows_path
 from trainmem.state.decision import Evidence, Restored, decide
 from trainmem.state.repeats import RowChange
@@ -46,6 +47,7 @@ class Culprit:
     seen: bool = False  # on another layout: the comparison itself shows it, with no repair
     shuffles: bool = False  # it is a generator that the sampler of the training data holds
     keep: str = ""  # the carrier or the path by which --keep would put it back
+    excerpts: tuple[Excerpt, ...] = field(default=(), compare=False, repr=False)  # not in the JSON
 
     @property
     def is_certain(self) -> bool:

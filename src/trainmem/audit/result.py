@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from trainmem.audit.outcome import AuditData, AuditEvidence
+from trainmem.audit.outcome import AuditData, AuditEvidence, Culprit
 from trainmem.audit.wording import findings as wording
 from trainmem.audit.wording import sections
 from trainmem.report.base import BaseResult
@@ -27,7 +27,8 @@ class AuditResult(AuditData, BaseResult):
             **figures,
             "restored": self.restored,
             "reason": self.reason,
-            "culprits": [asdict(culprit) for culprit in self.culprits],
+            "culprits": [_fields(culprit) for culprit in self.culprits],
+            "without_effect": [_fields(culprit) for culprit in self.without_effect],
             "damage": damage,
             "passed": self.passed,
             "keep": self.keep,
@@ -57,3 +58,7 @@ class AuditResult(AuditData, BaseResult):
     def _page_settings(self) -> dict[str, Any]:
         chosen = {name: value for name, value in self.settings.items() if value is not None}
         return chosen | {"runs": self.runs, "wandb": "turned off in every run"}
+
+
+def _fields(culprit: Culprit) -> dict[str, Any]:
+    return {name: value for name, value in asdict(culprit).items() if name != "excerpts"}

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from trainmem.audit.outcome import AuditEvidence, Culprit
 from trainmem.audit.result import AuditResult
+from trainmem.audit.wording.excerpts import excerpts
 from trainmem.launch.commands import Command
 from trainmem.launch.events import Read, Saved, Synced
 from trainmem.launch.process.copies import kind_of
 from trainmem.launch.runs import Run
+from trainmem.observe.places import Location
 from trainmem.state.decision import Evidence
 
 log = logging.getLogger(__name__)
@@ -30,7 +32,7 @@ class WrongSave:
     read: str
     newest: str
     newest_after: int  # the update
-    read_at: str | None  # the user's line
+    read_at: Location | None  # the user's line
 
 
 class ReadsAnOlderSave(Exception):
@@ -62,7 +64,7 @@ def passed_over(newest: Saved, older: set[str], command: Command, resumed: Run) 
             rivals = [other for other in newest.files if kind_of(other) == kind_of(name)]
         if rivals and set(read).isdisjoint(rivals):
             sync = resumed.first(Synced)
-            read_at = sync.location.line if sync and sync.location else None
+            read_at = sync.location if sync else None
             return WrongSave(name, rivals[0], newest.update, read_at)
     return None
 
@@ -85,7 +87,8 @@ def check_wrong_save(wrong: WrongSave, offset: int) -> list[AuditEvidence]:
         stage="not loaded",
         explanation=f"The resume reads {wrong.read}, though {wrong.newest} lies beside it, saved "
         f"after update {offset + wrong.newest_after}. All the work in between is done again.",
-        loaded_at=wrong.read_at,
+        loaded_at=wrong.read_at.line if wrong.read_at else None,
+        excerpts=excerpts(None, wrong.read_at),
         wrong_checkpoint=True,
     )
     return [Evidence("no", culprits=[culprit])]

@@ -42,6 +42,8 @@ class LoopEngine(Engine):
     def __init__(self, learner: Learner, sample: Sequence[Any]) -> None:
         self.learner, self.device, self.loop = learner, learner.device, self
         self.sample = self._given_sample = sample
+        # Then the user has no Learner, so advice must not name its keywords.
+        self.is_from_command = bool((learner.capture or {}).get("from_command"))
         self.stepper, self.place = Stepper(learner), Place(learner.snapshots)
         self.frozen = FrozenAdapter(learner.frozen)
         self.adapters = self.new_adapters()

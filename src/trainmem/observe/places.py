@@ -1,6 +1,6 @@
 """Places in a script's code and in its training, as plain data. This imports no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ class Line:
 class Location:
     line: str  # of the user's own code, such as "train.py:88"
     inside: str | None = None  # the library's line that it leads to, such as "trl/trainer.py:9"
+    file: str = field(default="", compare=False, repr=False)  # the whole path of the user's
 
     @property
     def library(self) -> str | None:

@@ -14,6 +14,7 @@ from trainmem.privacy.credentials import (
     masked_settings,
 )
 from trainmem.privacy.output import error_text, shareable_output, traceback_text
+from trainmem.privacy.source_lines import masked_source, parsed
 from trainmem.privacy.strings import (
     Rule,
     allow,
@@ -44,6 +45,8 @@ __all__ = [
     "masked_data",
     "masked_output",
     "masked_settings",
+    "masked_source",
+    "parsed",
     "read_source",
     "respelled",
     "shareable_output",

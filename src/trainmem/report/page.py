@@ -3,13 +3,14 @@
 import os
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainmem import __version__
 from trainmem.errors import InputError
 from trainmem.files import write_atomically
+from trainmem.report.text import sentences
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,6 +27,25 @@ class Finding:
     answer: str
     detail: str = ""  # each line is a paragraph, or code if it is indented
     is_method: bool = False  # then it is not printed, and the page has it folded
+    method: str = ""  # how the answer was reached; that too is only on the page, folded
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """Lines of a script, which have been through `privacy`."""
+
+    title: str
+    lines: tuple[str, ...]
+    first: int  # line numbers
+    marked: int
+
+
+@dataclass(frozen=True)
+class RankedFinding(Finding):
+    """One of several causes. The page shows its place among them, and its source."""
+
+    rank: int = 0  # 0 if it is the only one
+    excerpts: tuple[Excerpt, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -55,6 +75,7 @@ class Page:
         import jinja2
         import pandas as pd
 
+        from trainmem.report.markup import inline, paragraphs
         from trainmem.report.style import data_url
         from trainmem.report.tables import cell_text
 
@@ -65,9 +86,18 @@ class Page:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        templates.filters.update(cell=cell_text, data_url=data_url)
+        templates.filters.update(
+            cell=cell_text, data_url=data_url, inline=inline, paragraphs=paragraphs
+        )
         templates.tests["numeric"] = pd.api.types.is_numeric_dtype
-        return templates.get_template("page.html").render(page=self, version=__version__)
+        lead_figure, sections = _lead_figure_and_rest(self.sections)
+        return templates.get_template("page.html").render(
+            page=self,
+            lead_figure=lead_figure,
+            sections=sections,
+            methods=[finding for finding in self.findings if finding.is_method or finding.method],
+            version=__version__,
+        )
 
     def write(self, path: str | Path) -> Path:
         """To a file, or as report.html into a folder."""
@@ -79,22 +109,52 @@ class Page:
         return file
 
 
+def _lead_figure_and_rest(
+    sections: Sequence[Section],
+) -> tuple[tuple["Figure", str] | None, list[Section]]:
+    """The first figure stands beside the answer. A section that had nothing else goes."""
+    rest = list(sections)
+    for index, section in enumerate(rest):
+        if not section.figures:
+            continue
+        (figure, caption), *others = section.figures
+        if others or section.table is not None or section.code:
+            rest[index] = replace(section, figures=others)
+        else:
+            caption = sentences(caption, section.text)
+            del rest[index]
+        return (figure, caption), rest
+    return None, rest
+
+
 def is_page(file: Path) -> bool:
     """Whether trainmem wrote this file."""
     return file.is_file() and b"<footer>Written by trainmem " in file.read_bytes()
+
+
+def limits_finding(detail: str) -> Finding:
+    """The caveats that hold for every result of its kind."""
+    return Finding("What this does not show.", "", detail, is_method=True)
+
+
+def answer_alone(finding: Finding) -> Finding:
+    """With its detail folded, unless that says why there is no answer."""
+    if finding.answer.startswith(("No verdict", "Cannot tell")):
+        return finding
+    return replace(finding, detail="", method=sentences(finding.detail, finding.method))
 
 
 def findings_text(findings: Sequence[Finding], cautions: Sequence[str] = ()) -> str:
     """The top of the page, for a terminal."""
     lines = []
     for finding in (finding for finding in findings if not finding.is_method):
-        lines.append(_wrapped(f"{finding.question} {finding.answer}", ""))
-        lines += [_wrapped(paragraph, "  ") for paragraph in finding.detail.splitlines()]
-    lines += [_wrapped(f"Caution: {caution}", "") for caution in cautions]
+        lines.append(wrapped(f"{finding.question} {finding.answer}"))
+        lines += [wrapped(paragraph, "  ") for paragraph in finding.detail.splitlines()]
+    lines += [wrapped(f"Caution: {caution}") for caution in cautions]
     return "\n".join(lines)
 
 
-def _wrapped(text: str, indent: str) -> str:
+def wrapped(text: str, indent: str = "") -> str:
     if text.startswith(" "):
         return text
     return textwrap.fill(

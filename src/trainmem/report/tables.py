@@ -6,6 +6,8 @@ from typing import Any
 
 import pandas as pd
 
+MOST_ROWS = 12
+
 
 def cell_text(value: Any) -> str:
     if value is None or (isinstance(value, Real) and math.isnan(value)):
@@ -17,6 +19,13 @@ def cell_text(value: Any) -> str:
 
 def table_text(table: pd.DataFrame) -> str:
     return table.map(cell_text).to_string(index=False) if len(table) else "(no rows)"
+
+
+def short_table_text(table: pd.DataFrame) -> str:
+    """Below a result's findings, where it has to fit the same screen."""
+    if len(table) <= MOST_ROWS + 1:
+        return table_text(table)
+    return f"{table_text(table[:MOST_ROWS])}\nThe page has {len(table) - MOST_ROWS:,} more rows."
 
 
 def csv_text(table: pd.DataFrame) -> str:

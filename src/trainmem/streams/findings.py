@@ -257,13 +257,14 @@ def _error_bars(result: Statistics) -> Finding:
     source = "the spread between runs" if bar.unit == "run" else "the long-run variance"
     widest = "" if result.log.values is not None else ", the most affected"
     detail = f"That is for the {bar.quantity}{widest}: {interval}, from {source}."
+    method = ""
     if bar.unit == "step":
-        detail += (
-            " The interval also allows for memory too faint to detect, on time scales up to "
+        method = (
+            "The interval also allows for memory too faint to detect, on time scales up to "
             f"{about_steps(len(result.log.states) / SLOW_SHARE)}. Slower memory would need a "
             "wider one."
         )
-    return Finding(question, f"{answer}.", detail)
+    return Finding(question, f"{answer}.", detail, method=method)
 
 
 def cautions(result: Statistics) -> list[str]:

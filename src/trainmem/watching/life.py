@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _MOST_POINTS = 2000  # of one start's curve
 _MOST_TOLD = 5  # resumes; the table has all
+_MOST_IN_FULL = 2  # of those; the page has the details of the others
 _SUSPICIONS = "Each is a suspicion. To prove it, fill in the checkpoint's path and your command."
 
 
@@ -110,13 +111,18 @@ class Life(BaseResult):
             f"{self.repeated:,} of those updates had been done before." if self.repeated else "",
         )
         last = f"To update {rows['step'].iloc[-1]:,}." if len(rows) else "It has made no update."
-        findings = [self._overall(), Finding("How far has the job got?", last, done)]
+        findings = [self._overall()]
         worst_first = sorted(self.outcomes, key=lambda job: (job.restored == "yes", -job.start))
         for outcome in sorted(worst_first[:_MOST_TOLD], key=lambda job: job.start):
             answer, *rest = outcome.lines()
-            findings.append(Finding(f"Start {outcome.start}.", answer, "\n".join(rest)))
+            question, detail = f"Start {outcome.start}.", "\n".join(rest)
+            if outcome in worst_first[:_MOST_IN_FULL]:
+                findings.append(Finding(question, answer, detail))
+            else:
+                findings.append(Finding(question, answer, method=detail))
         if self.jumps:
             findings.append(self._of_the_jumps())
+        findings.append(Finding("How far has the job got?", last, done))
         if self.cost.job_seconds:
             findings.append(self._of_the_cost())
         torn = self._record.torn
@@ -152,12 +158,13 @@ class Life(BaseResult):
                 f"At {cost.saves - cost.searched_saves:,} of {cost.saves:,} saves it read the "
                 "state where it had found it before, and did not search for more."
             )
+        doubt = ""
         if cost.unfollowed_saves:
-            left_out.append(
+            doubt = (
                 f"After {counted(cost.unfollowed_saves, 'save')} it took no fingerprint of the "
                 "next update, so a resume from one of those is less often certain."
             )
-        return Finding("What has watching cost?", answer, " ".join(left_out))
+        return Finding("What has watching cost?", answer, doubt, method=" ".join(left_out))
 
     def _overall(self) -> Finding:
         question = "Did every resume restore everything?"
@@ -257,6 +264,8 @@ class Life(BaseResult):
         return pd.DataFrame(table)
 
     def _curve(self, column: str, name: str) -> "Figure":
+        from matplotlib.ticker import MaxNLocator
+
         from trainmem.report.style import FAINT, INK, panel
 
         with panel() as (figure, axes):
@@ -285,4 +294,5 @@ class Life(BaseResult):
                     transform=axes.get_xaxis_transform(),
                 )
             axes.set(xlabel="update", ylabel=name)
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         return figure

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from trainmem.audit.outcome import Culprit, When
 from trainmem.audit.wording.cures import cure_for, fresh_workers
+from trainmem.audit.wording.excerpts import excerpts
 from trainmem.keeping.choice import can_keep
 from trainmem.launch.events import Loader
 from trainmem.launch.suspect import (
@@ -149,6 +150,7 @@ def culprit_of(
         shuffles=suspect.shuffles,
         keep=_word_for_keep(suspect, carrier),
         outlook=_outlook(suspect.reach) if latent else "",
+        excerpts=excerpts(saved_at, loaded_at),
     )
 
 

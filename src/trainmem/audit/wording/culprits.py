@@ -1,11 +1,13 @@
 """The culprits in words. What several have in common is said once."""
 
 from trainmem.audit.outcome import AuditData, Culprit
-from trainmem.report.page import Finding
-from trainmem.report.text import counted, first_few, ranks_text
+from trainmem.report.page import Finding, RankedFinding
+from trainmem.report.text import counted, first_few, ranks_text, sentences
+from trainmem.stats.effect import EFFECTS
 
 _MOST_IN_FULL = 3  # of those that no repair has confirmed; more get one line each
 _MOST_IN_SHORT = 6
+_MOST_WITH_VALUES = 2  # causes; with more, only the page has their values
 _LONG_FIX = 200  # characters, from which it is not printed twice
 
 
@@ -18,32 +20,42 @@ def findings(audit: AuditData) -> list[Finding]:
     if len(suspects) <= _MOST_IN_FULL:
         suspects = []
     latent = [culprit for culprit in audit.culprits if culprit.latent][_MOST_IN_FULL:]
-    in_full = [culprit for culprit in audit.culprits if culprit not in suspects + latent]
+    in_full = sorted((c for c in audit.culprits if c not in suspects + latent), key=_gravity)
     return [
-        *(_in_full(c, in_full[:at], audit.world_size) for at, c in enumerate(in_full)),
+        *(_in_full(in_full, at, audit.world_size) for at in range(len(in_full))),
         *_in_short("Also not restored, and yet to act:", latent),
         *_in_short("Suspects, unconfirmed:", suspects),
     ]
 
 
-def _in_full(culprit: Culprit, earlier: list[Culprit], world_size: int) -> Finding:
+def _gravity(culprit: Culprit) -> tuple[bool, bool, int, float]:
+    """What is certain and has acted comes first, and of that what costs most."""
+    is_suspect = not (culprit.is_certain or culprit.wrong_checkpoint)
+    peak = (culprit.impact or {}).get("peak") or 0.0
+    return is_suspect, culprit.latent, EFFECTS.index(culprit.effect or "unclear"), -peak
+
+
+def _in_full(ranked: list[Culprit], at: int, world_size: int) -> Finding:
+    culprit, earlier = ranked[at], ranked[:at]
     ranks = ""
     if world_size > 1 and culprit.ranks:
         ranks = f", on {ranks_text(culprit.ranks, world_size)}"
     stage = f": {culprit.stage}" if culprit.stage else ""
-    said = {line for other in earlier for line in _places(other)}
-    parts = (
-        culprit.outlook,
-        culprit.explanation,
-        *(line for line in _places(culprit) if line not in said),
-        _values(culprit),
-        _effect(culprit),
-        _fix(culprit, earlier),
-    )
-    return Finding(
+    said = {line for other in earlier for line in (other.explanation, *_places(other))}
+    # The heading has the stage, so an explanation that an earlier cause has given can go.
+    told = (line for line in (culprit.explanation, *_places(culprit)) if line not in said)
+    values, folded = _values(culprit), ""
+    if len(ranked) > _MOST_WITH_VALUES and culprit.is_certain:
+        values, folded = "", values
+    parts = (culprit.outlook, *told, _fix(culprit, earlier), _effect(culprit), values)
+    shown = {excerpt for other in earlier for excerpt in other.excerpts}
+    return RankedFinding(
         _standing(culprit),
         f"{culprit.carrier}, in {culprit.path} ({culprit.what}){ranks}{stage}.",
         "\n".join(filter(None, parts)),
+        method=sentences(folded, _how_priced(culprit)),
+        rank=at + 1 if len(ranked) > 1 else 0,
+        excerpts=tuple(excerpt for excerpt in culprit.excerpts if excerpt not in shown),
     )
 
 
@@ -95,10 +107,18 @@ def _effect(culprit: Culprit) -> str:
         return f"Effect: {culprit.effect}. {impact['reason']}"
     return (
         f"Effect: {culprit.effect}. With only this lost, the loss changes by {impact['peak']:+.3g} "
-        f"at its worst (update {impact['peak_at']}) and by {impact['final']:+.3g} at the end, in a "
-        f"moving average of {impact['window']} updates. The tolerance for chance is "
-        f"{impact['margin']:.2g}. {impact.get('reason', '')}"
+        f"at its worst (update {impact['peak_at']}) and by {impact['final']:+.3g} at the end. "
+        f"{impact.get('reason', '')}"
     ).strip()
+
+
+def _how_priced(culprit: Culprit) -> str:
+    if not (impact := culprit.impact) or "peak" not in impact:
+        return ""
+    return (
+        f"Its effect is read in a moving average of {impact['window']} updates. The tolerance for "
+        f"chance is {impact['margin']:.2g}."
+    )
 
 
 def _fix(culprit: Culprit, earlier: list[Culprit]) -> str:

@@ -159,13 +159,14 @@ def _loss(audit: AuditData) -> list[Finding]:
         return []
     _, uninterrupted, resumed = (sum(column) / len(pairs) for column in zip(*pairs, strict=True))
     worst = max(pairs, key=lambda pair: abs(pair[2] - pair[1]))
-    detail = (
+    furthest = (
         f"They are furthest apart at update {worst[0]}: {worst[2]:.4g}, against {worst[1]:.4g}."
     )
+    detail = ""
     if any(culprit.confirmed and not culprit.effect for culprit in audit.culprits):
-        detail += " To learn whether each cause matters, pass --impact."
+        detail = "To learn whether each cause matters, pass --impact."
     answer = f"{resumed:.4g} on average, against {uninterrupted:.4g} uninterrupted."
-    return [Finding("What is the training loss after the resume?", answer, detail)]
+    return [Finding("What is the training loss after the resume?", answer, detail, method=furthest)]
 
 
 def _damage(damage: Damage) -> Finding:
@@ -191,7 +192,7 @@ def _damage(damage: Damage) -> Finding:
             sizes.append(f"{label}: {size:.3g}{beside}.")
     if damage.predictions is None:
         sizes.append("Predictions were not measured: no one call on one rank gives them.")
-    return Finding(question, answer, sentences(*sizes))
+    return Finding(question, answer, method=sentences(*sizes))
 
 
 def _search(audit: AuditData) -> list[Finding]:
@@ -262,18 +263,20 @@ def _rows(audit: AuditData) -> list[Finding]:
         return []
     if audit.rows.rows == "unclear" and any(c.what == PREPARED_DIFFERENTLY for c in audit.culprits):
         return []  # the checksums cannot tell, but the script's variables have
-    return [Finding("Are rows repeated or skipped?", audit.rows.sentence())]
+    is_method = audit.rows.rows == "same"
+    return [Finding("Are rows repeated or skipped?", audit.rows.sentence(), is_method=is_method)]
 
 
 def findings(audit: AuditData) -> list[Finding]:
-    causes = culprits.findings(audit)
-    lead = [_restored(audit), *causes, *_search(audit), *_rows(audit), _verdict(audit)]
+    """The answer, its causes, what to do about them, and then the damage."""
+    causes, to_do = culprits.findings(audit), [*_offer(audit), *_gate(audit)]
+    lead = [_restored(audit), *causes, *_search(audit), *to_do, *_rows(audit), _verdict(audit)]
     if audit.when == "save":
-        lead = [_restored(audit), _verdict(audit), *causes]
+        lead = [_restored(audit), _verdict(audit), *causes, *to_do]
     damage = [_damage(audit.damage)] if audit.damage and audit.damage.curve else []
     if audit.crash:
         lead.insert(len(lead) if audit.crash.safe == "yes" else 0, further.kills(audit.crash))
-    return [*lead, *_loss(audit), *damage, *_gate(audit), *_offer(audit)]
+    return [*lead, *_loss(audit), *damage]
 
 
 def cautions(audit: AuditData) -> list[str]:

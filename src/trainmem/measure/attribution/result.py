@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 from trainmem.measure.results.result import ComparedRows, Result, number
-from trainmem.report.page import Finding, Section
+from trainmem.report.page import Finding, Section, limits_finding
 from trainmem.report.plots import dot_plot
+from trainmem.report.tables import MOST_ROWS
 
 MOST_PLOTTED = 20
 _NO_LEADER = "No one carrier is shown to hold the largest share."
@@ -67,6 +68,8 @@ class AttributionResult(Result):
             for name in ("part", "sampling_error", "noise_floor", "note")
             if not table[name].any()
         ]
+        if len(table) > MOST_ROWS:  # only the first are printed
+            table = table.sort_values("mean", key=np.abs, ascending=False, kind="stable")
         return table.drop(columns=unused).rename(columns={"mean": "share"})
 
     def compared(self) -> ComparedRows:
@@ -84,7 +87,7 @@ class AttributionResult(Result):
         )
         return [
             Finding(_QUESTION, *self._where()),
-            Finding("What this does not show.", "", limits),
+            limits_finding(limits),
         ]
 
     def _where(self) -> tuple[str, str]:
@@ -99,10 +102,10 @@ class AttributionResult(Result):
             )
         table = self._in_metric(self.summary)
         ranked = table[table["mean"] != 0].sort_values("mean", ascending=False).to_dict("records")
-        shares = "; ".join(f"{_name(r['carrier'], r['part'])} {self.phrase(r)}" for r in ranked[:4])
+        shares = "; ".join(f"{_name(r['carrier'], r['part'])} {self.phrase(r)}" for r in ranked[:2])
         detail = (
             f"After B the branches are {self.phrase(total, signed=False)} apart in {self.metric}. "
-            f"{'The largest shares' if len(ranked) > 4 else 'The shares'}: {shares}."
+            f"{'The largest shares' if len(ranked) > 2 else 'The shares'}: {shares}."
         )
         if any(row["carrier"] == "schedule" for row in ranked):
             detail += " The schedule's share includes what the optimizer keeps in its groups."

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from trainmem.measure.results.result import ComparedRows, Result, number
-from trainmem.report.page import Finding, Section
+from trainmem.report.page import Finding, Section, limits_finding
 from trainmem.report.plots import dot_plot
 from trainmem.stats.intervals import NO_VERDICT, verdict
 
@@ -23,6 +23,9 @@ _BACKFLOW = {
 _SPELLED = {"tv": "total variation (tv)", "js": "Jensen-Shannon (js)", "hellinger": "Hellinger"}
 _LARGEST = {"tv": 1.0, "hellinger": 1.0, "js": float(np.log(2))}
 _SUMMARY_COLUMNS = ["mean", "low", "high", "unit", "n", "verdict", "p", "noise_floor", "failed"]
+_DESIGN = (
+    "Two copies of the run trained on different batches, A and A′, and then on the same batches B."
+)
 _MEANINGS = (
     "carry: training as it is. reset: before B, both branches get fresh state in {}. "
     "equalize: both get branch A's hidden state. transplant: both get branch A's weights, so "
@@ -136,9 +139,9 @@ class BackflowResult(Result):
 
     def findings(self) -> list[Finding]:
         return [
-            Finding("Does training remember (back-flow)?", *self._backflow()),
+            Finding("Does training remember (back-flow)?", *self._backflow(), method=_DESIGN),
             Finding("Does hidden state carry the history?", *self._hidden()),
-            Finding("What this does not show.", "", self._limits()),
+            limits_finding(self._limits()),
         ]
 
     def _withheld(self, condition: str) -> tuple[str, str]:
@@ -151,11 +154,9 @@ class BackflowResult(Result):
         if row["verdict"] == NO_VERDICT:
             return self._withheld("carry")
         detail = (
-            "Two copies of the run trained on different batches, A and A′, and then on the same "
-            f"batches B. The {_SPELLED.get(self.metric, self.metric)} distance between their "
-            "predictions went from "
-            f"{number(row['d1'], False)} before B to "
-            f"{number(row['d2'], False)} after it: Δ = {self.phrase(row)}."
+            f"The {_SPELLED.get(self.metric, self.metric)} distance between the branches' "
+            f"predictions went from {number(row['d1'], False)} before the common batches B to "
+            f"{number(row['d2'], False)} after them: Δ = {self.phrase(row)}."
         )
         if self.metric == "rms" and row["verdict"] == "amplifies":
             return "The two branches moved apart, but rms certifies nothing.", detail
@@ -163,6 +164,8 @@ class BackflowResult(Result):
             detail += f" So back-flow, if there is any, is at most {number(row['high'], False)}."
         if row["verdict"] == "inconclusive" and row["noise_floor"] >= abs(row["mean"]) > 0:
             return "Cannot tell: the effect is within the noise floor.", detail
+        if row["verdict"] == "inconclusive":
+            detail += f" {self._more_units()}"
         return _BACKFLOW[row["verdict"]], detail
 
     def _hidden(self) -> tuple[str, str]:
@@ -190,6 +193,8 @@ class BackflowResult(Result):
         )
         margin = self.margin(self.metric)
         detail += f"; below {margin:g} counts as negligible." if margin else "."
+        if self.hidden_memory == "cannot tell" and not row["noise_floor"]:
+            notes.append(self._more_units())
         answers = {
             "yes": "Yes.",
             "no": "Not to a degree that matters.",

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from trainmem.measure.results.result import Result
-from trainmem.report.page import Finding, Section
+from trainmem.report.page import Finding, Section, limits_finding
 from trainmem.report.plots import curve_plot
 from trainmem.report.text import listed
 from trainmem.stats.decay import half_life
@@ -93,7 +93,7 @@ class CurveByPartResult(Result):
                 detail,
             ),
             *self._where(),
-            Finding("What this does not show.", "", method, is_method=True),
+            limits_finding(method),
         ]
 
     def _course(self, slot: str, rows: pd.DataFrame) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from trainmem.measure.results.result import ComparedRows, Result
-from trainmem.report.page import Finding, Section
+from trainmem.report.page import Finding, Section, limits_finding
 from trainmem.report.plots import curve_plot
 from trainmem.stats.decay import Decay, Tail, decay, tail_of
 
@@ -119,6 +119,12 @@ class CurveResult(Result):
         table = self._in_metric(self.summary)
         return table if table["noise_floor"].any() else table.drop(columns="noise_floor")
 
+    def _printed_table(self) -> pd.DataFrame:
+        """The half-life, and the course of the first condition."""
+        table = self.brief()
+        first = table[table["condition"] == table["condition"].iloc[0]]
+        return pd.concat([table[table["statistic"] == "half_life"], first])
+
     def compared(self) -> ComparedRows:
         rows = self._in_metric(self._whole)
         return ComparedRows(rows, ["condition"], "distance", f"{self.metric} distance", "step")
@@ -131,7 +137,7 @@ class CurveResult(Result):
         return [
             Finding("How long does hidden state act?", *self._duration()),
             *self._course(),
-            Finding("What this does not show.", "", limits),
+            limits_finding(limits),
         ]
 
     def _duration(self) -> tuple[str, str]:
@@ -173,8 +179,10 @@ class CurveResult(Result):
             f"{0.5 ** (last / self.half_life):.0%}.{cause}",
         )
 
-    @staticmethod
-    def _fading(decay: Decay, last: int, first: str) -> tuple[str, str]:
+    def _lengthen(self) -> str:
+        return "Raise --updates." if self._is_from_command else "Lengthen B."
+
+    def _fading(self, decay: Decay, last: int, first: str) -> tuple[str, str]:
         interval = f" (95% interval {decay.low:.3g} to {decay.high:.3g})"
         if math.isinf(decay.high):
             interval = f" (95% interval from {decay.low:.3g} up)"
@@ -187,11 +195,11 @@ class CurveResult(Result):
         verb = "may be" if decay.low < last else "is"
         return (
             f"Its half-life {verb} > {last} steps, the last lag measured{interval}.",
-            f"{first} Lengthen B.",
+            f"{first} {self._lengthen()}",
         )
 
     def _course(self) -> list[Finding]:
-        table = self.brief()
+        table = self._in_metric(self.summary)
         carry = table[table["condition"] == "carry"].set_index("statistic")
         if not len(carry) or self.unsound(self._whole):
             return []
@@ -203,7 +211,7 @@ class CurveResult(Result):
             f"{self.phrase(carry.loc['total_backflow'], signed=False)}."
         )
         answer = f"Their mean {self.metric} distance is largest at step {top['step']}."
-        return [Finding("How do the branches go on?", answer, detail)]
+        return [Finding("How do the branches go on?", answer, method=detail)]
 
     def sections(self) -> list[Section]:
         floor, band = self.noise_floor[self.metric], f"Bands are 95% intervals over {self.unit}s."

@@ -150,7 +150,7 @@ class Impact(Paired):
             usual = {name: c for name, c in CHANGES.items() if name not in self.not_usual}
             self.changes = {name: change for name, change in usual.items() if change.applies(loop)}
             if parts := left_out(loop.learner, self.changes):
-                if (loop.learner.capture or {}).get("from_command"):
+                if loop.is_from_command:
                     return []  # only a function could, and the command line has none
                 loop.remarks.append(
                     f"No built-in change drops {' or '.join(parts)}; to price that, pass a "

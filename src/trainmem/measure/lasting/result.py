@@ -12,7 +12,7 @@ from trainmem.measure.impact.result import saving_advice
 from trainmem.measure.results.capture import probe_text
 from trainmem.measure.results.excess import LATER, UNCHANGED, UNREAD, excess_figures
 from trainmem.measure.results.result import ComparedRows, Result, number
-from trainmem.report.page import Finding, Section
+from trainmem.report.page import Finding, Section, limits_finding
 from trainmem.report.plots import interval_plot
 from trainmem.report.text import counted, listed, sentences
 from trainmem.stats.excess import PARTS, recovery
@@ -263,15 +263,12 @@ class LastingResult(Result):
             if self._facts["order_matters"]
             else "Other orders reshuffle the recorded updates."
         )
-        return Finding(
-            "What this does not show.",
-            "",
+        return limits_finding(
             "The figures hold for this one state. Each change is paired with the unchanged run, "
             f"first in the script's own order and with its own random draws. {reshuffled} "
             f"A verdict needs the 95% interval inside or beyond the margin, which is {origin}. "
             "`spreads` is the final effect in units of the spread, and `ab_runs` the runs that "
             "an ordinary A/B test would need to see it. Sizes leave out frozen weights.",
-            is_method=True,
         )
 
     def brief(self) -> pd.DataFrame:

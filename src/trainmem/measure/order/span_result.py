@@ -18,7 +18,7 @@ from trainmem.measure.order.prices import (
 from trainmem.measure.order.result import SAME_SHAPE, WHOLE_UPDATES
 from trainmem.measure.order.stream import MOSTLY, StreamFacts
 from trainmem.measure.results.result import ComparedRows, Result, number
-from trainmem.report.page import Finding, Section, listing
+from trainmem.report.page import Finding, Section, limits_finding, listing
 from trainmem.report.plots import excess_plot
 from trainmem.report.text import counted, first_few, listed, sentences
 from trainmem.stats.effect import Effect
@@ -184,7 +184,7 @@ class SpanResult(Result):
     def findings(self) -> list[Finding]:
         answer = Finding("Is the order good enough?", self._answer(), self._losses())
         scope = "It prices the order of these rows, not their selection, from one starting state."
-        limits = Finding("What this does not show.", "", scope)
+        limits = limits_finding(scope)
         return [answer, *self._advice(), self._memory(), *self._forgetting(), limits]
 
     def _answer(self) -> str:

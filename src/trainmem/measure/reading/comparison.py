@@ -14,9 +14,9 @@ from trainmem.measure.curve.result import CurveResult
 from trainmem.measure.reading.loading import load
 from trainmem.measure.results.result import Result, number
 from trainmem.report.base import BaseResult
-from trainmem.report.page import Finding, Section
+from trainmem.report.page import Finding, Section, limits_finding
 from trainmem.report.plots import curve_plot, dot_plot
-from trainmem.report.tables import table_text
+from trainmem.report.tables import MOST_ROWS, short_table_text
 from trainmem.report.text import listed
 from trainmem.stats.decay import fitted_half_life
 from trainmem.stats.intervals import t_interval, welch_interval
@@ -160,7 +160,7 @@ class ResultComparison(BaseResult):
         of_results = [
             f"In {n}: {c}" for n, result in self.results.items() for c in result.cautions()
         ]
-        return self._mismatches() + of_results
+        return [*self._mismatches(), *self._unpaired(), *of_results]
 
     def _findings_and_cautions(self) -> tuple[list[Finding], list[str]]:
         return self.findings(), self.cautions()
@@ -218,16 +218,18 @@ class ResultComparison(BaseResult):
         return " / ".join(map(str, key))
 
     def _limits(self) -> Finding:
-        apart = self.contrasts.loc[~self.contrasts["paired"].astype(bool), "result"].unique()
-        pairing = f"Not paired, for want of common seeds or repeats: {', '.join(apart)}."
         single = any(result.unit == "repeat" for result in self.results.values())
-        return Finding(
-            "What this does not show.",
-            "",
-            f"{pairing if len(apart) else 'The differences are paired by seed or repeat.'} Their "
+        return limits_finding(
+            "The differences are paired by seed or repeat, where results share those. Their "
             "intervals hold together at 95%, for these probe rows"
             f"{' and these checkpoints' * single}.",
         )
+
+    def _unpaired(self) -> list[str]:
+        apart = self.contrasts.loc[~self.contrasts["paired"].astype(bool), "result"].unique()
+        if not len(apart):
+            return []
+        return [f"Not paired, for want of common seeds or repeats: {', '.join(apart)}."]
 
     def _mismatches(self) -> list[str]:
         first = self.results[self._first].manifest
@@ -243,7 +245,11 @@ class ResultComparison(BaseResult):
         return self._stacked({name: result.brief() for name, result in self.results.items()})
 
     def _footer(self) -> str:
-        return f"\n\n{table_text(self.brief())}"
+        table = self.brief()
+        if len(table) <= MOST_ROWS or self.contrasts.empty:
+            return f"\n\n{short_table_text(table)}"
+        gaps = self.contrasts.drop(columns=["against", "paired", "n"])
+        return f"\n\nDifferences from {self._first}:\n{short_table_text(gaps)}"
 
     def to_dict(self) -> dict[str, Any]:
         findings, cautions = self._findings_and_cautions()

@@ -14,7 +14,7 @@ from trainmem.measure.results.report import Report
 from trainmem.report.base import BaseResult
 from trainmem.report.page import Finding, Section, check_page
 from trainmem.report.plots import interval_plot, sweep_plot
-from trainmem.report.tables import table_text
+from trainmem.report.tables import MOST_ROWS, table_text
 from trainmem.report.text import listed
 
 FIGURE = "figure.pdf"
@@ -70,7 +70,15 @@ class SideBySide(BaseResult):
         return self._stacked({name: result.brief() for name, result in self._results.items()})
 
     def _footer(self) -> str:
-        return f"\n\n{table_text(self._brief())}"
+        table = self._brief()
+        if len(table) <= MOST_ROWS:
+            return f"\n\n{table_text(table)}"
+        headlines, label = self._headlines()
+        if headlines is None:
+            return ""  # the page has the table
+        means = headlines.pivot_table("mean", "name", "result", sort=False, dropna=False)
+        heading = f"The mean {label} (the page has every row, with its interval)"
+        return f"\n\n{heading}:\n{table_text(means.reset_index())}"
 
     def _headlines(self) -> tuple[pd.DataFrame | None, str]:
         known = {n: headline for n, r in self._results.items() if (headline := r.main_figures())}

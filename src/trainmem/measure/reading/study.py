@@ -1,5 +1,6 @@
 """The result of a study: one result for each cell, and what they say together."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,9 +13,9 @@ from trainmem.measure.reading.registry import RESULTS
 from trainmem.measure.results.folder import DIAGNOSTICS
 from trainmem.measure.results.report import Report
 from trainmem.measure.results.result import Result
-from trainmem.report.page import Finding, Section, listing
+from trainmem.report.page import Finding, Section, answer_alone, limits_finding, listing
 from trainmem.report.plots import dot_plot
-from trainmem.report.text import listed
+from trainmem.report.text import counted, listed
 from trainmem.stats.intervals import NO_VERDICT, Estimate
 
 KEYS = ["data", "model", "optimizer", "regime", "stage"]
@@ -97,6 +98,17 @@ class StudyResult(Report):
             table = table.assign(verdict=corrected["verdict"].to_numpy())
         return table.drop(columns=[key for key in KEYS if key not in self._varying])
 
+    def _printed_table(self) -> pd.DataFrame:
+        table = self.brief()
+        if not self._backflows:
+            return table
+        answering = table[table["condition"].isin(["carry", "transplant"])]
+        return (answering if len(answering) else table).drop(columns=["d1", "d2"])
+
+    def _legend(self) -> str:
+        scopes = {cell._legend() for cell in self.cells.values()}
+        return scopes.pop() if len(scopes) == 1 else ""
+
     def to_dict(self) -> dict[str, Any]:
         return {**super().to_dict(), "failures": self.manifest["failures"]}
 
@@ -112,9 +124,12 @@ class StudyResult(Report):
             whose = f"The figures here are those of {first}; each cell has its own."
             limits = _followed_by(limits, whose)
         shown = slice(-1 if len(by_cell) <= FEW_CELLS else 1)  # the last is the limits
-        shown_findings = [(n, f) for n, findings in by_cell.items() for f in findings[shown]]
         return [
-            *(Finding(f"{n}: {f.question}", f.answer, f.detail) for n, f in shown_findings),
+            *(
+                _of_cell(name, finding, is_first=index == 0)
+                for name, findings in by_cell.items()
+                for index, finding in enumerate(findings[shown])
+            ),
             limits,
         ]
 
@@ -124,7 +139,7 @@ class StudyResult(Report):
         if len(set(scopes)) == 1:
             return first
         counts = "The cells differ in their number of models or repeats; see unit and n."
-        return Finding(first.question, "", first.detail.replace(scopes[0], counts))
+        return limits_finding(first.detail.replace(scopes[0], counts))
 
     def _named(self, table: pd.DataFrame, signed: bool = True) -> str:
         if len(self.cells) > FEW_CELLS:
@@ -159,7 +174,11 @@ class StudyResult(Report):
             f"Δ is how much a common phase B changes the {carry['metric'].iloc[0]} distance "
             "between two branches with different histories."
         )
-        return Finding(question, self._answer(groups[0][1], unsure), f"{meaning} {detail}")
+        cure = ""
+        if open_cells := int((carry["verdict"] == "inconclusive").sum()):
+            cure = f"More seeds may settle the {counted(open_cells, 'open cell')}: raise --seeds."
+        answer = self._answer(groups[0][1], unsure)
+        return Finding(question, answer, cure, method=f"{meaning} {detail}")
 
     def _hidden(self) -> Finding:
         question, rows = "Does hidden state carry the history?", self._headlines("transplant")
@@ -181,7 +200,7 @@ class StudyResult(Report):
         return Finding(
             question,
             self._answer(groups[0][1], len(groups[1][1]) < len(rows)),
-            f"{meaning} {detail}",
+            method=f"{meaning} {detail}",
         )
 
     def cautions(self) -> list[str]:
@@ -225,7 +244,7 @@ class StudyResult(Report):
             if "effect" in brief:
                 tables.insert(0, Section("Verdicts", table=brief))
             return [
-                *(Section(n, "", c.sections()[0].figures[:2]) for n, c in shown),
+                *(_figures_of(name, cell) for name, cell in shown),
                 *tables,
                 self._setups(),
             ]
@@ -269,7 +288,19 @@ class StudyResult(Report):
 
 
 def _followed_by(limits: Finding, sentence: str) -> Finding:
-    return Finding(limits.question, "", f"{limits.detail} {sentence}")
+    return limits_finding(f"{limits.detail} {sentence}")
+
+
+def _figures_of(name: str, cell: Result) -> Section:
+    """The captions name the cell, since the page takes the first figure out of its section."""
+    figures = cell.sections()[0].figures[:2]
+    return Section(name, "", [(figure, f"{name}: {caption}") for figure, caption in figures])
+
+
+def _of_cell(name: str, finding: Finding, *, is_first: bool) -> Finding:
+    """Of each cell, only the first answer is printed. The page has the rest."""
+    named = replace(finding, question=f"{name}: {finding.question}")
+    return answer_alone(named) if is_first else replace(named, is_method=True)
 
 
 def _corrected(table: pd.DataFrame) -> pd.DataFrame:

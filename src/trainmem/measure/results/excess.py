@@ -11,7 +11,7 @@ import pandas as pd
 from scipy.special import bdtr
 
 from trainmem.measure.results.result import ComparedRows, Result, number
-from trainmem.report.page import Finding, Section
+from trainmem.report.page import Finding, Section, limits_finding
 from trainmem.report.plots import excess_plot
 from trainmem.report.text import counted, listed, sentences
 from trainmem.stats.effect import EFFECTS, LEAST_MARGIN, Effect
@@ -22,6 +22,7 @@ UNCHANGED, UNREAD = "changes nothing", "not read by the loss"
 LATER = "acts past the horizon"
 CHANCE = "other random draws"
 MOST_NAMED, CURVES = 4, 4  # in a sentence, and in a plot
+_MOST_TOLD = 2  # of the harmful ones; the table has the figures of all
 _REPEAT = ["seed", "repeat"]
 
 
@@ -229,14 +230,15 @@ class ExcessResult(Result):
             ]
         else:
             statements = [*self._decision(), *self._harm(), *self._open()]
-        return [*statements, Finding("What this does not show.", "", self._limits())]
+        return [*statements, limits_finding(self._limits())]
 
     def _harm(self) -> list[Finding]:
         rows = sorted(self._with("harmful"), key=lambda row: -row["peak"])
-        detail = " ".join(
-            f"{self._named(row[self.key])}: {self._course(row)}." for row in rows[:MOST_NAMED]
-        )
-        return [Finding("What hurts?", f"{self._listed(rows)}.", detail)] if rows else []
+        if not rows:
+            return []
+        courses = [f"{self._named(row[self.key])}: {self._course(row)}." for row in rows]
+        detail, rest = sentences(*courses[:_MOST_TOLD]), sentences(*courses[_MOST_TOLD:])
+        return [Finding("What hurts?", f"{self._listed(rows)}.", detail, method=rest)]
 
     def _course(self, row: dict[str, Any]) -> str:
         if math.isinf(row["peak"]):
@@ -272,8 +274,8 @@ class ExcessResult(Result):
         if not rows:
             return []
         detail = " ".join(f"{self._listed(names)}: {cure}." for cure, names in cures.items())
-        detail = sentences(self._at_most(rows), detail)
-        return [Finding("Which have no verdict yet?", f"{self._listed(rows)}.", detail)]
+        question = "Which have no verdict yet?"
+        return [Finding(question, f"{self._listed(rows)}.", detail, method=self._at_most(rows))]
 
     def _at_most(self, rows: list[dict[str, Any]]) -> str:
         highs = self.summary.groupby(self.key)["high"].agg(lambda high: high.max(skipna=False))
@@ -291,6 +293,8 @@ class ExcessResult(Result):
         return f"Against a margin of {margin}, the excess is at most {listed(bounds)}."
 
     def _cure(self, curve: ExcessCurve) -> str:
+        if curve.note == UNREAD and self._is_from_command:
+            return "the held-out loss does not read what changed"
         if curve.note == UNREAD:
             return "the held-out loss does not read what changed, so pass a metric= that does"
         if self._is_beyond_repeats(curve) and not curve.diverged[-1]:
@@ -311,19 +315,30 @@ class ExcessResult(Result):
             f"the larger of {LEAST_MARGIN:.0%} of the {self.metric} and its standard deviation "
             f"between data orders; pass {self.option('margin')} for your own"
         )
-        sampled = all(len(c.excess.parts) > 1 for c in self._curves.values() if len(c.excess.units))
-        probe = (
-            "They allow for the limited size of the held-out set."
-            if sampled
-            else "The probe could not be cut into parts, so they hold for these probe rows only."
+        probe = self._only_these_rows() or "They allow for the limited size of the held-out set."
+        return (
+            f"{self._meaning_of_harmless()} That margin is {'yours' if given else origin}. "
+            f"{self.scope()} {probe}"
         )
+
+    def _legend(self) -> str:
+        if self._no_verdict:
+            return ""
+        meaning = self._meaning_of_harmless() if not math.isnan(self._margin) else ""
+        return sentences(meaning, self.scope(), self._only_these_rows())
+
+    def _only_these_rows(self) -> str:
+        if all(len(c.excess.parts) > 1 for c in self._curves.values() if len(c.excess.units)):
+            return ""
+        return "The probe could not be cut into parts, so they hold for these probe rows only."
+
+    def _meaning_of_harmless(self) -> str:
         last, readings = self.frame["step"].max(), self.frame["step"].nunique()
         read = f" (it was read after {readings} of them)" if readings < last else ""
         return (
             f"Harmless means that the held-out {self.metric} stays within "
             f"{number(self._margin, False)} of {self.reference} for {counted(last, 'step')}{read}, "
-            f"and says nothing of later ones. That margin is {'yours' if given else origin}. "
-            f"{self.scope()} {probe}"
+            "and says nothing of later ones."
         )
 
     def own_cautions(self) -> list[str]:

@@ -11,8 +11,8 @@ from trainmem.files import write_atomically
 from trainmem.measure.results import folder
 from trainmem.measure.results.capture import faithfulness, with_faithfulness
 from trainmem.report.base import BaseResult
-from trainmem.report.page import Finding, Page, Section, listing
-from trainmem.report.tables import csv_text, table_text
+from trainmem.report.page import Finding, Page, Section, listing, wrapped
+from trainmem.report.tables import csv_text, short_table_text
 
 
 class Report(BaseResult):
@@ -36,7 +36,7 @@ class Report(BaseResult):
 
     @abstractmethod
     def brief(self) -> pd.DataFrame:
-        """The part of the summary that is printed."""
+        """The main part of the summary."""
 
     def main_figures(self) -> tuple[pd.DataFrame, str] | None:
         """Its main figures as `name`, `mean`, `low` and `high`, and what they are of."""
@@ -55,7 +55,20 @@ class Report(BaseResult):
         return bool(self.manifest.get("capture", {}).get("faithful") != "no")
 
     def _footer(self) -> str:
-        return f"\n\n{table_text(self.brief())}" if self._holds else ""
+        if not self._holds:
+            return ""
+        table = self._printed_table()
+        if not (legend := self._legend()):
+            return f"\n\n{short_table_text(table)}"
+        said = [name for name in ("unit", "n") if name in table and table[name].nunique() == 1]
+        return f"\n\n{short_table_text(table.drop(columns=said))}\n{wrapped(legend)}"
+
+    def _printed_table(self) -> pd.DataFrame:
+        return self.brief()
+
+    def _legend(self) -> str:
+        """Printed below the table, in place of the columns `unit` and `n`."""
+        return ""
 
     def page(self) -> Page:
         page = super().page()

@@ -60,6 +60,9 @@ class Result(Report):
     def _is_from_command(self) -> bool:
         return bool(self.manifest.get("capture", {}).get("from_command"))
 
+    def _more_units(self) -> str:
+        return f"More {self.unit}s may settle it: raise {self.option(f'{self.unit}s')}."
+
     def what_would_settle(self, excesses: Sequence[Excess], margin: float, floor: float) -> str:
         """How many units or probe rows would decide all of these."""
         count = len(excesses[0].units)
@@ -215,6 +218,9 @@ class Result(Report):
                 f"With under {FEW_REPEATS} repeats, those of distances cover nearer 90% than 95%."
             )
         return " ".join(parts)
+
+    def _legend(self) -> str:
+        return self.scope() if "unit" in self.brief() else ""
 
     @staticmethod
     def _count(rows: pd.DataFrame) -> int:

@@ -31,11 +31,16 @@ def _saturation(loop: LoopEngine) -> list[str]:
     rows = [len(chunk.examples) for chunk in loop.probe]
     if not np.average([chunk.uncertainty for chunk in loop.probe], weights=rows) < SATURATED:
         return []
+    cure = (
+        "If they are not logits, or to compare the logits, pass outputs='values'; or use a "
+        "harder probe."
+    )
+    if loop.is_from_command:
+        cure = "Branch earlier, with --at."
     return [
         "The distance is saturated: on the probe the model gives its likeliest class a mean "
         f"probability above {1 - SATURATED:g}, so large changes in the outputs show as almost "
-        "none. If they are not logits, or to compare the logits, pass outputs='values'; or "
-        "use a harder probe."
+        f"none. {cure}"
     ]
 
 

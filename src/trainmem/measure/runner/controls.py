@@ -121,9 +121,13 @@ def _probe_fault(loop: LoopEngine, unseeded: bool, same_as_before_training: bool
             "predict, or dropout that stays on in eval mode."
         )
     return (
-        f"{start} predict reads state outside the Learner that training changes; hand it "
-        "over as average= or extras=."
+        f"{start} predict reads state outside the Learner that training changes"
+        f"{_hand_over(loop, 'average= or extras=')}."
     )
+
+
+def _hand_over(loop: LoopEngine, keywords: str = "extras=") -> str:
+    return "" if loop.is_from_command else f"; hand it over as {keywords}"
 
 
 def _placebo_fault(loop: LoopEngine, noisy_probe: bool, cause: str) -> str:
@@ -132,9 +136,9 @@ def _placebo_fault(loop: LoopEngine, noisy_probe: bool, cause: str) -> str:
         names = " or ".join(type(optimizer).__name__ for optimizer in loop.learner.optimizers)
         return (
             f"{start} Equal gradients gave unequal states, so {names} or the step keeps state "
-            "outside the Learner, which snapshots miss; hand it over as extras=."
+            f"outside the Learner, which snapshots miss{_hand_over(loop)}."
         )
     return (
         f"{start} The likely cause is state outside the Learner, such as a counter, a list or a "
-        f"random generator that the step uses; hand it over as extras=. {_kernels(loop)}"
+        f"random generator that the step uses{_hand_over(loop)}. {_kernels(loop)}"
     )

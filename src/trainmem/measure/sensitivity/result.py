@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.special import stdtrit
 
 from trainmem.measure.results.result import ComparedRows, Result, number
-from trainmem.report.page import Finding, Section
+from trainmem.report.page import Finding, Section, limits_finding
 from trainmem.report.plots import dot_plot
 
 _QUESTION = "Is the probe large enough?"
@@ -45,7 +45,7 @@ class SensitivityResult(Result):
         )
         return [
             Finding(_QUESTION, *self._judgement()),
-            Finding("What this does not show.", "", limits),
+            limits_finding(limits),
         ]
 
     def _judgement(self) -> tuple[str, str]:

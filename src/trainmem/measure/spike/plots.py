@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from trainmem.measure.spike.names import AS_IT_IS
-from trainmem.report.style import FAINT, INK, logarithmic, panel
+from trainmem.report.style import FAINT, INK, PANEL, logarithmic, panel
 
 _SIGNS = {"loss": "Training loss", "gradient_norm": "Gradient's norm", "rate": "Learning rate"}
 
@@ -17,7 +17,7 @@ def remedies_plot(
     courses: Mapping[str, pd.DataFrame], column: str, best: str | None, marks: Sequence[int]
 ) -> Figure:
     curves = {name: _finite(course[column]) for name, course in courses.items()}
-    with panel((10, 4.6)) as (figure, axes):
+    with panel((PANEL[0], PANEL[1] + 0.4 + 0.11 * len(curves))) as (figure, axes):
         for name, curve in curves.items():
             is_main = name in (AS_IT_IS, best)
             width = (2.2 if is_main else 1) / (2 if column == "loss" else 1)
@@ -28,7 +28,7 @@ def remedies_plot(
         _scale(axes, every.min(), min(every.max(), 10 * abs(curves[AS_IT_IS].max())), marks)
         name = "training loss" if column == "loss" else "held-out loss"
         axes.set(ylabel=name, title="The spike and its remedies")
-        figure.legend(loc="outside right upper")
+        figure.legend(loc="outside lower center", ncols=2)
     return figure
 
 

@@ -1,6 +1,7 @@
 """The result of `spike`: its cause, where a culprit's damage lives, and the remedy that holds."""
 
 import math
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +14,7 @@ from trainmem.measure.spike import names
 from trainmem.measure.spike.causes import at_line, cause_finding, figure
 from trainmem.measure.spike.names import AS_IT_IS, DAMAGE, ENDING, SKIP, SWOLLEN, WITHOUT
 from trainmem.measure.spike.old_format import with_trials
-from trainmem.report.page import Finding, Section
+from trainmem.report.page import Finding, Section, limits_finding
 from trainmem.report.text import counted, listed, sentences
 
 _WELL_PAST = 100  # updates after the spike's onset
@@ -129,7 +130,7 @@ class SpikeResult(Report):
         cause = cause_finding(
             self._about, self._original, self.manifest.get("capture", {}).get("ranks", 1)
         )
-        return [self._spike(), cause, *self._where(), self._advice(), self._limits()]
+        return [self._spike(), cause, self._advice(), *self._where(), self._limits()]
 
     def _spike(self) -> Finding:
         about = self._about
@@ -159,7 +160,7 @@ class SpikeResult(Report):
         answer = f"Mostly in the {(worst := damage['state'].iloc[0])}."
         if len(left) and left["state"].iloc[0] != worst:
             answer += f" What is left at the end comes from the {left['state'].iloc[0]}."
-        return [Finding(question, answer, "\n".join(lines))]
+        return [Finding(question, answer, method="\n".join(lines))]
 
     def _fading(self, moment: str) -> str:
         times, decay = (self._about[name].get(moment) for name in ("excess", "decay"))
@@ -241,9 +242,10 @@ class SpikeResult(Report):
         detail = (
             f"Remedies were followed to update {last}, {counted(past, 'update')} past the spike."
         )
-        if past < _WELL_PAST:
-            detail += " One that only puts it off would pass for a cure."
-        return Finding("What this does not show.", "", detail)
+        if past >= _WELL_PAST:
+            return limits_finding(detail)
+        detail += " One that only puts it off would pass for a cure."
+        return replace(limits_finding(detail), is_method=False)
 
     def cautions(self) -> list[str]:
         return list(self.manifest["cautions"])
@@ -284,7 +286,9 @@ class SpikeResult(Report):
         figure = remedies_plot(
             courses or {AS_IT_IS: self._original}, curve, self.recommendation, marks
         )
-        caption = "Black is the run as it is. The other thick line is the recommended remedy."
+        caption = "Black is the run as it is."
+        if self.recommendation not in (None, AS_IT_IS):
+            caption += " The other thick line is the recommended remedy."
         signs = [(sign, "") for sign in sign_plots(self._original, marks)]
         data = [
             {"update": culprit["update"], **tensor}

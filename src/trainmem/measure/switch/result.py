@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from trainmem.measure.results.result import ComparedRows, Result
-from trainmem.report.page import Finding, Section
+from trainmem.report.page import Finding, Section, limits_finding
 from trainmem.report.plots import curve_plot, dot_plot
 from trainmem.report.text import sentences
 from trainmem.stats.excess import PARTS, Excess, default_margin
@@ -145,20 +145,27 @@ class SwitchResult(Result):
 
     def findings(self) -> list[Finding]:
         unmeasured = "" if "old" in set(self.frame["task"]) else "The old task was not measured. "
+        probe = (
+            self._only_these_rows() or "The decision also allows for the probe's sampling error."
+        )
         limits = (
             f"{unmeasured}The comparison is of held-out loss after {self.frame['step'].max()} "
             f"steps at this learning rate; a longer phase may end otherwise. {self.scope()} "
-            f"{self._probe_error()}"
+            f"{probe}"
         )
         return [
             Finding(_QUESTION, *self._advice()),
-            Finding("What this does not show.", "", limits),
+            limits_finding(limits),
         ]
 
-    def _probe_error(self) -> str:
+    def _legend(self) -> str:
+        after = f"The loss is held-out loss after {self.frame['step'].max()} steps."
+        return sentences(after, self.scope(), self._only_these_rows())
+
+    def _only_these_rows(self) -> str:
         measured = self.frame.filter(PROBE_PARTS[:1]).notna().any(axis="columns")
         if measured.groupby(self.frame["task"]).any().all():
-            return "The decision also allows for the probe's sampling error."
+            return ""
         return (
             "A probe's sampling error was not measured, which takes several rows or batches, so "
             "the decision holds for these probe rows only."
@@ -244,7 +251,10 @@ class SwitchResult(Result):
 
     def _cure(self, unclear: pd.DataFrame) -> str:
         if unclear.empty:
-            return "no choice is within the margin of all the others, so try a wider margin="
+            return (
+                "no choice is within the margin of all the others, so try a wider "
+                + self.option("margin")
+            )
         keys = unclear[["task", "choice", "against"]].itertuples(index=False)
         excesses = [self._excesses[tuple(key)] for key in keys]
         return self.what_would_settle(excesses, self.margin(), self.noise_floor.get("loss", 0))

@@ -5,7 +5,7 @@ from functools import cached_property
 import pandas as pd
 
 from trainmem.measure.results.result import ComparedRows, Result, number
-from trainmem.report.page import Finding, Section
+from trainmem.report.page import Finding, Section, limits_finding
 from trainmem.report.plots import curve_plot, dot_plot
 
 ENOUGH_R2 = 0.95
@@ -63,7 +63,7 @@ class TomographyResult(Result):
 
     def brief(self) -> pd.DataFrame:
         table = self.summary[self.summary["metric"].isin(["rms", "r2", self.metric])]
-        smaller = self.summary[self.summary["term"] == "interaction"].sort_values("mean").index[:-6]
+        smaller = self.summary[self.summary["term"] == "interaction"].sort_values("mean").index[:-3]
         return table.drop(index=smaller, columns="noise_floor")
 
     def compared(self) -> ComparedRows:
@@ -77,7 +77,7 @@ class TomographyResult(Result):
             "Effects and interactions are root mean squares, so they are never negative, and the "
             f"depth depends on how long each history is. {self.scope()}"
         )
-        last = Finding("What this does not show.", "", limits)
+        last = limits_finding(limits)
         if reason := self.unsound(self.frame):
             return [Finding(_QUESTION, "No verdict.", f"That is because {reason}."), last]
         orders = self._in_metric(self.order_effects)
@@ -178,6 +178,7 @@ class TomographyResult(Result):
         return [
             Section("The measurement", "", figures),
             Section("Effects by lag", table=self.effects),
+            Section("R² from the last slots", table=self._term("r2", ["other_lag", "pair"])),
             Section("Interactions", table=self.interactions),
             Section("Order effects", table=self.order_effects),
             self.controls_section(),

@@ -78,9 +78,10 @@ def users_line(lines: list[tuple[FrameType, int]] | None = None) -> Location | N
     frame, line = lines[index := (local or foreign)[0]]
     inside = next((at for at in range(index) if not is_plumbing(modules[at])), None)
     shown = shown_line(frame.f_code.co_filename, line)
+    file = str(Path(frame.f_code.co_filename).absolute())
     if inside is None:
-        return Location(shown)
-    return Location(shown, f"{modules[inside].replace('.', '/')}.py:{lines[inside][1]}")
+        return Location(shown, file=file)
+    return Location(shown, f"{modules[inside].replace('.', '/')}.py:{lines[inside][1]}", file)
 
 
 class Caller(NamedTuple):

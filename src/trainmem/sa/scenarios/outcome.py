@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from trainmem.report.page import Finding, answer_alone
 from trainmem.sa.results import ApproximationResult, Figures, Rows
 from trainmem.sa.theory.result import TheoryComparison, nearest_limit
 from trainmem.stats.intervals import t_interval
@@ -76,6 +77,12 @@ class ScenarioResult(ApproximationResult):
         for name, value in self.parameters.items():
             setting = setting.replace(f"`{name}`", f"{name} = {value:g}")
         return [(f"{self.name}:", headline, " ".join(setting.split())), *self.evidence.statements]
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The table has the figures, so of the evidence only the answers are printed."""
+        idea, *evidence = super().findings
+        return [idea, *map(answer_alone, evidence)]
 
     def _rows(self) -> Rows:
         return [asdict(check) for check in self.evidence.checks]
