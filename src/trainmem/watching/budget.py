@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 
 # Shares of the job's time. With the hooks and the fingerprints they come to about 1%.
-_SAMPLING_SHARE = 0.002
+_SAMPLING_SHARE = 0.002  # once for the checksums, and once for the gradients
 _SEARCHING_SHARE = 0.002
 _WHOLE_SHARE = 0.02  # beyond this, a save gets one fingerprint and not two
 _FREE_SECONDS = 5  # so that a short trial run is checked in full
