@@ -16,6 +16,12 @@ from typing import Any
 END_OF_SCRIPT = (threading, "_shutdown")
 
 
+def release_free_memory() -> None:
+    """glibc keeps a large freed block once a small object lies in it, and then takes a new one."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def qualified_name(code: CodeType) -> str:
     """Such as "Trainer.fit"."""
     if sys.version_info >= (3, 11):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trainmem.measure.tapes.calls import Constant
+from trainmem.observe.compat.python import release_free_memory
 
 _IN_MEMORY = 2**25  # bytes of the first batches, and of those that were last read
 _FILE = 2**28  # bytes of one file, which takes room only where it is written
@@ -24,7 +25,7 @@ class Spool:
         self._maps: list[mmap.mmap] = []
         self._descriptor = -1
         self._end = 0  # of what the last file holds
-        self._read = 0
+        self._used = 0
 
     def keep(self, constants: Iterable[Constant]) -> None:
         for constant in constants:
@@ -35,6 +36,7 @@ class Spool:
             self.bytes += value.nbytes
             if self.bytes > _IN_MEMORY and value.numel() and not value.is_quantized:
                 constant.value = self._written(value)
+                self.note_use(value.nbytes)
 
     def _written(self, value: Tensor) -> Tensor:
         raw = torch.empty(0, dtype=torch.uint8).set_(value.untyped_storage()).numpy()
@@ -63,10 +65,11 @@ class Spool:
             os.close(self._descriptor)
             self._descriptor = -1
 
-    def note_read(self, size: int) -> None:
-        """Hand the pages back from time to time, or they would count as this process's memory."""
-        self._read += size
-        if self._read > _IN_MEMORY:
-            self._read = 0
+    def note_use(self, size: int) -> None:
+        """Hand pages back from time to time, or they would count as this process's memory."""
+        self._used += size
+        if self._used > _IN_MEMORY:
+            self._used = 0
+            release_free_memory()
             for mapped in self._maps:
                 mapped.madvise(mmap.MADV_DONTNEED)

@@ -99,7 +99,7 @@ class TapeReplay:
             return
         self.description[SPENT] += 1
         data = batch.by_slot()
-        self._spool.note_read(sum(value.nbytes for value in data.values() if not value.is_sparse))
+        self._spool.note_use(sum(value.nbytes for value in data.values() if not value.is_sparse))
         own_rng = own_rng or self._own_rng
         player = Player(self.position.updates, data, own_rng, after=after or self.after)
         player.play(self._programs[batch.tape][0])
