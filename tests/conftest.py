@@ -45,3 +45,6 @@ def other_tests_out_of_sight(request, monkeypatch):
     """An observer in this process would take every collected test file for the user's code."""
     for name in TEST_MODULES - {request.module.__name__}:
         monkeypatch.delitem(sys.modules, name)
+    # An earlier test may have asked about this one's module while that was hidden.
+    if frames := sys.modules.get("trainmem.observe.discovery.frames"):
+        frames.is_installed.cache_clear()
