@@ -117,7 +117,9 @@ def test_a_frameworks_step_is_faithful(measure, words):
     )
     assert status == 0, result
     assert result["capture"]["outputs"] == "logits" and "bit for bit" in result["capture"]["reason"]
-    assert result["capture"]["probe_from"] == "evaluation" and result["horizon"]["is_end"]
+    # Under DDP, a validation that returns no loss keeps it inside the wrapper's call.
+    assert result["capture"]["probe_from"] == ("updates" if "2" in words else "evaluation")
+    assert result["horizon"]["is_end"]
     assert result["horizon"]["updates"] >= 68 and result["verdicts"][0]["final"] > 0
     assert not any("placebo" in caution for caution in result["cautions"])
 
