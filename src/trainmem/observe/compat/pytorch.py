@@ -117,8 +117,13 @@ def direct_tensors(
 
 
 def writes_to_buffers(module: nn.Module) -> dict[int, int]:
-    """How often each has been changed in place, by its id. No rounding reaches that."""
-    buffers = direct_tensors(list(module.modules()))[1]
+    """How often each has been changed in place, by its id. No rounding reaches that.
+
+    Those that no state_dict holds are left out, since a resume may fill them by hand.
+    """
+    parts = list(module.modules())
+    unsaved = {(id(part), name) for part in parts for name in part._non_persistent_buffers_set}
+    buffers = direct_tensors(parts, unsaved)[1]
     counted = (buffer for buffer in buffers if type(buffer) is Tensor and not buffer.is_inference())
     return {id(buffer): buffer._version for buffer in counted}
 
