@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import signal
 
@@ -198,3 +199,16 @@ def test_memory_is_judged_around_a_trend(keep):
     time = np.median([result.autocorrelation_time for result in results])
     assert time == pytest.approx((1 + keep) / (1 - keep), rel=0.2)
     assert results[0].findings[1].answer.startswith("Around the trend") and results[0].sections()
+
+
+@pytest.mark.parametrize("time", [None, "step"])
+def test_steps_that_a_resume_logged_again_are_read_once(time):
+    steps = np.arange(1, 601)
+    whole = pd.DataFrame({"step": steps, "loss": np.random.default_rng(0).normal(2, 0.05, 600)})
+    abandoned = whole[250:400].assign(loss=9.0)
+    resumed = tm.stream(pd.concat([whole[:250], abandoned, whole[250:]]), column="loss", time=time)
+    read, expected = resumed.to_dict(), tm.stream(whole, column="loss", time=time).to_dict()
+    assert resumed.series.left_out == {"replaced by a resume": 150} and not read["events"]
+    assert read["autocorrelation_time"] == expected["autocorrelation_time"]
+    out_of_order = pd.concat([whole[:100], whole[300:], whole[100:300]])
+    assert not tm.stream(out_of_order, column="loss", time=time).series.left_out

@@ -16,6 +16,7 @@ from trainmem.records import log
 from trainmem.records.rows import BATCH_CHECKSUMS
 from trainmem.report.text import first_few
 from trainmem.streams.columns import label_text
+from trainmem.streams.resumes import REPLACED
 from trainmem.streams.roles import LogTable, Roles, resolve
 from trainmem.streams.text_files import TextFile
 
@@ -98,7 +99,7 @@ def read_record_folder(folder: Path, asked: Roles) -> LogTable:
     return replace(
         table,
         cautions=cautions,
-        left_out={"cut short": record.torn, "replaced by a resume": len(record.rows) - len(rows)},
+        left_out={"cut short": record.torn, REPLACED: len(record.rows) - len(rows)},
         gaps=np.flatnonzero(jumps > np.median(jumps)).tolist() if record.torn and rows[1:] else (),
     )
 

@@ -10,10 +10,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
+import numpy as np
 import pyarrow as pa
 
 from trainmem.errors import InputError
 from trainmem.report.text import first_few
+from trainmem.streams.resumes import REPLACED, standing
 from trainmem.streams.roles import LOSS_NAMES, STEP_NAMES, LogTable, Roles, resolve
 from trainmem.streams.text_files import TextFile
 
@@ -83,9 +85,10 @@ def read_text_log(file: TextFile, asked: Roles) -> LogTable:
         f"with it, but without {first_few(map(repr, needed[1:]), 3)}": with_value - len(table),
     }
     if step and not roles.group:
-        standing = _not_replaced(table[step].to_pylist())
-        left_out["replaced by a resume"] = len(table) - len(standing)
-        table = table.take(standing)
+        numbers = [float(text.replace(",", ".")) for text in table[step].to_pylist()]
+        stands = standing(np.array(numbers), may_be_reordered=False)
+        left_out[REPLACED] = int((~stands).sum())
+        table = table.filter(stands)
     return replace(LogTable.from_arrow(table, roles, []), left_out=left_out)
 
 
@@ -107,17 +110,3 @@ def _spelled(wanted: str, header: list[str]) -> str:
     if len(names) > 1:
         raise InputError(f"{wanted!r} could be any of {first_few(names, 10)}; name one in full.")
     return names[0] if names else wanted
-
-
-def _not_replaced(steps: list[str]) -> list[int]:
-    """The rows that stand. A count that starts anew is of another epoch or run, and no resume."""
-    numbers = [float(step.replace(",", ".")) for step in steps]
-    standing: list[int] = []
-    for row, number in enumerate(numbers):
-        if standing and number < numbers[standing[-1]]:
-            if number <= numbers[0]:
-                return list(range(len(numbers)))
-            while numbers[standing[-1]] >= number:
-                standing.pop()
-        standing.append(row)
-    return standing

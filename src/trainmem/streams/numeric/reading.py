@@ -9,6 +9,7 @@ import pandas as pd
 from trainmem.errors import InputError
 from trainmem.streams import columns
 from trainmem.streams.numeric.events import Event, calm_stretches, divergence, events_in
+from trainmem.streams.resumes import REPLACED, standing
 from trainmem.streams.roles import LogTable
 from trainmem.streams.sequences import row_order, run_codes
 from trainmem.streams.tables import merge_steps
@@ -84,6 +85,8 @@ def series_from(
     broken = columns.not_finite_in(column, values)
     rows = np.flatnonzero(known | broken)
     group = run_codes(table)
+    logged = len(rows)
+    rows = _not_replaced(rows, group.codes, table.columns[time] if time else steps)
     runs = group.codes[rows]
     times = columns.times_in(table.columns[time], time)[rows] if time else None
     order = row_order(runs, times, cautions)
@@ -108,6 +111,7 @@ def series_from(
             read_epochs(), len(values), pieces[run][known[pieces[run]]], moments[run]
         )
     left_out = table.left_out | {NO_VALUE: int((~known).sum())}
+    left_out[REPLACED] = left_out.get(REPLACED, 0) + logged - len(rows)
     return Series(
         name,
         [values[piece[known[piece]]] for piece in pieces],
@@ -120,6 +124,16 @@ def series_from(
         {why: count for why, count in left_out.items() if count},
         cautions,
     )
+
+
+def _not_replaced(rows: np.ndarray, runs: np.ndarray, column: pd.Series | None) -> np.ndarray:
+    steps = _clock(column, [])
+    if steps is None or len(steps) != len(runs) or not (np.diff(steps[rows]) < 0).any():
+        return rows
+    by_run = rows[np.argsort(runs[rows], kind="stable")]
+    pieces = np.split(by_run, np.flatnonzero(np.diff(runs[by_run])) + 1)
+    kept = [piece[standing(steps[piece], may_be_reordered=True)] for piece in pieces]
+    return np.sort(np.concatenate(kept))
 
 
 def _epoch_starts(
