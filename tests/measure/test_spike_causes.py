@@ -75,6 +75,24 @@ def test_data_that_change_for_good_are_no_bad_batches():
     assert result["recommendation"] == "shuffle"
 
 
+def test_a_flip_that_shows_only_later_is_not_taken_for_a_stale_second_moment():
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Linear(8, 32), nn.BatchNorm1d(32, momentum=0.0), nn.ReLU(), nn.Linear(32, 1)
+    )
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    with tm.capture(222, 52) as run:
+        for update in range(1, 400):
+            x = 3 * torch.randn(128, 8, generator=torch.Generator().manual_seed(update))
+            if update == 230:
+                model.eval()
+            optimizer.zero_grad()
+            (model(x) - x.sum(1, True)).square().mean().backward()
+            optimizer.step()
+    result = explain_spike(run.learner, run.updates, run.probe[:8], None, 48).to_dict()
+    assert (result["cause"], result["evidence"]["update"]) == ("mode", 230)
+
+
 def test_a_flip_of_the_mode_that_does_nothing_is_not_blamed():
     assert explained("none").to_dict()["cause"] == "none"
 

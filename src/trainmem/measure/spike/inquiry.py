@@ -90,8 +90,11 @@ class Inquiry:
         if self.window.replay:
             self.ruled_out["mode"] = "no module changes its mode there"
             self.ruled_out["state reset"] = "the script resets nothing there"
-        for edit in edits_near(self.window, self._near):
-            if self.left(self._rerun(Intervention(edit=edit.undone))) is None:
+        # What the script does may take a while to show, and would then pass for a stale moment.
+        near = range(max(0, self.start - 2 * LOOK_BACK), self._near.stop)
+        for edit in edits_near(self.window, near):
+            course = self.window.run(Intervention(edit=edit.undone))
+            if self.left(course) is None or self._was_its_jump(course, edit.facts["at"]):
                 self.facts = edit.facts
                 name = ONE_MODE if edit.cause == "mode" else KEEP_STATE
                 self.cures[name] = Intervention(edit=edit.mended)
@@ -99,6 +102,15 @@ class Inquiry:
             line = edit.facts["line"] or "the script"
             self.ruled_out[edit.cause] = f"the spike stays without what {line} does"
         return None
+
+    def _was_its_jump(self, without: BranchCourse, at: int) -> bool:
+        """The held-out loss may drift anyway, where the training loss jumps only with the edit."""
+        count = self.window.count
+        jump = find_jump(self.original.loss[:count])
+        if not (jump and at < jump.onset <= at + 2) or find_jump(without.loss[:count]):
+            return False
+        self.spike, self.of_held_out = jump, None
+        return True
 
     def _data(self) -> str | None:
         window, jump = self.window, self._lasting

@@ -20,8 +20,12 @@ Lines = dict[str, tuple[str, int]]
 
 
 def users_lines() -> Lines:
-    frames = (frame for frame in stack() if not is_library(module_of(frame)))
-    return {function_of(frame): (frame.f_code.co_filename, frame.f_lineno) for frame in frames}
+    lines: Lines = {}
+    for frame in stack():
+        if not is_library(module_of(frame)):
+            # A launcher that runs the script through runpy is a second, outer `__main__`.
+            lines.setdefault(function_of(frame), (frame.f_code.co_filename, frame.f_lineno))
+    return lines
 
 
 def moved_line(file: str, line: int, text_checksum: str) -> int | None:
