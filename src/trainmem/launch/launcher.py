@@ -205,7 +205,7 @@ class Launcher:
         return [job.run for job in jobs]
 
     def _follow(self, order: Order, jobs: list[Job]) -> None:
-        announced = time.monotonic()
+        began = announced = time.monotonic()
         last = 0
         while jobs := [job for job in jobs if not job.is_over()]:
             run = jobs[0].run
@@ -216,7 +216,8 @@ class Launcher:
                 last = seen[-1].step
                 self.announce(f"  at update {last}")
                 announced = time.monotonic()
-            time.sleep(0.01)
+            # Looking a hundred times a second takes a tenth of a core from a long run.
+            time.sleep(0.01 if time.monotonic() - began < _PROGRESS else 0.1)
 
     def _start(self, order: Order, index: int, stack: ExitStack) -> Job:
         self.started += 1

@@ -22,7 +22,7 @@ MOST_ORDERS = 4  # unless more are asked for
 _LEVEL = 0.96  # so that 95% are covered, wherever the orders stop
 _FREEDOM = 4  # that the readings of one pair of unchanged runs are worth
 _LEAST_FACTOR = 4.0  # for a change, whose own was 0.2 to 8 in benchmarks/pairs_calibration.py
-_LEAST_PARTS = 6  # fewer say too little of a distance
+LEAST_PARTS = 6  # fewer say too little of a distance
 _LATE = 3  # readings, which stand for the end where the probe has no parts
 _GROSS = 10  # margins, and as many spreads: the scatter of such a blow-up says nothing
 _FADED = 0.1  # of the margin
@@ -36,10 +36,8 @@ class Interval(NamedTuple):
 
 def _probe_variance(gap: np.ndarray) -> np.ndarray:
     """Of the whole loss at each reading, from its parts. NaN if it has none."""
-    parts = gap[:, 1:][:, np.isfinite(gap[0, 1:])]
-    if parts.shape[1] < 2:
-        return np.full(len(gap), math.nan)
-    return parts.var(axis=1, ddof=1) / parts.shape[1]
+    parts = np.ma.masked_invalid(gap[:, 1:])
+    return np.asarray((parts.var(axis=1, ddof=1) / parts.count(axis=1)).filled(math.nan))
 
 
 @dataclass(frozen=True)
@@ -58,8 +56,8 @@ class Chance:
 
     @cached_property
     def _parts(self) -> int:
-        parts = int(np.isfinite(self.unchanged[0][0, 1:]).sum())
-        return parts if parts >= _LEAST_PARTS else 0
+        parts = int(np.isfinite(self.unchanged[0][0, 1:]).sum())  # the fewest
+        return parts if parts >= LEAST_PARTS else 0
 
     @cached_property
     def _factor(self) -> float:

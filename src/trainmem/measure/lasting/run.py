@@ -13,7 +13,9 @@ from trainmem.errors import warn
 from trainmem.launch.plans import Question
 from trainmem.learner.editing import checkpoint_bytes
 from trainmem.learner.engine import ScoringPlan
+from trainmem.learner.loop import LoopEngine
 from trainmem.learner.phase import Phase, window
+from trainmem.learner.scoring import Scorer
 from trainmem.measure.changes.state import DATA
 from trainmem.measure.impact.run import Impact
 from trainmem.measure.lasting.result import LOSSES, UNCHANGED_RUN, LastingResult, tables_of
@@ -31,13 +33,11 @@ from trainmem.measure.tapes.recording.evaluations import spread
 from trainmem.state.ranks import gathered
 from trainmem.state.rng import global_state_preserved
 from trainmem.state.snapshot import State
-from trainmem.stats.excess import PARTS
-from trainmem.stats.pairs import MOST_ORDERS, Chance
+from trainmem.stats.pairs import LEAST_PARTS, MOST_ORDERS, Chance
 
 _CONTROL_UPDATES = 10
 _MAY_FADE_AT = 64  # updates, after which a change that has not shown is followed no further
 _ORDER_MATTERS = 0.02  # of the final loss, by which a reshuffled run may differ from the script's
-_SAMPLED = 4  # along the way, one in so many of a large probe's batches is read
 _BLOCKS = 32  # where the order matters, updates move only within one of so many
 _STILL_HIGH = 1 / 3  # of its highest rate, above which a falling schedule is not at its end
 
@@ -54,6 +54,16 @@ def readings(updates: int) -> list[int]:
         step for step in (1, 4, 16, *(_MAY_FADE_AT * 4**n for n in range(5))) if 2 * step < updates
     ]
     return sorted({*early, *(-(-updates * quarter // 4) for quarter in (2, 3, 4))})
+
+
+def _of_a_sample(loop: LoopEngine, probe: Sequence[Any]) -> Scorer | None:
+    """For the readings along the way: of as few of the probe's batches as still have parts."""
+    for share in (4, 2):
+        if len(probe) >= share:
+            scorer = scorer_for(loop, spread(probe, len(probe) // share))
+            if all(gathered(scorer.parts >= LEAST_PARTS)):
+                return scorer
+    return None
 
 
 def compare_to_the_end(question: Question, captured: Captured, out: Path) -> None:
@@ -99,9 +109,7 @@ class _Trial:
         self._seed, self._journal, self._loop = seed, journal, seed.loop
         self._began = time.monotonic()
         self._is_cut_short = False
-        sample = spread(captured.probe, max(PARTS, len(captured.probe) // _SAMPLED))
-        is_fewer = len(sample) < len(captured.probe)
-        self._sample = [scorer_for(self._loop, sample)] if is_fewer else changes.scorers
+        self._sample = [_of_a_sample(self._loop, captured.probe) or changes.scorers[0]]
         self.steps = readings(len(captured.updates))
         self.runs: dict[str, list[np.ndarray]] = {UNCHANGED_RUN: []}  # each order's losses
         if (parts := journal.parts()) and self._goes_on_from(parts[0]):
