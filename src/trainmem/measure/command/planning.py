@@ -65,7 +65,8 @@ def fitted(
     if not plan.is_long:
         # A short question is measured inside the loop, so it has to begin before that ends.
         most = taped.tapes - 1 if taped.ended else None
-        updates = question.updates or max(least, min(plan.updates, (most or 10**9) * 3 // 4))
+        fitting = plan.updates if most is None else min(plan.updates, most * 3 // 4)
+        updates = question.updates or max(least, fitting)
         if most is not None and most <= updates:
             raise window.too_short(plan.at, updates, made)
         return replace(plan, updates=updates, most=most), replace(question, updates=updates)
