@@ -47,3 +47,9 @@ def test_the_runs_of_an_ab_test_have_the_power_that_is_claimed(size):
     freedom = 2 * arm - 2
     power = stats.nct.sf(stats.t.isf(0.025, freedom), freedom, size * np.sqrt(arm / 2))
     assert 0.79 < power < 0.83
+
+
+def test_a_wild_start_does_not_widen_the_margin():
+    calm, wild = run(1), run(1)
+    wild[0] += 0.5
+    assert Chance([run(0), wild]).spread == Chance([run(0), calm]).spread

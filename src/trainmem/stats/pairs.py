@@ -23,7 +23,7 @@ _LEVEL = 0.96  # so that 95% are covered, wherever the orders stop
 _FREEDOM = 4  # that the readings of one pair of unchanged runs are worth
 _LEAST_FACTOR = 4.0  # for a change, whose own was 0.2 to 8 in benchmarks/pairs_calibration.py
 LEAST_PARTS = 6  # fewer say too little of a distance
-_LATE = 3  # readings, which stand for the end where the probe has no parts
+_LATE = 3  # readings, which stand for the end
 _GROSS = 10  # margins, and as many spreads: the scatter of such a blow-up says nothing
 _FADED = 0.1  # of the margin
 
@@ -59,23 +59,25 @@ class Chance:
         parts = int(np.isfinite(self.unchanged[0][0, 1:]).sum())  # the fewest
         return parts if parts >= LEAST_PARTS else 0
 
-    @cached_property
-    def _factor(self) -> float:
-        """Chance's variance in units of the probe's. Early readings only raise it."""
-        squares = np.concatenate([gap[:, 0] ** 2 for gap in self._gaps])
-        variances = np.concatenate([_probe_variance(gap) for gap in self._gaps])
+    def _factor(self, readings: slice) -> float:
+        """Chance's variance in units of the probe's."""
+        squares = np.concatenate([gap[readings, 0] ** 2 for gap in self._gaps])
+        variances = np.concatenate([_probe_variance(gap[readings]) for gap in self._gaps])
         known = variances > 0
         return float(np.mean(squares[known] / variances[known])) if known.any() else 0.0
 
-    def _expected(self, gaps: Sequence[np.ndarray], least: float) -> tuple[np.ndarray, float]:
+    @cached_property
+    def _cautious_factor(self) -> float:
+        """For intervals, which the early readings only widen."""
+        return max(_LEAST_FACTOR, self._factor(slice(None))) if self._gaps else math.nan
+
+    def _expected(self, gaps: Sequence[np.ndarray], factor: float) -> tuple[np.ndarray, float]:
         """The variance of such a gap between orders, by reading, and its degrees of freedom."""
         count = len(gaps[0])
         if not self._gaps:
             return np.full(count, math.nan), 1
         if self._parts:
-            variance = max(least, self._factor) * np.mean(
-                [_probe_variance(gap) for gap in gaps], axis=0
-            )
+            variance = factor * np.mean([_probe_variance(gap) for gap in gaps], axis=0)
             return variance, 1 / (1 / (_FREEDOM * len(self._gaps)) + 1 / (self._parts - 1))
         squares = np.mean([gap[:, 0] ** 2 for gap in self._gaps], axis=0)
         unpaired = np.maximum(squares, squares[-_LATE:].mean())[:count]
@@ -88,7 +90,9 @@ class Chance:
         """The standard deviation of the final loss between data orders."""
         if not self._gaps:
             return math.nan
-        expected, freedom = self._expected(self._gaps, 1.0)
+        # Not from the early readings, since a wide margin would pass more as harmless.
+        factor = max(1.0, self._factor(slice(-_LATE, None)))
+        expected, freedom = self._expected(self._gaps, factor)
         finals = [0.0, *(gap[-1, 0] for gap in self._gaps)]
         seen = len(self._gaps) * np.var(finals, ddof=1)
         return math.sqrt((freedom * expected[-1] / 2 + seen) / (freedom + len(self._gaps)))
@@ -110,7 +114,7 @@ class Chance:
             return Interval(*np.full((3, len(changed[0])), math.nan))
         wholes = np.array([gap[:, 0] for gap in gaps])
         mean, count = wholes.mean(axis=0), orders or len(gaps)
-        expected, freedom = self._expected(gaps, _LEAST_FACTOR)
+        expected, freedom = self._expected(gaps, self._cautious_factor)
         squares = ((wholes - mean) ** 2).sum(axis=0)
         variance = (freedom * expected + squares) / (freedom + len(gaps) - 1) / count
         if self.probe_is_a_sample and self._parts:
