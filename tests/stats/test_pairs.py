@@ -53,3 +53,9 @@ def test_a_wild_start_does_not_widen_the_margin():
     calm, wild = run(1), run(1)
     wild[0] += 0.5
     assert Chance([run(0), wild]).spread == Chance([run(0), calm]).spread
+
+
+def test_a_blow_up_is_harmful_however_its_parts_scatter():
+    chance, blown = Chance([run(0), run(1)]), run(2)
+    blown[:, [0, 1]] += [5, 80]
+    assert chance.effect([blown]) == "harmful" and chance.interval([blown]).low[-1] > chance.margin

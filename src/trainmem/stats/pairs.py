@@ -120,7 +120,9 @@ class Chance:
         if self.probe_is_a_sample and self._parts:
             variance += _probe_variance(np.mean(gaps, axis=0))
         half = stdtrit(freedom + count - 1, (1 + _LEVEL) / 2) * np.sqrt(variance) + self.floor
-        return Interval(np.where(np.isnan(mean), math.inf, mean), mean - half, mean + half)
+        is_gross = (wholes > _GROSS * (self.margin + self.spread)).all(axis=0)
+        low = np.where(is_gross, np.fmax(mean - half, self.margin + self.spread), mean - half)
+        return Interval(np.where(np.isnan(mean), math.inf, mean), low, mean + half)
 
     def effect(self, changed: Sequence[np.ndarray], orders: int | None = None) -> FinalEffect:
         """At the last reading."""
@@ -130,7 +132,7 @@ class Chance:
         if np.isnan(finals).any():  # it has diverged, where the unchanged run has not
             return "harmful" if len(self._gaps) + 1 == len(self.unchanged) else "unclear"
         _, low, high = (ends[-1] for ends in self.interval(changed, orders))
-        if low > self.margin or (finals > _GROSS * (self.margin + self.spread)).all():
+        if low > self.margin:
             return "harmful"
         if high < -self.margin:
             return "helpful"
