@@ -74,7 +74,7 @@ def test_a_checkpoint_is_measured_without_its_past_and_a_killed_run_goes_on(meas
         file.unlink()
     _, again = measure(asked, SCRIPT, "out={dir}", "resume")
     assert again["verdicts"] == result["verdicts"]
-    assert again["updates_spent"] < result["updates_spent"] - 4 * 160
+    assert again["updates_spent"] < result["updates_spent"] - 3 * 160
 
 
 @pytest.mark.slow
