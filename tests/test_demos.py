@@ -50,4 +50,4 @@ def test_the_script_for_the_first_gpu_runs_on_a_cpu(tmp_path):
     environment = {**os.environ, "PYTHON": sys.executable}
     done = subprocess.run([script, tmp_path / "sent"], env=environment, check=False)
     summary = (tmp_path / "sent" / "summary.txt").read_text()
-    assert (done.returncode, summary.count("ok ")) == (0, 12), summary
+    assert (done.returncode, summary.count("ok ")) == (0, 15), summary
