@@ -1,6 +1,7 @@
 """Tables as text: for the terminal, the page and CSV files."""
 
 import math
+from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -26,6 +27,11 @@ def short_table_text(table: pd.DataFrame) -> str:
     if len(table) <= MOST_ROWS + 1:
         return table_text(table)
     return f"{table_text(table[:MOST_ROWS])}\nThe page has {len(table) - MOST_ROWS:,} more rows."
+
+
+def stacked(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    """One below the other, with their names in the column `result`."""
+    return pd.concat(tables, names=["result"]).reset_index(0).reset_index(drop=True)
 
 
 def csv_text(table: pd.DataFrame) -> str:

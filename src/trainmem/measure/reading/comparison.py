@@ -16,7 +16,7 @@ from trainmem.measure.results.result import Result, number
 from trainmem.report.base import BaseResult
 from trainmem.report.page import Finding, Section, limits_finding
 from trainmem.report.plots import curve_plot, dot_plot
-from trainmem.report.tables import MOST_ROWS, short_table_text
+from trainmem.report.tables import MOST_ROWS, short_table_text, stacked
 from trainmem.report.text import listed
 from trainmem.stats.decay import fitted_half_life
 from trainmem.stats.intervals import t_interval, welch_interval
@@ -79,17 +79,13 @@ class ResultComparison(BaseResult):
         _, self._keys, self._column, self._label, self._along = self._tables[self._first]
         self.title = f"{self.results[self._first].title}: {len(results)} results compared"
 
-    @staticmethod
-    def _stacked(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
-        return pd.concat(tables, names=["result"]).reset_index(0).reset_index(drop=True)
-
     @cached_property
     def frame(self) -> pd.DataFrame:
-        return self._stacked({name: result.frame for name, result in self.results.items()})
+        return stacked({name: result.frame for name, result in self.results.items()})
 
     @cached_property
     def summary(self) -> pd.DataFrame:
-        return self._stacked({name: result.summary for name, result in self.results.items()})
+        return stacked({name: result.summary for name, result in self.results.items()})
 
     @cached_property
     def _step(self) -> int | None:
@@ -242,7 +238,7 @@ class ResultComparison(BaseResult):
         ]
 
     def brief(self) -> pd.DataFrame:
-        return self._stacked({name: result.brief() for name, result in self.results.items()})
+        return stacked({name: result.brief() for name, result in self.results.items()})
 
     def _footer(self) -> str:
         table = self.brief()
@@ -266,7 +262,7 @@ class ResultComparison(BaseResult):
             n: r.influence[r.influence["metric"] == r.metric]
             for n, r in self._curve_results.items()
         }
-        table = self._stacked(tables)
+        table = stacked(tables)
         labels = ("Influence of hidden state", "lag", self.results[self._first].metric)
         table = table.assign(low=table["low"].clip(lower=0))
         return curve_plot(table, "lag", "result", labels, log=bool((table["mean"] > 0).all()))
@@ -283,7 +279,7 @@ class ResultComparison(BaseResult):
 
     def _curves(self) -> list[tuple[Any, str]]:
         by = [*self._keys, self._along]
-        curves = self._stacked(
+        curves = stacked(
             {n: self.results[n].summarised(t.rows, by, t.column) for n, t in self._tables.items()}
         )
         return [

@@ -14,7 +14,7 @@ from trainmem.measure.results.report import Report
 from trainmem.report.base import BaseResult
 from trainmem.report.page import Finding, Section, check_page
 from trainmem.report.plots import interval_plot, sweep_plot
-from trainmem.report.tables import MOST_ROWS, table_text
+from trainmem.report.tables import MOST_ROWS, stacked, table_text
 from trainmem.report.text import listed
 
 FIGURE = "figure.pdf"
@@ -63,11 +63,8 @@ class SideBySide(BaseResult):
             cautions += of_result
         return findings, list(dict.fromkeys(cautions))
 
-    def _stacked(self, tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
-        return pd.concat(tables, names=["result"]).reset_index(0).reset_index(drop=True)
-
     def _brief(self) -> pd.DataFrame:
-        return self._stacked({name: result.brief() for name, result in self._results.items()})
+        return stacked({name: result.brief() for name, result in self._results.items()})
 
     def _footer(self) -> str:
         table = self._brief()
@@ -84,7 +81,7 @@ class SideBySide(BaseResult):
         known = {n: headline for n, r in self._results.items() if (headline := r.main_figures())}
         if not known:
             return None, ""
-        table = self._stacked({name: table for name, (table, _) in known.items()})
+        table = stacked({name: table for name, (table, _) in known.items()})
         shown = table["name"].unique()[:_MOST_LINES]
         return table[table["name"].isin(shown)], next(iter(known.values()))[1]
 
